@@ -1,0 +1,45 @@
+# For editors and type checkers. At run time, every name is resolved when it is first used.
+from typing import Any
+
+from relflow.address import Address as Address
+from relflow.arrow.ragged import RaggedField as RaggedField
+from relflow.contracts.context import Context as Context
+from relflow.contracts.decoder import DecoderBase as DecoderBase
+from relflow.contracts.embedder import EmbedderBase as EmbedderBase
+from relflow.contracts.labelled import LabelEmbedder as LabelEmbedder
+from relflow.contracts.labelled import LabelField as LabelField
+from relflow.contracts.tensorfield import TensorFieldBase as TensorFieldBase
+from relflow.contracts.values import ValueEmbedder as ValueEmbedder
+from relflow.contracts.values import ValueField as ValueField
+from relflow.errors import DataError as DataError
+from relflow.errors import ModelFileError as ModelFileError
+from relflow.errors import PluginError as PluginError
+from relflow.errors import RelflowError as RelflowError
+from relflow.errors import SchemaError as SchemaError
+from relflow.errors import TrainingError as TrainingError
+from relflow.growth.labels import Labels as Labels
+from relflow.growth.ranks import gather as gather
+from relflow.growth.table import Table as Table
+from relflow.growth.vocabulary import Vocabulary as Vocabulary
+from relflow.plugins.extension import Extension as Extension
+from relflow.plugins.hookspecs import hookimpl as hookimpl
+from relflow.plugins.registry import datatype as datatype
+from relflow.runtime.datamodule import ArrowDataModule as ArrowDataModule
+from relflow.runtime.model import Model as Model
+from relflow.schema.mask import Mask as Mask
+from relflow.schema.nodes import Branch as Branch
+from relflow.schema.nodes import RequestBase as RequestBase
+from relflow.schema.tree import Schema as Schema
+from relflow.structs.packages import Parcel as Parcel
+from relflow.structs.packages import Prediction as Prediction
+from relflow.structs.packages import TensorInput as TensorInput
+from relflow.tokens import Strata as Strata
+from relflow.tokens import Tokens as Tokens
+
+Boolean: Any
+Category: Any
+Number: Any
+
+__version__: str
+
+def __getattr__(name: str) -> Any: ...

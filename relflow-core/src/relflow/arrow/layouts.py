@@ -1,0 +1,95 @@
+"""Reduces Arrow's many physical layouts to the few that the rest of relflow reads."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+
+def is_view_list(datatype: pa.DataType) -> bool:
+    return bool(pa.types.is_list_view(datatype) or pa.types.is_large_list_view(datatype))
+
+
+def is_list(datatype: pa.DataType) -> bool:
+    """Whether this is any kind of list. A map is not."""
+    kinds = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list, is_view_list)
+    return any(kind(datatype) for kind in kinds)
+
+
+def flags(array: pa.Array) -> Flags:
+    """A Boolean Arrow array as NumPy, with null as false."""
+    return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False), dtype=np.bool_)
+
+
+def ranks_within(sizes: Indices) -> Indices:
+    """0, 1, ... within each run: sizes [2, 3] give [0, 1, 0, 1, 2]."""
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+
+
+def spans(lists: pa.Array, index: Indices) -> tuple[Indices, Indices]:
+    """Where the chosen lists or maps start in `lists.values`, and their sizes. Null has size -1."""
+    if pa.types.is_fixed_size_list(lists.type):
+        starts = (index + lists.offset) * lists.type.list_size
+        sizes = np.full(len(index), lists.type.list_size)
+    elif not len(index):
+        starts = sizes = index
+    else:
+        offsets = lists.offsets.to_numpy()
+        starts = offsets[index].astype(np.int64)
+        ends = starts + lists.sizes.to_numpy()[index] if is_view_list(lists.type) else offsets[index + 1]
+        sizes = ends - starts
+    if lists.null_count:
+        sizes = np.where(flags(lists.is_valid().take(index)), sizes, -1)
+    return starts, sizes
+
+
+def single(column: pa.ChunkedArray) -> pa.Array:
+    """A column as one plain array."""
+    chunks = [plain(chunk) for chunk in column.chunks or [pa.nulls(0, column.type)]]
+    return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """The same values without dictionaries, runs or views, and with a null struct's members null too."""
+    datatype = array.type
+    if pa.types.is_dictionary(datatype):
+        return plain(array.dictionary).take(array.indices)
+    if pa.types.is_run_end_encoded(datatype):
+        return plain(pc.run_end_decode(array))
+    if pa.types.is_string_view(datatype):
+        return array.cast(pa.large_string())
+    if pa.types.is_binary_view(datatype):
+        return array.cast(pa.large_binary())
+    if pa.types.is_struct(datatype) and datatype.num_fields:
+        members = [plain(member) for member in array.flatten()]
+        return pa.StructArray.from_arrays(members, [field.name for field in datatype], mask=_nulls(array))
+    if pa.types.is_fixed_size_list(datatype) and datatype.list_size:
+        width = datatype.list_size
+        values = plain(array.values.slice(array.offset * width, len(array) * width))
+        return pa.FixedSizeListArray.from_arrays(values, width, mask=_nulls(array))
+    if is_list(datatype) or pa.types.is_map(datatype):
+        return _plain_lists(array)
+    return array
+
+
+def _nulls(array: pa.Array) -> pa.Array | None:
+    return array.is_null() if array.null_count else None
+
+
+def _plain_lists(array: pa.Array) -> pa.Array:
+    starts, sizes = spans(array, np.arange(len(array)))
+    sizes = sizes.clip(min=0)
+    offsets = np.concatenate([[0], np.cumsum(sizes)])
+    if len(array) and np.array_equal(starts - starts[0], offsets[:-1]):
+        values = plain(array.values.slice(starts[0], offsets[-1]))
+    else:
+        values = plain(array.values).take(np.repeat(starts, sizes) + ranks_within(sizes))
+    if pa.types.is_map(array.type):
+        keys, items = values.flatten()
+        return pa.MapArray.from_arrays(pa.array(offsets, pa.int32()), keys, items, mask=_nulls(array))
+    if pa.types.is_list(array.type):
+        return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, mask=_nulls(array))
+    return pa.LargeListArray.from_arrays(pa.array(offsets, pa.int64()), values, mask=_nulls(array))

@@ -1,0 +1,1 @@
+"""The base classes that a datatype builds on."""

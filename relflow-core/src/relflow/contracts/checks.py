@@ -1,0 +1,76 @@
+"""Checks on what a datatype returns, so that a mistake is reported with the plugin's name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from relflow.contracts.tensorfield import TensorFieldBase
+from relflow.errors import DataError, PluginError, RelflowError
+from relflow.schema.nodes import RequestBase
+from relflow.structs.packages import Parcel
+from relflow.structs.trees import tensors_in
+
+
+def fault(leaf: RequestBase, problem: str) -> PluginError:
+    return leaf.extension.fault(problem, leaf.address)
+
+
+@contextmanager
+def calling(leaf: RequestBase, component: str, *, reads_data: bool = False) -> Iterator[None]:
+    """Name the plugin in whatever escapes it. A ValueError from a component that `reads_data` is a refusal of it."""
+    try:
+        yield
+    except RelflowError:
+        raise
+    except Exception as error:
+        if reads_data and isinstance(error, ValueError):
+            raise DataError(
+                f"{leaf.address}: {error} (from {component} of datatype {leaf.extension.name!r})"
+            ) from error
+        raise fault(leaf, f"{component} raised {type(error).__name__}: {error}") from error
+
+
+def _shape(value: Any) -> str:
+    return f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"the type {type(value).__name__}"
+
+
+def leading(leaf: RequestBase, what: str, content: Any, shape: tuple[int, ...]) -> None:
+    for tensor in tensors_in(content):
+        if not isinstance(tensor, Tensor) or tensor.shape[: len(shape)] != shape:
+            raise fault(leaf, f"{what} has {_shape(tensor)}. Return tensors whose shape starts with {shape}.")
+
+
+def tensorfield(leaf: RequestBase, field: Any, shape: tuple[int, ...], component: str) -> None:
+    if not isinstance(field, TensorFieldBase):
+        raise fault(leaf, f"{component} returned {type(field).__name__}. Return the TensorField.")
+    if not isinstance(field.targets, TensorDictBase) or not {"state", "content"} <= set(field.targets.keys()):
+        raise fault(leaf, f"{component} gave wrong targets. Pass a TensorDict of 'state' and 'content'.")
+    exact = {name: getattr(field, name) for name in ("state", "present", "trainable", "inferred")}
+    for name, tensor in (*exact.items(), ("targets['state']", field.targets["state"])):
+        if not isinstance(tensor, Tensor) or tensor.shape != shape:
+            raise fault(leaf, f"{name} from {component} has {_shape(tensor)}. Give a tensor of the shape {shape}.")
+    leading(leaf, f"content from {component}", field.content, shape)
+    leading(leaf, f"targets['content'] from {component}", field.targets["content"], shape)
+
+
+def parcel(leaf: RequestBase, result: Any, count: int, width: int) -> None:
+    if not isinstance(result, Parcel):
+        raise fault(leaf, f"Embedder.forward returned {type(result).__name__}. Return a Parcel.")
+    if not isinstance(result.payload, Tensor) or result.payload.shape != (count, width):
+        raise fault(
+            leaf,
+            f"the payload from Embedder.forward has {_shape(result.payload)}. "
+            f"Return (present_count, d_model), here {(count, width)}.",
+        )
+    if not isinstance(result.present, Tensor) or result.present.shape != (count,) or result.present.dtype != torch.bool:
+        raise fault(leaf, f"present from Embedder.forward must be a Boolean tensor of the shape {(count,)}.")
+    if (result.origin, result.destination) != (leaf.address, leaf.parent.address):
+        raise fault(
+            leaf,
+            f"Embedder.forward routed its Parcel from {result.origin} to {result.destination}. "
+            f"Use origin=address and destination={leaf.parent.address}, the parent's address.",
+        )

@@ -1,0 +1,67 @@
+"""From the tokens of a leaf's ancestors to its raw predictions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from relflow.address import Address
+from relflow.schema.tree import Schema
+from relflow.structs.blocks import GatedBlock
+
+
+class DecoderBase(nn.Module, ABC):
+    """Pools one token from each ancestor, from the leaf's own item up to the root.
+
+    The own item's token holds the leaf's siblings. `conditioned=False` leaves it out, unless it is the root's.
+    """
+
+    def __init__(self, schema: Schema, address: Address, conditioned: bool = True) -> None:
+        super().__init__()
+        self.address = address
+        self.request = schema.requests[address]
+        self.conditioned = conditioned
+        width = schema.d_model
+        ancestors = self.request.ancestors
+        #: How many of the nearest ancestors are left out.
+        self.unconditioned_levels = 0 if conditioned or len(ancestors) == 1 else 1
+        levels = len(ancestors) - self.unconditioned_levels
+        self.ancestor_pool = _Pool(width, levels, schema.n_heads, learned=self.request.pooling == "query")
+
+    def attach(self, embedder: Any) -> None:
+        """Called once with the leaf's embedder, so that a decoder can make tables from its vocabulary."""
+
+    def pool(self, tokens: Sequence[Tensor]) -> Tensor:
+        """One `(n, d_model)` vector for each position, from its ancestors' tokens, nearest first."""
+        pooled: Tensor = self.ancestor_pool(tokens[self.unconditioned_levels :])
+        return pooled
+
+    @abstractmethod
+    def decode(self, pooled: Tensor) -> Any:
+        """A TensorDict of raw predictions, with the leading shape of `pooled`."""
+
+
+class _Pool(nn.Module):
+    def __init__(self, width: int, levels: int, heads: int, learned: bool) -> None:
+        super().__init__()
+        self.heads = heads
+        self.views = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width)) for _ in range(levels if levels > 1 else 0)
+        )
+        self.query = nn.Linear(width, heads) if learned and levels > 1 else None
+        self.block = GatedBlock(width, 2 * width)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, tokens: Sequence[Tensor]) -> Tensor:
+        pooled = tokens[0]
+        if self.views:
+            views = torch.stack([view(token) for view, token in zip(self.views, tokens, strict=True)])  # (levels, n, d)
+            if self.query is None:
+                pooled = views.mean(0)
+            else:
+                weights = self.query(views).softmax(0)  # (levels, n, heads)
+                pooled = (views.unflatten(-1, (self.heads, -1)) * weights[..., None]).sum(0).flatten(1)
+        result: Tensor = self.norm(self.block(pooled))
+        return result

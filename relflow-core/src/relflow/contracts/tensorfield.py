@@ -1,0 +1,98 @@
+"""One leaf's input and targets in one batch, as tensors."""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from relflow.address import Address
+from relflow.arrow.ragged import RaggedField
+from relflow.contracts.context import Context
+from relflow.schema.tree import Schema
+from relflow.structs.packages import TensorInput
+from relflow.structs.trees import taken
+from relflow.tokens import Strata, Tokens
+
+
+class TensorFieldBase(ABC):
+    """Every attribute has the leaf's geometry as its leading shape.
+
+    Attributes:
+        state: The Tokens value of each input position.
+        content: The encoded input: a Tensor or a TensorDict.
+        present: Neither padded nor skipped.
+        trainable: Selected for the loss.
+        inferred: The model does not see the value.
+        targets: A TensorDict of `state` and `content`.
+        members: For values of varying size, flat input values that `content` points into. It has no geometry.
+
+    Any further keyword becomes an attribute that belongs to the batch as a whole.
+    """
+
+    def __init__(
+        self,
+        *,
+        state: Tensor,
+        content: Any,
+        present: Tensor,
+        trainable: Tensor,
+        inferred: Tensor,
+        targets: Any,
+        members: Tensor | None = None,
+        **shared: Any,
+    ) -> None:
+        self.state = state
+        self.content = content
+        self.present = present
+        self.trainable = trainable
+        self.inferred = inferred
+        self.targets = targets
+        self.members = members
+        vars(self).update(shared)
+
+    @classmethod
+    @abstractmethod
+    def new(
+        cls,
+        input: RaggedField,
+        target: RaggedField,
+        present: Tensor,
+        trainable: Tensor,
+        inferred: Tensor,
+        address: Address,
+        schema: Schema,
+        strata: Strata,
+        context: Context,
+    ) -> Self:
+        """Encode the two projections. This may run in a data worker, so it changes no learned state."""
+
+    @property
+    def answered(self) -> Tensor:
+        """The positions that are selected for the loss and whose target has a value."""
+        valued: Tensor = self.targets["state"] == Tokens.valued
+        return self.trainable & valued
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some attributes changed."""
+        field = copy.copy(self)
+        vars(field).update(changes)
+        return field
+
+    def to(self, device: torch.device) -> Self:
+        movable = {name: value for name, value in vars(self).items() if isinstance(value, Tensor | TensorDictBase)}
+        return self.replace(**{name: value.to(device) for name, value in movable.items()})
+
+    def take(self, index: Tensor) -> Self:
+        """The positions at the flat `index`, in the geometry `(len(index),)`."""
+        names = ("state", "content", "present", "trainable", "inferred", "targets")
+        return self.replace(**{name: taken(getattr(self, name), index, self.state.ndim) for name in names})
+
+    def inputs(self, index: Tensor | None) -> TensorInput:
+        """What an embedder may see of the positions at the flat `index`. None stands for all of a packed field."""
+        if index is None:
+            return TensorInput(self.state, self.content, self.members)
+        axes = self.state.ndim
+        return TensorInput(taken(self.state, index, axes), taken(self.content, index, axes), self.members)

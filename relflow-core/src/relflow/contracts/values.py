@@ -1,0 +1,76 @@
+"""Short cuts for the usual datatype: one whose values are each encoded on their own."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from relflow.address import Address
+from relflow.arrow.ragged import RaggedField
+from relflow.contracts.context import Context
+from relflow.contracts.embedder import EmbedderBase
+from relflow.contracts.tensorfield import TensorFieldBase
+from relflow.schema.tree import Schema
+from relflow.structs.packages import Parcel, TensorInput
+from relflow.structs.trees import taken
+from relflow.tokens import Strata, Tokens
+
+
+def states(field: RaggedField) -> Tensor:
+    return torch.from_numpy(field.dense.astype(np.int64))
+
+
+class ValueField(TensorFieldBase):
+    """A TensorField that only has to `encode`. Content is zero wherever there is no value."""
+
+    @classmethod
+    @abstractmethod
+    def encode(cls, field: RaggedField, request: Any, context: Context) -> Any:
+        """One NumPy row for each of `field.values`, or a dict of such arrays. There may be no values."""
+
+    @classmethod
+    def new(
+        cls,
+        input: RaggedField,
+        target: RaggedField,
+        present: Tensor,
+        trainable: Tensor,
+        inferred: Tensor,
+        address: Address,
+        schema: Schema,
+        strata: Strata,
+        context: Context,
+    ) -> Self:
+        def content(field: RaggedField) -> Any:
+            rows = cls.encode(field, schema.requests[address], context)
+            if isinstance(rows, Mapping):
+                return TensorDict({name: torch.from_numpy(field.place(rows[name])) for name in rows}, field.shape)
+            return torch.from_numpy(field.place(rows))
+
+        return cls(
+            state=states(input),
+            content=content(input),
+            present=present,
+            trainable=trainable,
+            inferred=inferred,
+            targets=TensorDict({"state": states(target), "content": content(target)}, target.shape),
+        )
+
+
+class ValueEmbedder(EmbedderBase):
+    """An Embedder that is only asked about positions with a value. The others get zeros."""
+
+    @abstractmethod
+    def vectors(self, content: Any) -> Tensor:
+        """`(values, d_model)`, for content of the shape `(values, ...)`."""
+
+    def forward(self, inputs: TensorInput) -> Parcel:
+        valued = (inputs.state == Tokens.valued).nonzero()[:, 0]
+        if len(valued) == len(inputs.state):
+            return self.parcel(self.vectors(inputs.content))
+        vectors = self.vectors(taken(inputs.content, valued, axes=1))
+        return self.parcel(vectors.new_zeros(len(inputs.state), vectors.shape[-1]).index_copy(0, valued, vectors))

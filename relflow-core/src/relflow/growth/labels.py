@@ -1,0 +1,45 @@
+"""The labels of one batch, numbered without looking at any model."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from relflow.address import Address
+from relflow.arrow.layouts import Indices
+from relflow.arrow.ragged import RaggedField
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """A batch-local dictionary. A data worker can make it, and it stays valid however the model grows."""
+
+    address: Address
+    dictionary: pa.Array  # distinct labels, in the order met
+    exposures: Indices  # (len(dictionary),) how often training met each
+    row: int | None  # a row of the user's data that has the first label
+
+    @classmethod
+    def collect(cls, *fields: RaggedField, exposed: RaggedField | None = None) -> Self:
+        """The labels in `fields`. In training, `exposed` is `context.pristine`, which holds them all and is counted."""
+        filled = [field for field in (fields if exposed is None else (exposed,)) if len(field.values)]
+        if not filled:
+            return cls(fields[0].address, pa.nulls(0), np.zeros(0, dtype=np.int64), None)
+        encoded = pa.concat_arrays([_hashable(field.values) for field in filled]).dictionary_encode()
+        met = np.empty(0, dtype=np.int64) if exposed is None else encoded.indices.to_numpy()
+        row = None if filled[0].rows is None else int(filled[0].rows[0])
+        return cls(filled[0].address, encoded.dictionary, np.bincount(met, minlength=len(encoded.dictionary)), row)
+
+    def ids(self, values: pa.Array) -> Indices:
+        """The place of each value in the dictionary."""
+        if not len(values):
+            return np.zeros(0, dtype=np.int64)
+        return np.asarray(pc.index_in(_hashable(values), self.dictionary).to_numpy(), dtype=np.int64).copy()
+
+
+def _hashable(values: pa.Array) -> pa.Array:
+    """Arrow has no hash kernels for its narrow decimals."""
+    narrow = pa.types.is_decimal(values.type) and values.type.bit_width < 128
+    return values.cast(pa.decimal128(values.type.precision, values.type.scale)) if narrow else values

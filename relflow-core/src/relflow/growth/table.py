@@ -1,0 +1,101 @@
+"""A parameter with one row for each label of a vocabulary."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from relflow.draws import uniform
+
+_ROWS_AT_ONCE = 4096
+
+
+def extended(rows: Tensor, capacity: int) -> Tensor:
+    """`rows`, with rows of zeros up to `capacity`."""
+    if len(rows) >= capacity:
+        return rows
+    grown = rows.new_zeros(capacity, *rows.shape[1:])
+    grown[: len(rows)] = rows
+    return grown
+
+
+class Table(nn.Module):
+    """Rows that grow with a `Vocabulary`. Make one with `vocabulary.table(width)`.
+
+    `weight` stays the same Parameter through growth, so optimizers and schedulers keep hold of it.
+    Its first `size` rows belong to labels; the rest are spare.
+    """
+
+    seed: Tensor
+
+    def __init__(self, width: int, std: float) -> None:
+        super().__init__()
+        self.std = std
+        self.size = 0
+        #: Whether gradients are sparse, for an optimizer that updates only the rows of the batch.
+        self.lazy = False
+        self.weight = nn.Parameter(torch.zeros(0, width))
+        self.register_buffer("seed", torch.randint(2**62, ()))
+
+    def forward(self, slots: Tensor) -> Tensor:
+        """The row of each slot, and zeros where it is -1, which stands for an unknown label."""
+        distinct, inverse = slots.flatten().unique(return_inverse=True)
+        known = distinct[distinct >= 0]
+        rows = functional.pad(self._lookup(known), (0, 0, len(distinct) - len(known), 0))
+        return rows.index_select(0, inverse).view(*slots.shape, self.weight.shape[1])  # (*slots, width)
+
+    def rows(self, slots: Tensor | None = None) -> Tensor:
+        """The rows of known `slots`, or of every label, as `(labels, width)`. Never a spare row."""
+        if slots is None and not (self.lazy and torch.is_grad_enabled()):
+            return self.weight[: self.size]
+        return self._lookup(torch.arange(self.size, device=self.weight.device) if slots is None else slots)
+
+    def _lookup(self, slots: Tensor) -> Tensor:
+        return functional.embedding(slots, self.weight, sparse=self.lazy)
+
+    def reserve(self, capacity: int) -> None:
+        """Make room for `capacity` rows, keeping the present ones and their partial gradients."""
+        if capacity <= len(self.weight):
+            return
+        gradient = self.weight.grad
+        self._replace(extended(self.weight.detach(), capacity))
+        if gradient is not None and gradient.is_sparse:
+            gradient = gradient.coalesce()
+            self.weight.grad = self.sparse(gradient.indices()[0], gradient.values())
+        elif gradient is not None:
+            self.weight.grad = extended(gradient, capacity)
+
+    def sparse(self, slots: Tensor, values: Tensor) -> Tensor:
+        """A sparse gradient for `weight`."""
+        return torch.sparse_coo_tensor(slots[None], values, self.weight.shape, check_invariants=False)
+
+    def populate(self, size: int) -> None:
+        """Give the rows up to `size` their first values, which follow from the seed and the slot alone."""
+        width = self.weight.shape[1]
+        for start in range(self.size, size, _ROWS_AT_ONCE):
+            stop = min(size, start + _ROWS_AT_ONCE)
+            draws = uniform(np.arange(start * width, stop * width), int(self.seed)) - 0.5
+            self.weight.data[start:stop] = torch.from_numpy(draws * self.std * math.sqrt(12)).view(-1, width)
+        self.size = size
+
+    def _replace(self, rows: Tensor) -> None:
+        self.weight.grad = None
+        # Autograd remembers a parameter's shape while an old graph lives, and forgets it when the dtype changes.
+        self.weight.data = rows.new_empty(0, dtype=torch.complex64)
+        self.weight.data = rows
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        saved = state_dict.get(prefix + "weight")
+        if saved is not None and len(saved) != len(self.weight):
+            self._replace(self.weight.new_zeros(len(saved), self.weight.shape[1]))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return f"{self.size} x {self.weight.shape[1]}"
+
+
+def tables_in(module: nn.Module) -> list[Table]:
+    return [each for each in module.modules() if isinstance(each, Table)]

@@ -1,0 +1,59 @@
+"""One leaf's input and target, built so that a hidden value is absent from the input, not just flagged."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from relflow.arrow.layouts import Flags
+from relflow.arrow.levels import Level
+from relflow.arrow.ragged import RaggedField
+from relflow.errors import DataError
+from relflow.masking.selection import Selection
+from relflow.schema.nodes import RequestBase
+from relflow.tokens import Strata
+
+MAX_PADDED_POSITIONS = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    pristine: RaggedField
+    input: RaggedField
+    target: RaggedField
+    present: Flags
+    trainable: Flags
+    inferred: Flags
+
+    def padded(self, level: Level) -> "Projection":
+        """The same positions in schema geometry."""
+        positions = math.prod(level.shape)
+        if positions > MAX_PADDED_POSITIONS:
+            raise DataError(
+                f"{self.input.address}: this datatype is not packed, and its geometry {level.shape} has more than "
+                f"{MAX_PADDED_POSITIONS:,} positions. Lower batch_size or the lengths of its branches."
+            )
+        pristine, visible, target = (
+            field.spread(level.slots, level.shape) for field in (self.pristine, self.input, self.target)
+        )
+        bits = np.zeros((3, positions), dtype=np.bool_)
+        bits[:, level.slots] = (self.present, self.trainable, self.inferred)
+        return Projection(pristine, visible, target, *bits.reshape(3, *level.shape))
+
+
+def project(
+    leaf: RequestBase, level: Level, selection: Selection, strata: Strata, learned: pa.DataType | None = None
+) -> Projection:
+    """The packed projections of a leaf. `learned` is the type to give a column that has none of its own."""
+    predicting = strata == Strata.predict
+    if predicting and (leaf.always_hidden or (len(level) and selection.hidden.all())):
+        column = pa.nulls(len(level))
+    else:
+        column = leaf.extension.prepare(level.column(leaf.source_keys, leaf.address), leaf.address)
+    if learned is not None and pa.types.is_null(column.type):
+        column = pa.nulls(len(level), learned)
+    pristine = RaggedField.packed(column, leaf.address, level.rows)
+    trainable = np.zeros_like(selection.reconstructed) if predicting else selection.reconstructed.copy()
+    visible, target = pristine.hide(selection.hidden), pristine.hide(~trainable)
+    return Projection(pristine, visible, target, ~selection.skipped, trainable, selection.hidden.copy())

@@ -1,0 +1,91 @@
+"""Which items a branch keeps, and which positions the masks select among them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from relflow.arrow.layouts import Flags, Indices
+from relflow.arrow.levels import Level
+from relflow.draws import derive, uniform
+from relflow.schema.nodes import Branch, Node
+from relflow.schema.options import keys_of
+from relflow.tokens import Strata
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Three flags for each item of a level. `hidden` includes the other two."""
+
+    hidden: Flags
+    skipped: Flags
+    reconstructed: Flags
+
+    @classmethod
+    def nothing(cls, items: int) -> Self:
+        none = np.zeros(items, dtype=np.bool_)
+        return cls(none, none, none)
+
+    def inherited(self, owner: Indices) -> "Selection":
+        """The flags of each child item's parent."""
+        if not self.hidden.any():
+            return self.nothing(len(owner))
+        return Selection(self.hidden[owner], self.skipped[owner], self.reconstructed[owner])
+
+    def masked(self, node: Node, level: Level, strata: Strata, seed: int) -> "Selection":
+        """The union of this selection and the node's own masks."""
+        hidden, skipped, reconstructed = self.hidden, self.skipped, self.reconstructed
+        for number, mask in enumerate(node.mask):
+            if not mask.applies(strata):
+                continue
+            chosen = np.ones(len(level), dtype=np.bool_)
+            if mask.query is not None:
+                chosen &= level.selection(keys_of(mask.query), node.address)
+            if mask.rate is not None:
+                chosen &= uniform(level.identity, derive(seed, node.address, number)) < mask.rate
+            hidden = hidden | chosen
+            skipped = skipped | chosen if mask.skip else skipped
+            reconstructed = reconstructed | chosen if mask.reconstruct else reconstructed
+        return Selection(hidden, skipped, reconstructed)
+
+
+def select(
+    branch: Branch, level: Level, strata: Strata, seed: int, inherited: Selection | None = None
+) -> Iterator[tuple[Branch, Level, Selection]]:
+    """This branch and each one below it, parents first, with its items and their selection."""
+    selection = (inherited or Selection.nothing(len(level))).masked(branch, level, strata, seed)
+    yield branch, level, selection
+    for child in branch.branches:
+        items = _descend(child, level, strata)
+        yield from select(child, items, strata, seed, selection.inherited(items.owner))
+
+
+def _descend(branch: Branch, parent: Level, strata: Strata) -> Level:
+    if branch.length is None:
+        unread = strata == Strata.predict and _only_hidden(branch)
+        return parent.struct(None if unread else branch.source_keys, branch.address)
+    level = parent.lists(branch.source_keys, branch.address, branch.length)
+    return level.fitted(branch.overflow, _spare(branch, level))
+
+
+def _only_hidden(branch: Branch) -> bool:
+    """Whether predictions need nothing from the data under this struct."""
+    queried = any(mask.query is not None for node in (branch, *branch.leaves) for mask in node.mask)
+    if queried or branch.length is not None:
+        return False
+    return all(leaf.always_hidden for leaf in branch.leaves) and all(map(_only_hidden, branch.branches))
+
+
+def _spare(branch: Branch, level: Level) -> Flags | None:
+    """Items that are skipped and never predicted. They must not push another item out of the branch."""
+    queries = [(mask, mask.query) for mask in branch.mask if mask.query is not None and mask.rate is None]
+    if not any(mask.skip for mask, _ in queries):
+        return None
+    skipped, wanted = np.zeros((2, len(level)), dtype=np.bool_)
+    for mask, query in queries:
+        chosen = level.selection(keys_of(query), branch.address)
+        skipped |= chosen & mask.skip
+        wanted |= chosen & mask.reconstruct
+    spare: Flags = skipped & ~wanted
+    return spare

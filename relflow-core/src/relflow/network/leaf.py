@@ -1,0 +1,103 @@
+"""One leaf: its datatype's modules, and the parts around them that every datatype shares."""
+
+import math
+from collections.abc import Sequence
+
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from relflow.contracts import checks
+from relflow.contracts.decoder import DecoderBase
+from relflow.contracts.embedder import EmbedderBase
+from relflow.contracts.tensorfield import TensorFieldBase
+from relflow.draws import derive
+from relflow.growth.stored import Stored, from_bytes, to_bytes
+from relflow.network.seeding import seeded
+from relflow.schema.nodes import RequestBase
+from relflow.schema.tree import Schema
+from relflow.structs.geometry import Positions
+from relflow.structs.packages import Parcel, Prediction
+from relflow.tokens import Tokens
+
+
+class Source(Stored):
+    """The Arrow type that a leaf was first trained on."""
+
+    KEYS = ("type",)
+    datatype: pa.DataType | None = None
+
+    def store(self) -> tuple[Tensor, ...]:
+        return (to_bytes(pa.schema({} if self.datatype is None else {"source": self.datatype}).empty_table()),)
+
+    def restore(self, *tensors: Tensor) -> None:
+        self.datatype = next(iter(from_bytes(tensors[0]).schema.types), None)
+
+
+class StateHead(nn.Module):
+    """Predicts a position's state as a correction to how often training has met each."""
+
+    counts: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(len(Tokens), width))
+        self.register_buffer("counts", torch.zeros(len(Tokens), dtype=torch.int64))
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        return functional.linear(pooled, self.weight) + (self.counts + 0.01).log()
+
+
+class LeafNetwork(nn.Module):
+    def __init__(self, schema: Schema, leaf: RequestBase) -> None:
+        super().__init__()
+        self.leaf = leaf
+        leaf.extension.check_requirements(leaf.address)
+        self.source = Source()
+        self.gate = nn.Parameter(torch.ones(schema.d_model))
+        with seeded(derive(schema.seed, leaf.address, "embedder")), checks.calling(leaf, "Embedder"):
+            self.states = nn.Parameter(0.1 * torch.randn(len(Tokens), schema.d_model))
+            self.embedder: EmbedderBase = leaf.extension.components["Embedder"](schema=schema, address=leaf.address)
+        self.decoder: DecoderBase | None = None
+        if leaf.reconstructed or leaf.embed:
+            with seeded(derive(schema.seed, leaf.address, "decoder")), checks.calling(leaf, "Decoder"):
+                decoder = leaf.extension.components["Decoder"](schema=schema, address=leaf.address)
+                decoder.attach(self.embedder)
+            self.decoder = decoder
+        self.state_head = StateHead(schema.d_model) if leaf.reconstructed else None
+
+    def add_to(self, tokens: Tensor, field: TensorFieldBase, positions: Positions) -> Tensor:
+        """The parent's `(items, d_model)` tokens with this leaf's vectors added."""
+        index = positions.present
+        if positions.slots is not None:
+            index = positions.slots if index is None else positions.slots[index]
+        inputs = field.inputs(index)
+        with checks.calling(self.leaf, "Embedder.forward"):
+            parcel: Parcel = self.embedder(inputs)
+        checks.parcel(self.leaf, parcel, len(inputs.state), len(self.gate))
+        # A product with one-hot rows has a much cheaper gradient than a lookup.
+        states = functional.one_hot(inputs.state.long(), len(Tokens)).to(self.states.dtype)
+        vectors = torch.addmm(parcel.payload.to(self.states.dtype), states, self.states)
+        if not parcel.present.all():
+            vectors = torch.where(parcel.present[:, None], vectors, 0)
+        if positions.present is None:
+            return torch.addcmul(tokens, vectors, self.gate)
+        return tokens.index_add(0, positions.present, (vectors * self.gate).to(tokens.dtype))
+
+    def decode(self, ancestors: Sequence[Tensor], positions: Positions) -> Prediction:
+        """The prediction for the selected positions, from their ancestors' tokens, nearest first."""
+        assert self.decoder is not None
+        pooled = self.decoder.pool(ancestors)  # (selected, d_model)
+        if positions.slots is not None:
+            padded = pooled.new_zeros(math.prod(positions.shape), pooled.shape[1])
+            pooled = padded.index_copy(0, positions.slots[positions.selected], pooled).unflatten(0, positions.shape)
+        with checks.calling(self.leaf, "Decoder.decode"):
+            payload = self.decoder.decode(pooled)
+        checks.leading(self.leaf, "the result of Decoder.decode", payload, tuple(pooled.shape[:-1]))
+        return Prediction(
+            address=self.leaf.address,
+            payload=payload,
+            state=None if self.state_head is None else self.state_head(pooled),
+            embedding=functional.normalize(pooled.float(), dim=-1) if self.leaf.embed else None,
+        )

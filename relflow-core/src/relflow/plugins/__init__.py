@@ -1,0 +1,1 @@
+"""How a datatype declares itself, and how it is found."""

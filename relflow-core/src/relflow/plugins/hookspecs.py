@@ -1,0 +1,28 @@
+"""The hooks of the pluggy project `relflow`."""
+
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    import typer
+
+PROJECT = "relflow"
+DATATYPES = "relflow.datatypes"
+COMMANDS = "relflow.commands"
+
+#: The version of the plugin contract. It rises only when a plugin written for the last one would break.
+CONTRACT = 1
+
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+@hookspec(firstresult=True)
+def relflow_datatype(name: str, contract: int) -> object:
+    """Return the `Extension` called `name`, or None. Every Extension implements this for itself."""
+
+
+@hookspec
+def relflow_commands(app: "typer.Typer", contract: int) -> None:
+    """Add commands to `app`, the `relflow` command."""

@@ -1,0 +1,1 @@
+"""Runs a schema: loading data, fitting, evaluating, predicting and saving."""

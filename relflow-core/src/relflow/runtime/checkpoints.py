@@ -1,0 +1,77 @@
+"""The file that lets a stopped fit go on."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from relflow.errors import ModelFileError, SchemaError, logger
+from relflow.runtime.diagnostics import broken_weights
+
+NAME = "last.ckpt"
+
+
+class Checkpointer(Checkpoint):
+    """Replaces one file after every epoch, every `every` optimizer steps, and where a limit stops an epoch short."""
+
+    def __init__(self, folder: Path, every: int) -> None:
+        self.path = folder / NAME
+        self.every = every
+        self._saved_step = 0
+        self._cut_short = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._saved_step = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        # Between the microbatches of one step there are gradients that a checkpoint does not hold.
+        stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        self._cut_short = not trainer.is_last_batch
+        stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if stepped and self._cut_short and (stopping or trainer.global_step >= self._saved_step + self.every):
+            self._save(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self._cut_short:
+            self._save(trainer)
+
+    def _save(self, trainer: Any) -> None:
+        if broken_weights(trainer.lightning_module.network):
+            return
+        partial = self.path.with_suffix(".partial")
+        trainer.save_checkpoint(partial, weights_only=False)
+        if trainer.is_global_zero:
+            partial.replace(self.path)
+        self._saved_step = trainer.global_step
+
+
+def to_resume(folder: Path | None, resume: bool | str | os.PathLike[str] | None) -> Path | None:
+    """The checkpoint that `fit(checkpoint=folder, resume=resume)` goes on from, if any."""
+    if resume is True:
+        if folder is None:
+            raise SchemaError("resume=True needs checkpoint=, the folder to look in. Or pass that folder as resume=.")
+        return folder / NAME if (folder / NAME).exists() else None
+    if not resume:
+        if folder is not None and (folder / NAME).exists():
+            logger.warning(f"This fit will replace {folder / NAME}. To go on from it instead, pass resume=True.")
+        return None
+    path = Path(resume) / NAME if Path(resume).is_dir() else Path(resume)
+    if not path.exists():
+        raise ModelFileError(f"{path} does not exist. Pass the folder that checkpoint= named, or a file in it.")
+    return path
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A checkpoint's contents. It may hold tensors and plain values, and nothing that runs."""
+    try:
+        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
+        raise ModelFileError(
+            f"{path} is missing, damaged or not a checkpoint ({str(error).splitlines()[0]:.200}). "
+            "A file from Model.save is opened with Model.load."
+        ) from error
+    return checkpoint

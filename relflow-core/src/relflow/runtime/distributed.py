@@ -1,0 +1,101 @@
+"""Data-parallel training with tables that grow.
+
+DDP fixes every parameter's shape when it wraps a model. So tables are kept out of it and reduced here,
+and the wrapper never has to change.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning import Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from relflow.errors import TrainingError
+from relflow.growth import ranks
+from relflow.growth.table import Table, extended, tables_in
+
+_FIXED_SHAPE_OPTIONS = ("static_graph", "mixed_precision", "delay_all_reduce_named_params")
+
+
+def refuse_what_cannot_grow(trainer: Trainer, model: nn.Module) -> None:
+    if not tables_in(model) or (setting := _obstacle(trainer, model)) is None:
+        return
+    raise TrainingError(
+        f"{setting} cannot be used with a vocabulary that may grow. "
+        "Train on one device or with plain DDP, and average weights with fit(average=)."
+    )
+
+
+def _obstacle(trainer: Trainer, model: nn.Module) -> str | None:
+    strategy = trainer.strategy
+    for callback in getattr(trainer, "callbacks", ()):
+        if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
+            return f"The callback {type(callback).__name__}"
+    if isinstance(strategy, SingleDeviceStrategy):
+        return None
+    if not isinstance(strategy, DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
+        return f"strategy={type(strategy).__name__}"
+    if strategy._ddp_comm_hook is not None:
+        return "A DDP communication hook (ddp_comm_hook)"
+    if getattr(model, "_compiler_ctx", None) or getattr(model, "_compiled_call_impl", None):
+        return "DDP under torch.compile"
+    return next(
+        (
+            f"DDP with {name}={value!r:.40}"
+            for name in _FIXED_SHAPE_OPTIONS
+            if (value := strategy._ddp_kwargs.get(name))
+        ),
+        None,
+    )
+
+
+def exempt_from_ddp(model: nn.Module) -> None:
+    """Keep DDP away from tables, and from buffers, which each datatype reduces itself."""
+    weights = {id(table.weight) for table in tables_in(model)}
+    names = [name for name, parameter in model.named_parameters() if id(parameter) in weights]
+    names += [name for name, _ in model.named_buffers()]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+
+
+class _Touch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return (gradient, *[None] * ctx.count)
+
+
+def touching(loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+    """The same loss, with every parameter in its graph. DDP would wait for ever for one that a rank did not use."""
+    touched: Tensor = _Touch.apply(loss, *parameters)  # type: ignore[no-untyped-call]
+    return touched
+
+
+def reduce_tables(tables: list[Table]) -> None:
+    """Average the tables' gradients over the ranks. A table that no rank used keeps none."""
+    sizes = []
+    for table in tables:
+        if table.weight.grad is not None and table.lazy:
+            table.weight.grad = table.weight.grad.coalesce()
+        gradient = table.weight.grad
+        sizes.append(-1 if gradient is None else len(gradient.values()) if table.lazy else table.size)
+    for table, *counts in zip(tables, *ranks.gather(sizes), strict=True):
+        if max(counts) < 0:
+            continue
+        gradient, empty = table.weight.grad, table.weight.detach()[:0]
+        if table.lazy:
+            shares = [max(count, 0) for count in counts]
+            slots = empty.new_zeros(0, dtype=torch.int64) if gradient is None else gradient.indices()[0]
+            values = ranks.concatenate(empty if gradient is None else gradient.values(), shares)
+            table.weight.grad = table.sparse(ranks.concatenate(slots, shares), values / ranks.size()).coalesce()
+        else:
+            table.weight.grad = extended(empty, len(table.weight)) if gradient is None else gradient
+            dist.all_reduce(table.weight.grad[: table.size].div_(ranks.size()))

@@ -1,0 +1,90 @@
+"""`Model.evaluate` and `Model.predict`, which need no Trainer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from relflow.arrow import sources
+from relflow.errors import DataError, SchemaError, closest
+from relflow.runtime.batch import Batch
+from relflow.runtime.diagnostics import warn_of_rare_labels
+from relflow.runtime.encoder import Draw, Encoder
+from relflow.runtime.metrics import Scores
+from relflow.runtime.module import Module
+from relflow.runtime.output import Writer
+from relflow.runtime.rows import Rows
+from relflow.schema.tree import writes
+from relflow.tokens import Strata
+
+Retain = str | Sequence[str] | Mapping[str, str]
+
+
+@contextmanager
+def _frozen(model: Module) -> Iterator[None]:
+    learning = [module for module in model.modules() if module.training]
+    for module in learning:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in learning:
+            module.training = True
+
+
+def _batches(model: Module, rows: Rows, strata: Strata) -> Iterator[Batch]:
+    encoder, draw = Encoder.of(model.network), Draw.fixed(model.schema)
+    return (encoder(root, strata, draw) for root in rows.batches(model.schema.batch_size))
+
+
+def evaluate(model: Module, data: sources.Data) -> Scores:
+    if not model.schema.targets:
+        raise SchemaError("The model has no target to evaluate. Give a field mask=True.")
+    rows = Rows.read(data, model.schema)
+    if not len(rows):
+        raise DataError("The data has no rows to evaluate. Check the path or the filter that produced it.")
+    warn_of_rare_labels(model.network)
+    return _score(model, rows)
+
+
+def _score(model: Module, rows: Rows) -> Scores:
+    try:
+        with _frozen(model):
+            for batch in _batches(model, rows, Strata.test):
+                model.test_step(batch)
+        scores = model.tracker.close(Strata.test)
+    finally:
+        model.tracker.discard(Strata.test)
+    return {str(leaf.address): scores.get(leaf.address, {"count": 0}) for leaf in model.schema.targets}
+
+
+def predict(model: Module, data: sources.Data, retain: Retain) -> pa.Table:
+    retained = _retained(model, retain)
+    table = sources.read(data, model.schema.columns | set(retained.values()))
+    for source in retained.values():
+        if source not in table.column_names and table.num_columns:
+            raise DataError(
+                f"retain= names {source!r}, but the data has no such column.{closest(source, table.column_names)}"
+            )
+    rows = Rows(sources.records(table, model.schema.columns), np.arange(len(table)))
+    with _frozen(model):
+        writer = Writer(model)
+        output = pa.concat_tables(model._written(batch, writer) for batch in _batches(model, rows, Strata.predict))
+    kept = {name: table[source] if table.num_columns else pa.nulls(0) for name, source in retained.items()}
+    return pa.table({**kept, **dict(zip(output.column_names, output.combine_chunks().columns, strict=True))})
+
+
+def _retained(model: Module, retain: Retain) -> dict[str, str]:
+    """From each retained column's name in the output to its name in the data."""
+    names = [retain] if isinstance(retain, str) else retain
+    retained = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
+    outputs = {name for name, node in model.schema.fields.items() if writes(node)}
+    for name in retained.keys() & (outputs | {"embedding"} if model.schema.embed else outputs):
+        raise SchemaError(
+            f"The retained column {name!r} has the name of an output. "
+            f'Rename it as you retain it: retain={{"actual": "{retained[name]}"}}.'
+        )
+    return retained

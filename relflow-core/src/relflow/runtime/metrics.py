@@ -1,0 +1,133 @@
+"""Collects what `module.track` is given, and reduces it over batches and ranks."""
+
+import copy
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from relflow.growth import ranks
+from relflow.schema.tree import Schema
+from relflow.tokens import Strata
+
+#: Metrics by address, then by name.
+Scores = dict[str, dict[str, float]]
+
+
+@dataclass
+class _Window:
+    """One stage's figures since they were last closed. Keys are an address and a name."""
+
+    sums: dict[tuple[str, str], tuple[Any, float]] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    metrics: dict[tuple[str, str], list[Metric]] = field(default_factory=dict)
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self._windows: defaultdict[Strata, _Window] = defaultdict(_Window)
+
+    def track(self, strata: Strata, address: str, name: str, value: Tensor | float | Metric, count: float) -> None:
+        window, key = self._windows[strata], (str(address), name)
+        if isinstance(value, Metric):
+            known = window.metrics.setdefault(key, [])
+            if not any(value is each for each in reversed(known)):
+                known.append(value)
+        elif count:
+            total, weight = window.sums.get(key, (0.0, 0.0))
+            number = value.detach().double() if isinstance(value, Tensor) else float(value)
+            window.sums[key] = (total + number * float(count), weight + float(count))
+
+    def objective(self, strata: Strata, address: str, loss: Tensor, count: int) -> None:
+        """Record a datatype's loss, under a name that it cannot overwrite by tracking one of its own."""
+        self.track(strata, address, "", loss, count)
+
+    def count(self, strata: Strata, address: str, answers: int) -> None:
+        counts = self._windows[strata].counts
+        counts[str(address)] = counts.get(address, 0) + answers
+
+    def set_aside(self, strata: Strata) -> None:
+        """Take over the state of the stage's Metric objects, so that another stage can use them."""
+        metrics = self._windows[strata].metrics
+        copies = {key: [_merged(parts)] for key, parts in metrics.items()}
+        for metric in itertools.chain(*metrics.values()):
+            metric.reset()
+        metrics.update(copies)
+
+    def discard(self, strata: Strata) -> None:
+        for metric in itertools.chain(*self._windows.pop(strata, _Window()).metrics.values()):
+            metric.reset()
+
+    def close(self, strata: Strata) -> Scores:
+        """The stage's figures over all ranks, which then start again."""
+        window = self._gathered(strata)
+        scores: Scores = {address: {} for address in window.counts}
+        for (address, name), (total, weight) in window.sums.items():
+            if name:
+                scores.setdefault(address, {})[name] = total / weight
+        for (address, name), parts in window.metrics.items():
+            result = _merged(parts).compute()
+            named = result if isinstance(result, dict) else {name: result}
+            scores.setdefault(address, {}).update({each: float(value) for each, value in named.items()})
+        for address, count in window.counts.items():
+            if (address, "") in window.sums:
+                total, weight = window.sums[address, ""]
+                scores[address]["loss"] = total / weight
+            scores[address]["count"] = count
+        self.discard(strata)
+        return scores
+
+    def state(self) -> dict[str, Any]:
+        """The running means of an unfinished epoch, for a checkpoint."""
+        window = self._gathered(Strata.train)
+        return {"sums": window.sums, "counts": window.counts}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._windows[Strata.train] = _Window(**state)
+
+    def _gathered(self, strata: Strata) -> _Window:
+        own = self._windows[strata]
+        sums = {key: (float(total), weight) for key, (total, weight) in own.sums.items()}
+        whole = _Window()
+        for part in ranks.gather(_Window(sums, own.counts, own.metrics)):
+            for key, (total, weight) in part.sums.items():
+                before = whole.sums.get(key, (0.0, 0.0))
+                whole.sums[key] = (before[0] + total, before[1] + weight)
+            for address, count in part.counts.items():
+                whole.counts[address] = whole.counts.get(address, 0) + count
+            for key, metrics in part.metrics.items():
+                whole.metrics.setdefault(key, []).extend(metrics)
+        return whole
+
+
+def _merged(metrics: list[Metric]) -> Metric:
+    """One metric with the state of all. Its own sync would hang when a rank has met no target."""
+    merged = copy.deepcopy(metrics[0])
+    merged.distributed_available_fn = _alone
+    merged._computed = None
+    for name, reduce in merged._reductions.items():
+        parts = [getattr(metric, name) for metric in metrics]
+        if isinstance(parts[0], list):
+            setattr(merged, name, [piece.to(merged.device) for part in parts for piece in part])
+        elif len(parts) > 1:
+            stacked = torch.stack([part.to(merged.device) for part in parts])
+            setattr(merged, name, reduce(stacked) if callable(reduce) else stacked)
+    return merged
+
+
+def _alone() -> bool:
+    return False
+
+
+def total_loss(schema: Schema, scores: Scores) -> float | None:
+    """The objective over a whole stage, or None if it selected no target."""
+    parts = [
+        leaf.weight * (scores[leaf.address].get("loss", 0.0) + scores[leaf.address]["state_loss"])
+        for leaf in schema.targets
+        if leaf.address in scores
+    ]
+    return sum(parts) if parts else None

@@ -1,0 +1,149 @@
+"""The model as its user sees it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+
+from relflow.arrow.sources import Data
+from relflow.errors import ModelFileError, RelflowError, SchemaError
+from relflow.runtime import archive, checkpoints, fitting, inference, saving
+from relflow.runtime.batch import Batch
+from relflow.runtime.binding import bind
+from relflow.runtime.datamodule import ArrowDataModule
+from relflow.runtime.description import describe
+from relflow.runtime.diagnostics import broken_weights
+from relflow.runtime.encoder import Draw, Encoder
+from relflow.runtime.module import Module
+from relflow.runtime.rows import Rows
+from relflow.schema.tree import Schema, preset
+from relflow.tokens import Strata
+
+
+class Model(Module):
+    """A network for one schema of nested records.
+
+    A keyword whose value is a datatype or a Branch is a field. Any other is an option of `Schema`.
+    """
+
+    def __init__(self, schema: Schema | None = None, /, **declared: Any) -> None:
+        if schema is not None and (declared or not isinstance(schema, Schema)):
+            raise SchemaError("Model takes either one Schema, or fields and options as keywords.")
+        super().__init__(schema or Schema(**declared))
+        self._encoded = 0
+
+    @classmethod
+    def xs(cls, /, **declared: Any) -> Self:
+        """Width 64. Items are pooled, without attention among them."""
+        return cls(preset("xs", declared))
+
+    @classmethod
+    def sm(cls, /, **declared: Any) -> Self:
+        """Width 128, with one layer of self-attention among items."""
+        return cls(preset("sm", declared))
+
+    @classmethod
+    def md(cls, /, **declared: Any) -> Self:
+        """Width 256, with two layers."""
+        return cls(preset("md", declared))
+
+    @classmethod
+    def lg(cls, /, **declared: Any) -> Self:
+        """Width 384, with three layers."""
+        return cls(preset("lg", declared))
+
+    @classmethod
+    def xl(cls, /, **declared: Any) -> Self:
+        """Width 512, with four layers."""
+        return cls(preset("xl", declared))
+
+    def __repr__(self) -> str:
+        return describe(self.network)
+
+    def fit(
+        self,
+        train: Data,
+        validate: Data | float | None = 0.1,
+        *,
+        patience: int | None = None,
+        restore_best: bool = True,
+        average: float | None = 0.99,
+        optimizer: Callable[..., Any] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_steps: int = 500,
+        resume: bool | str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        shuffle: bool = True,
+        num_workers: int = 0,
+        **trainer: Any,
+    ) -> Self:
+        """Train, from the present weights and with a new optimizer, and return the model.
+
+        Args:
+            train: A pyarrow Table, RecordBatch, reader or Dataset, a pandas or polars frame, a list of dicts or a path.
+            validate: Data, the fraction of `train` to hold out, or None for no early stopping.
+            patience: Validations to wait for an improvement. By default, as many as cover 500 steps, from 3 to 100.
+            restore_best: End with the state that validated best, and not the last.
+            average: The decay of the moving average of the weights, which is what is validated and kept.
+            optimizer: A factory from parameters to anything that `configure_optimizers` may return.
+            checkpoint: A folder to keep the latest checkpoint in.
+            checkpoint_steps: Optimizer steps between checkpoints within an epoch.
+            resume: A checkpoint or its folder; or True, to go on from `checkpoint` if it holds one.
+            seed: Decides the split, the order and the masks. By default, the model's seed.
+            shuffle: Whether rows come in a new order every epoch.
+            num_workers: Processes that encode batches ahead of the model.
+            **trainer: Arguments for Lightning's Trainer, such as `max_epochs` and `devices`.
+        """
+        folder = None if checkpoint is None else Path(checkpoint)
+        start = checkpoints.to_resume(folder, resume)
+        plan = fitting.Plan(patience, restore_best, average, optimizer, folder, checkpoint_steps, start)
+        data = ArrowDataModule(self, train, validate, seed=seed, shuffle=shuffle, num_workers=num_workers)
+        fitting.fit(self, data, plan, trainer)
+        return self
+
+    def evaluate(self, data: Data) -> dict[str, dict[str, float]]:
+        """Each target's metrics, by its address."""
+        return inference.evaluate(self, data)
+
+    def predict(self, data: Data, *, retain: inference.Retain = ()) -> pa.Table:
+        """One row for each row of `data`, in order, after the columns that `retain` names or renames."""
+        return inference.predict(self, data, retain)
+
+    def encode(self, data: Data, strata: Strata | str = Strata.predict) -> Batch:
+        """All of `data` as one batch of tensors. With `strata="train"`, its labels are admitted and counted."""
+        strata, draw = Strata(strata), Draw.fixed(self.schema)
+        if strata == Strata.train:
+            draw = Draw.training(self.schema.seed, self._encoded, step=0)
+            self._encoded += 1
+        return bind(self, Encoder.of(self.network)(Rows.read(data, self.schema).level(), strata, draw))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the schema, the learned state and the history to one file."""
+        if problem := broken_weights(self.network):
+            raise ModelFileError(f"{path} was not written. {problem}")
+        archive.write(Path(path).expanduser(), saving.header(self), self.state_dict())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """The model that `save` wrote, on the CPU. No code from the file is run."""
+        file = Path(path).expanduser()
+        try:
+            return cls._restored(*saving.interpret(*archive.read(file)))
+        except RelflowError:
+            raise
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise archive.damaged(file, error) from error
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: str | os.PathLike[str]) -> Self:  # type: ignore[override]
+        """The model at the last step of a checkpoint, on the CPU, with its weights not averaged."""
+        return cls._restored(*saving.from_checkpoint(checkpoints.read(checkpoint_path)))
+
+    @classmethod
+    def _restored(cls, schema: Schema, state: saving.State, history: saving.History) -> Self:
+        model = cls(schema)
+        model.load_state_dict(state)
+        model.history = history
+        return model

@@ -1,0 +1,97 @@
+"""The default optimizer, and what any optimizer needs when a table grows."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.adamw import adamw
+
+from relflow.growth.table import Table, extended, tables_in
+
+LEARNING_RATE = 1e-3
+
+
+class LazyAdamW(Optimizer):
+    """AdamW that, given a sparse gradient, updates only its rows. A step's cost then follows the batch."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        defaults = {"lr": LEARNING_RATE, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, "fused": True}
+        super().__init__(groups, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            updates = [self._operands(parameter) for parameter in group["params"] if parameter.grad is not None]
+            if not updates:
+                continue
+            weights, gradients, means, squares, steps = map(
+                list, zip(*(operands for operands, _ in updates), strict=True)
+            )
+            adamw(
+                *(weights, gradients, means, squares, [], steps),
+                fused=True,
+                amsgrad=False,
+                maximize=False,
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                lr=group["lr"],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+            )
+            for _, copies in updates:
+                for whole, rows, part in copies:
+                    whole.index_copy_(0, rows, part)
+        return loss
+
+    def _operands(self, parameter: Tensor) -> tuple[tuple[Tensor, ...], list[tuple[Tensor, Tensor, Tensor]]]:
+        """What AdamW updates, and where to copy those operands that are gathered rows."""
+        assert parameter.grad is not None
+        state = self.state[parameter]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        wholes = (parameter, state["exp_avg"], state["exp_avg_sq"])
+        if not parameter.grad.is_sparse:
+            return (parameter, parameter.grad, *wholes[1:], state["step"]), []
+        gradient = parameter.grad.coalesce()
+        rows = gradient.indices()[0]
+        parts = [whole.index_select(0, rows) for whole in wholes]
+        copies = [(whole, rows, part) for whole, part in zip(wholes, parts, strict=True)]
+        return (parts[0], gradient.values(), *parts[1:], state["step"]), copies
+
+
+def default_optimizer(model: nn.Module) -> Optimizer:
+    """AdamW, with every table row-lazy whatever its size."""
+    for table in tables_in(model):
+        table.lazy = True
+    return LazyAdamW([{"params": list(model.parameters())}])
+
+
+def extend_history(optimizers: Iterable[Optimizer], tables: Iterable[Table]) -> None:
+    """Give the rows that tables have gained a history of zeros. Step counters stay as they are."""
+    for optimizer in optimizers:
+        for table in tables:
+            state = optimizer.state.get(table.weight, {})
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.ndim == 2 and value.shape[1] == table.weight.shape[1]:
+                    state[name] = extended(value, len(table.weight))
+
+
+def clip_gradients(parameters: Iterable[Tensor], limit: float, by_value: bool) -> None:
+    """Clip as torch does, which it cannot for sparse gradients."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+        if parameter.grad is not None:
+            gradients.append(parameter.grad.values() if parameter.grad.is_sparse else parameter.grad)
+    scale = (limit / (nn.utils.get_total_norm(gradients) + 1e-6)).clamp(max=1.0)
+    for gradient in gradients:
+        if by_value:
+            gradient.clamp_(-limit, limit)
+        else:
+            gradient.mul_(scale)

@@ -1,0 +1,45 @@
+"""The base of everything that a user declares: frozen, strict about names, and plain about mistakes."""
+
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from relflow.errors import SchemaError, closest
+
+#: One literal key, or a tuple of keys through structs and maps.
+Query = pydantic.StrictStr | tuple[pydantic.StrictStr | pydantic.StrictInt, ...]
+Count = Annotated[int, pydantic.Field(ge=1)]
+
+
+def keys_of(query: Query) -> tuple[str | int, ...]:
+    return (query,) if isinstance(query, str) else query
+
+
+class Options(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+    def __init__(self, /, **options: Any) -> None:
+        try:
+            super().__init__(**options)
+        except pydantic.ValidationError as error:
+            problems = dict.fromkeys(self._explain(problem) for problem in error.errors())
+            raise SchemaError(f"{self._title()}: {' '.join(problems)}") from None
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        # Frozen, so a copy is not needed; and pydantic's would follow parents and children in a circle.
+        return self
+
+    @classmethod
+    def _title(cls) -> str:
+        return cls.__name__
+
+    @classmethod
+    def _explain(cls, problem: Any) -> str:
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        if problem["type"] == "extra_forbidden":
+            return f"{name!r} is not an option.{closest(name, set(cls.model_fields) - {'type'})}"
+        if problem["type"] == "missing" and len(problem["loc"]) == 1:
+            return f"{name}= is required."
+        if problem["type"] == "value_error":
+            return str(problem["ctx"]["error"])
+        return f"{name}={problem['input']!r:.80} is not valid. {problem['msg']}."

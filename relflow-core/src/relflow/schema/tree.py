@@ -1,0 +1,159 @@
+"""A whole schema: the bound tree of nodes, and the size of the network that reads it."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from relflow.address import Address
+from relflow.errors import PluginError, RelflowError, SchemaError, closest
+from relflow.schema.nodes import Branch, Node, RequestBase, split
+from relflow.schema.options import Count, Options, keys_of
+
+MAX_NODES = 10_000
+
+PRESETS: dict[str, dict[str, int]] = {
+    "xs": {"d_model": 64, "n_layers": 0, "n_heads": 4},
+    "sm": {"d_model": 128, "n_layers": 1, "n_heads": 4},
+    "md": {"d_model": 256, "n_layers": 2, "n_heads": 8},
+    "lg": {"d_model": 384, "n_layers": 3, "n_heads": 8},
+    "xl": {"d_model": 512, "n_layers": 4, "n_heads": 8},
+}
+
+
+class Schema(Options):
+    """Fields and options, given as `Model` takes them.
+
+    Attributes:
+        d_model: The width of every token.
+        n_layers: Layers of self-attention among a branch's items. With 0, items are only pooled.
+        n_heads: Heads in attention and in pooling. It must divide `d_model`.
+        batch_size: Rows in a step, on each rank.
+        seed: Decides the initial weights.
+        embed: Write each record's embedding in predictions.
+    """
+
+    d_model: Annotated[Count, pydantic.Field(le=4096)] = 64
+    n_layers: Annotated[int, pydantic.Field(ge=0, le=64)] = 0
+    n_heads: Count = 4
+    batch_size: Count = 128
+    seed: int = 0
+    embed: bool = False
+    fields: dict[str, pydantic.SerializeAsAny[Node]]
+
+    def __init__(self, /, **given: Any) -> None:
+        fields, options = split(given)
+        super().__init__(**options, fields=fields)
+        self.__dict__["fields"] = self.root.fields
+        self._check()
+
+    @classmethod
+    def _title(cls) -> str:
+        return "Model"
+
+    @classmethod
+    def _explain(cls, problem: Any) -> str:
+        hint = " A field's value is a datatype or a Branch." if problem["type"] == "extra_forbidden" else ""
+        return super()._explain(problem) + hint
+
+    @cached_property
+    def root(self) -> Branch:
+        return Branch(fields=self.fields, embed=self.embed)._placed(Address(), None)
+
+    @cached_property
+    def branches(self) -> Mapping[str, Branch]:
+        """Every branch by its address, parents first, from the root."""
+        return {node.address: node for node in self.root.walk() if isinstance(node, Branch)}
+
+    @cached_property
+    def requests(self) -> Mapping[str, Any]:
+        """Every leaf's bound request by its address, active or not."""
+        return {node.address: node for node in self.root.walk() if isinstance(node, RequestBase)}
+
+    @cached_property
+    def leaves(self) -> tuple[RequestBase, ...]:
+        """The active leaves."""
+        return tuple(request for request in self.requests.values() if request.active)
+
+    @cached_property
+    def targets(self) -> tuple[RequestBase, ...]:
+        return tuple(leaf for leaf in self.leaves if leaf.reconstructed)
+
+    @cached_property
+    def columns(self) -> frozenset[str]:
+        """The columns of the data that this schema reads."""
+        return frozenset(_columns(self.root))
+
+    def leaf(self, address: str) -> RequestBase:
+        """The active leaf at `address`, or an error that offers the nearest."""
+        request: RequestBase | None = self.requests.get(address)
+        if request is None or not request.active:
+            hint = closest(address, (leaf.address for leaf in self.leaves))
+            raise SchemaError(f"{address} is not an active leaf of this model.{hint}")
+        return request
+
+    def to_json(self) -> str:
+        """The schema with every option resolved."""
+        return self.model_dump_json(indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """The schema that `to_json` wrote. Datatypes are looked up by name among those available now."""
+        try:
+            return cls(**json.loads(text))
+        except (json.JSONDecodeError, RecursionError, TypeError) as error:
+            raise SchemaError(f"This is not a schema as to_json() writes one: {error}") from error
+
+    def _check(self) -> None:
+        if self.d_model % self.n_heads:
+            raise SchemaError(f"n_heads={self.n_heads} must divide d_model={self.d_model}. Change one of them.")
+        if len(self.branches) + len(self.requests) > MAX_NODES:
+            raise SchemaError(f"A schema has at most {MAX_NODES:,} fields. Gather columns of one kind into a list.")
+        if not self.leaves:
+            raise SchemaError("The model has no active leaf. Declare a field: Model.xs(name=<a datatype>).")
+        for branch in self.branches.values():
+            clash = branch.fields.get("embedding")
+            if branch.embed and clash is not None and writes(clash):
+                raise SchemaError(
+                    f"{clash.address}: its output clashes with the embedding of {branch.address}. "
+                    "Rename the field, and keep its source with query='embedding'."
+                )
+        for leaf in self.leaves:
+            _check_leaf(leaf)
+
+
+def preset(name: str, declared: dict[str, Any]) -> Schema:
+    """A schema of a standard size, which its own options override."""
+    fields, options = split(declared)
+    return Schema(**(PRESETS[name] | options), fields=fields)
+
+
+def _check_leaf(leaf: RequestBase) -> None:
+    if not hasattr(leaf, "extension"):
+        raise PluginError(
+            f"{leaf.address}: {type(leaf).__name__} is not registered. Decorate it with Extension.register."
+        )
+    leaf.extension.check(leaf.address, reconstructed=leaf.reconstructed, embedded=leaf.embed)
+    try:
+        leaf.post_bind_validate()
+    except RelflowError:
+        raise
+    except ValueError as error:
+        raise SchemaError(f"{leaf.address}: {error}") from error
+
+
+def writes(node: Node) -> bool:
+    """Whether predictions have anything to say about this node."""
+    if isinstance(node, Branch):
+        return node.embed or any(map(writes, node.fields.values()))
+    return isinstance(node, RequestBase) and node.active and (node.embed or node.reconstructed)
+
+
+def _columns(branch: Branch) -> set[str]:
+    paths = [node.source_keys for node in (*branch.leaves, *branch.branches)]
+    paths += [keys_of(mask.query) for node in (branch, *branch.leaves) for mask in node.mask if mask.query is not None]
+    # A struct branch with query=() groups columns of its parent.
+    groups = [child for child in branch.branches if not child.source_keys]
+    return {str(path[0]) for path in paths if path}.union(*map(_columns, groups))

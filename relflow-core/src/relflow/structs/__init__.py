@@ -1,0 +1,1 @@
+"""The values that pass between the runtime, the network and a datatype."""

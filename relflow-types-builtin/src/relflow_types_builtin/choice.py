@@ -1,0 +1,65 @@
+"""The loss, the metrics and the output of a target that is one label of a vocabulary."""
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import relflow as rf
+from relflow_types_builtin.scoring import Best, Scorer, entries, entry_type, ranking_metrics
+
+
+def _scorer(module: rf.Model, address: rf.Address) -> Scorer:
+    return Scorer(module.embedder(address).vocabulary, module.decoder(address).keys, lambda counts: (counts + 1).log())
+
+
+def _survey(scorer: Scorer, queries: Tensor, k: int) -> tuple[Tensor, Best]:
+    """The exact log of each query's normaliser over all labels, and its best `k`."""
+    best, normalizer = Best(queries, k), queries.new_full((len(queries),), -torch.inf, dtype=torch.float32)
+    for slots, logits in scorer.blocks(queries):
+        best.update(slots, logits)
+        normalizer = torch.logaddexp(normalizer, logits.logsumexp(1))
+    return normalizer, best
+
+
+def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata) -> Tensor:
+    """Cross-entropy. A target that the vocabulary lacks adds nothing to it, and lowers `coverage`."""
+    address, answered = prediction.address, batch.answered
+    scorer, truths = _scorer(module, address), batch.targets["content"][answered]
+    known = truths >= 0
+    queries, truths = prediction.payload["query"][answered][known], truths[known]
+
+    def track(name: str, values: Tensor, count: int) -> None:
+        module.track((address, strata, name, "content"), value=values.double().sum() / max(count, 1), count=count)
+
+    if strata == rf.Strata.train:
+        slots = torch.arange(len(scorer.vocabulary), device=truths.device)
+        losses = functional.cross_entropy(scorer.logits(queries, slots), truths, reduction="none")
+    else:
+        k = module.schema.requests[address].topk
+        normalizer, best = _survey(scorer, queries, k)
+        prior = scorer.prior(scorer.vocabulary.exposures[truths.cpu()]).to(truths.device)
+        losses = normalizer - (queries * scorer.keys(truths)).sum(1) - prior
+        hits = best.slots == truths[:, None]
+        for name, values in {"accuracy": hits[:, :1], **ranking_metrics(hits, torch.ones_like(truths), k)}.items():
+            track(name, values, len(truths))
+            track(f"all_{name}", values, len(known))
+        track("coverage", known, len(known))
+    track("log_loss", losses, len(truths))
+    return losses.sum() / len(known)
+
+
+def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+    entry = entry_type(module.embedder(address).vocabulary)
+    return pa.struct([*entry, pa.field("topk", pa.list_(entry))])
+
+
+def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+    scorer, queries = _scorer(module, prediction.address), prediction.payload["query"].flatten(0, -2)
+    normalizer, best = _survey(scorer, queries, module.schema.requests[prediction.address].topk)
+    probabilities = (best.logits - normalizer[:, None]).exp()
+    topk = entries(scorer.vocabulary, best.slots, probabilities, torch.full((len(queries),), best.slots.shape[1]))
+    first = (
+        topk.values.take(topk.offsets[:-1]) if len(scorer.vocabulary) else pa.nulls(len(queries), topk.type.value_type)
+    )
+    return pa.StructArray.from_arrays([*first.flatten(), topk], fields=list(datatype))

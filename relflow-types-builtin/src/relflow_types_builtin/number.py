@@ -1,0 +1,83 @@
+"""Number: an integer, a float, a decimal or a duration."""
+
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+import relflow as rf
+from relflow_types_builtin import numeric
+
+number = rf.Extension(name="number", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True)
+
+
+@number.register
+class Request(rf.RequestBase):
+    """A quantity on any scale. As a target, it is written as `value`: its conditional mean, in the user's units."""
+
+    type: Literal["number"] = "number"
+
+
+@number.register
+class TensorField(rf.ValueField):
+    @classmethod
+    def encode(cls, field: rf.RaggedField, request: Request, context: rf.Context) -> NDArray[np.float64]:
+        return numeric.quantities(field, context.source_type)
+
+
+@number.register
+class Embedder(numeric.QuantityEmbedder):
+    pass
+
+
+@number.register
+def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, state: Any, learn: bool) -> Any:
+    return numeric.summarize(numeric.quantities(field, None)) if learn else None
+
+
+@number.register
+def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
+    module.embedder(address).scale.learn(observation)
+
+
+@number.register
+class Decoder(rf.DecoderBase):
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        self.head = nn.Linear(schema.d_model, 1, bias=False)
+        self.head.weight.data *= 0.1
+        self.rmse = numeric.RootMeanSquare()
+
+    def decode(self, pooled: Tensor) -> TensorDict:
+        return TensorDict({"standard": self.head(pooled)[..., 0]}, pooled.shape[:-1])
+
+
+@number.register
+def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
+    """Squared error on a linear scale. Any other loss, or any curved scale, would not estimate the mean."""
+    address, answered = prediction.address, batch.answered
+    scale = module.embedder(address).scale
+    standard, truths = prediction.payload["standard"][answered], batch.targets["content"][answered]
+    if strata != rf.Strata.train:
+        errors = scale.restore(standard) - truths
+        rmse = module.decoder(address).rmse
+        rmse.update(errors)
+        module.track((address, strata, "rmse", "content"), value=rmse)
+        module.track((address, strata, "mae", "content"), value=errors.abs().mean(), count=len(errors))
+        module.track((address, strata, "bias", "content"), value=errors.mean(), count=len(errors))
+    squared: Tensor = (standard - scale.standardize(truths)).square().mean()
+    return squared
+
+
+@number.register
+def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+    return pa.struct({"value": numeric.unit_of(module, address)})
+
+
+@number.register
+def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+    values = module.embedder(prediction.address).scale.restore(prediction.payload["standard"])
+    return pa.StructArray.from_arrays([numeric.in_unit(values, datatype[0].type)], fields=list(datatype))

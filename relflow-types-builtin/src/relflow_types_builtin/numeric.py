@@ -1,0 +1,129 @@
+"""What the datatypes that hold quantities share: reading them, their running scale, and their embedding."""
+
+import datetime
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+import relflow as rf
+
+TYPES = (bool | int | float | Decimal, datetime.timedelta)
+MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
+
+#: Squares of larger values, summed over any data set, would leave the range of a double.
+LARGEST = 1e100
+PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def quantities(field: rf.RaggedField, learned: pa.DataType | None) -> NDArray[np.float64]:
+    """The values as doubles, with durations in seconds whatever their unit."""
+    values = field.scalars()
+    if len(values) and learned is not None and pa.types.is_duration(learned) != pa.types.is_duration(values.type):
+        field.refuse(0, f"of type {values.type}, but this field learned {learned}. Cast the column to that.")
+    if pa.types.is_duration(values.type):
+        return np.asarray(values.cast(pa.int64()).to_numpy() / PER_SECOND[values.type.unit])
+    numbers = np.asarray(values.cast(pa.float64(), safe=False).to_numpy())
+    field.require(
+        np.abs(numbers) <= LARGEST, f"but a number must be finite and within ±{LARGEST:g}. Fix it, or make it null."
+    )
+    return numbers
+
+
+def summarize(numbers: NDArray[np.float64]) -> TensorDict:
+    """The count, mean and sum of squared deviations of the numbers, and of their asinh."""
+    views = np.stack([numbers, np.arcsinh(numbers)])
+    mean = views.sum(axis=1) / max(len(numbers), 1)
+    squares = np.square(views - mean[:, None]).sum(axis=1)
+    return TensorDict({"moments": torch.from_numpy(np.stack([np.full(2, float(len(numbers))), mean, squares]))})
+
+
+class Scale(nn.Module):
+    """The running mean and spread of a field's values, and of their asinh, which outliers barely move."""
+
+    moments: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("moments", torch.zeros(3, 2, dtype=torch.float64))
+
+    def learn(self, observation: TensorDict) -> None:
+        count, mean, squares = self.moments.cpu().numpy()
+        for more, other_mean, other_squares in rf.gather(observation["moments"].cpu().numpy()):
+            share = more / np.maximum(count + more, 1)
+            squares = squares + other_squares + np.square(other_mean - mean) * count * share
+            count, mean = count + more, mean + (other_mean - mean) * share
+        self.moments.copy_(torch.from_numpy(np.stack([count, mean, squares])))
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """Each `(2,)`: the mean and the standard deviation. A constant field has a deviation of one."""
+        count, mean, squares = self.moments
+        deviation = (squares / count.clamp(min=1)).sqrt()
+        return mean, torch.where(deviation > 1e-14 * mean.abs(), deviation, 1.0)
+
+    def standardize(self, numbers: Tensor) -> Tensor:
+        mean, deviation = self()
+        standard: Tensor = (numbers - mean[0]) / deviation[0]
+        return standard
+
+    def restore(self, standard: Tensor) -> Tensor:
+        mean, deviation = self()
+        numbers: Tensor = standard.double() * deviation[0] + mean[0]
+        return numbers
+
+
+class QuantityEmbedder(rf.ValueEmbedder):
+    """The standardised value and its asinh give the trend. Waves over the asinh, starting silent, add the detail."""
+
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        self.scale = Scale()
+        self.register_buffer("frequencies", 2.0 ** torch.arange(-2, 10), persistent=False)
+        self.project = nn.Linear(2 + 2 * 12, schema.d_model, bias=False)
+        nn.init.normal_(self.project.weight, std=0.1)
+        self.project.weight.data[:, 2:] = 0
+
+    def vectors(self, content: Tensor) -> Tensor:
+        mean, deviation = self.scale()
+        views = torch.stack([content, content.asinh()], dim=1)  # (values, 2) in double precision
+        standard = ((views - mean) / deviation).clamp(-20, 20).float()
+        angles = views[:, 1:].float() * self.get_buffer("frequencies")
+        vectors: Tensor = self.project(
+            torch.cat([standard, angles.sin(), angles.cos()], dim=1).to(self.project.weight.dtype)
+        )
+        return vectors
+
+
+class RootMeanSquare(Metric):
+    """Summed in double precision, where torchmetrics' own would overflow on large values."""
+
+    sums: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(2, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, errors: Tensor) -> None:
+        self.sums += torch.stack([errors.square().sum(), errors.new_tensor(errors.numel())])
+
+    def compute(self) -> Tensor:
+        return (self.sums[0] / self.sums[1]).sqrt()
+
+
+def unit_of(module: rf.Model, address: rf.Address) -> pa.DataType:
+    """The type that predictions are written in: the learned duration type, or double."""
+    learned = module.source_type(address)
+    return learned if learned is not None and pa.types.is_duration(learned) else pa.float64()
+
+
+def in_unit(numbers: Tensor, unit: pa.DataType) -> pa.Array:
+    values = numbers.flatten().cpu().numpy()
+    if pa.types.is_duration(unit):
+        return pa.array(np.rint(values * PER_SECOND[unit.unit]).astype(np.int64), unit)
+    return pa.array(values, unit)

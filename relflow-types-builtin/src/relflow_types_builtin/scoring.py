@@ -1,0 +1,66 @@
+"""Scores queries against a vocabulary's labels, a bounded block at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+import relflow as rf
+
+_SCORES_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A label's logit is its key times the query, on top of a prior that comes from its exposures."""
+
+    vocabulary: rf.Vocabulary
+    keys: Callable[[Tensor], Tensor]  # from (labels,) slots to (labels, width)
+    prior: Callable[[Tensor], Tensor]  # from (labels,) exposures to (labels,) logits
+
+    def logits(self, queries: Tensor, slots: Tensor) -> Tensor:
+        """`(queries, slots)`."""
+        prior = self.prior(self.vocabulary.exposures[slots.cpu()]).to(queries.device, torch.float32)
+        return (queries @ self.keys(slots).T).float() + prior
+
+    def blocks(self, queries: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Every label's logits, as pairs of slots and `(queries, slots)`."""
+        size = max(1, _SCORES_AT_ONCE // max(len(queries), queries.shape[1]))
+        for start in range(0, len(self.vocabulary), size):
+            slots = torch.arange(start, min(start + size, len(self.vocabulary)), device=queries.device)
+            yield slots, self.logits(queries, slots)
+
+
+class Best:
+    """The `k` highest logits of each query among the blocks so far, and their slots."""
+
+    def __init__(self, queries: Tensor, k: int) -> None:
+        self.k = k
+        self.logits = queries.new_zeros(len(queries), 0, dtype=torch.float32)
+        self.slots = queries.new_zeros(len(queries), 0, dtype=torch.int64)
+
+    def update(self, slots: Tensor, logits: Tensor) -> None:
+        top, places = logits.topk(min(self.k, len(slots)), dim=1)
+        merged, candidates = torch.cat([self.logits, top], dim=1), torch.cat([self.slots, slots[places]], dim=1)
+        self.logits, order = merged.topk(min(self.k, merged.shape[1]), dim=1)
+        self.slots = candidates.gather(1, order)
+
+
+def ranking_metrics(hits: Tensor, relevant: Tensor, k: int) -> dict[str, Tensor]:
+    """Recall and NDCG for each query, from `(queries, <= k)` hits in rank order and how many answers it has."""
+    gains = 1 / torch.arange(2, k + 2, device=hits.device).log2()
+    ideal = gains.cumsum(0)[relevant.clamp(max=k) - 1]
+    return {f"recall_at_{k}": hits.sum(1) / relevant, f"ndcg_at_{k}": (hits * gains[: hits.shape[1]]).sum(1) / ideal}
+
+
+def entry_type(vocabulary: rf.Vocabulary) -> pa.StructType:
+    return pa.struct({"value": vocabulary.label_type, "probability": pa.float32()})
+
+
+def entries(vocabulary: rf.Vocabulary, slots: Tensor, probabilities: Tensor, sizes: Tensor) -> pa.Array:
+    """Lists of `{value, probability}` with the given sizes."""
+    members = [vocabulary.take(slots), probabilities.flatten().cpu().numpy()]
+    offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)]).int().cpu().numpy()
+    return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(members, fields=list(entry_type(vocabulary))))
