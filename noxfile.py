@@ -1,0 +1,83 @@
+"""The project's commands: `python noxfile.py -s demo` and `python noxfile.py -s check`.
+
+Run as a script, this file needs only Python: it installs nox into the environment that the sessions use. They all
+share that one, in `.nox/shared`, since torch is too large to install once for each.
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit(f"relflow needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
+
+import tomllib
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".nox" / "shared"
+PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+PYTHON = str(PROGRAMS / "python")
+CONSTRAINTS = ROOT / "constraints.txt"
+DISTRIBUTIONS = [
+    ROOT / requirement.partition("{root:uri}/")[2]
+    for requirement in tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
+]
+
+
+def install(step: str, *requirements: str) -> None:
+    """Install into the shared environment, unless this step has succeeded since the requirements last changed."""
+    sources = [CONSTRAINTS, *(folder / "pyproject.toml" for folder in (ROOT, *DISTRIBUTIONS))]
+    digest = hashlib.sha256(repr(requirements).encode() + b"".join(map(Path.read_bytes, sources))).hexdigest()
+    stamp = ENVIRONMENT / f"{step}.installed"
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    if not any(ENVIRONMENT.glob("*.installed")):
+        venv.create(ENVIRONMENT, clear=True, symlinks=os.name != "nt", with_pip=True)
+    print(f"Installing what {step} needs into {ENVIRONMENT}", flush=True)
+    command = [PYTHON, "-m", "pip", "install", "--constraint", str(CONSTRAINTS), *requirements]
+    if subprocess.call(command, cwd=ROOT):
+        sys.exit("pip failed: see its message above. The same command tries again.")
+    stamp.write_text(digest)
+
+
+def install_nox() -> None:
+    # The pip that comes with Python may be too old for dependency groups.
+    install("nox", "nox", "pip")
+
+
+if __name__ == "__main__":
+    install_nox()
+    sys.exit(subprocess.call([PYTHON, "-m", "nox", "--noxfile", str(ROOT / "noxfile.py"), *sys.argv[1:]]))
+
+import nox  # noqa: E402
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["check"]
+
+
+def prepare(session: nox.Session, group: str) -> None:
+    """Install the distributions, editable, with a dependency group, and put their programs first on the path."""
+    install_nox()
+    install(group, "--group", group, *(f"--editable={folder}" for folder in DISTRIBUTIONS))
+    session.env["PATH"] = f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', '')}"
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Predict late arrivals from flights and their nested history."""
+    prepare(session, "demo")
+    session.run(PYTHON, "examples/flights.py", *session.posargs)
+
+
+@nox.session
+def check(session: nox.Session) -> None:
+    """Lint, check formatting, types and imports, and run the tests. Arguments after `--` go to pytest."""
+    prepare(session, "dev")
+    session.run(PYTHON, "-m", "ruff", "check", ".")
+    session.run(PYTHON, "-m", "ruff", "format", "--check", ".")
+    session.run(PYTHON, "-m", "mypy")
+    session.run(str(PROGRAMS / "lint-imports"))
+    session.run(PYTHON, "-m", "pytest", "-n", "2", *session.posargs, env={"OMP_NUM_THREADS": "1"})
