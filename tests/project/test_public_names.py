@@ -1,0 +1,93 @@
+"""What is public, and what importing it costs."""
+
+import ast
+import re
+import subprocess
+import sys
+from importlib.metadata import distribution
+from pathlib import Path
+
+import relflow as rf
+from relflow.structs import packages
+
+CORE = Path(rf.__file__).parent
+DATATYPES = distribution("relflow-types-builtin").entry_points.select(group="relflow.datatypes").names
+CLASSES = {name.title().replace("_", "") for name in DATATYPES}
+
+# A name may join this list. None may leave it, since programs depend on it.
+PUBLIC = [
+    "Address",
+    "ArrowDataModule",
+    "Branch",
+    "Context",
+    "DataError",
+    "DecoderBase",
+    "EmbedderBase",
+    "Extension",
+    "LabelEmbedder",
+    "LabelField",
+    "Labels",
+    "Mask",
+    "Model",
+    "ModelFileError",
+    "Parcel",
+    "PluginError",
+    "Prediction",
+    "RaggedField",
+    "RelflowError",
+    "RequestBase",
+    "Schema",
+    "SchemaError",
+    "Strata",
+    "Table",
+    "TensorFieldBase",
+    "TensorInput",
+    "Tokens",
+    "TrainingError",
+    "ValueEmbedder",
+    "ValueField",
+    "Vocabulary",
+    "datatype",
+    "gather",
+    "hookimpl",
+]
+
+
+def test_public_names_are_pinned():
+    assert rf.__all__ == PUBLIC
+    assert packages.__all__ == ["Parcel", "Prediction", "TensorInput"]
+
+
+def test_every_public_name_resolves():
+    assert [name for name in PUBLIC if not hasattr(rf, name)] == []
+
+
+def test_stub_lists_the_public_names_and_the_builtin_datatypes():
+    body = ast.parse((CORE / "__init__.pyi").read_text()).body
+    exported = [alias.asname for node in body if isinstance(node, ast.ImportFrom) for alias in node.names]
+    declared = {node.target.id for node in body if isinstance(node, ast.AnnAssign)}
+    assert sorted(filter(None, exported)) == PUBLIC
+    assert declared == {*CLASSES, "__version__"}
+
+
+def test_import_loads_neither_torch_nor_a_datatype():
+    program = "import sys, relflow; assert 'Number' in dir(relflow); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "relflow" in loaded
+    assert not {"torch", "lightning", "tensordict", "relflow_types_builtin"} & set(loaded)
+
+
+def test_core_names_no_datatype_outside_its_stub():
+    # "Boolean" and "number" are also plain words, so prose may use them, but not as code would.
+    names = "|".join(CLASSES)
+    as_code = re.compile(rf"relflow_types_builtin|\b(rf|relflow)\.({names})\b|\b({names})\(")
+    found = []
+    for file in CORE.rglob("*.py"):
+        source = file.read_text()
+        found += [(file.name, match[0]) for match in as_code.finditer(source)]
+        for node in ast.walk(ast.parse(source)):
+            identifiers = {getattr(node, part, None) for part in ("id", "attr", "name")}
+            found += [(file.name, name) for name in identifiers & CLASSES]
+            if isinstance(node, ast.Constant) and node.value in DATATYPES:
+                found.append((file.name, node.value))
+    assert found == []
