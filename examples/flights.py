@@ -144,12 +144,18 @@ def show_metrics(scores: dict[str, float], usual: float) -> None:
 def show_predictions(model: rf.Model, records: pa.Table) -> None:
     """Predictions from records without the target's column, as they would be before departure."""
     predicted = model.predict(records.drop_columns("late"), retain=["carrier", "flight", "origin", "dest", "hour"])
-    print(f"\nFrom the reloaded model:\n{'flight':<9}{'route':<9}{'hour':>4}{'P(late)':>9}  outcome")
-    for row, late in zip(predicted.to_pylist(), records["late"].to_pylist(), strict=True):
+    ranked = predicted.flatten().append_column("actual", records["late"]).sort_by("late.probability")
+    print("\nFrom the reloaded model, least to most likely to be late:")
+    print(f"{'flight':<9}{'route':<9}{'hour':>4}{'P(late)':>9}  outcome")
+    for row in ranked.take(evenly(ranked, 8)).to_pylist():
         print(
             f"{row['carrier']} {row['flight']:<6}{row['origin']}-{row['dest']}  {row['hour']:>4}"
-            f"{row['late']['probability']:>9.2f}  {'late' if late else 'on time'}"
+            f"{row['late.probability']:>9.2f}  {'late' if row['actual'] else 'on time'}"
         )
+
+
+def evenly(table: pa.Table, count: int) -> Integers:
+    return np.linspace(0, len(table) - 1, count, dtype=np.int64)
 
 
 def main() -> None:
@@ -165,7 +171,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder) / "flights.relflow")
         reloaded = rf.Model.load(Path(folder) / "flights.relflow")
-    show_predictions(reloaded, test.take(np.linspace(0, len(test) - 1, 8, dtype=np.int64)))
+    show_predictions(reloaded, test.take(evenly(test, 1000)))
 
 
 if __name__ == "__main__":
