@@ -47,7 +47,8 @@ def project(
 ) -> Projection:
     """The packed projections of a leaf. `learned` is the type to give a column that has none of its own."""
     predicting = strata == Strata.predict
-    if predicting and (leaf.always_hidden or (len(level) and selection.hidden.all())):
+    queried = any(mask.query is not None for mask in leaf.reaching_masks)
+    if predicting and (leaf.always_hidden or (queried and selection.hidden.all())):
         column = pa.nulls(len(level))
     else:
         column = leaf.extension.prepare(level.column(leaf.source_keys, leaf.address), leaf.address)

@@ -57,16 +57,16 @@ def select(
     selection = (inherited or Selection.nothing(len(level))).masked(branch, level, strata, seed)
     yield branch, level, selection
     for child in branch.branches:
-        items = _descend(child, level, strata)
+        items = _descend(child, level, selection, strata, seed)
         yield from select(child, items, strata, seed, selection.inherited(items.owner))
 
 
-def _descend(branch: Branch, parent: Level, strata: Strata) -> Level:
+def _descend(branch: Branch, parent: Level, above: Selection, strata: Strata, seed: int) -> Level:
     if branch.length is None:
         unread = strata == Strata.predict and _only_hidden(branch)
         return parent.struct(None if unread else branch.source_keys, branch.address)
     level = parent.lists(branch.source_keys, branch.address, branch.length)
-    return level.fitted(branch.overflow, _spare(branch, level))
+    return level.fitted(branch.overflow, _spare(branch, level, above, strata, seed))
 
 
 def _only_hidden(branch: Branch) -> bool:
@@ -77,15 +77,9 @@ def _only_hidden(branch: Branch) -> bool:
     return all(leaf.always_hidden for leaf in branch.leaves) and all(map(_only_hidden, branch.branches))
 
 
-def _spare(branch: Branch, level: Level) -> Flags | None:
-    """Items that are skipped and never predicted. They must not push another item out of the branch."""
-    queries = [(mask, mask.query) for mask in branch.mask if mask.query is not None and mask.rate is None]
-    if not any(mask.skip for mask, _ in queries):
+def _spare(branch: Branch, level: Level, above: Selection, strata: Strata, seed: int) -> Flags | None:
+    """Items that are skipped and not asked for. They must not push another item out, or count as overflow."""
+    if not any(mask.skip for mask in branch.reaching_masks):
         return None
-    skipped, wanted = np.zeros((2, len(level)), dtype=np.bool_)
-    for mask, query in queries:
-        chosen = level.selection(keys_of(query), branch.address)
-        skipped |= chosen & mask.skip
-        wanted |= chosen & mask.reconstruct
-    spare: Flags = skipped & ~wanted
-    return spare
+    selection = above.inherited(level.owner).masked(branch, level, strata, seed)
+    return selection.skipped & ~selection.reconstructed
