@@ -3,9 +3,12 @@
 import io
 import itertools
 import json
+import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -16,6 +19,7 @@ _COLUMNAR = {".parquet": "parquet", ".pq": "parquet", ".arrow": "ipc", ".feather
 _LINES = {".jsonl", ".ndjson", ".json"}
 _COMPRESSED = {".gz", ".bz2", ".zst", ".lz4"}
 _ROWS_AT_ONCE = 4096
+_INTEGER_OR_NULL = re.compile(r"0|-?[1-9][0-9]{0,17}|__HIVE_DEFAULT_PARTITION__")
 
 
 def read(path: Path, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
@@ -47,14 +51,27 @@ def read(path: Path, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
 def _columnar(path: Path, kind: str, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
     import pyarrow.dataset  # Slow to import, and most data is in memory already.
 
-    dataset = pyarrow.dataset.dataset(path.resolve(), format=kind, partitioning="hive")
-    if not dataset.files:
+    root = path.resolve()
+    found = pyarrow.dataset.dataset(root, format=kind)
+    if not found.files:
         raise DataError(f"{path} holds no files. Name a Parquet file, or a folder of them.")
     # A dataset takes its schema from the first file, and would drop what only later files have.
-    schemas = [dataset.schema, *(fragment.physical_schema for fragment in dataset.get_fragments())]
-    schema = pa.unify_schemas(schemas, promote_options="permissive")
-    columns = [name for name in schema.names if name in wanted]
-    return dataset.replace_schema(schema).to_table(columns=columns), schema.names
+    stored = pa.unify_schemas([part.physical_schema for part in found.get_fragments()], promote_options="permissive")
+    keys = pa.schema([key for key in _partition_keys(root, found.files) if key.name not in stored.names])
+    schema = pa.unify_schemas([stored, keys])
+    dataset = pyarrow.dataset.dataset(root, schema, kind, partitioning=pyarrow.dataset.HivePartitioning(keys))
+    return dataset.to_table(columns=[name for name in schema.names if name in wanted]), schema.names
+
+
+def _partition_keys(root: Path, files: list[str]) -> pa.Schema:
+    """The columns that `key=value` folders under `root` stand for. pyarrow's own guess would read 007 as 7."""
+    whole: dict[str, bool] = {}
+    for file in files:
+        for folder in Path(file).relative_to(root).parts[:-1]:
+            key, separator, value = map(unquote, folder.partition("="))
+            if separator:
+                whole[key] = whole.get(key, True) and _INTEGER_OR_NULL.fullmatch(value) is not None
+    return pa.schema({key: pa.int64() if integers else pa.string() for key, integers in whole.items()})
 
 
 def _lines(path: Path, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
@@ -62,22 +79,41 @@ def _lines(path: Path, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
     rows = _records(path)
     tables: list[pa.Table] = []
     while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        tables.append(objects.convert(chunk, wanted, first=len(tables) * _ROWS_AT_ONCE)[0])
+        tables.append(_converted(path, chunk, wanted, first=len(tables) * _ROWS_AT_ONCE))
     try:
         table = pa.concat_tables(tables or [pa.table({})], promote_options="permissive")
-    except pa.ArrowException as error:
-        raise DataError(f"{path}: a column changes its type partway ({error}). Give each column one type.") from error
+    except pa.ArrowException:
+        # A column changes its type between chunks. Converting all rows together finds the row.
+        table = _converted(path, list(_records(path)), wanted, first=0)
     return table, table.schema.names
+
+
+def _converted(path: Path, rows: list[dict[str, Any]], wanted: Collection[str], first: int) -> pa.Table:
+    try:
+        return objects.convert(rows, wanted, first)[0]
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from error
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise DataError(f"a record has the key {key!r} twice. Rename or drop one.")
+    return record
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
     remedy = "JSON Lines has one whole {...} record on each line, and nothing else."
+    decoder = json.JSONDecoder(object_pairs_hook=_distinct)
     with io.TextIOWrapper(pa.input_stream(path), encoding="utf-8-sig") as lines:
         for number, line in enumerate(lines, 1):
             if line.isspace():
                 continue
             try:
-                record = json.loads(line)
+                record = decoder.decode(line)
+            except DataError as error:
+                raise DataError(f"{path}, line {number:,}: {error}") from None
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", error)
                 raise DataError(f"{path}, line {number:,}: {line!r:.60} is not JSON ({reason}). {remedy}") from error

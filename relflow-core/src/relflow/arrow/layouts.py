@@ -2,7 +2,6 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
@@ -58,13 +57,19 @@ def plain(array: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(datatype):
         return plain(array.dictionary).take(array.indices)
     if pa.types.is_run_end_encoded(datatype):
-        return plain(pc.run_end_decode(array))
+        # pyarrow's own decoder refuses many types of value.
+        runs = np.searchsorted(array.run_ends.to_numpy(), array.offset + np.arange(len(array)), side="right")
+        return plain(array.values).take(runs)
     if pa.types.is_string_view(datatype):
         return array.cast(pa.large_string())
     if pa.types.is_binary_view(datatype):
         return array.cast(pa.large_binary())
     if pa.types.is_struct(datatype) and datatype.num_fields:
-        members = [plain(member) for member in array.flatten()]
+        members = [plain(array.field(number)) for number in range(datatype.num_fields)]
+        if array.null_count:
+            # Not flatten(), which aborts the process on a member that has no validity bitmap, such as a union.
+            valid = pa.array(np.arange(len(array)), mask=flags(array.is_null()))
+            members = [member.take(valid) for member in members]
         return pa.StructArray.from_arrays(members, [field.name for field in datatype], mask=_nulls(array))
     if pa.types.is_fixed_size_list(datatype) and datatype.list_size:
         width = datatype.list_size

@@ -75,7 +75,8 @@ class Level:
         """The items whose Boolean under `keys` is true."""
         column = self.column(keys, address)
         if not pa.types.is_boolean(column.type) and column.null_count < len(column):
-            raise DataError(f"{address}: the mask's query {keys[-1]!r} has the type {column.type}. Cast it to bool.")
+            query = keys[0] if len(keys) == 1 else keys
+            raise DataError(f"{address}: the mask's query {query!r} has the type {column.type}. Cast it to bool.")
         return flags(column) if pa.types.is_boolean(column.type) else np.zeros(len(self), dtype=np.bool_)
 
     def struct(self, keys: Keys | None, address: Address) -> "Level":
@@ -89,6 +90,7 @@ class Level:
     def lists(self, keys: Keys, address: Address, length: int) -> "Level":
         """Every item of the lists or maps under `keys`. `fitted` then cuts them to `length`."""
         array, index = self._follow(keys, address)
+        array = _stored(array)
         if pa.types.is_map(array.type):
             source = pa.StructArray.from_arrays(array.values.flatten(), ["key", "value"])
             starts, sizes = spans(array, index)
@@ -129,8 +131,7 @@ class Level:
     def _follow(self, keys: Keys, address: Address) -> tuple[pa.Array, Indices]:
         array, index = self.source, self.index
         for key in keys:
-            if isinstance(array, pa.ExtensionArray):
-                array = plain(array.storage)
+            array = _stored(array)
             if pa.types.is_struct(array.type):
                 array = array.field(self._member(array.type, key, address))
             elif pa.types.is_map(array.type):
@@ -151,6 +152,11 @@ class Level:
             raise DataError(f"{address}: the data has more than one {what}. Rename all but one.")
         hint = closest(str(key), (field.name for field in struct))
         raise DataError(f"{address}: the data has no {what}.{hint} Add it, or name another with query=.")
+
+
+def _stored(array: pa.Array) -> pa.Array:
+    """A container without its extension type, which only a leaf's datatype can give a meaning."""
+    return plain(array.storage) if isinstance(array, pa.ExtensionArray) else array
 
 
 def _lookup(maps: pa.Array, key: str | int, address: Address) -> pa.Array:

@@ -32,9 +32,12 @@ def _column(name: str, values: list[Any], first: int) -> pa.Array:
         return pa.array(values, from_pandas=True)
     except _UNCONVERTIBLE as error:
         row = bisect.bisect_left(range(len(values)), True, key=lambda last: _fails(values[: last + 1]))
+        # The first value sets the column's type, so it may be the one at fault.
+        lead = next(number for number, value in enumerate(values) if value is not None)
+        beside = f" beside {values[lead]!r:.120} in row {first + lead:,}" if lead < row else ""
         raise DataError(
-            f"Column {name!r}: row {first + row:,} has {values[row]!r:.120}, which does not convert to Arrow "
-            f"together with the rows before it ({error}). Give the column one type; "
+            f"Column {name!r}: row {first + row:,} has {values[row]!r:.120}, which does not convert to Arrow"
+            f"{beside} ({error}). Give the column one type, and null where a value is missing; "
             "write integers beyond 64 bits as strings."
         ) from error
 

@@ -66,10 +66,12 @@ def _select(data: Data, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
 def _stream(data: Data, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
     names = None
     if hasattr(data, "columns"):
-        # A frame converts whole, so a column that nobody asked for could fail it.
+        # A frame converts whole, so an index, or a column that nobody asked for, could fail it.
         names = [str(name) for name in data.columns]
         if kept := [name for name in dict.fromkeys(data.columns) if str(name) in wanted]:
             data = data[kept]
+        if hasattr(data, "reset_index"):
+            data = data.reset_index(drop=True)
     try:
         table = pa.RecordBatchReader.from_stream(data).read_all()
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
