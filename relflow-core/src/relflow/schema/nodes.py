@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Never, Self
 
 import pydantic
 
@@ -131,9 +131,9 @@ class Branch(Node):
     overflow: Overflow = "tail"
     fields: dict[str, pydantic.SerializeAsAny[Node]]
 
-    def __init__(self, /, **given: Any) -> None:
+    def __init__(self, /, *unnamed: Never, **given: Any) -> None:
         fields, options = split(given)
-        Options.__init__(self, **options, fields=fields)
+        Options.__init__(self, *unnamed, **options, fields=fields)
 
     @classmethod
     def _explain(cls, problem: Any) -> str:

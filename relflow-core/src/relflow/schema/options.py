@@ -1,14 +1,23 @@
 """The base of everything that a user declares: frozen, strict about names, and plain about mistakes."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Never, Self
 
 import pydantic
+from pydantic_core import PydanticKnownError
 
 from relflow.errors import SchemaError, closest
 
 #: One literal key, or a tuple of keys through structs and maps.
 Query = pydantic.StrictStr | tuple[pydantic.StrictStr | pydantic.StrictInt, ...]
-Count = Annotated[int, pydantic.Field(ge=1)]
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise PydanticKnownError("int_type")
+    return value
+
+
+Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_not_boolean)]
 
 
 def keys_of(query: Query) -> tuple[str | int, ...]:
@@ -18,7 +27,9 @@ def keys_of(query: Query) -> tuple[str | int, ...]:
 class Options(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
-    def __init__(self, /, **options: Any) -> None:
+    def __init__(self, /, *unnamed: Never, **options: Any) -> None:
+        if unnamed:
+            raise SchemaError(f"{self._title()} takes keywords only. Say which option {unnamed[0]!r:.80} is.")
         try:
             super().__init__(**options)
         except pydantic.ValidationError as error:

@@ -103,7 +103,7 @@ class Schema(Options):
         """The schema that `to_json` wrote. Datatypes are looked up by name among those available now."""
         try:
             return cls(**json.loads(text))
-        except (json.JSONDecodeError, RecursionError, TypeError) as error:
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, TypeError) as error:
             raise SchemaError(f"This is not a schema as to_json() writes one: {error}") from error
 
     def _check(self) -> None:
