@@ -1,5 +1,6 @@
 """Finds datatypes: those defined in this process, then installed ones, loaded one at a time."""
 
+import sys
 import warnings
 from functools import cached_property
 from typing import Any
@@ -27,6 +28,8 @@ class Registry:
         self.manager = pluggy.PluginManager(hookspecs.PROJECT)
         self.manager.add_hookspecs(hookspecs)
         self._scripted: set[str] = set()
+        self._loading: set[str] = set()
+        self._modules: dict[str, str] = {}
 
     @cached_property
     def installed(self) -> dict[str, list[importlib_metadata.EntryPoint]]:
@@ -46,10 +49,13 @@ class Registry:
     def add(self, extension: object, name: str, module: str) -> str | None:
         """Register an extension that `module` defines. Returns the distribution that installed it, if one did."""
         entries = self.installed.get(name, [])
-        own = next((entry for entry in entries if entry.module.split(".")[0] == module.split(".")[0]), None)
+        # An entry point may only name an extension that another package defines. It is installed all the same.
+        package = module.split(".")[0]
+        own = next((entry for entry in entries if name in self._loading or entry.module.split(".")[0] == package), None)
         if own is None or name not in self._scripted:
             previous = self.manager.unregister(name=name) if self.manager.has_plugin(name) else None
             self.manager.register(extension, name)
+            self._modules[name] = module
             if previous is not None or (entries and own is None):
                 warnings.warn(f"The datatype {name!r} defined in {module} replaces another of that name.", stacklevel=3)
         if own is None:
@@ -58,9 +64,7 @@ class Registry:
 
     def get(self, name: str) -> Any:
         """The extension called `name`, imported now if it has to be."""
-        if name not in self._scripted:
-            self._load(name)
-        extension = self.manager.hook.relflow_datatype(name=name, contract=hookspecs.CONTRACT)
+        extension = self._ask(name) if name in self._scripted else self._load(name)
         if extension is None:
             entry = self.installed[name][0]
             raise PluginError(
@@ -69,7 +73,10 @@ class Registry:
             )
         return extension
 
-    def _load(self, name: str) -> None:
+    def _ask(self, name: str) -> Any:
+        return self.manager.hook.relflow_datatype(name=name, contract=hookspecs.CONTRACT)
+
+    def _load(self, name: str) -> Any:
         if name not in self.installed:
             self.refresh()
         entries = self.installed.get(name, [])
@@ -81,22 +88,29 @@ class Registry:
         if len(entries) > 1:
             rivals = " and ".join(sorted(map(distribution_of, entries)))
             raise PluginError(f"{rivals} each provide a datatype called {name!r}. Uninstall all but one.")
-        if self.manager.has_plugin(name):
-            return
+        return self._ask(name) if self.manager.has_plugin(name) else self._import(entries[0])
+
+    def _import(self, entry: importlib_metadata.EntryPoint) -> Any:
+        before = dict(self.manager.list_name_plugin())
+        self._loading.add(entry.name)
         try:
-            loaded = entries[0].load()
+            loaded = entry.load()
+            if not self.manager.has_plugin(entry.name) and not self.manager.is_registered(loaded):
+                self.manager.register(loaded, f"{entry.name} = {entry.value}")
+                self.manager.check_pending()
+            return self._ask(entry.name)
         except Exception as error:
-            # The import may have failed after it created the extension, which is then incomplete.
-            if self.manager.has_plugin(name):
-                self.manager.unregister(name=name)
+            # What a module created before its import failed is incomplete. Modules that it imported are whole.
+            for name in dict(self.manager.list_name_plugin()).keys() - before.keys():
+                if name == entry.name or self._modules.get(name) not in sys.modules:
+                    self.manager.unregister(name=name)
+                    self._scripted.discard(name)
             raise PluginError(
-                f"The datatype {name!r} of {distribution_of(entries[0])} failed to load: "
+                f"The datatype {entry.name!r} of {distribution_of(entry)} failed to load: "
                 f"{type(error).__name__}: {error}. Upgrade or reinstall that distribution."
             ) from error
-        # An extension that another package defines, and this entry point only names, is installed all the same.
-        self._scripted.discard(name)
-        if not self.manager.has_plugin(name) and hasattr(loaded, "relflow_datatype"):
-            self.manager.register(loaded, name)
+        finally:
+            self._loading.discard(entry.name)
 
 
 registry = Registry()
