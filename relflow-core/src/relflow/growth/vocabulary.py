@@ -95,7 +95,7 @@ class Vocabulary(Stored):
             slots[new] = np.arange(len(self), len(self) + len(new))
             self._slots.update(zip(map(values.__getitem__, new.tolist()), slots[new].tolist(), strict=True))
             if len(self) > self.capacity:
-                self.reserve(max(_FIRST_CAPACITY, 1 << (len(self) - 1).bit_length()))
+                self.reserve(1 << (len(self) - 1).bit_length())
             for table in self._tables:
                 table.populate(len(self))
         self._exposures.add(slots, labels.exposures)
@@ -103,7 +103,7 @@ class Vocabulary(Stored):
 
     def reserve(self, capacity: int) -> None:
         """Allocate room for `capacity` labels. This changes no result."""
-        self.capacity = max(self.capacity, capacity)
+        self.capacity = max(self.capacity, capacity, _FIRST_CAPACITY)
         self._exposures.reserve(self.capacity)
         for table in self._tables:
             table.reserve(self.capacity)

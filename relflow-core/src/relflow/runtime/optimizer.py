@@ -77,7 +77,8 @@ def extend_history(optimizers: Iterable[Optimizer], tables: Iterable[Table]) -> 
         for table in tables:
             state = optimizer.state.get(table.weight, {})
             for name, value in state.items():
-                if isinstance(value, Tensor) and value.ndim == 2 and value.shape[1] == table.weight.shape[1]:
+                # A factored optimizer has one statistic for each row, and a single row of them for the columns.
+                if isinstance(value, Tensor) and value.ndim == 2 and len(value) != 1:
                     state[name] = extended(value, len(table.weight))
 
 
