@@ -16,7 +16,7 @@ _STATE = "state.safetensors"
 
 def write(path: Path, header: str, state: dict[str, Tensor]) -> None:
     """Replace `path` in one step, so that it is whole even if this fails or several ranks do it at once."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    partial = path.parent / f".{path.name:.32}.{secrets.token_hex(8)}"
     # Copies, since safetensors refuses tensors that share memory.
     tensors = safetensors.torch.save({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()})
     try:

@@ -57,6 +57,9 @@ class ArrowDataModule(LightningDataModule):
             logger.info(
                 f"Holding out {held:,} of {held + kept:,} rows for validation, picked by a hash of their index."
             )
+        for strata in (Strata.validate, Strata.test):
+            if strata in self._splits and not len(self._splits[strata]):
+                raise DataError(f"The data to {strata} has no rows. Check the path or the filter that produced it.")
         if Strata.train in self._splits:
             check_splits(schema, self._splits[Strata.train], self._splits.get(Strata.validate))
 

@@ -1,11 +1,14 @@
 """What relflow tells the user about the health of a model."""
 
+import math
+
 import torch
 
 from relflow.errors import logger
 from relflow.growth.vocabulary import Vocabulary
 from relflow.network.network import Network
 from relflow.runtime.batch import Batch
+from relflow.runtime.metrics import Scores
 from relflow.schema.nodes import RequestBase
 
 FEW_EXPOSURES = 10
@@ -34,6 +37,17 @@ def broken_weights(network: Network) -> str | None:
         if not all(parameter.isfinite().all() for parameter in module.parameters())
     ]
     return f"{', '.join(broken[:8])}: the weights are no longer finite. {_REMEDY}" if broken else None
+
+
+def unjudgeable(network: Network, scores: Scores) -> str | None:
+    """Why a validation loss is not finite, if one is not. No model could be chosen by it."""
+    for address, named in scores.items():
+        if not math.isfinite(named.get("loss", 0.0) + named.get("state_loss", 0.0)):
+            return broken_weights(network) or (
+                f"{address}: the fit stopped, because its validation loss is not finite. "
+                "Look for extreme values in the validation rows."
+            )
+    return None
 
 
 def diverged(network: Network, batch: Batch, target: RequestBase) -> str:

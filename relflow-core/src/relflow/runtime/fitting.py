@@ -89,7 +89,7 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
     defaults = {
         "accelerator": "cuda" if gpus >= (devices if isinstance(devices, int) and devices > 0 else 1) else "cpu",
         "devices": 1,
-        "max_epochs": -1 if {"max_steps", "max_time"} & given.keys() else _epochs(data),
+        "max_epochs": -1 if {"max_steps", "max_time"} & given.keys() else _epochs(data, given.get("limit_val_batches")),
         "logger": False,
         "enable_checkpointing": any(isinstance(each, ModelCheckpoint) or plan.checkpoint for each in callbacks),
         "enable_model_summary": False,
@@ -98,8 +98,8 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
     return {**defaults, **given, "callbacks": callbacks}
 
 
-def _epochs(data: ArrowDataModule) -> int:
-    if data.val_dataloader():
+def _epochs(data: ArrowDataModule, validated_batches: float | None) -> int:
+    if data.val_dataloader() and validated_batches != 0:
         return _MOST_EPOCHS
     return max(_UNVALIDATED_EPOCHS, math.ceil(_UNVALIDATED_STEPS / len(data.train_dataloader())))
 

@@ -19,7 +19,7 @@ from relflow.runtime.rows import Rows
 from relflow.schema.tree import writes
 from relflow.tokens import Strata
 
-Retain = str | Sequence[str] | Mapping[str, str]
+Retain = str | Sequence[str] | Mapping[str, str] | None
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def predict(model: Module, data: sources.Data, retain: Retain) -> pa.Table:
 
 def _retained(model: Module, retain: Retain) -> dict[str, str]:
     """From each retained column's name in the output to its name in the data."""
-    names = [retain] if isinstance(retain, str) else retain
+    names = [retain] if isinstance(retain, str) else () if retain is None else retain
     retained = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
     outputs = {name for name, node in model.schema.fields.items() if writes(node)}
     for name in retained.keys() & (outputs | {"embedding"} if model.schema.embed else outputs):

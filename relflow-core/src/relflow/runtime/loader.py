@@ -76,7 +76,8 @@ class Loader:
         self._epoch, self._consumed, self._resuming = -1, 0, False
 
     def __len__(self) -> int:
-        return math.ceil(len(self.rows) / (self.loading.batch_size * self.world))
+        # No rows make one empty batch, which gives a prediction its schema.
+        return max(1, math.ceil(len(self.rows) / (self.loading.batch_size * self.world)))
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator: Lightning calls iter() before it has restored the epoch, and next() after.

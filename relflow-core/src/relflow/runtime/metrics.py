@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from relflow.errors import PluginError
 from relflow.growth import ranks
 from relflow.schema.tree import Schema
 from relflow.tokens import Strata
@@ -34,9 +36,12 @@ class Tracker:
     def track(self, strata: Strata, address: str, name: str, value: Tensor | float | Metric, count: float) -> None:
         window, key = self._windows[strata], (str(address), name)
         if isinstance(value, Metric):
+            _detach(value)
             known = window.metrics.setdefault(key, [])
             if not any(value is each for each in reversed(known)):
                 known.append(value)
+        elif isinstance(value, Tensor) and value.numel() != 1:
+            raise ValueError(f"track() takes a scalar or a Metric, and {name!r} has the shape {tuple(value.shape)}.")
         elif count:
             total, weight = window.sums.get(key, (0.0, 0.0))
             number = value.detach().double() if isinstance(value, Tensor) else float(value)
@@ -54,13 +59,11 @@ class Tracker:
         """Take over the state of the stage's Metric objects, so that another stage can use them."""
         metrics = self._windows[strata].metrics
         copies = {key: [_merged(parts)] for key, parts in metrics.items()}
-        for metric in itertools.chain(*metrics.values()):
-            metric.reset()
+        _reset(metrics.values())
         metrics.update(copies)
 
     def discard(self, strata: Strata) -> None:
-        for metric in itertools.chain(*self._windows.pop(strata, _Window()).metrics.values()):
-            metric.reset()
+        _reset(self._windows.pop(strata, _Window()).metrics.values())
 
     def close(self, strata: Strata) -> Scores:
         """The stage's figures over all ranks, which then start again."""
@@ -70,9 +73,7 @@ class Tracker:
             if name:
                 scores.setdefault(address, {})[name] = total / weight
         for (address, name), parts in window.metrics.items():
-            result = _merged(parts).compute()
-            named = result if isinstance(result, dict) else {name: result}
-            scores.setdefault(address, {}).update({each: float(value) for each, value in named.items()})
+            scores.setdefault(address, {}).update(_computed(address, name, parts))
         for address, count in window.counts.items():
             if (address, "") in window.sums:
                 total, weight = window.sums[address, ""]
@@ -102,6 +103,35 @@ class Tracker:
             for key, metrics in part.metrics.items():
                 whole.metrics.setdefault(key, []).extend(metrics)
         return whole
+
+
+def _reset(groups: Iterable[list[Metric]]) -> None:
+    # A Trainer tests in inference mode, and a state that is made there cannot be updated anywhere else.
+    with torch.inference_mode(False):
+        for metric in itertools.chain(*groups):
+            metric.reset()
+
+
+def _detach(metric: Metric) -> None:
+    """A list state keeps what it is given, and with it every step's graph. Only its new end needs a look."""
+    for state in metric.metric_state.values():
+        if isinstance(state, list):
+            for place in reversed(range(len(state))):
+                if not state[place].requires_grad:
+                    break
+                state[place] = state[place].detach()
+
+
+def _computed(address: str, name: str, parts: list[Metric]) -> dict[str, float]:
+    try:
+        result = _merged(parts).compute()
+        named = result if isinstance(result, dict) else {name: result}
+        return {each: float(value) for each, value in named.items()}
+    except Exception as error:
+        raise PluginError(
+            f"{address}: the metric {name!r} ({type(parts[0]).__name__}) failed with {type(error).__name__}: {error}. "
+            "Its datatype must track a Metric that computes a scalar, or a dict of them."
+        ) from error
 
 
 def _merged(metrics: list[Metric]) -> Metric:

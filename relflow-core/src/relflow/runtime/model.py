@@ -113,6 +113,8 @@ class Model(Module):
 
     def encode(self, data: Data, strata: Strata | str = Strata.predict) -> Batch:
         """All of `data` as one batch of tensors. With `strata="train"`, its labels are admitted and counted."""
+        if strata not in tuple(Strata):
+            raise SchemaError(f"strata={strata!r} is not a stage. Pass one of {[each.value for each in Strata]}.")
         strata, draw = Strata(strata), Draw.fixed(self.schema)
         if strata == Strata.train:
             draw = Draw.training(self.schema.seed, self._encoded, step=0)
@@ -133,7 +135,7 @@ class Model(Module):
             return cls._restored(*saving.interpret(*archive.read(file)))
         except RelflowError:
             raise
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise archive.damaged(file, error) from error
 
     @classmethod

@@ -175,6 +175,8 @@ class Module(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         loss, scores = self._close(Strata.validate)
+        if self.trainer.state.fn == "fit" and (problem := diagnostics.unjudgeable(self.network, scores)):
+            raise TrainingError(problem)
         self._log(Strata.validate, loss, scores)
         if not self.trainer.sanity_checking:
             self._epoch = {"validate_loss": loss, "validate": scores}

@@ -87,9 +87,14 @@ def _update(address: Address, options: dict[str, Any], origin: dict[str, Any], s
         )
     prefix = f"network.{key_of(address)}."
     keys = [key for key in state if key.startswith((prefix + "embedder.", prefix + "decoder."))]
-    changed, tensors = extension.migrate(
-        version, dict(options), {key.removeprefix(prefix): state.pop(key) for key in keys}
-    )
+    own = {key.removeprefix(prefix): state.pop(key) for key in keys}
+    try:
+        changed, tensors = extension.migrate(version, dict(options), own)
+    except Exception as error:
+        raise extension.fault(
+            f"migrate raised {type(error).__name__}: {error}. Install the release that saved version {version}.",
+            address,
+        ) from error
     options.clear()
     options.update(changed)
     state.update({prefix + key: tensor for key, tensor in tensors.items()})
