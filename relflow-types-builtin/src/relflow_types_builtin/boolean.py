@@ -1,5 +1,6 @@
 """Boolean: true or false, also written as 1 or 0."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,8 @@ from torchmetrics.utilities import dim_zero_cat
 import relflow as rf
 
 boolean = rf.Extension(name="boolean", types=(bool | int | float,), packed=True)
+
+_RARE = 0.1
 
 
 @boolean.register
@@ -44,7 +47,7 @@ class Embedder(rf.ValueEmbedder):
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
-        self.direction = nn.Parameter(0.1 * torch.randn(schema.d_model))
+        self.direction = nn.Parameter(0.3 * torch.randn(schema.d_model))
         self.register_buffer("counts", torch.zeros(2, dtype=torch.int64))
 
     def vectors(self, content: Tensor) -> Tensor:
@@ -93,14 +96,36 @@ class Ranking(Metric):
 class Decoder(rf.DecoderBase):
     """Predicts how far the odds are from the base rate, so a rare answer is calibrated from the first step."""
 
+    offset: Tensor
+
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.head = nn.Linear(schema.d_model, 1, bias=False)
         self.head.weight.data *= 0.1
         self.ranking = Ranking()
+        self.register_buffer("offset", torch.zeros(()))
 
     def decode(self, pooled: Tensor) -> TensorDict:
-        return TensorDict({"shift": self.head(pooled)[..., 0]}, pooled.shape[:-1])
+        return TensorDict({"shift": self.head(pooled)[..., 0] + self.offset}, pooled.shape[:-1])
+
+    def calibrate(self, module: rf.Model, decoded: Iterable[tuple[rf.Prediction, TensorField]]) -> None:
+        """Adam damps the large gradients of a rare answer, and so predicts it too seldom. Refit the intercept."""
+        counts = module.embedder(self.address).counts
+        if counts.min() >= _RARE * counts.sum():
+            return
+        pairs = [
+            (_logits(module, each)[batch.answered], batch.targets["content"][batch.answered]) for each, batch in decoded
+        ]
+        if not pairs:
+            return
+        logits, truths = (torch.cat(parts).double() for parts in zip(*pairs, strict=True))
+        # The most likely shift under a standard normal prior, which keeps it small when there are few examples.
+        shift = logits.new_zeros(())
+        for _ in range(20):
+            predicted = (logits + shift).sigmoid()
+            step = ((truths - predicted).sum() - shift) / ((predicted * (1 - predicted)).sum() + 1)
+            shift += step.clamp(-1, 1)
+        self.offset += shift.to(self.offset.dtype)
 
 
 def _logits(module: rf.Model, prediction: rf.Prediction) -> Tensor:

@@ -28,7 +28,7 @@ class TensorField(labels.ScalarField):
 class Embedder(labels.ScalarEmbedder):
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
-        self.table = self.vocabulary.table(schema.d_model)
+        self.table = self.vocabulary.table(schema.d_model, std=0.3)
 
     def vectors(self, content: Tensor) -> Tensor:
         vectors: Tensor = self.table(content)  # An unknown label gets zeros.

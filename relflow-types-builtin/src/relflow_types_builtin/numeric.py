@@ -19,6 +19,8 @@ MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
 
 #: Squares of larger values, summed over any data set, would leave the range of a double.
 LARGEST = 1e100
+#: Adam moves every weight at about one speed, so louder waves are learned sooner, before the rest overfits.
+_WAVE_GAIN = 2.0
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -86,7 +88,7 @@ class QuantityEmbedder(rf.ValueEmbedder):
         self.scale = Scale()
         self.register_buffer("frequencies", 2.0 ** torch.arange(-2, 10), persistent=False)
         self.project = nn.Linear(2 + 2 * 12, schema.d_model, bias=False)
-        nn.init.normal_(self.project.weight, std=0.1)
+        nn.init.normal_(self.project.weight, std=0.3)
         self.project.weight.data[:, 2:] = 0
 
     def vectors(self, content: Tensor) -> Tensor:
@@ -95,7 +97,9 @@ class QuantityEmbedder(rf.ValueEmbedder):
         standard = ((views - mean) / deviation).clamp(-20, 20).float()
         angles = views[:, 1:].float() * self.get_buffer("frequencies")
         vectors: Tensor = self.project(
-            torch.cat([standard, angles.sin(), angles.cos()], dim=1).to(self.project.weight.dtype)
+            torch.cat([standard, _WAVE_GAIN * angles.sin(), _WAVE_GAIN * angles.cos()], dim=1).to(
+                self.project.weight.dtype
+            )
         )
         return vectors
 

@@ -1,7 +1,7 @@
 """From the tokens of a leaf's ancestors to its raw predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from relflow.address import Address
 from relflow.schema.tree import Schema
 from relflow.structs.blocks import GatedBlock
+from relflow.structs.packages import Prediction
 
 
 class DecoderBase(nn.Module, ABC):
@@ -32,6 +33,12 @@ class DecoderBase(nn.Module, ABC):
 
     def attach(self, embedder: Any) -> None:
         """Called once with the leaf's embedder, so that a decoder can make tables from its vocabulary."""
+
+    def calibrate(self, module: Any, decoded: Iterable[tuple[Prediction, Any]]) -> None:
+        """Called once as `fit` ends, to adjust the final weights. Iterating `decoded` predicts training rows again.
+
+        It gives a prediction and its batch, as `loss` gets them. A decoder that does not iterate costs nothing.
+        """
 
     def pool(self, tokens: Sequence[Tensor]) -> Tensor:
         """One `(n, d_model)` vector for each position, from its ancestors' tokens, nearest first."""

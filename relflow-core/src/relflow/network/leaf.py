@@ -57,7 +57,9 @@ class LeafNetwork(nn.Module):
         self.source = Source()
         self.gate = nn.Parameter(torch.ones(schema.d_model))
         with seeded(derive(schema.seed, leaf.address, "embedder")), checks.calling(leaf, "Embedder"):
-            self.states = nn.Parameter(0.1 * torch.randn(len(Tokens), schema.d_model))
+            self.states = nn.Parameter(0.3 * torch.randn(len(Tokens), schema.d_model))
+            # Nearly every position is valued, and a large vector that all share would drown what tells them apart.
+            self.states.data[Tokens.valued] = 0
             self.embedder: EmbedderBase = leaf.extension.components["Embedder"](schema=schema, address=leaf.address)
         self.decoder: DecoderBase | None = None
         if leaf.reconstructed or leaf.embed:

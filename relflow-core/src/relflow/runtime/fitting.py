@@ -18,12 +18,13 @@ from relflow.errors import ModelFileError, SchemaError, closest
 from relflow.runtime import checkpoints
 from relflow.runtime.datamodule import ArrowDataModule
 from relflow.runtime.distributed import refuse_what_cannot_grow
+from relflow.runtime.inference import calibrate
 from relflow.runtime.keeper import Keeper
 from relflow.runtime.launch import launching
 from relflow.runtime.module import Module
 from relflow.runtime.progress import FitProgress
 
-_MOST_EPOCHS = 1000
+_MOST_EPOCHS = 500
 _UNVALIDATED_EPOCHS = 10
 _UNVALIDATED_STEPS = 300
 
@@ -56,13 +57,15 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any])
         checkpoints.read(plan.resume)
     options = _trainer_options(data, plan, given)
     model._optimizer_factory = plan.optimizer
+    model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
     try:
         with _quietly(), launching(model, options) as completed:
             trainer = Trainer(**completed)
             refuse_what_cannot_grow(trainer, model)
             trainer.fit(model.train(), datamodule=data, ckpt_path=plan.resume, weights_only=True)
     finally:
-        model._optimizer_factory = None
+        model._optimizer_factory, model._watched = None, True
+    calibrate(model, data.train_dataloader().rows)
 
 
 def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -> dict[str, Any]:

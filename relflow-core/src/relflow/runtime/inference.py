@@ -1,5 +1,6 @@
 """`Model.evaluate` and `Model.predict`, which need no Trainer."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -8,18 +9,25 @@ import pyarrow as pa
 import torch
 
 from relflow.arrow import sources
+from relflow.contracts import checks
+from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.errors import DataError, SchemaError, closest
 from relflow.runtime.batch import Batch
 from relflow.runtime.diagnostics import warn_of_rare_labels
 from relflow.runtime.encoder import Draw, Encoder
 from relflow.runtime.metrics import Scores
 from relflow.runtime.module import Module
+from relflow.runtime.objective import decoded_part
 from relflow.runtime.output import Writer
 from relflow.runtime.rows import Rows
+from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import writes
+from relflow.structs.packages import Prediction
 from relflow.tokens import Strata
 
 Retain = str | Sequence[str] | Mapping[str, str] | None
+
+_CALIBRATION_ROWS = 250_000
 
 
 @contextmanager
@@ -59,6 +67,21 @@ def _score(model: Module, rows: Rows) -> Scores:
     finally:
         model.tracker.discard(Strata.test)
     return {str(leaf.address): scores.get(leaf.address, {"count": 0}) for leaf in model.schema.targets}
+
+
+def calibrate(model: Module, train: Rows) -> None:
+    """Offer each target's decoder its predictions on the training rows, or on an even spread of them."""
+    rows = train.subset(train.index[:: math.ceil(len(train) / _CALIBRATION_ROWS)])
+
+    def decoded(leaf: RequestBase) -> Iterator[tuple[Prediction, TensorFieldBase]]:
+        for batch in _batches(model, rows, Strata.validate):
+            if prediction := model(batch).get(leaf.address):
+                yield prediction, decoded_part(leaf, batch)
+
+    with _frozen(model):
+        for leaf in model.schema.targets:
+            with checks.calling(leaf, "Decoder.calibrate"):
+                model.decoder(leaf.address).calibrate(model, decoded(leaf))
 
 
 def predict(model: Module, data: sources.Data, retain: Retain) -> pa.Table:

@@ -35,6 +35,8 @@ class Module(LightningModule):
         #: One entry for each epoch of every fit so far.
         self.history: list[dict[str, Any]] = []
         self._optimizer_factory: Callable[..., Any] | None = None
+        #: False while no logger, callback or scheduler could read logged values, which are slow to log.
+        self._watched = True
         self._tables: list[Table] = []
         self._epoch: dict[str, Any] = {}
         self._writer: Writer | None = None
@@ -97,7 +99,7 @@ class Module(LightningModule):
     def _log(self, strata: Strata, loss: float | None, scores: Scores) -> None:
         stage = _LOGGED_AS[strata]
         values = {f"{stage}{address}/{name}": value for address in scores for name, value in scores[address].items()}
-        if loss is not None:
+        if loss is not None and self._watched:
             # Already reduced; saying so with sync_dist spares the user Lightning's advice to do it.
             self.log_dict(
                 {name: float(value) for name, value in {f"{stage}_loss": loss, **values}.items()}, sync_dist=True

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from relflow.contracts import checks
+from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.errors import TrainingError
 from relflow.runtime.batch import Batch
 from relflow.runtime.diagnostics import diverged
@@ -30,11 +31,15 @@ def objective(model: "Module", batch: Batch, predictions: dict[str, Prediction])
     return total
 
 
+def decoded_part(leaf: RequestBase, batch: Batch) -> TensorFieldBase:
+    """The leaf's field, with the leading shape of its prediction."""
+    field, selected = batch.fields[leaf.address], batch.positions[leaf.address].selected
+    return field.take(selected) if leaf.extension.packed and len(selected) < len(field.state) else field
+
+
 def _loss(model: "Module", leaf: RequestBase, batch: Batch, prediction: Prediction) -> Tensor:
     assert prediction.state is not None
-    field, positions = batch.fields[leaf.address], batch.positions[leaf.address]
-    if leaf.extension.packed and len(positions.selected) < len(field.state):
-        field = field.take(positions.selected)
+    field = decoded_part(leaf, batch)
     states = field.targets["state"][field.trainable].long()
     loss = functional.cross_entropy(prediction.state[field.trainable].float(), states)
     model.track((leaf.address, batch.strata, "loss", "state"), value=loss, count=len(states))

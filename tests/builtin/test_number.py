@@ -1,0 +1,102 @@
+from datetime import timedelta
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from sklearn import metrics
+
+import relflow as rf
+
+QUIET = {"enable_progress_bar": False}
+
+
+def regression():
+    return rf.Model.xs(x=rf.Number, y=rf.Number(mask=True))
+
+
+def values(model, data):
+    return model.predict(data).flatten()["y.value"].to_numpy()
+
+
+@pytest.fixture(scope="module")
+def line():
+    x = np.random.default_rng(0).uniform(0, 10, 2000)
+    table = pa.table({"x": x, "y": 1000 + 50 * x})
+    return regression().fit(table, max_epochs=10, **QUIET), table
+
+
+def test_value_is_in_the_users_units(line):
+    assert values(line[0], [{"x": 2.0}, {"x": 8.0}]) == pytest.approx([1100, 1400], abs=25)
+
+
+def test_metrics_match_scikit_learn(line):
+    model, table = line
+    truth, predicted = table["y"].to_numpy(), values(model, table)
+    scores = model.evaluate(table)["/y"]
+    assert scores["rmse"] == pytest.approx(metrics.root_mean_squared_error(truth, predicted))
+    assert scores["mae"] == pytest.approx(metrics.mean_absolute_error(truth, predicted))
+    assert scores["bias"] == pytest.approx((predicted - truth).mean())
+
+
+def test_nan_is_null(line):
+    nan, null, zero = values(line[0], pa.table({"x": pa.array([float("nan"), None, 0.0])}))
+    assert nan == pytest.approx(null)
+    assert nan != pytest.approx(zero)
+
+
+@pytest.mark.parametrize("bad", [float("inf"), -float("inf"), 1e200])
+def test_infinity_is_refused_with_its_row(line, bad):
+    with pytest.raises(rf.DataError, match=r"/x: row 300 has .* finite"):
+        line[0].predict(pa.table({"x": [None, *[1.0] * 299, bad]}))
+
+
+@pytest.mark.parametrize("three", [3, Decimal("3.00"), np.float16(3), np.uint8(3)])
+def test_every_numeric_type_is_the_same_number(line, three):
+    assert values(line[0], pa.table({"x": pa.array([three])})) == values(line[0], [{"x": 3.0}])
+
+
+def test_a_huge_value_leaves_the_other_rows_distinguishable():
+    x = np.random.default_rng(0).normal(size=2000)
+    table = pa.table({"x": np.append(x, 1e30), "y": np.append(x > 0.3, True)})
+    model = rf.Model.xs(x=rf.Number, y=rf.Boolean(mask=True)).fit(table, None, max_epochs=4, **QUIET)
+    assert np.isfinite([epoch["train_loss"] for epoch in model.history]).all()
+    assert model.evaluate(table)["/y"]["auc"] > 0.99
+
+
+def test_a_huge_target_trains_with_a_finite_loss():
+    table = pa.table({"x": np.arange(300.0), "y": np.append(np.arange(299.0), 1e30)})
+    model = regression().fit(table, table, max_epochs=2, **QUIET)
+    assert np.isfinite([[epoch["train_loss"], epoch["validate_loss"]] for epoch in model.history]).all()
+
+
+def test_small_differences_between_large_numbers_are_learned():
+    x = np.random.default_rng(0).uniform(size=2000)
+    table = pa.table({"x": 1.7e12 + x, "y": x > 0.5})
+    model = rf.Model.xs(x=rf.Number, y=rf.Boolean(mask=True)).fit(table, None, max_epochs=3, **QUIET)
+    assert model.evaluate(table)["/y"]["auc"] > 0.99
+
+
+def test_durations_mean_the_same_in_any_unit_and_come_back_as_durations():
+    minutes = pa.array([timedelta(minutes=count) for count in range(100)], pa.duration("s"))
+    model = regression().fit(pa.table({"x": minutes, "y": minutes}), None, max_epochs=60, **QUIET)
+    predicted = model.predict(pa.table({"x": minutes})).flatten()["y.value"]
+    assert predicted.type == pa.duration("s")
+    assert abs(predicted[70].as_py() - timedelta(minutes=70)) < timedelta(minutes=8)
+    assert model.predict(pa.table({"x": minutes.cast(pa.duration("ns"))})).flatten()["y.value"] == predicted
+    with pytest.raises(rf.DataError, match=r"/x: row 0 has 5, of type int64, but this field learned duration\[s\]"):
+        model.predict([{"x": 5}])
+
+
+def test_mean_prediction_follows_a_target_that_is_mostly_zero():
+    random = np.random.default_rng(0)
+    x = random.normal(size=8000)
+    y = np.where(random.random(8000) < 0.03 + 0.04 * (x > 0), random.lognormal(8, 1, 8000), 0.0)
+    table = pa.table({"x": x, "y": y})
+    assert values(regression().fit(table, **QUIET), table).mean() == pytest.approx(y.mean(), rel=0.15)
+
+
+@pytest.mark.parametrize(("value", "remedy"), [([1.0, 2.0], "Wrap the field in a Branch"), ("3", "Cast the column")])
+def test_what_is_not_a_number_is_refused(line, value, remedy):
+    with pytest.raises(rf.DataError, match=f"/x: .*{remedy}"):
+        line[0].predict([{"x": value}])
