@@ -64,10 +64,10 @@ class Scale(nn.Module):
         self.moments.copy_(torch.from_numpy(np.stack([count, mean, squares])))
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """Each `(2,)`: the mean and the standard deviation. A constant field has a deviation of one."""
+        """Each `(2,)`: the mean and the standard deviation. A constant field takes its size, or one, as that."""
         count, mean, squares = self.moments
         deviation = (squares / count.clamp(min=1)).sqrt()
-        return mean, torch.where(deviation > 1e-14 * mean.abs(), deviation, 1.0)
+        return mean, torch.where(deviation > 1e-14 * mean.abs(), deviation, mean.abs() + (mean == 0))
 
     def standardize(self, numbers: Tensor) -> Tensor:
         mean, deviation = self()

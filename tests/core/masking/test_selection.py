@@ -99,3 +99,18 @@ def test_a_target_that_a_query_hides_everywhere_may_be_absent_beside_an_empty_ba
 def test_a_query_that_names_no_boolean_is_refused(query, message):
     with pytest.raises(rf.DataError, match=f"/x: .*{message}"):
         rf.Model.xs(x=rf.Number(mask=rf.Mask(query=query))).encode(MANY)
+
+
+def test_a_removed_item_is_no_target_and_teaches_nothing():
+    items = rf.Branch(length=4, mask=rf.Mask(query="void", skip=True), x=rf.Number, y=rf.Category(mask=True))
+    model = rf.Model.xs(items=items)
+    rows = [{"items": [{"x": 1.0, "y": "real", "void": False}, {"x": float("inf"), "y": "junk", "void": True}]}] * 5
+    model.encode(rows, strata="train")
+    assert rf.Category.counts(model, "/items/y") == {"real": 5}
+    assert model.evaluate(rows)["/items/y"]["count"] == 5
+
+
+def test_a_hidden_item_hides_how_long_its_lists_are():
+    model = rf.Model.xs(future=rf.Branch(mask=True, spend=rf.Number, lines=rf.Branch(length=9, x=rf.Number(query=()))))
+    short, long = model.predict([{"future": {"lines": [1] * size}} for size in (1, 3)])["future"].to_pylist()
+    assert short["spend"]["value"] == pytest.approx(long["spend"]["value"], abs=1e-7)

@@ -88,7 +88,8 @@ class Families:
         return any(self._within(group, datatype) for group in self._groups)
 
     def _terminals(self, datatype: pa.DataType) -> Iterator[pa.DataType]:
-        if self._direct(datatype):
+        # A pandas period is stored as an ordinal that depends on its frequency, and would be misread as a number.
+        if self._direct(datatype) or getattr(datatype, "extension_name", None) == "pandas.period":
             yield datatype
         elif isinstance(datatype, pa.BaseExtensionType):
             yield from self._terminals(datatype.storage_type)

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
@@ -29,7 +30,7 @@ def convert(rows: Sequence[Any], wanted: Collection[str], first: int = 0) -> tup
 
 def _column(name: str, values: list[Any], first: int) -> pa.Array:
     try:
-        return pa.array(values, from_pandas=True)
+        return _array(values)
     except _UNCONVERTIBLE as error:
         row = bisect.bisect_left(range(len(values)), True, key=lambda last: _fails(values[: last + 1]))
         # The first value sets the column's type, so it may be the one at fault.
@@ -42,9 +43,39 @@ def _column(name: str, values: list[Any], first: int) -> pa.Array:
         ) from error
 
 
+def _array(values: list[Any]) -> pa.Array:
+    array = pa.array(values, from_pandas=True)
+    _refuse_mixed_times(values, array.type)
+    return array
+
+
+def _has_times(datatype: pa.DataType) -> bool:
+    members = (datatype.field(number).type for number in range(datatype.num_fields))
+    return bool(pa.types.is_temporal(datatype)) or any(map(_has_times, members))
+
+
+def _refuse_mixed_times(values: list[Any], datatype: pa.DataType) -> None:
+    """pyarrow follows the first value: it cuts a datetime to a date, reads 5 as a time, and assumes a zone."""
+    if not _has_times(datatype):
+        return
+    given = [value for value in values if value is not None and not isinstance(value, float)]
+    if pa.types.is_struct(datatype):
+        for member in datatype:
+            _refuse_mixed_times([value.get(member.name) for value in given], member.type)
+    elif pa.types.is_list(datatype):
+        _refuse_mixed_times(list(itertools.chain.from_iterable(given)), datatype.value_type)
+    else:
+        # pandas' NaT is a datetime that does not equal itself.
+        kinds = {
+            (isinstance(v, int), isinstance(v, datetime), getattr(v, "tzinfo", None) is None) for v in given if v == v
+        }
+        if len(kinds) > 1:
+            raise TypeError("dates, times with and without a zone, and numbers cannot be mixed")
+
+
 def _fails(values: list[Any]) -> bool:
     try:
-        pa.array(values, from_pandas=True)
+        _array(values)
     except _UNCONVERTIBLE:
         return True
     return False

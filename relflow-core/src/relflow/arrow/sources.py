@@ -67,6 +67,8 @@ def _stream(data: Data, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
     names = None
     if hasattr(data, "columns"):
         # A frame converts whole, so an index, or a column that nobody asked for, could fail it.
+        if hasattr(data, "reset_index") and (levels := set(data.index.names) - set(data.columns)) & set(wanted):
+            data = data.reset_index([level for level in data.index.names if level in levels and level in wanted])
         names = [str(name) for name in data.columns]
         if kept := [name for name in dict.fromkeys(data.columns) if str(name) in wanted]:
             data = data[kept]

@@ -54,7 +54,7 @@ def project(
         column = leaf.extension.prepare(level.column(leaf.source_keys, leaf.address), leaf.address)
     if learned is not None and pa.types.is_null(column.type):
         column = pa.nulls(len(level), learned)
-    pristine = RaggedField.packed(column, leaf.address, level.rows)
+    pristine = RaggedField.packed(column, leaf.address, level.rows).hide(selection.removed)
     trainable = np.zeros_like(selection.reconstructed) if predicting else selection.reconstructed.copy()
     visible, target = pristine.hide(selection.hidden), pristine.hide(~trainable)
     return Projection(pristine, visible, target, ~selection.skipped, trainable, selection.hidden.copy())

@@ -16,26 +16,29 @@ from relflow.tokens import Strata
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Three flags for each item of a level. `hidden` includes the other two."""
+    """Flags for each item of a level."""
 
-    hidden: Flags
+    hidden: Flags  # any mask selects it
     skipped: Flags
     reconstructed: Flags
+    removed: Flags  # skipped by a mask that does not reconstruct, so that nothing learns from it
+    enclosed: Flags  # inside a hidden item, whose count of children is a part of its hidden value
 
     @classmethod
     def nothing(cls, items: int) -> Self:
         none = np.zeros(items, dtype=np.bool_)
-        return cls(none, none, none)
+        return cls(none, none, none, none, none)
 
     def inherited(self, owner: Indices) -> "Selection":
         """The flags of each child item's parent."""
         if not self.hidden.any():
             return self.nothing(len(owner))
-        return Selection(self.hidden[owner], self.skipped[owner], self.reconstructed[owner])
+        hidden = self.hidden[owner]
+        return Selection(hidden, self.skipped[owner], self.reconstructed[owner], self.removed[owner], enclosed=hidden)
 
     def masked(self, node: Node, level: Level, strata: Strata, seed: int) -> "Selection":
         """The union of this selection and the node's own masks."""
-        hidden, skipped, reconstructed = self.hidden, self.skipped, self.reconstructed
+        hidden, skipped, reconstructed, removed = self.hidden, self.skipped, self.reconstructed, self.removed
         for number, mask in enumerate(node.mask):
             if not mask.applies(strata):
                 continue
@@ -47,7 +50,8 @@ class Selection:
             hidden = hidden | chosen
             skipped = skipped | chosen if mask.skip else skipped
             reconstructed = reconstructed | chosen if mask.reconstruct else reconstructed
-        return Selection(hidden, skipped, reconstructed)
+            removed = removed | chosen if mask.skip and not mask.reconstruct else removed
+        return Selection(hidden, skipped, reconstructed & ~removed, removed, self.enclosed)
 
 
 def select(
@@ -78,8 +82,7 @@ def _only_hidden(branch: Branch) -> bool:
 
 
 def _spare(branch: Branch, level: Level, above: Selection, strata: Strata, seed: int) -> Flags | None:
-    """Items that are skipped and not asked for. They must not push another item out, or count as overflow."""
+    """Removed items. They must not push another item out, or count as overflow."""
     if not any(mask.skip for mask in branch.reaching_masks):
         return None
-    selection = above.inherited(level.owner).masked(branch, level, strata, seed)
-    return selection.skipped & ~selection.reconstructed
+    return above.inherited(level.owner).masked(branch, level, strata, seed).removed

@@ -107,8 +107,8 @@ def _index(chosen: Flags) -> Tensor:
 
 
 def _items(level: Level, selection: Selection) -> Items:
-    if selection.skipped.any():
-        unskipped = ~selection.skipped
+    unskipped = ~(selection.skipped | selection.enclosed)
+    if not unskipped.all():
         counts = np.bincount(level.owner[unskipped], minlength=len(level.sizes))
         before = np.cumsum(unskipped) - unskipped - (np.cumsum(counts) - counts)[level.owner]
         after, index = counts[level.owner] - before - unskipped, _index(unskipped)

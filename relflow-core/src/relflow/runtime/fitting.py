@@ -63,6 +63,11 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any])
             trainer = Trainer(**completed)
             refuse_what_cannot_grow(trainer, model)
             trainer.fit(model.train(), datamodule=data, ckpt_path=plan.resume, weights_only=True)
+    except SystemExit as stop:
+        # Lightning turns Ctrl-C into an exit, which a program or a notebook cannot tell from any other.
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise stop.__context__ from None
+        raise
     finally:
         model._optimizer_factory, model._watched = None, True
     calibrate(model, data.train_dataloader().rows)
@@ -72,6 +77,8 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
     known = inspect.signature(Trainer).parameters
     for name in given.keys() - known.keys():
         raise SchemaError(f"{name!r} is an argument of neither fit nor Lightning's Trainer.{closest(name, known)}")
+    if str(given.get("precision")).endswith("16-true"):
+        raise SchemaError("Half-precision weights would round the learned scales. Pass precision='bf16-mixed'.")
     own = given.get("callbacks") or []
     callbacks = [
         Keeper(plan.patience, plan.restore_best, plan.average or 0.0),

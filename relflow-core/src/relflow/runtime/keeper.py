@@ -73,6 +73,10 @@ class Keeper(Callback):
             self.average.swap()
         self.best_state = self.average = None
 
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt) and self.best_state is not None:
+            pl_module.load_state_dict(self.best_state)
+
     def state_dict(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in ("best_loss", "best_state", "mark", "waited")}
         return {**state, "average": self.average and self.average.state_dict()}
