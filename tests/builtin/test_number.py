@@ -100,3 +100,9 @@ def test_mean_prediction_follows_a_target_that_is_mostly_zero():
 def test_what_is_not_a_number_is_refused(line, value, remedy):
     with pytest.raises(rf.DataError, match=f"/x: .*{remedy}"):
         line[0].predict([{"x": value}])
+
+
+def test_a_value_beyond_the_training_range_acts_much_as_its_edge(line):
+    edge, beyond, far = values(line[0], [{"x": 10.0}, {"x": 20.0}, {"x": 30.0}])
+    assert beyond == pytest.approx(edge, abs=25)
+    assert beyond != far

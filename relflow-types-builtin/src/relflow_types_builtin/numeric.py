@@ -19,8 +19,11 @@ MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
 
 #: Squares of larger values, summed over any data set, would leave the range of a double.
 LARGEST = 1e100
-#: Adam moves every weight at about one speed, so louder waves are learned sooner, before the rest overfits.
-_WAVE_GAIN = 2.0
+#: Adam moves every weight at about one speed, so louder waves are learned sooner. A record's own values often have
+#: thresholds worth that detail; over a list's many values, it mostly memorises records.
+_RECORD_WAVES, _ITEM_WAVES = 4.0, 0.2
+#: The slope that a trend keeps outside the range that training has met.
+_BEYOND = 0.05
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -39,11 +42,12 @@ def quantities(field: rf.RaggedField, learned: pa.DataType | None) -> NDArray[np
 
 
 def summarize(numbers: NDArray[np.float64]) -> TensorDict:
-    """The count, mean and sum of squared deviations of the numbers, and of their asinh."""
+    """The count, mean, sum of squared deviations, least and greatest of the numbers, and of their asinh."""
     views = np.stack([numbers, np.arcsinh(numbers)])
     mean = views.sum(axis=1) / max(len(numbers), 1)
     squares = np.square(views - mean[:, None]).sum(axis=1)
-    return TensorDict({"moments": torch.from_numpy(np.stack([np.full(2, float(len(numbers))), mean, squares]))})
+    ends = views.min(axis=1, initial=LARGEST), views.max(axis=1, initial=-LARGEST)
+    return TensorDict({"moments": torch.from_numpy(np.stack([np.full(2, float(len(numbers))), mean, squares, *ends]))})
 
 
 class Scale(nn.Module):
@@ -53,21 +57,26 @@ class Scale(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("moments", torch.zeros(3, 2, dtype=torch.float64))
+        self.register_buffer("moments", summarize(np.zeros(0))["moments"])
 
     def learn(self, observation: TensorDict) -> None:
-        count, mean, squares = self.moments.cpu().numpy()
-        for more, other_mean, other_squares in rf.gather(observation["moments"].cpu().numpy()):
+        count, mean, squares, least, greatest = self.moments.cpu().numpy()
+        for more, other_mean, other_squares, low, high in rf.gather(observation["moments"].cpu().numpy()):
             share = more / np.maximum(count + more, 1)
             squares = squares + other_squares + np.square(other_mean - mean) * count * share
             count, mean = count + more, mean + (other_mean - mean) * share
-        self.moments.copy_(torch.from_numpy(np.stack([count, mean, squares])))
+            least, greatest = np.minimum(least, low), np.maximum(greatest, high)
+        self.moments.copy_(torch.from_numpy(np.stack([count, mean, squares, least, greatest])))
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """Each `(2,)`: the mean and the standard deviation. A constant field takes its size, or one, as that."""
-        count, mean, squares = self.moments
+        count, mean, squares = self.moments[:3]
         deviation = (squares / count.clamp(min=1)).sqrt()
         return mean, torch.where(deviation > 1e-14 * mean.abs(), deviation, mean.abs() + (mean == 0))
+
+    def nearest(self, views: Tensor) -> Tensor:
+        """`(values, 2)` views, moved into the range that training has met, if it has met any."""
+        return views.clamp(self.moments[3], self.moments[4]) if self.moments[0, 0] else views
 
     def standardize(self, numbers: Tensor) -> Tensor:
         mean, deviation = self()
@@ -86,6 +95,7 @@ class QuantityEmbedder(rf.ValueEmbedder):
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.scale = Scale()
+        self.gain = _ITEM_WAVES if any(branch.length for branch in self.request.ancestors) else _RECORD_WAVES
         self.register_buffer("frequencies", 2.0 ** torch.arange(-2, 10), persistent=False)
         self.project = nn.Linear(2 + 2 * 12, schema.d_model, bias=False)
         nn.init.normal_(self.project.weight, std=0.3)
@@ -94,13 +104,14 @@ class QuantityEmbedder(rf.ValueEmbedder):
     def vectors(self, content: Tensor) -> Tensor:
         mean, deviation = self.scale()
         views = torch.stack([content, content.asinh()], dim=1)  # (values, 2) in double precision
-        standard = ((views - mean) / deviation).clamp(-20, 20).float()
-        angles = views[:, 1:].float() * self.get_buffer("frequencies")
-        vectors: Tensor = self.project(
-            torch.cat([standard, _WAVE_GAIN * angles.sin(), _WAVE_GAIN * angles.cos()], dim=1).to(
-                self.project.weight.dtype
-            )
-        )
+        # Training says nothing of what lies beyond its range, so a value there acts much as the nearest one within.
+        inside = views if self.training else self.scale.nearest(views)
+        standard = ((inside - mean) / deviation).clamp(-20, 20)
+        if not self.training:
+            standard = standard + _BEYOND * ((views - inside) / deviation).clamp(-1e6, 1e6).asinh()
+        angles = inside[:, 1:].float() * self.get_buffer("frequencies")
+        features = torch.cat([standard.float(), self.gain * angles.sin(), self.gain * angles.cos()], dim=1)
+        vectors: Tensor = self.project(features.to(self.project.weight.dtype))
         return vectors
 
 

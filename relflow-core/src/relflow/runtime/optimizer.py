@@ -10,7 +10,7 @@ from torch.optim.adamw import adamw
 
 from relflow.growth.table import Table, extended, tables_in
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 2e-3
 
 
 class LazyAdamW(Optimizer):
