@@ -38,7 +38,9 @@ from relflow.tokens import Tokens as Tokens
 
 Boolean: Any
 Category: Any
+Cluster: Any
 Number: Any
+Set: Any
 
 __version__: str
 

@@ -2,9 +2,7 @@
 
 from typing import Literal
 
-import pyarrow as pa
-from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 
 import relflow as rf
 from relflow_types_builtin import choice, labels
@@ -36,33 +34,10 @@ class Embedder(labels.ScalarEmbedder):
 
 
 @category.register
-class Decoder(rf.DecoderBase):
-    """Gives a query for each position. It is only scored against the labels that are needed."""
-
-    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
-        super().__init__(schema, address)
-        self.head = nn.Linear(schema.d_model, schema.d_model)
-
-    def attach(self, embedder: Embedder) -> None:
-        self.table = embedder.vocabulary.table(self.head.out_features, std=0.02)
-
-    def decode(self, pooled: Tensor) -> TensorDict:
-        return TensorDict({"query": self.head(pooled)}, pooled.shape[:-1])
-
-    def keys(self, slots: Tensor) -> Tensor:
-        return self.table.rows(slots)
+class Decoder(labels.QueryDecoder):
+    pass
 
 
-@category.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
-    return choice.loss(module, prediction, batch, strata)
-
-
-@category.register
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
-    return choice.output(module, address)
-
-
-@category.register
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
-    return choice.write(module, prediction, datatype)
+category.register(choice.loss)
+category.register(choice.output)
+category.register(choice.write)

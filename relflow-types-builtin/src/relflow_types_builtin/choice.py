@@ -33,13 +33,13 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase,
         module.track((address, strata, name, "content"), value=values.double().sum() / max(count, 1), count=count)
 
     if strata == rf.Strata.train:
-        slots = torch.arange(len(scorer.vocabulary), device=truths.device)
-        losses = functional.cross_entropy(scorer.logits(queries, slots), truths, reduction="none")
+        slots, weights = scorer.candidates(truths, module.schema.requests[address])
+        logits = scorer.logits(queries, slots) + weights.log()
+        losses = functional.cross_entropy(logits, torch.searchsorted(slots, truths), reduction="none")
     else:
         k = module.schema.requests[address].topk
         normalizer, best = _survey(scorer, queries, k)
-        prior = scorer.prior(scorer.vocabulary.exposures[truths.cpu()]).to(truths.device)
-        losses = normalizer - (queries * scorer.keys(truths)).sum(1) - prior
+        losses = normalizer - scorer.paired(queries, truths)
         hits = best.slots == truths[:, None]
         for name, values in {"accuracy": hits[:, :1], **ranking_metrics(hits, torch.ones_like(truths), k)}.items():
             track(name, values, len(truths))

@@ -10,12 +10,17 @@ from typing import Annotated, Any
 import numpy as np
 import pyarrow as pa
 import pydantic
+import torch
 from numpy.typing import NDArray
+from tensordict import TensorDict
+from torch import Tensor, nn
 
 import relflow as rf
 
 TYPES = (str, int | float, bytes, bool, datetime.date, Decimal)
 MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
+
+Count = Annotated[int, pydantic.Field(ge=1, strict=True)]
 
 _ENOUGH_TO_JUDGE = 10_000
 
@@ -26,10 +31,14 @@ class LabelRequest(rf.RequestBase):
     Attributes:
         p_unavailable: The chance that training hides an input's label, which teaches the model to do without it.
         topk: How many labels to write, and to score recall and NDCG at.
+        sample_above: With more labels than this, training scores a sample of them. None never samples.
+        negatives: How many labels each training step then draws.
     """
 
     p_unavailable: Annotated[float, pydantic.Field(ge=0.0, le=1.0)] = 0.01
-    topk: Annotated[int, pydantic.Field(ge=1, strict=True)] = 5
+    topk: Count = 5
+    sample_above: Count | None = 4096
+    negatives: Count = 1024
 
     @classmethod
     def vocabulary(cls, model: rf.Model, address: str) -> tuple[Any, ...]:
@@ -64,6 +73,16 @@ def as_labels(field: rf.RaggedField) -> rf.RaggedField:
     return field if values is field.values else replace(field, values=values)
 
 
+def admit(embedder: Any, given: list[Any]) -> Tensor:
+    """The slots of labels that the user names. New ones join the vocabulary, with no exposures."""
+    if len({type(label) for label in given}) > 1:
+        raise rf.DataError(f"{embedder.address}: the labels have several types. Give them all as one.")
+    column = embedder.request.extension.prepare(pa.array(given), embedder.address)
+    field = as_labels(rf.RaggedField.packed(column, embedder.address, np.arange(len(column))))
+    dictionary = rf.Labels.collect(field)
+    return torch.from_numpy(embedder.vocabulary.admit(dictionary)[dictionary.ids(field.values)])
+
+
 def unavailable(count: int, request: LabelRequest, context: rf.Context) -> NDArray[np.bool_]:
     """Which of `count` input labels this training batch pretends not to know."""
     return context.random.random(count) < request.p_unavailable
@@ -95,3 +114,20 @@ class ScalarEmbedder(rf.LabelEmbedder):
         bound = super().bind(field, strata)
         warn_of_identifiers(self, before)
         return bound
+
+
+class QueryDecoder(rf.DecoderBase):
+    """Gives a query for each position, which is only scored against the keys of the labels that are needed."""
+
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        self.head = nn.Linear(schema.d_model, schema.d_model)
+
+    def attach(self, embedder: Any) -> None:
+        self.table: rf.Table = embedder.vocabulary.table(self.head.out_features, std=0.02)
+
+    def decode(self, pooled: Tensor) -> TensorDict:
+        return TensorDict({"query": self.head(pooled)}, pooled.shape[:-1])
+
+    def keys(self, slots: Tensor) -> Tensor:
+        return self.table.rows(slots)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import relflow as rf
+from relflow_types_builtin.labels import LabelRequest
 
 _SCORES_AT_ONCE = 2**22
 
@@ -22,8 +23,32 @@ class Scorer:
 
     def logits(self, queries: Tensor, slots: Tensor) -> Tensor:
         """`(queries, slots)`."""
-        prior = self.prior(self.vocabulary.exposures[slots.cpu()]).to(queries.device, torch.float32)
-        return (queries @ self.keys(slots).T).float() + prior
+        return (queries @ self.keys(slots).T).float() + self._priors(slots)
+
+    def paired(self, queries: Tensor, slots: Tensor) -> Tensor:
+        """The logit of each query for its own slot."""
+        return (queries * self.keys(slots)).sum(1).float() + self._priors(slots)
+
+    def _priors(self, slots: Tensor) -> Tensor:
+        return self.prior(self.vocabulary.exposures[slots.cpu()]).to(slots.device, torch.float32)
+
+    def candidates(self, truths: Tensor, request: LabelRequest) -> tuple[Tensor, Tensor]:
+        """The slots that a training step scores, ascending, and how many labels each stands for.
+
+        A drawn label is weighted by the inverse of its chance to be drawn, so a weighted sum over the
+        candidates is an unbiased estimate of the sum over the vocabulary.
+        """
+        size, device = len(self.vocabulary), truths.device
+        if request.sample_above is None or size <= request.sample_above:
+            return torch.arange(size, device=device), torch.ones(size, device=device)
+        # The uniform draws bound the weight of a rare label.
+        uniform = (request.negatives + 3) // 4
+        frequent = request.negatives - uniform
+        slots = torch.cat([truths.cpu(), self.vocabulary.sample(frequent), torch.randint(size, (uniform,))]).unique()
+        shares = self.vocabulary.exposures[slots].double() / self.vocabulary.total
+        chance = 1 - (1 - shares) ** frequent * (1 - 1 / size) ** uniform
+        weights = torch.where(torch.isin(slots, truths.cpu()), 1.0, 1 / chance)
+        return slots.to(device), weights.to(device, torch.float32)
 
     def blocks(self, queries: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Every label's logits, as pairs of slots and `(queries, slots)`."""

@@ -16,13 +16,18 @@ from relflow.contracts.values import ValueEmbedder, states
 from relflow.growth.labels import Labels
 from relflow.growth.vocabulary import Vocabulary
 from relflow.schema.tree import Schema
-from relflow.tokens import Strata
+from relflow.tokens import Strata, Tokens
 
 
 class LabelField(TensorFieldBase):
     """Content is batch-local ids into `labels` until it is bound, and slots afterwards. -1 is no known label."""
 
     labels: Labels
+
+    @property
+    def unseen(self) -> Tensor:
+        unknown: Tensor = self.content < 0
+        return unknown & (self.state == Tokens.valued)
 
     @classmethod
     def normalize(cls, field: RaggedField, request: Any) -> RaggedField:

@@ -75,6 +75,11 @@ class TensorFieldBase(ABC):
         valued: Tensor = self.targets["state"] == Tokens.valued
         return self.trainable & valued
 
+    @property
+    def unseen(self) -> Tensor | None:
+        """Once bound, the positions whose input has a label that training never met. None without a vocabulary."""
+        return None
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some attributes changed."""
         field = copy.copy(self)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from relflow.arrow import sources
+from relflow.arrow.layouts import Indices
 from relflow.contracts import checks
 from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.errors import DataError, SchemaError, closest
@@ -55,18 +56,32 @@ def evaluate(model: Module, data: sources.Data) -> Scores:
     if not len(rows):
         raise DataError("The data has no rows to evaluate. Check the path or the filter that produced it.")
     warn_of_rare_labels(model.network)
-    return _score(model, rows)
+    scores, unseen = _score(model, rows)
+    if len(unseen):
+        groups = {"known": np.setdiff1d(rows.index, unseen), "unseen": unseen}
+        for group, index in groups.items():
+            for address, part in _score(model, rows.subset(index))[0].items():
+                scores[address] |= {f"{group}_{name}": value for name, value in part.items()}
+    return scores
 
 
-def _score(model: Module, rows: Rows) -> Scores:
+def _score(model: Module, rows: Rows) -> tuple[Scores, Indices]:
+    """The targets' metrics, and the rows in which some input has a label that training never met."""
+    unseen = [np.zeros(0, dtype=np.int64)]
     try:
         with _frozen(model):
             for batch in _batches(model, rows, Strata.test):
                 model.test_step(batch)
+                for leaf in model.schema.leaves:
+                    if (flags := batch.fields[leaf.address].unseen) is not None:
+                        slots = batch.positions[leaf.address].slots
+                        flags = flags if slots is None else flags.flatten()[slots]
+                        unseen.append(batch.nesting[leaf.parent.address].rows[flags.cpu().numpy()])
         scores = model.tracker.close(Strata.test)
     finally:
         model.tracker.discard(Strata.test)
-    return {str(leaf.address): scores.get(leaf.address, {"count": 0}) for leaf in model.schema.targets}
+    targets = {str(leaf.address): scores.get(leaf.address, {"count": 0}) for leaf in model.schema.targets}
+    return targets, np.unique(np.concatenate(unseen))
 
 
 def calibrate(model: Module, train: Rows) -> None:

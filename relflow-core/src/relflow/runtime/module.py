@@ -45,6 +45,11 @@ class Module(LightningModule):
     def schema(self) -> Schema:
         return self.network.schema
 
+    @property
+    def idle(self) -> bool:
+        """Whether no Trainer is running this model."""
+        return self._trainer is None or self._trainer.state.status != "running"
+
     def embedder(self, address: str) -> Any:
         """The datatype's embedder for the leaf at `address`."""
         return self.network.leaves[self.schema.leaf(address).address].embedder

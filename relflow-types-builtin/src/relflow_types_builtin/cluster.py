@@ -1,0 +1,128 @@
+"""Cluster: labels that share a few latent representations, so that rare ones borrow strength from their kind."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import pydantic
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.nn import functional
+
+import relflow as rf
+from relflow_types_builtin import choice, labels
+
+cluster = rf.Extension(name="cluster", types=labels.TYPES, arrow=labels.MATCHERS, packed=True)
+
+#: A rare label gets few updates, so each must move its assignment far.
+_GAIN = 100.0
+_BALANCING_RATE = 0.1
+_DECISIVE = 12.0
+
+
+@cluster.register
+class Request(labels.LabelRequest):
+    """A label that is represented by its cluster. As a target, it is written as Category is.
+
+    Attributes:
+        bounds: The fewest and the most clusters to use.
+    """
+
+    type: Literal["cluster"] = "cluster"
+    bounds: tuple[labels.Count, Annotated[labels.Count, pydantic.Field(le=4096)]] = (2, 16)
+
+    @pydantic.model_validator(mode="after")
+    def check_bounds(self) -> Self:
+        if self.bounds[0] > self.bounds[1]:
+            raise ValueError(f"bounds={self.bounds} must give the fewest clusters first, and then the most.")
+        return self
+
+    @classmethod
+    def assignments(cls, model: rf.Model, address: str) -> Mapping[Any, int]:
+        """The number of each label's most likely cluster, in slot order."""
+        embedder = cls.embedder_in(model, address)
+        with torch.no_grad():
+            clusters = embedder.logits(embedder.table.rows()).argmax(1).tolist()
+        return MappingProxyType(dict(zip(embedder.vocabulary.labels, clusters, strict=True)))
+
+    @classmethod
+    def assign(cls, model: rf.Model, address: str, assignments: Mapping[Any, int]) -> None:
+        """Put labels, known or new, into clusters. Later training may move them again."""
+        embedder = cls.embedder_in(model, address)
+        most = embedder.request.bounds[1]
+        if not model.idle:
+            raise rf.TrainingError(f"{address}: labels cannot be assigned while a Trainer runs. Wait until it ends.")
+        for label, number in assignments.items():
+            if label is None or not isinstance(number, int | np.integer) or not 0 <= number < most:
+                raise rf.DataError(f"{address}: cannot put {label!r} in {number!r}. Map labels to 0 to {most - 1}.")
+        slots = labels.admit(embedder, list(assignments))
+        chosen = functional.one_hot(torch.tensor(list(assignments.values()), dtype=torch.int64), most)
+        embedder.table.weight.data[slots] = (_DECISIVE * chosen.to(embedder.toll) + embedder.toll) / _GAIN
+
+
+@cluster.register
+class TensorField(labels.ScalarField):
+    pass
+
+
+@cluster.register
+class Embedder(labels.ScalarEmbedder):
+    toll: Tensor
+
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        most = self.request.bounds[1]
+        self.table = self.vocabulary.table(most, std=0.1 / _GAIN)
+        self.unavailable = nn.Parameter(torch.zeros(most))
+        self.centres = nn.Parameter(0.5 * torch.randn(most, schema.d_model))
+        self.register_buffer("toll", torch.zeros(most))
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return _GAIN * rows - self.toll
+
+    def vectors(self, content: Tensor) -> Tensor:
+        logits = torch.where(content[:, None] >= 0, self.logits(self.table(content)), self.unavailable)
+        return logits.softmax(1) @ self.centres
+
+    def bind(self, field: Any, strata: rf.Strata) -> rf.TensorFieldBase:
+        bound = super().bind(field, strata)
+        if strata == rf.Strata.train:
+            slots = torch.cat([bound.content.flatten(), bound.targets["content"].flatten()]).unique()
+            self._balance(slots[slots >= 0])
+        return bound
+
+    def _balance(self, slots: Tensor) -> None:
+        """Charge a toll for a cluster that holds so many labels that fewer than `bounds[0]` clusters would do."""
+        held = self.logits(self.table.weight[slots]).argmax(1).bincount(minlength=len(self.toll))
+        held = self.toll.new_tensor(rf.gather(held.tolist())).sum(0)
+        fewest = self.request.bounds[0]
+        if held.sum() >= fewest:
+            self.toll += _BALANCING_RATE * (held / held.sum() * (fewest - 0.75) - 1)
+            self.toll.clamp_(min=0)
+
+
+@cluster.register
+class Decoder(rf.DecoderBase):
+    """Scores the clusters. Within one, labels are as likely as they are frequent."""
+
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        self.head = nn.Linear(schema.d_model, self.request.bounds[1])
+
+    def attach(self, embedder: Embedder) -> None:
+        # In a tuple, so that the embedder is not saved a second time as a part of this module.
+        self._embedder = (embedder,)
+
+    def decode(self, pooled: Tensor) -> TensorDict:
+        return TensorDict({"query": self.head(pooled)}, pooled.shape[:-1])
+
+    def keys(self, slots: Tensor) -> Tensor:
+        (embedder,) = self._embedder
+        return embedder.logits(embedder.table.rows(slots)).softmax(1)
+
+
+cluster.register(choice.loss)
+cluster.register(choice.output)
+cluster.register(choice.write)
