@@ -1,0 +1,44 @@
+"""Every label is admitted and learned, wherever in the data it first comes."""
+
+import numpy as np
+import pytest
+
+import relflow as rf
+
+RARE = [{"word": f"rare {n}", "meaning": f"obscure {n}"} for n in range(300)]
+COMMON = [{"word": f"common {n % 8}", "meaning": f"plain {n % 8}"} for n in range(800)]
+ORDERS = {
+    "rare first": RARE + COMMON,
+    "common first": COMMON + RARE,
+    "mixed": list(np.random.default_rng(0).permutation(RARE + COMMON)),
+}
+
+
+def fitted(rows):
+    model = rf.Model.xs(word=rf.Category, meaning=rf.Category(mask=True))
+    return model.fit(rows, None, shuffle=False, max_epochs=4, enable_progress_bar=False)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_common_labels_are_admitted_and_learned_in_any_order(order):
+    rows = ORDERS[order]
+    model = fitted(rows)
+    for name in ("word", "meaning"):
+        assert rf.Category.vocabulary(model, f"/{name}") == tuple(dict.fromkeys(row[name] for row in rows))
+    scores = model.evaluate(COMMON)["/meaning"]
+    assert scores["coverage"] == 1
+    assert scores["all_accuracy"] == 1
+
+
+def test_control_that_stops_before_the_common_labels_knows_none_of_them():
+    scores = fitted(RARE).evaluate(COMMON)["/meaning"]
+    assert scores["coverage"] == 0
+    assert scores["all_accuracy"] == 0
+
+
+def test_control_with_shuffled_answers_is_not_learned():
+    answers = np.random.default_rng(0).permutation([row["meaning"] for row in COMMON])
+    shuffled = [row | {"meaning": str(answer)} for row, answer in zip(COMMON, answers, strict=True)]
+    scores = fitted(RARE + shuffled).evaluate(COMMON)["/meaning"]
+    assert scores["coverage"] == 1
+    assert scores["all_accuracy"] <= 3 / 8
