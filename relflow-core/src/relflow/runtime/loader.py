@@ -1,6 +1,7 @@
 """Deals a split's rows into batches, as a function of the seed, the epoch and the rank."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -112,8 +113,11 @@ class Loader:
         )
 
     def _plan(self) -> dict[str, int]:
+        spread = self.rows.index[:: len(self.rows) // 16 + 1].tolist()
         return {
             "rows": len(self.rows),
+            "checksum": zlib.crc32("".join(self.rows.records.slice(row, 1).to_string() for row in spread).encode()),
+            "shuffle": self.loading.shuffle,
             "batch_size": self.loading.batch_size,
             "seed": self.loading.seed,
             "ranks": self.world,
