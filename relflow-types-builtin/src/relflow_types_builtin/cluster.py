@@ -17,7 +17,7 @@ from relflow_types_builtin import choice, labels
 cluster = rf.Extension(name="cluster", types=labels.TYPES, arrow=labels.MATCHERS, packed=True)
 
 #: A rare label gets few updates, so each must move its assignment far.
-_GAIN = 100.0
+_GAIN = 50.0
 _BALANCING_RATE = 0.1
 _DECISIVE = 12.0
 
@@ -82,9 +82,17 @@ class Embedder(labels.ScalarEmbedder):
     def logits(self, rows: Tensor) -> Tensor:
         return _GAIN * rows - self.toll
 
+    def shares(self, rows: Tensor) -> Tensor:
+        """`(labels, clusters)`: how each label is divided among the clusters."""
+        mixture = self.logits(rows).softmax(1)
+        if not self.training:
+            return mixture
+        # A label trains on its best cluster alone, or groups would hide in mixtures. The gradient is the mixture's.
+        return mixture + (functional.one_hot(mixture.argmax(1), len(self.toll)) - mixture.detach())
+
     def vectors(self, content: Tensor) -> Tensor:
-        logits = torch.where(content[:, None] >= 0, self.logits(self.table(content)), self.unavailable)
-        return logits.softmax(1) @ self.centres
+        shares = torch.where(content[:, None] >= 0, self.shares(self.table(content)), self.unavailable.softmax(0))
+        return shares @ self.centres
 
     def bind(self, field: Any, strata: rf.Strata) -> rf.TensorFieldBase:
         bound = super().bind(field, strata)
@@ -120,7 +128,7 @@ class Decoder(rf.DecoderBase):
 
     def keys(self, slots: Tensor) -> Tensor:
         (embedder,) = self._embedder
-        return embedder.logits(embedder.table.rows(slots)).softmax(1)
+        return embedder.shares(embedder.table.rows(slots))
 
 
 cluster.register(choice.loss)
