@@ -82,6 +82,7 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
     own = given.get("callbacks") or []
     callbacks = [
         Keeper(plan.patience, plan.restore_best, plan.average or 0.0),
+        checkpoints.Bookmark(),
         *([own] if isinstance(own, Callback) else own),
     ]
     if given.get("enable_progress_bar") is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
