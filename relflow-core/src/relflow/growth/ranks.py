@@ -4,13 +4,19 @@ A process group can outlive a fit, and one rank may then predict alone. So ranks
 consulted between `join` and `leave`.
 """
 
-from typing import Any, TypeVar
+import pickle
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from relflow.errors import TrainingError
+
 Value = TypeVar("Value")
+
+_FIRST_BYTES = 4096
+_LENGTH_BYTES = 8
 
 _size = 1
 
@@ -32,9 +38,26 @@ def gather(value: Value) -> list[Value]:
     """Every rank's `value`, in rank order; `[value]` in one process. All ranks must call it together."""
     if _size == 1:
         return [value]
-    values: list[Any] = [None] * _size
-    dist.all_gather_object(values, value)
-    return values
+    # A step gathers once for each field. torch would send the lengths first; here most values fit beside theirs.
+    pickled = pickle.dumps(value)
+    message = len(pickled).to_bytes(_LENGTH_BYTES) + pickled
+    parts = _exchange(message[:_FIRST_BYTES], _FIRST_BYTES)
+    left = _LENGTH_BYTES + max(int.from_bytes(part[:_LENGTH_BYTES]) for part in parts) - _FIRST_BYTES
+    if left > 0:
+        parts = [part + rest for part, rest in zip(parts, _exchange(message[_FIRST_BYTES:], left), strict=True)]
+    return [pickle.loads(part[_LENGTH_BYTES:]) for part in parts]
+
+
+def _exchange(message: bytes, length: int) -> list[bytes]:
+    """Every rank's `message`, padded to `length`."""
+    own = torch.frombuffer(bytearray(message.ljust(length)), dtype=torch.uint8)
+    own = own.cuda() if dist.get_backend() == "nccl" else own
+    parts = [torch.empty_like(own) for _ in range(_size)]
+    try:
+        dist.all_gather(parts, own)
+    except RuntimeError as error:
+        raise TrainingError(f"Another rank has stopped or cannot be reached. Look for its error. ({error})") from error
+    return [part.cpu().numpy().tobytes() for part in parts]
 
 
 def concatenate(rows: Tensor, sizes: list[int]) -> Tensor:

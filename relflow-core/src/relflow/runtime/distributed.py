@@ -4,6 +4,7 @@ DDP fixes every parameter's shape when it wraps a model. So tables are kept out 
 and the wrapper never has to change.
 """
 
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,19 +12,51 @@ import torch
 import torch.distributed as dist
 from lightning import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+    StrategyRegistry,
+)
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from relflow.errors import TrainingError
+from relflow.errors import TrainingError, logger
 from relflow.growth import ranks
 from relflow.growth.table import Table, extended, tables_in
 
 _FIXED_SHAPE_OPTIONS = ("static_graph", "mixed_precision", "delay_all_reduce_named_params")
 
 
+def _said_once(record: logging.LogRecord) -> bool:
+    """All ranks read the same data and learn the same state, so the first speaks for them."""
+    return not getattr(rank_zero_only, "rank", 0)
+
+
+logger.addFilter(_said_once)
+
+
 def refuse_what_cannot_grow(trainer: Trainer, model: nn.Module) -> None:
-    if not tables_in(model) or (setting := _obstacle(trainer, model)) is None:
+    _refuse(_obstacle(trainer, model), model)
+
+
+def refuse_sharding(strategy: object, model: nn.Module) -> None:
+    """Refuse a Trainer's `strategy=` before Lightning asks for GPUs or packages that would not help."""
+    if isinstance(strategy, Strategy):
+        _refuse(_sharding(type(strategy)), model)
+    elif isinstance(strategy, str) and strategy in StrategyRegistry:
+        _refuse(_sharding(StrategyRegistry[strategy]["strategy"]), model)
+
+
+def _sharding(kind: type) -> str | None:
+    whole = issubclass(kind, SingleDeviceStrategy | DDPStrategy) and not issubclass(kind, DeepSpeedStrategy)
+    return None if whole else f"strategy={kind.__name__}"
+
+
+def _refuse(setting: str | None, model: nn.Module) -> None:
+    if setting is None or not tables_in(model):
         return
     raise TrainingError(
         f"{setting} cannot be used with a vocabulary that may grow. "
@@ -36,10 +69,8 @@ def _obstacle(trainer: Trainer, model: nn.Module) -> str | None:
     for callback in getattr(trainer, "callbacks", ()):
         if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
             return f"The callback {type(callback).__name__}"
-    if isinstance(strategy, SingleDeviceStrategy):
-        return None
     if not isinstance(strategy, DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
-        return f"strategy={type(strategy).__name__}"
+        return _sharding(type(strategy))
     if strategy._ddp_comm_hook is not None:
         return "A DDP communication hook (ddp_comm_hook)"
     if getattr(model, "_compiler_ctx", None) or getattr(model, "_compiled_call_impl", None):

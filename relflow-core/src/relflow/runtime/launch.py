@@ -4,8 +4,10 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +16,11 @@ import torch.distributed as dist
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from relflow.errors import RelflowError
-
-
-class _LocalDDP(DDPStrategy):
-    """Ranks that meet through a file and talk over loopback. torch's usual store listens on every interface."""
-
-    def __init__(self, folder: Path) -> None:
-        start = "fork" if sys.platform == "linux" else "spawn"
-        super().__init__(start_method=start, cluster_environment=LightningEnvironment())  # type: ignore[arg-type]
-        self.folder = folder
-
-    def setup_distributed(self) -> None:
-        if self._start_method == "fork":
-            # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
-            torch.set_num_threads(1)
-        self.set_world_ranks()
-        if sys.platform != "win32":
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        meeting = (self.folder / "store").as_uri()
-        dist.init_process_group("gloo", meeting, world_size=self.world_size, rank=self.global_rank)
-        super().setup_distributed()
+from relflow.runtime.distributed import refuse_sharding
 
 
 class _Courier(Callback):
@@ -46,22 +30,61 @@ class _Courier(Callback):
         self.folder = folder
         self.parent = os.getpid()
 
-    def _send(self, name: str, trainer: Trainer, value: object) -> None:
+    def _send(self, name: str, value: object) -> None:
         if os.getpid() != self.parent:
-            partial = self.folder / f"partial-{trainer.global_rank}"
-            partial.write_bytes(pickle.dumps(value))
-            partial.replace(self.folder / name)
+            unfinished = self.folder / f"partial-{os.getpid()}"
+            unfinished.write_bytes(pickle.dumps(value))
+            unfinished.replace(self.folder / name)
 
     def receive(self, name: str) -> Any:
         path = self.folder / name
         return pickle.loads(path.read_bytes()) if path.exists() else None
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._send("history", trainer, pl_module.history)
+        self._send("history", pl_module.history)
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(exception, RelflowError):
-            self._send("error", trainer, exception)
+    def escort(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a child's work. Lightning calls `on_exception` only in the parent, which has just the traceback."""
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            # The first error is the cause. The other ranks fail only because this one has gone.
+            if not (self.folder / "error").exists():
+                report = ProcessRaisedException(traceback.format_exc(), int(os.environ["LOCAL_RANK"]), os.getpid())
+                self._send("error", error if isinstance(error, RelflowError) else report)
+            raise
+
+
+class _Launcher(_MultiProcessingLauncher):
+    courier: _Courier
+
+    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return super().launch(partial(self.courier.escort, function), *args, **kwargs)
+
+
+class _LocalDDP(DDPStrategy):
+    """Ranks that meet through a file and talk over loopback. torch's usual store listens on every interface."""
+
+    def __init__(self, courier: _Courier) -> None:
+        start = "fork" if sys.platform == "linux" else "spawn"
+        super().__init__(start_method=start, cluster_environment=LightningEnvironment())  # type: ignore[arg-type]
+        self.courier = courier
+
+    def _configure_launcher(self) -> None:
+        launcher = _Launcher(self, "fork" if self._start_method == "fork" else "spawn")
+        launcher.courier = self.courier
+        self._launcher = launcher
+
+    def setup_distributed(self) -> None:
+        if self._start_method == "fork":
+            # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+            torch.set_num_threads(1)
+        self.set_world_ranks()
+        if sys.platform != "win32":
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        meeting = (self.courier.folder / "store").as_uri()
+        dist.init_process_group("gloo", meeting, world_size=self.world_size, rank=self.global_rank)
+        super().setup_distributed()
 
 
 @contextmanager
@@ -70,13 +93,13 @@ def launching(model: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if options["devices"] == 1 and "strategy" not in options:
         yield options
         return
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        courier = _Courier(folder)
+    refuse_sharding(options.get("strategy"), model)
+    with tempfile.TemporaryDirectory() as folder:
+        courier = _Courier(Path(folder))
         options = {**options, "callbacks": [*options["callbacks"], courier]}
         alone = "LOCAL_RANK" not in os.environ and "SLURM_NTASKS" not in os.environ and options.get("num_nodes", 1) == 1
         if alone and options["accelerator"] == "cpu" and "strategy" not in options:
-            options["strategy"] = _LocalDDP(folder)
+            options["strategy"] = _LocalDDP(courier)
         try:
             yield options
         except (ProcessRaisedException, ProcessExitedException) as failure:

@@ -1,6 +1,7 @@
 """Deals a split's rows into batches, as a function of the seed, the epoch and the rank."""
 
 import math
+import pickle
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from lightning import Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from relflow.draws import derive
-from relflow.errors import RelflowError, TrainingError
+from relflow.errors import PluginError, RelflowError, TrainingError
 from relflow.runtime.batch import Batch
 from relflow.runtime.encoder import Draw, Encoder
 from relflow.runtime.rows import Rows
@@ -32,7 +33,7 @@ class Loading:
 
 
 @dataclass(frozen=True, eq=False)
-class _Epoch(Dataset[Batch | RelflowError]):
+class _Epoch(Dataset[bytes | RelflowError]):
     """One rank's batches. Every rank has as many, though one may be empty, and no row is dealt twice."""
 
     encoder: Encoder
@@ -52,12 +53,23 @@ class _Epoch(Dataset[Batch | RelflowError]):
         )
         return encoder(self.rows.subset(share).level(), self.strata, draw)
 
-    def __getitem__(self, step: int) -> Batch | RelflowError:
+    def __getitem__(self, step: int) -> bytes | RelflowError:
         try:
-            return self.batch(step, self.encoder)
+            return _pickled(self.batch(step, self.encoder))
         except RelflowError as error:
             # Raised here, it would reach the user wrapped in a worker's traceback.
             return error
+
+
+def _pickled(batch: Batch) -> bytes:
+    """A worker's queue would pickle in a thread, where a failure loses the batch and the fit waits for ever."""
+    try:
+        return pickle.dumps(batch)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise PluginError(
+            f"A data worker cannot send its batch ({error}). Define each datatype's TensorField at the top level of "
+            "a module and keep only data in it, or pass num_workers=0."
+        ) from error
 
 
 def _unchanged(batch: Any) -> Any:
@@ -92,25 +104,25 @@ class Loader:
             )
         epoch = _Epoch(Encoder.of(self.model.network), rows, self.strata, self.loading, number, self.rank, self.world)
         for batch in self._batches(epoch, range(first, len(self))):
-            if isinstance(batch, RelflowError):
-                raise batch
             self._consumed += 1
             yield batch
 
-    def _batches(self, epoch: _Epoch, steps: range) -> Iterator[Batch | RelflowError]:
+    def _batches(self, epoch: _Epoch, steps: range) -> Iterator[Batch]:
         if not self.loading.num_workers:
-            return (epoch.batch(step, Encoder.of(self.model.network)) for step in steps)
-        return iter(
-            DataLoader(
-                epoch,
-                batch_size=None,
-                sampler=steps,
-                collate_fn=_unchanged,
-                num_workers=self.loading.num_workers,
-                multiprocessing_context=self.loading.multiprocessing_context,
-                generator=torch.Generator().manual_seed(derive(self.loading.seed, "workers", epoch.number)),
-            )
-        )
+            yield from (epoch.batch(step, Encoder.of(self.model.network)) for step in steps)
+            return
+        for sent in DataLoader(
+            epoch,
+            batch_size=None,
+            sampler=steps,
+            collate_fn=_unchanged,
+            num_workers=self.loading.num_workers,
+            multiprocessing_context=self.loading.multiprocessing_context,
+            generator=torch.Generator().manual_seed(derive(self.loading.seed, "workers", epoch.number)),
+        ):
+            if isinstance(sent, RelflowError):
+                raise sent
+            yield pickle.loads(sent)
 
     def _plan(self) -> dict[str, int]:
         spread = self.rows.index[:: len(self.rows) // 16 + 1].tolist()
