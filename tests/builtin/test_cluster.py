@@ -26,7 +26,9 @@ def test_assign_adds_labels_that_then_share_their_clusters_representation(tmp_pa
     assert first != pytest.approx(other, abs=1e-2)
 
 
-@pytest.mark.parametrize("wrong", [{"b": 3}, {"b": -1}, {"b": 0.5}, {None: 0}, {7: 0}, {"b": 0, 7: 0}])
+@pytest.mark.parametrize(
+    "wrong", [{"b": 3}, {"b": -1}, {"b": 0.5}, {None: 0}, {float("nan"): 0}, {2**70: 0}, {7: 0}, {"b": 0, 7: 0}]
+)
 def test_a_refused_assignment_changes_nothing(wrong):
     model = rf.Model.xs(x=rf.Cluster(bounds=(1, 3)), embed=True)
     rf.Cluster.assign(model, "/x", {"a": 2})
@@ -65,9 +67,24 @@ def test_balancing_lifts_a_collapsed_field_to_its_lower_bound(fewest, spread):
     weight.copy_(0.02 * torch.rand(weight.shape, generator=torch.Generator().manual_seed(0)))
     weight[:, 0] += 0.05
     for _ in range(60):
-        model.encode(table, strata="train")
+        model(model.encode(table, strata="train"))
     used = len(set(rf.Cluster.assignments(model, "/x").values()))
     assert 4 <= used <= 6 if spread else used == 1
+
+
+def test_a_fit_ends_within_the_bounds():
+    model = rf.Model.xs(x=rf.Cluster(bounds=(16, 16)), y=rf.Boolean(mask=True))
+    model.fit([{"x": n % 20, "y": n % 2} for n in range(600)], max_epochs=2, **QUIET)
+    assert len(set(rf.Cluster.assignments(model, "/x").values())) == 16
+
+
+def test_encoding_alone_moves_no_label():
+    model = rf.Model.xs(x=rf.Cluster(bounds=(2, 2)), embed=True)
+    rf.Cluster.assign(model, "/x", {"a": 0, "b": 0})
+    before = embeddings(model, ["a", "b"])
+    for _ in range(20):
+        model.encode([{"x": "a"}, {"x": "b"}], strata="train")
+    assert (embeddings(model, ["a", "b"]) == before).all()
 
 
 def test_unknown_targets_only_lower_coverage():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import relflow as rf
-from relflow_types_builtin import scoring
+from relflow_types_builtin import choice, membership, scoring
 
 LABELS = 600
 
@@ -52,3 +52,13 @@ def test_evaluation_and_output_are_exact_in_blocks_of_any_size(datatype, options
     blocked, whole = (each.field(member).flatten() for each in (sampled.predict(rows)["y"].chunk(0), output))
     assert blocked.field("value") == whole.field("value")
     assert blocked.field("probability").to_numpy() == pytest.approx(whole.field("probability").to_numpy(), abs=1e-6)
+
+
+@pytest.mark.parametrize("datatype", [rf.Category, rf.Set])
+def test_groups_of_queries_add_up_to_the_whole_loss(datatype, monkeypatch):
+    model, rows = prepared(datatype, sample_above=None)
+    batch = model.encode(rows, strata="train")
+    whole = model.training_step(batch).item()
+    for module in (choice, membership):
+        monkeypatch.setattr(module, "GROUP", 5)
+    assert model.training_step(batch).item() == pytest.approx(whole, rel=1e-5)

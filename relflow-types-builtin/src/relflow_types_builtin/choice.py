@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import relflow as rf
-from relflow_types_builtin.scoring import Best, Scorer, entries, entry_type, ranking_metrics
+from relflow_types_builtin.scoring import GROUP, Best, Scorer, entries, entry_type, ranking_metrics
 
 
 def _scorer(module: rf.Model, address: rf.Address) -> Scorer:
@@ -33,9 +33,12 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase,
         module.track((address, strata, name, "content"), value=values.double().sum() / max(count, 1), count=count)
 
     if strata == rf.Strata.train:
-        slots, weights = scorer.candidates(truths, module.schema.requests[address])
-        logits = scorer.logits(queries, slots) + weights.log()
-        losses = functional.cross_entropy(logits, torch.searchsorted(slots, truths), reduction="none")
+        parts = []
+        for group, answers in zip(queries.split(GROUP), truths.split(GROUP), strict=True):
+            slots, weights = scorer.candidates(answers, module.schema.requests[address])
+            logits = scorer.logits(group, slots) + weights.log()
+            parts.append(functional.cross_entropy(logits, torch.searchsorted(slots, answers), reduction="none"))
+        losses = torch.cat(parts)
     else:
         k = module.schema.requests[address].topk
         normalizer, best = _survey(scorer, queries, k)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 import pydantic
 import torch
+from lightning import Callback, LightningModule, Trainer
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn import functional
@@ -55,7 +56,7 @@ class Request(labels.LabelRequest):
         if not model.idle:
             raise rf.TrainingError(f"{address}: labels cannot be assigned while a Trainer runs. Wait until it ends.")
         for label, number in assignments.items():
-            if label is None or not isinstance(number, int | np.integer) or not 0 <= number < most:
+            if not isinstance(number, int | np.integer) or not 0 <= number < most:
                 raise rf.DataError(f"{address}: cannot put {label!r} in {number!r}. Map labels to 0 to {most - 1}.")
         slots = labels.admit(embedder, list(assignments))
         chosen = functional.one_hot(torch.tensor(list(assignments.values()), dtype=torch.int64), most)
@@ -78,6 +79,7 @@ class Embedder(labels.ScalarEmbedder):
         self.unavailable = nn.Parameter(torch.zeros(most))
         self.centres = nn.Parameter(0.5 * torch.randn(most, schema.d_model))
         self.register_buffer("toll", torch.zeros(most))
+        self._met: Tensor | None = None
 
     def logits(self, rows: Tensor) -> Tensor:
         return _GAIN * rows - self.toll
@@ -91,6 +93,10 @@ class Embedder(labels.ScalarEmbedder):
         return mixture + (functional.one_hot(mixture.argmax(1), len(self.toll)) - mixture.detach())
 
     def vectors(self, content: Tensor) -> Tensor:
+        # Not in `bind`: without an optimizer step to answer it, a toll only harms what has been learned.
+        if self._met is not None and self.training and torch.is_grad_enabled() and self.table.weight.requires_grad:
+            self._balance(self._met)
+        self._met = None
         shares = torch.where(content[:, None] >= 0, self.shares(self.table(content)), self.unavailable.softmax(0))
         return shares @ self.centres
 
@@ -98,9 +104,10 @@ class Embedder(labels.ScalarEmbedder):
         bound = super().bind(field, strata)
         if strata == rf.Strata.train:
             slots = torch.cat([bound.content.flatten(), bound.targets["content"].flatten()]).unique()
-            self._balance(slots[slots >= 0])
+            self._met = slots[slots >= 0]
         return bound
 
+    @torch.no_grad()
     def _balance(self, slots: Tensor) -> None:
         """Charge a toll for a cluster that holds so many labels that fewer than `bounds[0]` clusters would do."""
         held = self.logits(self.table.weight[slots]).argmax(1).bincount(minlength=len(self.toll))
@@ -109,6 +116,29 @@ class Embedder(labels.ScalarEmbedder):
         if held.sum() >= fewest:
             self.toll += _BALANCING_RATE * (held / held.sum() * (fewest - 0.75) - 1)
             self.toll.clamp_(min=0)
+
+    @torch.no_grad()
+    def fill(self) -> None:
+        """Meet the lower bound, by moving into empty clusters the labels that are nearest to them already."""
+        logits = self.logits(self.table.rows())
+        best, chosen = logits.max(1)
+        while (held := chosen.bincount(minlength=len(self.toll))).count_nonzero() < min(
+            self.request.bounds[0], len(best)
+        ):
+            gaps = torch.where((held[chosen, None] > 1) & (held == 0), best[:, None] - logits, torch.inf)
+            label, empty = divmod(int(gaps.argmin()), len(held))
+            self.table.weight[label, empty] += (gaps[label, empty] + 0.01) / _GAIN
+            chosen[label] = empty
+
+
+@cluster.callback
+class KeepBounds(Callback):
+    """A fit may end with an early epoch's state, which balancing had not yet spread."""
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for module in pl_module.modules():
+            if isinstance(module, Embedder) and module.table.weight.requires_grad:
+                module.fill()
 
 
 @cluster.register

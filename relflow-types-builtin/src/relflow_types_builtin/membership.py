@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import relflow as rf
-from relflow_types_builtin.scoring import Best, Scorer, entries, entry_type, ranking_metrics
+from relflow_types_builtin.scoring import GROUP, Best, Scorer, entries, entry_type, ranking_metrics
 
 _USUAL_K = 10
 
@@ -41,10 +41,14 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: Any, strata: rf.Str
         module.track((address, strata, name, "content"), value=values.double().mean(), count=len(values))
 
     if strata == rf.Strata.train:
-        slots, weights = scorer.candidates(truths, request)
-        logits = scorer.logits(queries, slots)
-        losses = functional.softplus(logits) @ weights
-        losses = losses.index_add(0, owners, -logits[owners, torch.searchsorted(slots, truths)].to(losses.dtype))
+        parts = []
+        for number, group in enumerate(queries.split(GROUP)):
+            inside = owners // GROUP == number
+            slots, weights = scorer.candidates(truths[inside], request)
+            logits, rows = scorer.logits(group, slots), owners[inside] % GROUP
+            present = logits[rows, torch.searchsorted(slots, truths[inside])]
+            parts.append((functional.softplus(logits) * weights).sum(1).index_add(0, rows, -present))
+        losses = torch.cat(parts)
     else:
         best = Best(queries, request.topk or _USUAL_K)
         losses = best.logits.new_zeros(len(queries)).index_add(0, owners, -scorer.paired(queries[owners], truths))

@@ -11,6 +11,8 @@ import relflow as rf
 from relflow_types_builtin.labels import LabelRequest
 
 _SCORES_AT_ONCE = 2**22
+#: Queries that share their candidates. All their answers are among those, so the cost of a group is quadratic.
+GROUP = 256
 
 
 @dataclass(frozen=True)
