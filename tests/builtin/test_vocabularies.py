@@ -84,7 +84,6 @@ def test_a_loaded_model_keeps_its_slots_and_every_epoch_counts_again(kind, tmp_p
 
 def test_frozen_parameters_still_admit_labels(kind):
     model = knowing(kind, "ab").requires_grad_(False)
-    model.decoder("/y").head.requires_grad_()
     before = model.embedder("/x").table.rows().clone()
     fitted(model, rows(kind, "abcdefghijklmnopqrst"), shuffle=False)
     assert kind.vocabulary(model, "/x") == tuple("abcdefghijklmnopqrst")

@@ -107,7 +107,7 @@ class _Touch(torch.autograd.Function):
 def touching(loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
     """The same loss, with every parameter in its graph. DDP would wait for ever for one that a rank did not use."""
     touched: Tensor = _Touch.apply(loss, *parameters)  # type: ignore[no-untyped-call]
-    return touched
+    return touched.requires_grad_()  # A wholly frozen model still takes its steps, and admits labels.
 
 
 def reduce_tables(tables: list[Table]) -> None:
