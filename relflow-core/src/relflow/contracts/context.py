@@ -1,6 +1,7 @@
 """What a datatype may know, beside its own values, while it encodes a batch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +21,8 @@ class Context:
         pristine: In training, the field before any masking; otherwise None. Learn from it, but never encode it.
         source_type: The Arrow type that the field was first trained on, if it has been.
         seed: Differs by field, step and rank, and seeds `random`.
+        references: For each address in the request's `references()`, what the model sees of that leaf, in this
+            field's geometry. An ancestor's value is repeated at each position beneath it. A hidden value is absent.
     """
 
     state: Any = None
@@ -27,6 +30,7 @@ class Context:
     pristine: RaggedField | None = None
     source_type: pa.DataType | None = None
     seed: int = 0
+    references: Mapping[str, RaggedField] = field(default_factory=dict)
 
     @cached_property
     def random(self) -> np.random.Generator:

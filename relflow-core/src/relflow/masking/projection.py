@@ -1,7 +1,7 @@
 """One leaf's input and target, built so that a hidden value is absent from the input, not just flagged."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from relflow.arrow.ragged import RaggedField
 from relflow.errors import DataError
 from relflow.masking.selection import Selection
 from relflow.schema.nodes import RequestBase
-from relflow.tokens import Strata
+from relflow.tokens import Strata, Tokens
 
 MAX_PADDED_POSITIONS = 2**26
 
@@ -40,6 +40,22 @@ class Projection:
         bits = np.zeros((3, positions), dtype=np.bool_)
         bits[:, level.slots] = (self.present, self.trainable, self.inferred)
         return Projection(pristine, visible, target, *bits.reshape(3, *level.shape))
+
+
+def aligned(field: RaggedField, home: Level, level: Level) -> RaggedField:
+    """A packed field of the items of `home`, repeated for each item of `level`, which is `home` or lies beneath it."""
+    if level is home:
+        return field
+    owner, above = np.arange(len(level)), level
+    while above is not home:
+        assert above.parent is not None
+        owner, above = above.owner[owner], above.parent
+    state = field.state[owner]
+    placement = np.flatnonzero(state == Tokens.valued)
+    values = field.values.take(np.searchsorted(field.placement, owner[placement]))
+    return replace(
+        field, values=values, state=state, placement=placement, shape=state.shape, rows=level.rows[placement]
+    )
 
 
 def project(

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from relflow.arrow.layouts import Flags, ranks_within
 from relflow.arrow.levels import Level
+from relflow.arrow.ragged import RaggedField
 from relflow.contracts import checks
 from relflow.contracts.context import Context
 from relflow.draws import derive
-from relflow.masking.projection import Projection, project
+from relflow.masking.projection import Projection, aligned, project
 from relflow.masking.selection import Selection, select
 from relflow.network.network import Network
 from relflow.runtime.batch import Batch, Nesting
@@ -57,17 +58,31 @@ class Encoder:
 
     def __call__(self, root: Level, strata: Strata, draw: Draw) -> Batch:
         batch = Batch(strata, derive(draw.salt, draw.rank))
+        inputs: dict[str, tuple[RaggedField, Level]] = {}
         for branch, level, selection in select(self.schema.root, root, strata, draw.masks):
             batch.items[branch.address] = _items(level, selection)
             batch.nesting[branch.address] = Nesting(level.rows, level.owner, level.origin, level.sizes)
+            # Every leaf is projected first, since one may refer to a sibling that is declared after it.
+            projections = []
             for leaf in branch.leaves:
                 own = selection.masked(leaf, level, strata, draw.masks)
                 projection = project(leaf, level, own, strata, self.sources[leaf.address])
                 batch.positions[leaf.address] = _positions(leaf, level, projection, strata)
-                self._tensorize(leaf, projection if leaf.extension.packed else projection.padded(level), batch, draw)
+                inputs[leaf.address] = projection.input, level
+                projections.append(projection)
+            for leaf, projection in zip(branch.leaves, projections, strict=True):
+                references = {address: aligned(*inputs[address], level) for address in leaf.references()}
+                if leaf.extension.packed:
+                    self._tensorize(leaf, projection, references, batch, draw)
+                else:
+                    padded = projection.padded(level)
+                    spread = {address: field.spread(level.slots, level.shape) for address, field in references.items()}
+                    self._tensorize(leaf, padded, spread, batch, draw)
         return batch
 
-    def _tensorize(self, leaf: RequestBase, projection: Projection, batch: Batch, draw: Draw) -> None:
+    def _tensorize(
+        self, leaf: RequestBase, projection: Projection, references: Mapping[str, RaggedField], batch: Batch, draw: Draw
+    ) -> None:
         address, components, resource = leaf.address, leaf.extension.components, self.resources[leaf.address]
         training = batch.strata == Strata.train
         if "observe" in components and batch.strata != Strata.predict:
@@ -85,6 +100,7 @@ class Encoder:
             pristine=projection.pristine if training else None,
             source_type=self.sources[address],
             seed=derive(batch.seed, address),
+            references=references,
         )
         with checks.calling(leaf, "TensorField.new", reads_data=True):
             field = components["TensorField"].new(

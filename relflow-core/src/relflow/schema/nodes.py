@@ -111,6 +111,13 @@ class RequestBase(Node):
     def always_hidden(self) -> bool:
         return any(mask.always for mask in self.reaching_masks)
 
+    def references(self) -> tuple[str, ...]:
+        """The addresses of the leaves whose input this field reads, as `context.references[address]`.
+
+        Each is another active leaf, directly in this field's branch or in one that encloses it.
+        """
+        return ()
+
     def post_bind_validate(self) -> None:
         """Check options against the bound tree, and raise ValueError if they do not fit."""
 

@@ -137,11 +137,27 @@ def _check_leaf(leaf: RequestBase) -> None:
         )
     leaf.extension.check(leaf.address, reconstructed=leaf.reconstructed, embedded=leaf.embed)
     try:
+        _check_references(leaf)
         leaf.post_bind_validate()
     except RelflowError:
         raise
     except ValueError as error:
         raise SchemaError(f"{leaf.address}: {error}") from error
+
+
+def _check_references(leaf: RequestBase) -> None:
+    references = leaf.references()
+    if not isinstance(references, tuple | list) or not all(isinstance(address, str) for address in references):
+        raise leaf.extension.fault(
+            f"Request.references returned {references!r:.80}. Return a tuple of addresses.", leaf.address
+        )
+    for address in references:
+        reachable = [each.address for branch in leaf.ancestors for each in branch.leaves if each is not leaf]
+        if address not in reachable:
+            raise ValueError(
+                f"it cannot refer to {address!r}.{closest(address, reachable)} "
+                "Give the address of another active leaf in its own branch, or in a branch that encloses it."
+            )
 
 
 def writes(node: Node) -> bool:
