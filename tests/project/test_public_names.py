@@ -27,6 +27,8 @@ PUBLIC = [
     "LabelEmbedder",
     "LabelField",
     "Labels",
+    "LinearDecoder",
+    "LinearEmbedder",
     "Mask",
     "Model",
     "ModelFileError",

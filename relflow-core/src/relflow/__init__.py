@@ -13,6 +13,7 @@ _MODULES = {
     "contracts.decoder": ("DecoderBase",),
     "contracts.embedder": ("EmbedderBase",),
     "contracts.labelled": ("LabelEmbedder", "LabelField"),
+    "contracts.linear": ("LinearDecoder", "LinearEmbedder"),
     "contracts.tensorfield": ("TensorFieldBase",),
     "contracts.values": ("ValueEmbedder", "ValueField"),
     "errors": ("DataError", "ModelFileError", "PluginError", "RelflowError", "SchemaError", "TrainingError"),

@@ -8,6 +8,8 @@ from relflow.contracts.decoder import DecoderBase as DecoderBase
 from relflow.contracts.embedder import EmbedderBase as EmbedderBase
 from relflow.contracts.labelled import LabelEmbedder as LabelEmbedder
 from relflow.contracts.labelled import LabelField as LabelField
+from relflow.contracts.linear import LinearDecoder as LinearDecoder
+from relflow.contracts.linear import LinearEmbedder as LinearEmbedder
 from relflow.contracts.tensorfield import TensorFieldBase as TensorFieldBase
 from relflow.contracts.values import ValueEmbedder as ValueEmbedder
 from relflow.contracts.values import ValueField as ValueField
@@ -39,8 +41,15 @@ from relflow.tokens import Tokens as Tokens
 Boolean: Any
 Category: Any
 Cluster: Any
+DateParts: Any
+Elapsed: Any
+Enum: Any
+Hash: Any
 Number: Any
+Quantile: Any
 Set: Any
+Text: Any
+Vector: Any
 
 __version__: str
 
