@@ -8,8 +8,11 @@ import hashlib
 import os
 import subprocess
 import sys
+import sysconfig
+import tempfile
 import venv
 from pathlib import Path
+from typing import Any
 
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit(f"relflow needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
@@ -81,3 +84,35 @@ def check(session: nox.Session) -> None:
     session.run(PYTHON, "-m", "mypy")
     session.run(str(PROGRAMS / "lint-imports"))
     session.run(PYTHON, "-m", "pytest", "-n", "2", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def conformance(session: nox.Session) -> None:
+    """Run the conformance suite on the built-in datatypes, or with `-- PATH` on the package in that folder."""
+    python, tests, options = PYTHON, ROOT / "tests" / "builtin", ["-n", "2", *session.posargs]
+    given = bool(session.posargs) and not session.posargs[0].startswith("-")
+    if given:
+        tests, options = Path(session.invoked_from, session.posargs[0]).resolve(), session.posargs[1:]
+        if not any((tests / name).is_file() for name in ("pyproject.toml", "setup.py")):
+            session.error(f"{tests} has no pyproject.toml. Give the folder of the package that provides the datatype.")
+    prepare(session, "dev")
+    with tempfile.TemporaryDirectory() as folder:
+        if given:
+            python = overlay(folder)
+            session.run(python, "-m", "pip", "install", f"--editable={tests}")
+        session.run(python, "-m", "pytest", "-p", "noxfile", str(tests), *options, env={"OMP_NUM_THREADS": "1"})
+
+
+def overlay(folder: str) -> str:
+    """The Python of a new environment that sees the shared one, and installs nothing into it."""
+    own, shared = (sysconfig.get_paths("venv", vars={"base": b, "platbase": b}) for b in (folder, str(ENVIRONMENT)))
+    venv.create(folder, symlinks=os.name != "nt")
+    Path(own["purelib"], "shared.pth").write_text(f"import site; site.addsitedir({shared['purelib']!r})\n")
+    return str(Path(own["scripts"], "python"))
+
+
+def pytest_collection_modifyitems(items: list[Any]) -> None:
+    """Keep the conformance tests alone. The session above gives pytest this file as a plugin."""
+    from relflow.testing import Conformance
+
+    items[:] = [item for item in items if issubclass(getattr(item, "cls", None) or object, Conformance)]
