@@ -1,10 +1,8 @@
 """Number: an integer, a float, a decimal or a duration."""
 
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 from tensordict import TensorDict
 from torch import Tensor, nn
 
@@ -21,26 +19,8 @@ class Request(rf.RequestBase):
     type: Literal["number"] = "number"
 
 
-@number.register
-class TensorField(rf.ValueField):
-    @classmethod
-    def encode(cls, field: rf.RaggedField, request: Request, context: rf.Context) -> NDArray[np.float64]:
-        return numeric.quantities(field, context.source_type)
-
-
-@number.register
-class Embedder(numeric.QuantityEmbedder):
-    pass
-
-
-@number.register
-def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, state: Any, learn: bool) -> Any:
-    return numeric.summarize(numeric.quantities(field, None)) if learn else None
-
-
-@number.register
-def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
-    module.embedder(address).scale.learn(observation)
+for component in numeric.INPUT:
+    number.register(component)
 
 
 @number.register
@@ -56,7 +36,7 @@ class Decoder(rf.DecoderBase):
 
 
 @number.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
+def loss(module: rf.Model, prediction: rf.Prediction, batch: numeric.TensorField, strata: rf.Strata) -> Tensor:
     """Squared error on a linear scale. Any other loss, or any curved scale, would not estimate the mean."""
     address, answered = prediction.address, batch.answered
     scale = module.embedder(address).scale

@@ -1,6 +1,7 @@
 """What the datatypes that hold quantities share: reading them, their running scale, and their embedding."""
 
 import datetime
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -41,23 +42,28 @@ def quantities(field: rf.RaggedField, learned: pa.DataType | None) -> NDArray[np
     return numbers
 
 
+def moments(columns: NDArray[np.float64]) -> TensorDict:
+    """The count, mean, sum of squared deviations, least and greatest of each of `(width, values)` columns."""
+    width, count = columns.shape
+    mean = columns.sum(axis=1) / max(count, 1)
+    squares = np.square(columns - mean[:, None]).sum(axis=1)
+    ends = columns.min(axis=1, initial=LARGEST), columns.max(axis=1, initial=-LARGEST)
+    return TensorDict({"moments": torch.from_numpy(np.stack([np.full(width, float(count)), mean, squares, *ends]))})
+
+
 def summarize(numbers: NDArray[np.float64]) -> TensorDict:
-    """The count, mean, sum of squared deviations, least and greatest of the numbers, and of their asinh."""
-    views = np.stack([numbers, np.arcsinh(numbers)])
-    mean = views.sum(axis=1) / max(len(numbers), 1)
-    squares = np.square(views - mean[:, None]).sum(axis=1)
-    ends = views.min(axis=1, initial=LARGEST), views.max(axis=1, initial=-LARGEST)
-    return TensorDict({"moments": torch.from_numpy(np.stack([np.full(2, float(len(numbers))), mean, squares, *ends]))})
+    """The moments of the numbers and of their asinh, which outliers barely move."""
+    return moments(np.stack([numbers, np.arcsinh(numbers)]))
 
 
 class Scale(nn.Module):
-    """The running mean and spread of a field's values, and of their asinh, which outliers barely move."""
+    """The running mean and spread of some columns: by default, of a field's values and of their asinh."""
 
     moments: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 2) -> None:
         super().__init__()
-        self.register_buffer("moments", summarize(np.zeros(0))["moments"])
+        self.register_buffer("moments", moments(np.zeros((width, 0)))["moments"])
 
     def learn(self, observation: TensorDict) -> None:
         count, mean, squares, least, greatest = self.moments.cpu().numpy()
@@ -69,7 +75,7 @@ class Scale(nn.Module):
         self.moments.copy_(torch.from_numpy(np.stack([count, mean, squares, least, greatest])))
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """Each `(2,)`: the mean and the standard deviation. A constant field takes its size, or one, as that."""
+        """Each `(width,)`: the mean and the standard deviation. A constant field takes its size, or one, as that."""
         count, mean, squares = self.moments[:3]
         deviation = (squares / count.clamp(min=1)).sqrt()
         return mean, torch.where(deviation > 1e-14 * mean.abs(), deviation, mean.abs() + (mean == 0))
@@ -113,6 +119,28 @@ class QuantityEmbedder(rf.ValueEmbedder):
         features = torch.cat([standard.float(), self.gain * angles.sin(), self.gain * angles.cos()], dim=1)
         vectors: Tensor = self.project(features.to(self.project.weight.dtype))
         return vectors
+
+
+class TensorField(rf.ValueField):
+    @classmethod
+    def encode(cls, field: rf.RaggedField, request: Any, context: rf.Context) -> NDArray[np.float64]:
+        return quantities(field, context.source_type)
+
+
+class Embedder(QuantityEmbedder):
+    pass
+
+
+def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, state: Any, learn: bool) -> Any:
+    return summarize(quantities(field, None)) if learn else None
+
+
+def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
+    module.embedder(address).scale.learn(observation)
+
+
+#: All that a datatype needs to read a quantity.
+INPUT: tuple[Callable[..., Any], ...] = (TensorField, Embedder, observe, learn)
 
 
 class RootMeanSquare(Metric):

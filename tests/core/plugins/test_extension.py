@@ -191,3 +191,8 @@ def test_a_neighbouring_type_is_not_in_a_family(atom, value):
 def test_a_matcher_keeps_the_logical_type_that_it_accepts():
     extension = rf.Extension("probe", (bytearray,), arrow={bytearray: lambda datatype: datatype == pa.uuid()})
     assert extension.prepare(pa.array([b"x" * 16], pa.uuid())).type == pa.uuid()
+
+
+def test_a_datatype_written_for_a_later_contract_is_refused():
+    with pytest.raises(rf.PluginError, match="'ahead': it needs plugin contract 2, and this relflow has 1"):
+        rf.Extension(name="ahead", types=(int,), contract=2)

@@ -124,7 +124,7 @@ class Extension:
         """Refuse a field whose optional dependencies are not installed."""
         for module, distribution in self.requires.items():
             try:
-                found = module in sys.modules or importlib.util.find_spec(module) is not None
+                found = (sys.modules.get(module) or importlib.util.find_spec(module)) is not None
             except ImportError:
                 found = False
             if not found:

@@ -1,0 +1,1 @@
+"""The `relflow` command. Plugins add their own commands through the hook `relflow_commands`."""

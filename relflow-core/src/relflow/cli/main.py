@@ -1,0 +1,44 @@
+"""The entry point. It imports neither torch nor a datatype until a command needs one."""
+
+import sys
+
+import importlib_metadata
+import pluggy
+import typer
+
+from relflow.cli.plugins import plugins
+from relflow.errors import RelflowError
+from relflow.plugins import hookspecs
+from relflow.plugins.registry import distribution_of
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def relflow() -> None:
+        """Neural models trained directly on nested records."""
+
+    app.command()(plugins)
+    for entry in importlib_metadata.entry_points(group=hookspecs.COMMANDS):
+        # A manager each, so that one broken plugin cannot take another's commands down.
+        manager = pluggy.PluginManager(hookspecs.PROJECT)
+        manager.add_hookspecs(hookspecs)
+        try:
+            manager.register(entry.load(), entry.name)
+            manager.check_pending()
+            manager.hook.relflow_commands(app=app, contract=hookspecs.CONTRACT)
+        except Exception as error:
+            print(
+                f"The command {entry.name!r} of {distribution_of(entry)} failed to load: "
+                f"{type(error).__name__}: {error}. Upgrade or reinstall that distribution.",
+                file=sys.stderr,
+            )
+    return app
+
+
+def main() -> None:
+    try:
+        build()(prog_name="relflow")
+    except RelflowError as error:
+        sys.exit(str(error))

@@ -1,0 +1,93 @@
+"""Quantile: a number that is predicted as several quantiles of its distribution, which never cross."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+import pyarrow as pa
+import pydantic
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.nn import functional
+
+import relflow as rf
+from relflow_types_builtin import numeric
+
+quantile = rf.Extension(name="quantile", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True)
+
+Level = Annotated[float, pydantic.Field(gt=0.0, lt=1.0)]
+
+
+@quantile.register
+class Request(rf.RequestBase):
+    """Read as Number is. As a target, it is written as `quantiles`, a list of `{quantile, value}`."""
+
+    type: Literal["quantile"] = "quantile"
+    quantiles: tuple[Level, ...] = pydantic.Field(default=(0.1, 0.5, 0.9), min_length=1, max_length=999)
+
+    @pydantic.field_validator("quantiles")
+    @classmethod
+    def check_quantiles(cls, levels: tuple[float, ...]) -> tuple[float, ...]:
+        if list(levels) != sorted(set(levels)):
+            raise ValueError(f"quantiles={levels} must ascend, with none repeated.")
+        return levels
+
+
+for component in numeric.INPUT:
+    quantile.register(component)
+
+
+@quantile.register
+class Decoder(rf.DecoderBase):
+    """Works on the standardised asinh. Unlike a mean, a quantile survives any scale that keeps the order."""
+
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        self.head = nn.Linear(schema.d_model, len(self.request.quantiles))
+        self.head.weight.data *= 0.1
+        # Start at the quantiles of a normal distribution.
+        normal = torch.special.ndtri(torch.tensor(self.request.quantiles, dtype=torch.float64))
+        self.head.bias.data.copy_(torch.cat([normal[:1], normal.diff().expm1().log()]))
+
+    def decode(self, pooled: Tensor) -> TensorDict:
+        raw = self.head(pooled).double()
+        steps = torch.cat([raw[..., :1], functional.softplus(raw[..., 1:])], dim=-1)
+        return TensorDict({"standard": steps.cumsum(-1)}, pooled.shape[:-1])
+
+
+def _values(module: rf.Model, prediction: rf.Prediction) -> Tensor:
+    mean, deviation = module.embedder(prediction.address).scale()
+    values: Tensor = (prediction.payload["standard"] * deviation[1] + mean[1]).sinh()
+    return values.clamp(-numeric.LARGEST, numeric.LARGEST)
+
+
+def _pinball(shortfall: Tensor, levels: tuple[float, ...]) -> Tensor:
+    return (shortfall * (shortfall.new_tensor(levels) - (shortfall < 0).double())).mean()
+
+
+@quantile.register
+def loss(module: rf.Model, prediction: rf.Prediction, batch: numeric.TensorField, strata: rf.Strata) -> Tensor:
+    address, answered = prediction.address, batch.answered
+    levels, truths = module.schema.requests[address].quantiles, batch.targets["content"][answered][:, None]
+    if strata != rf.Strata.train:
+        shortfall = truths - _values(module, prediction)[answered]
+        below = zip((f"below_{level}" for level in levels), (shortfall <= 0).double().mean(0), strict=True)
+        for name, value in (("pinball", _pinball(shortfall, levels)), *below):
+            module.track((address, strata, name, "content"), value=value, count=len(truths))
+    mean, deviation = module.embedder(address).scale()
+    return _pinball((truths.asinh() - mean[1]) / deviation[1] - prediction.payload["standard"][answered], levels)
+
+
+@quantile.register
+def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+    entry = pa.struct({"quantile": pa.float64(), "value": numeric.unit_of(module, address)})
+    return pa.struct({"quantiles": pa.list_(entry)})
+
+
+@quantile.register
+def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+    levels, entry = module.schema.requests[prediction.address].quantiles, datatype[0].type.value_type
+    values = numeric.in_unit(_values(module, prediction), entry[1].type)
+    entries = pa.StructArray.from_arrays([np.resize(levels, len(values)), values], fields=list(entry))
+    starts = np.arange(0, len(values) + 1, len(levels), dtype=np.int32)
+    return pa.StructArray.from_arrays([pa.ListArray.from_arrays(starts, entries)], fields=list(datatype))
