@@ -1,0 +1,78 @@
+"""Rules on what an output may depend on."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from relflow.runtime.encoder import Draw, Encoder
+from relflow.runtime.rows import Rows
+from relflow.testing.cases import SHAPES, Case, arrow
+from relflow.testing.comparing import close, require, same_output
+from relflow.testing.rules import rule
+from relflow.testing.subject import Subject
+from relflow.tokens import Strata
+
+
+def _tokens(subject: Subject, case: Case, strata: Strata) -> Tensor:
+    """Every token, from a batch that is encoded for `strata` but teaches the model nothing."""
+    model = subject.model(case.shape)
+    level = Rows.read(subject.table(case), model.schema).level()
+    batch = Encoder.of(model.network)(level, strata, Draw.fixed(model.schema))
+    batch.strata, batch.observations = Strata.test, {}
+    with torch.no_grad():
+        return torch.cat(list(model._run(batch)[0].values()))
+
+
+@rule()
+def hidden_values_change_no_output(subject: Subject, case: Case) -> None:
+    """With learned state frozen, a masked or skipped value changes nothing, in training or afterwards."""
+    other = case.changed(lambda it: replace(it, value=subject.pool.other(it.value)) if it.hide or it.skip else it)
+    rows = [
+        replace(row, companions={name: subject.beside[name].other(value) for name, value in row.companions.items()})
+        if row.veil
+        else row
+        for row in other.rows
+    ]
+    other = replace(other, rows=tuple(rows))
+    for strata in (Strata.train, Strata.test):
+        equal = close(_tokens(subject, other, strata), _tokens(subject, case, strata))
+        require(equal, f"With other hidden values, the model's tokens change in the stage {strata}.")
+    same_output(
+        subject.predict(other), subject.predict(case), subject.reference(case.shape), "With other hidden values"
+    )
+
+
+@rule(applies=lambda subject: subject.reconstructs, cases=lambda subject: map(subject.rich, SHAPES))
+def target_is_predicted_without_its_source(subject: Subject, case: Case) -> None:
+    """A field that is hidden everywhere is predicted alike whether or not the data has its column."""
+    case = case.changed(lambda item: replace(item, hide=True, skip=False))
+    found = subject.model(case.shape).predict(arrow(case, lambda values: None, subject.beside))
+    same_output(found, subject.predict(case), subject.reference(case.shape), "Without the column")
+
+
+@rule(cases=lambda subject: [subject.generated(shape, 8) for shape in SHAPES], shrinks=30)
+def row_alone_equals_row_in_a_batch(subject: Subject, case: Case) -> None:
+    """A row's output does not depend on the rows that share its batch."""
+    alone = pa.concat_tables(subject.predict(replace(case, rows=(row,))) for row in case.rows)
+    same_output(alone, subject.predict(case), subject.reference(case.shape), "One row at a time")
+
+
+@rule(applies=lambda subject: subject.extension.packed)
+def packed_equals_padded(subject: Subject, case: Case) -> None:
+    """A datatype with packed=True gives the same output and the same loss in schema geometry."""
+    model, table, reference = subject.model(case.shape), subject.table(case), subject.reference(case.shape)
+
+    def run() -> tuple[pa.Table, Tensor]:
+        try:
+            with torch.no_grad():
+                return model.predict(table), model.test_step(model.encode(table, "test"))
+        finally:
+            model.tracker.discard(Strata.test)
+
+    output, loss = run()
+    with subject.padded():
+        padded_output, padded_loss = run()
+    same_output(padded_output, output, reference, "In schema geometry")
+    require(close(padded_loss, loss), f"In schema geometry the loss is {padded_loss:.6g}, not {loss:.6g}.")

@@ -1,0 +1,145 @@
+"""The datatype under test, with the cases and the models that its rules share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from random import Random
+from typing import Any
+
+import pyarrow as pa
+import torch
+from hypothesis.strategies import SearchStrategy
+
+from relflow.plugins.extension import Extension
+from relflow.plugins.registry import datatype, registry
+from relflow.runtime.model import Model
+from relflow.schema.mask import Mask
+from relflow.schema.nodes import Branch
+from relflow.schema.tree import Schema
+from relflow.testing import probe
+from relflow.testing.cases import SHAPES, Case, Item, Pool, Row, Shape, arrow, generate
+from relflow.testing.comparing import Columns, columns_of
+
+Companions = Mapping[str, tuple[str, Mapping[str, Any], SearchStrategy[Any]]]
+WIDTH = 16
+
+
+@dataclass(eq=False)
+class Subject:
+    name: str
+    strategy: SearchStrategy[Any]
+    options: Mapping[str, Any]
+    arrow_type: pa.DataType | None
+    companions: Companions
+    claims: frozenset[str]
+    seed: int
+    _models: dict[Shape, Model] = field(default_factory=dict)
+    _references: dict[Shape, Columns] = field(default_factory=dict)
+
+    @property
+    def extension(self) -> Extension:
+        extension: Extension = registry.get(self.name)
+        return extension
+
+    @property
+    def reconstructs(self) -> bool:
+        return {"Decoder", "loss"} <= self.extension.components.keys()
+
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool.draw(self.strategy, self.seed, self.arrow_type)
+
+    @cached_property
+    def beside(self) -> dict[str, Pool]:
+        return {name: Pool.draw(values, self.seed + 1) for name, (_, _, values) in self.companions.items()}
+
+    def generated(self, shape: Shape, rows: int, values: Sequence[Any] = ()) -> Case:
+        return generate(shape, rows, values or self.pool.values, self.beside, Random(f"{self.seed} {shape} {rows}"))
+
+    def listed(self, items: Sequence[Item], shape: Shape = ()) -> Case:
+        """One row for each item, with the same companions in all."""
+        trees: list[Any] = list(items)
+        for _ in Case(shape, ()).lengths:
+            trees = [[tree] for tree in trees]
+        beside = {name: pool.values[0] for name, pool in self.beside.items()}
+        return Case(shape, tuple(Row(tree, beside) for tree in trees))
+
+    def rich(self, shape: Shape) -> Case:
+        """A case with a little of everything."""
+        return self.generated(shape, 24)
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        """Small and large cases in each shape, those without a visible value, and every value seen and hidden."""
+        cases = []
+        for shape in SHAPES:
+            few = self.generated(shape, 3)
+            cases += [self.rich(shape), few, few.changed(lambda item: replace(item, value=None))]
+        cases.append(self.rich(SHAPES[1]).changed(lambda item: replace(item, hide=True)))
+        cases.append(Case(SHAPES[1], tuple(replace(row, tree=[]) for row in self.generated(SHAPES[1], 2).rows)))
+        cases.append(self.listed([Item(value, hide) for value in self.pool.values for hide in (False, True)]))
+        return cases
+
+    def table(self, case: Case) -> pa.Table:
+        return arrow(case, self.column, self.beside)
+
+    def column(self, values: list[Any]) -> pa.Array:
+        return pa.array(values, self.pool.type)
+
+    def schema(self, shape: Shape, **leaf: Any) -> Schema:
+        """The leaf inside branches of that shape. By default the data's flags hide it and skip it."""
+        masks = [Mask(query="hide", reconstruct=self.reconstructs), Mask(query="skip", skip=True)]
+        request = datatype(self.name)(**{**self.options, "mask": masks, **leaf})
+        fields: dict[str, Any] = {"value": request, "cue": probe.Request()}
+        for length in reversed(shape):
+            fields = {"items": Branch(length=length, fields=fields)}
+        beside = {
+            name: datatype(kind)(**{"mask": Mask(query="veil"), **options})
+            for name, (kind, options, _) in self.companions.items()
+        }
+        fields = {**beside, **fields, "answer": probe.Request(mask=True)}
+        return Schema(d_model=WIDTH, n_heads=2, batch_size=128, seed=self.seed, embed=True, fields=fields)
+
+    def fresh(self, shape: Shape) -> Model:
+        return Model(self.schema(shape))
+
+    def awake(self, case: Case) -> Model:
+        """A new model that has met `case`, with noise in every weight that trains, since some start at zero."""
+        model = self.fresh(case.shape)
+        model.encode(self.table(case), "train")
+        generator = torch.Generator().manual_seed(self.seed)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
+        return model.eval()
+
+    def model(self, shape: Shape) -> Model:
+        """A model that rules share, and so never train. A third of the values are new to it."""
+        if shape not in self._models:
+            known = self.pool.values[: max(2, 2 * len(self.pool.values) // 3)]
+            self._models[shape] = self.awake(self.generated(shape, 48, known))
+        return self._models[shape]
+
+    def predict(self, case: Case) -> pa.Table:
+        return self.model(case.shape).predict(self.table(case))
+
+    def reference(self, shape: Shape) -> Columns:
+        """Typical output, whose size says how large a rounding error can be."""
+        if shape not in self._references:
+            self._references[shape] = columns_of(self.predict(self.rich(shape)))
+        return self._references[shape]
+
+    @contextmanager
+    def padded(self) -> Iterator[None]:
+        """Inside, the datatype gets schema geometry, whatever it declares."""
+        extension = self.extension
+        packed, extension.packed = extension.packed, False
+        try:
+            yield
+        finally:
+            extension.packed = packed
+
+    def release(self) -> None:
+        self._models.clear()
