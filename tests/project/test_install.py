@@ -1,12 +1,7 @@
 """Each documented way to install gives a package that works away from the checkout."""
 
-import json
-import os
 import shutil
-import subprocess
-import sysconfig
 import tomllib
-import venv
 import zipfile
 from email import message_from_bytes
 from pathlib import Path
@@ -15,12 +10,13 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tests.project.environments import Environment, run
+
 ROOT = Path(__file__).parents[2]
 FOLDERS = [
     requirement.partition("{root:uri}/")[2]
     for requirement in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 ]
-OFFLINE = ("--quiet", "--no-index", "--no-build-isolation", "--no-cache-dir")
 
 TRAIN = """
 import json, sys
@@ -35,39 +31,11 @@ print(json.dumps({"rows": len(predicted), "files": files}))
 """
 
 
-def run(*command, cwd):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
-    done = subprocess.run(command, cwd=cwd, env=inherited, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-class Environment:
-    """A new virtual environment that sees the third-party packages of this one, and none of ours."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        venv.create(folder, symlinks=True)
-        paths = sysconfig.get_paths("venv", vars={"base": folder, "platbase": folder})
-        self.python, self.packages = Path(paths["scripts"]) / "python", Path(paths["purelib"])
-        borrowed = folder / "borrowed"
-        borrowed.mkdir()
-        for entry in Path(sysconfig.get_path("purelib")).iterdir():
-            if "relflow" not in entry.name:
-                (borrowed / entry.name).symlink_to(entry)
-        (self.packages / "borrowed.pth").write_text(f"{borrowed}\n")
-
-    def pip(self, verb, *arguments, cwd=None):
-        run(self.python, "-m", "pip", verb, *OFFLINE, *arguments, cwd=cwd or self.folder)
-
-    def report(self, program):
-        return json.loads(run(self.python, "-c", program, cwd=self.folder))
-
-    def assert_trains(self):
-        report = self.report(TRAIN)
-        assert report["rows"] == 20
-        assert any("relflow_types_builtin" in file for file in report["files"])
-        assert all(Path(file).is_relative_to(self.packages) for file in report["files"])
+def assert_trains(environment):
+    report = environment.report(TRAIN)
+    assert report["rows"] == 20
+    assert any("relflow_types_builtin" in file for file in report["files"])
+    assert all(Path(file).is_relative_to(environment.packages) for file in report["files"])
 
 
 def copy_checkout(destination):
@@ -110,7 +78,7 @@ def member(wheel, ending):
 def test_install_from_a_checkout_works_without_it(environment, checkout):
     environment.pip("install", ".", cwd=checkout)
     shutil.rmtree(checkout)
-    environment.assert_trains()
+    assert_trains(environment)
 
 
 def test_install_from_a_git_url_works_without_the_repository(environment, checkout):
@@ -119,12 +87,12 @@ def test_install_from_a_git_url_works_without_the_repository(environment, checko
         run("git", *command, cwd=checkout)
     environment.pip("install", f"git+{checkout.as_uri()}")
     shutil.rmtree(checkout)
-    environment.assert_trains()
+    assert_trains(environment)
 
 
 def test_install_from_wheels_works(environment, wheels):
     environment.pip("install", *(wheels[name] for name in FOLDERS))
-    environment.assert_trains()
+    assert_trains(environment)
 
 
 def test_core_alone_imports_and_has_no_datatype(environment, wheels):

@@ -1,0 +1,39 @@
+"""Clean environments to install our distributions and plugins in, without a network."""
+
+import json
+import os
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+OFFLINE = ("--quiet", "--no-index", "--no-build-isolation", "--no-cache-dir")
+
+
+def run(*command, cwd):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
+    done = subprocess.run(command, cwd=cwd, env=inherited, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+class Environment:
+    """A new virtual environment that sees the third-party packages of this one, and none of ours."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        venv.create(folder, symlinks=True)
+        paths = sysconfig.get_paths("venv", vars={"base": folder, "platbase": folder})
+        self.python, self.packages = Path(paths["scripts"]) / "python", Path(paths["purelib"])
+        borrowed = folder / "borrowed"
+        borrowed.mkdir()
+        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+            if "relflow" not in entry.name:
+                (borrowed / entry.name).symlink_to(entry)
+        (self.packages / "borrowed.pth").write_text(f"{borrowed}\n")
+
+    def pip(self, verb, *arguments, cwd=None):
+        run(self.python, "-m", "pip", verb, *OFFLINE, *arguments, cwd=cwd or self.folder)
+
+    def report(self, program):
+        return json.loads(run(self.python, "-c", program, cwd=self.folder))
