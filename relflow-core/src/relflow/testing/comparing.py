@@ -61,11 +61,13 @@ def close(found: Tensor, expected: Tensor) -> bool:
 
 
 def fingerprints(model: nn.Module) -> dict[str, int]:
-    """A checksum of each tensor of the learned state, which spares a copy of a large one."""
-    return {
-        name: zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        for name, tensor in model.state_dict().items()
-    }
+    """A checksum of each tensor of the learned state, which spares keeping a copy of a large one."""
+
+    def checksum(tensor: Tensor) -> int:
+        flat = tensor.cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return zlib.crc32(flat.view(torch.uint8).numpy().data)
+
+    return {name: checksum(tensor) for name, tensor in model.state_dict().items()}
 
 
 def same_state(found: Mapping[str, int], expected: Mapping[str, int], when: str) -> None:

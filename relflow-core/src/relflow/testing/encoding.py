@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from relflow.testing.cases import SHAPES, Case, arrow
+from relflow.testing.cases import SHAPES, Case, Item, arrow
 from relflow.testing.comparing import require, same_output
 from relflow.testing.rules import rule
 from relflow.testing.subject import WIDTH, Subject
@@ -84,7 +84,14 @@ def _layouts(subject: Subject, case: Case) -> Iterator[tuple[str, pa.Table]]:
     yield "large lists, and the null type if all are null", arrow(case, untyped, subject.beside, pa.LargeListArray)
 
 
-@rule(cases=lambda subject: [case for case in subject.cases if case.shape in SHAPES[:2]][:6], shrinks=40)
+def _layout_cases(subject: Subject) -> list[Case]:
+    # With nothing null or hidden the runtime copies nothing, so a datatype meets the user's own buffers.
+    whole = subject.listed([Item(value) for value in subject.pool.values[:8]])
+    nulls = subject.listed([Item(None), Item(None, hide=True)], SHAPES[1])
+    return [whole, nulls, *map(subject.rich, SHAPES)]
+
+
+@rule(cases=_layout_cases, shrinks=40)
 def arrow_layout_changes_no_output(subject: Subject, case: Case) -> None:
     """Chunks, slices, dictionaries, large lists and untyped nulls give the output of the plain layout."""
     expected, model = subject.predict(case), subject.model(case.shape)

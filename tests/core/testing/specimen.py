@@ -1,0 +1,104 @@
+"""A correct datatype in schema geometry, whose parts the tests replace with faulty ones."""
+
+from contextlib import contextmanager
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pydantic
+import torch
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from torch import nn
+
+import relflow as rf
+from relflow.plugins.registry import registry
+from relflow.testing import Conformance
+
+
+class Options(rf.RequestBase):
+    type: Literal["specimen"] = "specimen"
+    unit: float = 10.0
+
+
+class Field(rf.ValueField):
+    @classmethod
+    def encode(cls, field, request, context):
+        return np.array(field.values.cast(pa.float32())) / np.float32(request.unit)
+
+
+class Line(rf.ValueEmbedder):
+    def __init__(self, schema: rf.Schema, address: rf.Address):
+        super().__init__(schema, address)
+        self.line = nn.Linear(1, schema.d_model)
+        self.register_buffer("shift", torch.zeros(()))
+
+    def vectors(self, content):
+        return self.line(content[:, None] + self.shift)
+
+
+class Head(rf.DecoderBase):
+    def __init__(self, schema: rf.Schema, address: rf.Address):
+        super().__init__(schema, address)
+        self.head = nn.Linear(schema.d_model, 1)
+
+    def decode(self, pooled):
+        return TensorDict({"value": self.head(pooled)[..., 0]}, pooled.shape[:-1])
+
+
+def squared_error(prediction, batch):
+    return (prediction.payload["value"] - batch.targets["content"])[batch.answered].square().mean()
+
+
+@contextmanager
+def defined(
+    request=Options,
+    field=Field,
+    embedder=Line,
+    decoder=Head,
+    error=squared_error,
+    written=lambda values: values,
+    seen=None,
+    packed=False,
+):
+    """Registers the datatype "specimen". `seen(embedder, mean)` learns from each training batch."""
+    extension = rf.Extension(name="specimen", types=(int | float,), packed=packed)
+
+    def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata):
+        return error(prediction, batch)
+
+    def output(module, address):
+        return pa.struct({"value": pa.float32()})
+
+    def write(module, prediction, datatype):
+        return pa.StructArray.from_arrays([written(prediction.payload["value"]).flatten().numpy()], ["value"])
+
+    def observe(field, *, address, schema, state, learn):
+        return TensorDict({"mean": torch.tensor(sum(field.values.to_pylist()) / (10 * len(field.values) + 1))})
+
+    def learn(module, observation, *, address, strata):
+        seen(module.embedder(address), observation["mean"])
+
+    extension.register(pydantic.create_model("Request", __base__=request))
+    # A worker pickles the field by its own name, so the class is not renamed as the others are.
+    extension.components["TensorField"] = field
+    extension.register(type("Embedder", (embedder,), {}))
+    if decoder:
+        for component in (type("Decoder", (decoder,), {}), loss, output, write):
+            extension.register(component)
+    if seen:
+        extension.register(observe)
+        extension.register(learn)
+    try:
+        yield extension
+    finally:
+        registry.manager.unregister(name="specimen")
+        registry._scripted.discard("specimen")
+
+
+def suite(**declared):
+    return type("TestSpecimen", (Conformance,), {"datatype": "specimen", "values": st.integers(-20, 20), **declared})()
+
+
+def rules_of(tests):
+    return {name.removeprefix("test_") for name in dir(tests) if name.startswith("test_") and getattr(tests, name)}

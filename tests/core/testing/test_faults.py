@@ -1,0 +1,225 @@
+"""Each mistake that an author might make is caught by the rule that is meant for it."""
+
+import os
+
+import numpy as np
+import pydantic
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import relflow as rf
+from relflow.testing import Violation
+from tests.core.testing.specimen import Field, Head, Line, Options, defined, rules_of, squared_error, suite
+
+
+def altering(change):
+    """A TensorField whose attributes `change(field, arguments)` replaces."""
+
+    class Altered(Field):
+        @classmethod
+        def new(cls, **given):
+            field = Field.new(**given)
+            return field.replace(**change(field, given))
+
+    return Altered
+
+
+def embedding(change):
+    """An Embedder whose vectors pass through `change(embedder, vectors, content)`."""
+
+    class Changed(Line):
+        def vectors(self, content):
+            return change(self, super().vectors(content), content)
+
+    return Changed
+
+
+def nulls_as_values(field, given):
+    return {"state": field.state.masked_fill(field.state == rf.Tokens.null, rf.Tokens.valued)}
+
+
+def padding_as_nulls(field, given):
+    return {"state": field.state.masked_fill(field.state == rf.Tokens.padded, rf.Tokens.null)}
+
+
+def centred_on_pristine(field, given):
+    pristine = given["context"].pristine
+    return {"content": field.content - (sum(pristine.values.to_pylist()) / 100 if pristine else 0)}
+
+
+def shifted_by_targets(field, given):
+    return {"content": field.content + field.targets["content"].sum()}
+
+
+class Unsaved(Options):
+    unit: float = pydantic.Field(10.0, exclude=True)
+
+
+class IgnoresOffset(Field):
+    @classmethod
+    def encode(cls, field, request, context):
+        values = field.values
+        return (
+            np.frombuffer(values.buffers()[1], np.int64, len(values)).astype(np.float32) if values else np.float32([])
+        )
+
+
+class NeedsValues(Field):
+    @classmethod
+    def encode(cls, field, request, context):
+        rows = super().encode(field, request, context)
+        return rows - 0 * rows.max()
+
+
+class ByProcess(Field):
+    """As with Python's own `hash` of a string, the encoding depends on the process."""
+
+    home = os.getpid()
+
+    @classmethod
+    def encode(cls, field, request, context):
+        return super().encode(field, request, context) + np.float32(os.getpid() != cls.home)
+
+
+class Spare(Line):
+    def __init__(self, schema: rf.Schema, address: rf.Address):
+        super().__init__(schema, address)
+        self.forgotten = nn.Linear(1, 1)
+
+
+class Restless(Line):
+    def bind(self, field, strata):
+        self.shift += field.content.sum()
+        return field
+
+
+class Forgetful(rf.LabelEmbedder):
+    """Draws its table again whenever a label is admitted."""
+
+    def __init__(self, schema: rf.Schema, address: rf.Address):
+        super().__init__(schema, address)
+        self.table = self.vocabulary.table(schema.d_model)
+
+    def bind(self, field, strata):
+        size, bound = len(self.vocabulary), super().bind(field, strata)
+        if len(self.vocabulary) > size:
+            nn.init.normal_(self.table.weight)
+        return bound
+
+    def vectors(self, content):
+        return self.table(content)
+
+
+class Deaf(Head):
+    def decode(self, pooled):
+        return super().decode(0 * pooled)
+
+
+def unmasked_error(prediction, batch):
+    return (prediction.payload["value"] - batch.targets["content"]).square().mean()
+
+
+def logarithmic_error(prediction, batch):
+    return (prediction.payload["value"] - batch.targets["content"].log())[batch.answered].square().mean()
+
+
+def diluted_error(prediction, batch):
+    return squared_error(prediction, batch) / batch.state.numel()
+
+
+FAULTS = {
+    "an option left out of the JSON": ("schema_survives_a_round_trip", {"request": Unsaved}),
+    "padding marked as null": ("nested_axes_follow_the_schema", {"field": altering(padding_as_nulls)}),
+    "nulls marked as values": ("positions_keep_their_states", {"field": altering(nulls_as_values)}),
+    "skipped positions kept": (
+        "positions_keep_their_states",
+        {"field": altering(lambda field, given: {"present": field.state != rf.Tokens.padded})},
+    ),
+    "a division by zero": (
+        "embeddings_are_compact_and_finite",
+        {"embedder": embedding(lambda _, v, x: v / x[:, None])},
+    ),
+    "a narrow payload": ("embeddings_are_compact_and_finite", {"embedder": embedding(lambda _, v, x: v[:, :8])}),
+    "a buffer read without its offset": ("arrow_layout_changes_no_output", {"field": IgnoresOffset}),
+    "targets in the input": ("hidden_values_change_no_output", {"field": altering(shifted_by_targets)}),
+    "pristine values in the input": ("hidden_values_change_no_output", {"field": altering(centred_on_pristine)}),
+    "a maximum of no values": ("target_is_predicted_without_its_source", {"field": NeedsValues}),
+    "batch statistics": ("row_alone_equals_row_in_a_batch", {"embedder": embedding(lambda _, v, x: v - v.mean(0))}),
+    "a loss diluted by padding": ("packed_equals_padded", {"error": diluted_error, "packed": True}),
+    "NaN in the output": ("output_is_stable_arrow", {"written": lambda values: (-values.abs() - 1).sqrt()}),
+    "rows filtered from the output": ("output_is_stable_arrow", {"written": lambda values: values.flatten()[1:]}),
+    "noise in prediction": (
+        "prediction_is_repeatable",
+        {"written": lambda values: values + float(np.random.default_rng().normal(scale=1e3))},
+    ),
+    "the logarithm of a negative target": ("losses_are_finite", {"error": logarithmic_error}),
+    "a loss over every position": ("loss_reads_only_selected_targets", {"error": unmasked_error}),
+    "a detached embedding": ("gradients_reach_the_parameters", {"embedder": embedding(lambda _, v, x: v.detach())}),
+    "an unused layer": ("gradients_reach_the_parameters", {"embedder": Spare}),
+    "an embedding that ignores the value": (
+        "loss_falls_when_the_value_tells_the_target",
+        {"embedder": embedding(lambda _, v, x: 0 * v)},
+    ),
+    "a decoder that ignores its context": ("loss_falls_when_an_input_tells_the_value", {"decoder": Deaf}),
+    "learning in every stage": ("evaluation_changes_no_state", {"embedder": Restless}),
+    "state in a plain attribute": (
+        "saved_model_predicts_the_same",
+        {
+            "embedder": embedding(lambda self, v, x: functional.softplus(v + getattr(self, "mean", 0))),
+            "seen": lambda embedder, mean: setattr(embedder, "mean", 1 + float(mean)),
+        },
+    ),
+    "a table drawn again on growth": (
+        "growth_keeps_what_was_learned",
+        {"field": rf.LabelField, "embedder": Forgetful, "decoder": None},
+    ),
+    "an encoding that depends on the process": ("forked_workers_change_nothing", {"field": ByProcess}),
+    "a request that no other process can import": ("spawned_workers_change_nothing", {}),
+    "learning without the other ranks": (
+        "ranks_learn_the_same_state",
+        {"seen": lambda embedder, mean: embedder.shift.add_(mean)},
+    ),
+}
+
+
+def violation(rule, parts):
+    with defined(**parts), pytest.raises(Violation) as caught:
+        getattr(suite(options={"unit": 8.0}, processes=("fork", "spawn", "ddp")), f"test_{rule}")()
+    return caught.value
+
+
+@pytest.mark.parametrize(("rule", "parts"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_caught_by_its_rule(rule, parts):
+    assert violation(rule, parts).rule == rule
+
+
+def test_every_rule_that_a_plugin_can_break_on_a_cpu_has_a_fault():
+    with defined(embedder=Restless, packed=True):
+        rules = rules_of(suite(processes=("fork", "spawn", "ddp")))
+    assert rules == {rule for rule, _ in FAULTS.values()}
+
+
+def test_a_failure_states_the_rule_and_shows_the_smallest_input():
+    caught = violation(*FAULTS["nulls marked as values"])
+    row = {"value": None, "hide": False, "skip": False, "cue": 0, "answer": 0}
+    assert caught.table.to_pylist() == [row]
+    for part in ("'specimen'", "positions_keep_their_states", "keep the state and the bits", "value: int64", repr(row)):
+        assert part in str(caught)
+
+
+def test_a_fault_between_rows_shrinks_to_two_rows():
+    assert len(violation(*FAULTS["batch statistics"]).table) == 2
+
+
+def test_the_same_seed_gives_the_same_failure_and_leaves_the_geometry_alone():
+    with defined(error=diluted_error, packed=True) as extension:
+        state, messages = torch.get_rng_state(), []
+        for _ in range(2):
+            with pytest.raises(Violation) as caught:
+                suite().test_packed_equals_padded()
+            messages.append(str(caught.value))
+    assert messages[0] == messages[1]
+    assert extension.packed
+    assert torch.equal(torch.get_rng_state(), state)
