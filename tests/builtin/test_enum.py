@@ -1,3 +1,4 @@
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import strategies as st
@@ -23,10 +24,15 @@ def test_a_value_outside_the_list_is_refused_with_its_row(labels, value):
         rf.Model.xs(x=rf.Enum(labels=labels), embed=True).predict([{"x": None}, {"x": value}])
 
 
-@pytest.mark.parametrize("labels", [[], ["a", "a"], ["a", 1], "ab"])
+@pytest.mark.parametrize("labels", [[], ["a", "a"], ["a", 1], "ab", [2**63]])
 def test_labels_are_distinct_and_of_one_type(labels):
     with pytest.raises(rf.SchemaError, match="labels"):
         rf.Enum(labels=labels)
+
+
+def test_labels_may_come_from_numpy_or_a_set():
+    assert rf.Enum(labels=np.unique([2, 1])).labels == (1, 2)
+    assert rf.Enum(labels=set("dcba")).labels == tuple("abcd")
 
 
 class TestConformance(Conformance):

@@ -1,7 +1,8 @@
 """Enum: one label out of a closed list. Any other value is an error."""
 
+from collections.abc import Iterable, Set
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +27,22 @@ class Request(rf.RequestBase):
     labels: tuple[pydantic.StrictStr | pydantic.StrictInt, ...] = pydantic.Field(min_length=1, max_length=65_536)
     topk: Count = 5
 
+    @pydantic.field_validator("labels", mode="before")
+    @classmethod
+    def check_order(cls, labels: Any) -> Any:
+        if isinstance(labels, str) or not isinstance(labels, Iterable):
+            return labels
+        # A set's order differs from one process to the next.
+        ordered = sorted(labels, key=repr) if isinstance(labels, Set) else labels
+        return [label.item() if isinstance(label, np.generic) else label for label in ordered]
+
     @pydantic.field_validator("labels")
     @classmethod
     def check_labels(cls, labels: tuple[str | int, ...]) -> tuple[str | int, ...]:
         if len(set(labels)) < len(labels) or len({isinstance(label, str) for label in labels}) > 1:
             raise ValueError("labels must be distinct, and either all strings or all integers.")
+        if any(isinstance(label, int) and abs(label) >= 2**63 for label in labels):
+            raise ValueError("labels beyond 64 bits must be written as strings.")
         return labels
 
     @cached_property

@@ -21,7 +21,7 @@ class Request(rf.RequestBase):
     """A list of `width` numbers. As a target, it is written as `value`: its conditional mean."""
 
     type: Literal["vector"] = "vector"
-    width: Annotated[int, pydantic.Field(ge=1, le=65_536, strict=True)]
+    width: Annotated[int, pydantic.Field(ge=1, le=65_536)]
 
 
 def _rows(field: rf.RaggedField, width: int) -> NDArray[np.float64]:

@@ -57,6 +57,8 @@ class Extension:
             self._families = Families(types, arrow or {})
         except ValueError as error:
             raise self.fault(str(error)) from None
+        if not isinstance(requires or {}, Mapping):
+            raise self.fault('requires= maps an import name to what the user installs, as in {"yaml": "pyyaml"}.')
         self.types = types
         self.requires = dict(requires or {})
         self.packed = packed
