@@ -57,13 +57,10 @@ class Unsaved(Options):
     unit: float = pydantic.Field(10.0, exclude=True)
 
 
-class IgnoresOffset(Field):
+class NeedsType(Field):
     @classmethod
     def encode(cls, field, request, context):
-        values = field.values
-        return (
-            np.frombuffer(values.buffers()[1], np.int64, len(values)).astype(np.float32) if values else np.float32([])
-        )
+        return np.array(field.values.to_pylist(), dtype=f"int{field.values.type.bit_width}").astype(np.float32)
 
 
 class NeedsValues(Field):
@@ -142,7 +139,7 @@ FAULTS = {
         {"embedder": embedding(lambda _, v, x: v / x[:, None])},
     ),
     "a narrow payload": ("embeddings_are_compact_and_finite", {"embedder": embedding(lambda _, v, x: v[:, :8])}),
-    "a buffer read without its offset": ("arrow_layout_changes_no_output", {"field": IgnoresOffset}),
+    "a column of the null type": ("arrow_layout_changes_no_output", {"field": NeedsType}),
     "targets in the input": ("hidden_values_change_no_output", {"field": altering(shifted_by_targets)}),
     "pristine values in the input": ("hidden_values_change_no_output", {"field": altering(centred_on_pristine)}),
     "a maximum of no values": ("target_is_predicted_without_its_source", {"field": NeedsValues}),

@@ -64,6 +64,12 @@ def embeddings_are_compact_and_finite(subject: Subject, case: Case) -> None:
     require(payload.isfinite().all(), "The payload holds NaN or an infinity.")
 
 
+def _large(datatype: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(datatype):
+        return pa.large_list(_large(datatype.value_type))
+    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(datatype, datatype)
+
+
 def _layouts(subject: Subject, case: Case) -> Iterator[tuple[str, pa.Table]]:
     def sliced(values: list[Any]) -> pa.Array:
         return subject.column([subject.pool.values[-1], *values, subject.pool.values[-1]]).slice(1, len(values))
@@ -73,19 +79,18 @@ def _layouts(subject: Subject, case: Case) -> Iterator[tuple[str, pa.Table]]:
         entries = [subject.pool.values[0] if value is None else value for value in reversed(values)]
         return pa.DictionaryArray.from_arrays(pa.array(indices, pa.int32()), subject.column(entries))
 
-    def untyped(values: list[Any]) -> pa.Array:
-        return pa.nulls(len(values)) if all(value is None for value in values) else subject.column(values)
+    def large(values: list[Any]) -> pa.Array:
+        return subject.column(values).cast(_large(subject.pool.type))
 
     table, half = subject.table(case), len(case.rows) // 2
     yield "chunks", pa.concat_tables([table.slice(0, half), table.slice(half)])
     yield "a sliced table", subject.table(replace(case, rows=(case.rows[-1], *case.rows))).slice(1)
     yield "sliced values", arrow(case, sliced, subject.beside)
     yield "dictionary encoding", arrow(case, dictionary, subject.beside)
-    yield "large lists, and the null type if all are null", arrow(case, untyped, subject.beside, pa.LargeListArray)
+    yield "64-bit offsets", arrow(case, large, subject.beside, pa.LargeListArray)
 
 
 def _layout_cases(subject: Subject) -> list[Case]:
-    # With nothing null or hidden the runtime copies nothing, so a datatype meets the user's own buffers.
     whole = subject.listed([Item(value) for value in subject.pool.values[:8]])
     nulls = subject.listed([Item(None), Item(None, hide=True)], SHAPES[1])
     return [whole, nulls, *map(subject.rich, SHAPES)]
@@ -93,7 +98,11 @@ def _layout_cases(subject: Subject) -> list[Case]:
 
 @rule(cases=_layout_cases, shrinks=40)
 def arrow_layout_changes_no_output(subject: Subject, case: Case) -> None:
-    """Chunks, slices, dictionaries, large lists and untyped nulls give the output of the plain layout."""
+    """Chunks, slices, dictionaries, 64-bit offsets and untyped nulls give the output of the plain layout."""
     expected, model = subject.predict(case), subject.model(case.shape)
     for layout, table in _layouts(subject, case):
         same_output(model.predict(table), expected, subject.reference(case.shape), f"With {layout}")
+    if {item.value is None for _, item in case.kept()} == {True}:
+        # Only a model that has learned no type for the field hands the null type to its datatype.
+        model, untyped = subject.fresh(case.shape), arrow(case, lambda values: pa.nulls(len(values)), subject.beside)
+        same_output(model.predict(untyped), model.predict(subject.table(case)), {}, "With the null type")

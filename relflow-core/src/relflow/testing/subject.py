@@ -98,7 +98,7 @@ class Subject:
             name: datatype(kind)(**{"mask": Mask(query="veil"), **options})
             for name, (kind, options, _) in self.companions.items()
         }
-        fields = {**beside, **fields, "answer": probe.Request(mask=True)}
+        fields = {**beside, **fields, "answer": probe.Request(mask=(Mask(reconstruct=True),))}
         return Schema(d_model=WIDTH, n_heads=2, batch_size=128, seed=self.seed, embed=True, fields=fields)
 
     def fresh(self, shape: Shape) -> Model:
