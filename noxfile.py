@@ -99,7 +99,7 @@ def conformance(session: nox.Session) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if given:
             python = overlay(folder)
-            session.run(python, "-m", "pip", "install", f"--editable={tests}")
+            session.run(python, "-m", "pip", "install", "--quiet", f"--editable={tests}")
         session.run(python, "-m", "pytest", "-p", "noxfile", str(tests), *options, env={"OMP_NUM_THREADS": "1"})
 
 

@@ -25,8 +25,9 @@ class Environment:
         venv.create(folder, symlinks=True)
         paths = sysconfig.get_paths("venv", vars={"base": folder, "platbase": folder})
         self.python, self.packages = Path(paths["scripts"]) / "python", Path(paths["purelib"])
-        borrowed = folder / "borrowed"
-        borrowed.mkdir()
+        # Hypothesis parses every imported module that is not in a folder of this name, which takes a minute.
+        borrowed = folder / "borrowed" / "site-packages"
+        borrowed.mkdir(parents=True)
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
             if "relflow" not in entry.name:
                 (borrowed / entry.name).symlink_to(entry)

@@ -2,11 +2,13 @@
 
 import ast
 import re
+import runpy
 import shutil
 import sys
 import zipfile
 from email import message_from_bytes
 from pathlib import Path
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
@@ -168,6 +170,18 @@ def test_every_readme_example_runs(report):
 def test_a_model_whose_plugin_is_missing_names_the_distribution(environment, report):
     with pytest.raises(rf.PluginError, match=r"/my_scalar: .*Install relflow-my-scalar\."):
         rf.Model.load(environment.folder / "every.relflow")
+
+
+@pytest.mark.parametrize(
+    ("given", "url"),
+    [("relflow-core", (ROOT / "relflow-core").resolve().as_uri()), ("git+file:///clone#subdirectory=core",) * 2],
+    ids=["path", "url"],
+)
+def test_the_noxfile_installs_core_first_from_where_it_is_told(packages, given, url):
+    session = Mock(posargs=[given], invoked_from=ROOT)
+    runpy.run_path(str(packages["my_scalar"] / "noxfile.py"))["install"](session)
+    installed = [call.args for call in session.install.call_args_list]
+    assert installed == [(f"relflow-core[testing] @ {url}",), ("--editable", ".[test]")]
 
 
 def test_the_example_keeps_the_packaging_of_the_template(tmp_path):
