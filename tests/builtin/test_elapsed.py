@@ -99,6 +99,12 @@ def test_a_target_is_the_mean_age_of_the_values_that_have_one():
     assert model.evaluate([record(None, NOON)])["/events/at"]["loss"] == 0
 
 
+def test_the_reference_is_read_in_the_zone_that_it_declares():
+    at = rf.Elapsed(since="/now", timezone="America/New_York")
+    model = rf.Model.xs(now=rf.DateParts(timezone="Asia/Tokyo"), at=at)
+    assert model.encode([{"now": "2024-01-02T12:00", "at": "2024-01-02T02:00Z"}])["/at"].content.tolist() == [3600]
+
+
 class TestConformance(Conformance):
     datatype = "elapsed"
     values = st.datetimes(datetime(2020, 1, 1), datetime(2025, 1, 1))

@@ -50,10 +50,12 @@ def _read(field: rf.RaggedField, timezone: str | None) -> tuple[NDArray[np.int64
     return np.where(zoned, micros, local.cast(pa.int64())), np.ones_like(zoned)
 
 
-def _ages(field: rf.RaggedField, reference: rf.RaggedField, request: Request) -> tuple[Tensor, Tensor]:
+def _ages(
+    field: rf.RaggedField, reference: rf.RaggedField, request: Request, zone: str | None
+) -> tuple[Tensor, Tensor]:
     """In the field's geometry, the ages in seconds and where there is one."""
     micros, zoned = _read(field, request.timezone)
-    then, then_zoned = (reference.place(part).ravel()[field.placement] for part in _read(reference, request.timezone))
+    then, then_zoned = (reference.place(part).ravel()[field.placement] for part in _read(reference, zone))
     aged = reference.state[field.placement] == rf.Tokens.valued
     field.require(
         ~aged | (zoned == then_zoned),
@@ -82,7 +84,8 @@ class TensorField(rf.TensorFieldBase):
     ) -> Self:
         request = schema.requests[address]
         reference = context.references[request.since]
-        (ages, aged), (answers, answerable) = _ages(input, reference, request), _ages(target, reference, request)
+        zone = getattr(schema.requests[request.since], "timezone", None) or request.timezone
+        (ages, aged), (answers, answerable) = (_ages(field, reference, request, zone) for field in (input, target))
         state = torch.tensor(input.dense)
         targets = {"state": torch.tensor(target.dense), "content": answers, "aged": answerable}
         return cls(
