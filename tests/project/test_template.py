@@ -177,7 +177,8 @@ def test_a_model_whose_plugin_is_missing_names_the_distribution(environment, rep
     [("relflow-core", (ROOT / "relflow-core").resolve().as_uri()), ("git+file:///clone#subdirectory=core",) * 2],
     ids=["path", "url"],
 )
-def test_the_noxfile_installs_core_first_from_where_it_is_told(packages, given, url):
+def test_the_noxfile_installs_core_first_from_where_it_is_told(packages, given, url, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nox", Mock())
     session = Mock(posargs=[given], invoked_from=ROOT)
     runpy.run_path(str(packages["my_scalar"] / "noxfile.py"))["install"](session)
     installed = [call.args for call in session.install.call_args_list]
