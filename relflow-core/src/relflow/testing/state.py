@@ -70,6 +70,6 @@ def growth_keeps_what_was_learned(subject: Subject, case: Case) -> None:
         require(new[: len(old)] == old, f"The labels {old} became {new[: len(old)]}.")
     for rows, later in zip(tables, later_tables, strict=True):
         require(torch.equal(later[: len(rows)], rows), "The rows of known labels changed in a Table.")
-    # What `learn` keeps, such as a running scale, rightly moves every vector.
-    if "learn" not in subject.extension.components:
+    # A running scale, which `learn` or a field without labels keeps in `bind`, rightly moves every vector.
+    if labels and "learn" not in subject.extension.components:
         require(close(later_vectors, vectors), "The vectors of known values changed.")
