@@ -1,0 +1,31 @@
+"""From a manifest, as a file or a mapping, to a checked `EmbedTrainModeSpec`."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from relflow_embed.errors import ManifestError
+from relflow_embed.manifest import contract, document, schema
+from relflow_embed.spec import EmbedTrainModeSpec
+
+__all__ = ["compile_manifest"]
+
+
+def compile_manifest(
+    manifest: str | PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()
+) -> EmbedTrainModeSpec:
+    """Check a manifest and fill in its defaults. No data is read, and no code that it names is run.
+
+    Each override is `dotted.key=value`. Paths are relative to the file, or for a mapping to the working folder.
+    """
+    file = None if isinstance(manifest, Mapping) else Path(manifest).absolute()
+    try:
+        tree = manifest if isinstance(manifest, Mapping) else document.read(Path(manifest))
+        for override in overrides:
+            tree = document.overridden(tree, override)
+        return contract.build(schema.validate(tree), file)
+    except ManifestError as error:
+        if file is None:
+            raise
+        raise ManifestError(f"{manifest}: {error}") from None
