@@ -1,7 +1,6 @@
 """The rules that tie a manifest's keys together."""
 
 import fnmatch
-import glob
 import os
 import re
 import uuid
@@ -119,7 +118,7 @@ def _inputs(manifest: schema.Manifest, base: Path) -> tuple[spec.PairsInput, spe
 
 
 def _path(base: Path, text: str) -> Path:
-    return base / os.path.expanduser(text)
+    return base / (Path(text).expanduser() if text.startswith("~/") else text)
 
 
 def _covers(source: Path, target: Path) -> bool:
@@ -130,12 +129,8 @@ def _covers(source: Path, target: Path) -> bool:
     if source.exists():
         return False
     if "**" in source.parts:
-        matches = fnmatch.fnmatchcase(str(target), str(source).replace("**" + os.sep, "*"))
-    else:
-        matches = any(
-            len(path.parts) == len(source.parts) and path.match(str(source)) for path in (target, *target.parents)
-        )
-    return matches or any(os.path.realpath(name) == str(target) for name in glob.iglob(str(source)))
+        return fnmatch.fnmatchcase(str(target), str(source).replace("**" + os.sep, "*"))
+    return any(len(path.parts) == len(source.parts) and path.match(str(source)) for path in (target, *target.parents))
 
 
 def _output_keys(name: str, output: schema.Output) -> None:
