@@ -1,0 +1,83 @@
+"""A snapshot as one Parquet file, which a rename replaces."""
+
+import os
+import tempfile
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from relflow_embed.errors import SinkError
+
+VALUES_PER_GROUP = 1 << 22
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a folder that neither takes a file nor could be made."""
+    try:
+        nearest = next(parent for parent in (folder, *folder.absolute().parents) if parent.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise SinkError(
+            f"Cannot write in {folder}: {error.strerror}. Set the output's path to a place that you can write."
+        ) from error
+
+
+def check(path: Path) -> None:
+    check_writable(path.resolve().parent)
+    if path.is_dir():
+        raise SinkError(f"{path} is a folder. Set the output's path to a file, such as {path / 'vectors.parquet'}.")
+
+
+def write(path: Path, uniq: str, run_id: str, ids: pa.Array, vectors: np.ndarray) -> None:
+    # A link stays a link: it is its target that is replaced.
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dim = vectors.shape[1]
+    table = pa.Table.from_arrays(
+        [pa.repeat(run_id, len(ids)), ids, pa.FixedSizeListArray.from_arrays(pa.array(vectors.reshape(-1)), dim)],
+        names=["run_id", uniq, "vector"],
+    )
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            # Trained floats neither repeat nor compress.
+            pq.write_table(
+                table,
+                file,
+                row_group_size=max(1, VALUES_PER_GROUP // dim),
+                compression="none",
+                use_dictionary=["run_id"],
+                write_statistics=["run_id", uniq],
+            )
+            file.flush()
+            os.fsync(file.fileno())
+        if path.is_file():
+            partial.chmod(path.stat().st_mode)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: Path, uniq: str | None) -> tuple[pa.Array, np.ndarray]:
+    remedy = "Give the Parquet file that a training run wrote."
+    try:
+        with pq.ParquetFile(path) as file:
+            table = file.read()
+    except (OSError, pa.ArrowException) as error:
+        raise SinkError(f"Cannot read the snapshot {path}: {error}. {remedy}") from error
+    names = table.column_names
+    keys = [name for name in names if name == uniq or (uniq is None and name not in ("run_id", "vector"))]
+    if "vector" not in names or len(keys) != 1:
+        raise SinkError(f"{path} has the columns {names}, not run_id, {uniq or 'an id'} and vector. {remedy}")
+    try:
+        lists = table["vector"].combine_chunks()
+        lengths = lists.value_lengths().unique().to_pylist()
+        values = np.array(lists.flatten().to_numpy(zero_copy_only=False), dtype=np.float32)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise SinkError(f"The column vector of {path} does not hold lists of numbers. {remedy}") from error
+    if len(lengths) != 1 or not lengths[0]:
+        raise SinkError(f"The vectors of {path} are missing, or differ in length. {remedy}")
+    return table[keys[0]].combine_chunks(), values.reshape(len(table), -1)

@@ -1,0 +1,69 @@
+"""Checking, writing and reading a snapshot, whichever sink holds it."""
+
+import os
+import re
+import tempfile
+import uuid
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from relflow_embed.errors import SinkError
+from relflow_embed.sinks import parquet, qdrant
+from relflow_embed.spec import EmbedTrainModeSpec, ParquetOutput, QdrantOutput
+
+
+def check_sink(spec: EmbedTrainModeSpec) -> None:
+    """Refuse, before any training, a sink that could not take the snapshot. Nothing is left behind."""
+    if isinstance(spec.output, ParquetOutput):
+        parquet.check(spec.output.path)
+    else:
+        qdrant.check(spec.output)
+
+
+def write_snapshot(spec: EmbedTrainModeSpec, ids: pa.Array, vectors: np.ndarray) -> str:
+    """Replace the snapshot in one step, and say where it is. If the sink fails, the vectors go to a rescue file."""
+    output, run_id = spec.output, spec.runtime.run_id
+    place = str(output.path) if isinstance(output, ParquetOutput) else qdrant.place(output)
+    vectors = np.ascontiguousarray(vectors, dtype=np.float32)
+    if vectors.ndim != 2 or len(ids) != len(vectors) or not vectors.size:
+        raise SinkError(f"{place} needs one vector for each id, but got {len(ids)} ids and the shape {vectors.shape}.")
+    # The extremes are finite only if everything is, and finding them needs no copy of the table.
+    if not (np.isfinite(vectors.min()) and np.isfinite(vectors.max())):
+        raise SinkError(
+            f"Some vectors are not finite, so {place} is left as it was. Lower params.compute.embed_learning_rate."
+        )
+    try:
+        if isinstance(output, ParquetOutput):
+            parquet.write(output.path, output.uniq, run_id, ids, vectors)
+        else:
+            qdrant.write(output, run_id, ids, vectors)
+    except Exception as error:
+        raise SinkError(f"Cannot write {place}: {error}. {_rescue(spec, ids, vectors)}") from error
+    return place
+
+
+def read_snapshot(source: str | os.PathLike[str] | ParquetOutput | QdrantOutput) -> tuple[pa.Array, np.ndarray]:
+    """The ids and the float32 vectors of a Parquet file or a manifest's output, in the order they were written."""
+    if isinstance(source, QdrantOutput):
+        return qdrant.read(source)
+    if isinstance(source, ParquetOutput):
+        return parquet.read(source.path, source.uniq)
+    return parquet.read(Path(source), None)
+
+
+def _rescue(spec: EmbedTrainModeSpec, ids: pa.Array, vectors: np.ndarray) -> str:
+    """Save the vectors in the first folder that takes them, and say so in a sentence."""
+    label = re.sub(r"[^A-Za-z0-9_-]", "_", spec.runtime.run_id)[:64]
+    name = f"rescue-{label}-{uuid.uuid4().hex[:8]}.parquet"
+    beside = [spec.output.path.parent] if spec.output.path else []
+    failures = []
+    for folder in (*beside, Path(), Path(tempfile.gettempdir())):
+        try:
+            parquet.write(folder / name, spec.output.uniq, spec.runtime.run_id, ids, vectors)
+        except (OSError, pa.ArrowException) as error:
+            failures.append(f"{folder}: {error}")
+        else:
+            return f"The trained vectors are saved in {(folder / name).absolute()}"
+    return f"No rescue file could be written either ({'; '.join(failures)}). Free some space and train again."

@@ -1,0 +1,7 @@
+"""The metrics of a run, and their ways out: Prometheus, and observations in PostgreSQL."""
+
+from relflow_embed.telemetry.catalogue import CATALOGUE
+from relflow_embed.telemetry.session import Telemetry
+from relflow_embed.telemetry.space import geometry
+
+__all__ = ["CATALOGUE", "Telemetry", "geometry"]
