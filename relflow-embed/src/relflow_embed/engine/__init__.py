@@ -1,0 +1,1 @@
+"""From counted pairs to trained rows."""

@@ -1,0 +1,100 @@
+"""An input's Parquet files, a checked chunk at a time."""
+
+import glob
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+import relflow as rf
+
+_ROWS_AT_ONCE = 2**19
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    file: Path
+    first: int
+    rows: pa.RecordBatch
+
+    def require(self, valid: NDArray[np.bool_], column: str, remedy: str) -> None:
+        if not valid.all():
+            row = int(valid.argmin())
+            value = self.rows[column][row].as_py()
+            raise rf.DataError(f"{self.file}: row {self.first + row:,} has {value!r} as its {column!r}. {remedy}")
+
+    def counts(self, column: str) -> NDArray[np.float64]:
+        counts = np.asarray(self.rows[column].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+        self.require((counts >= 0) & (counts < np.inf), column, "A count is a finite number, and not negative.")
+        return counts
+
+    def tokens(self, column: str) -> pa.Array:
+        """The ids as int64 or large strings, which a dictionary may still encode."""
+        ids = self.rows[column]
+        if ids.null_count:
+            self.require(np.asarray(ids.is_valid()), column, "Give every row a token, or drop the row.")
+        if pa.types.is_dictionary(ids.type):
+            return pa.DictionaryArray.from_arrays(ids.indices, ids.dictionary.cast(pa.large_string()), safe=False)
+        return ids.cast(pa.int64() if pa.types.is_integer(ids.type) else pa.large_string())
+
+    def labels(self, column: str) -> tuple[list[Any], NDArray[np.integer]]:
+        """The column's distinct values as text, with None last, and each row's place among them."""
+        coded = self.rows[column].dictionary_encode()
+        names = [*coded.dictionary.cast(pa.string()).to_pylist(), None]
+        return names, coded.indices.fill_null(len(names) - 1).to_numpy()
+
+
+def _kind(datatype: pa.DataType) -> str:
+    datatype = datatype.value_type if pa.types.is_dictionary(datatype) else datatype
+    if datatype in (pa.string(), pa.large_string(), pa.string_view()):
+        return "text"
+    return "integer" if pa.types.is_integer(datatype) else "float" if pa.types.is_floating(datatype) else str(datatype)
+
+
+class Input:
+    """A file, a folder or a glob, whose files all have the declared columns."""
+
+    def __init__(self, path: Path, columns: Mapping[str, str]) -> None:
+        if path.is_dir():
+            found = [file for file in path.rglob("*") if not any(p[0] in "._" for p in file.relative_to(path).parts)]
+        else:
+            found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        self.files = sorted(file for file in found if file.is_file())
+        if not self.files:
+            raise rf.DataError(f"{path} matches no file. Paths in a manifest are relative to the manifest.")
+        self.kinds = {name: _kind(pa.type_for_alias(declared)) for name, declared in columns.items()}
+        self.rows = sum(self._check(file, columns) for file in self.files)
+
+    def _check(self, file: Path, columns: Mapping[str, str]) -> int:
+        try:
+            schema, rows = pq.read_schema(file), pq.read_metadata(file).num_rows
+        except (pa.ArrowException, OSError) as error:
+            raise _unreadable(file, error) from error
+        for name, declared in columns.items():
+            if schema.names.count(name) != 1:
+                raise rf.DataError(f"{file} needs one column {name!r}, and has {schema.names}. Correct the manifest.")
+            found = schema.field(name).type
+            if _kind(found) != self.kinds[name] and (_kind(found), self.kinds[name]) != ("integer", "float"):
+                raise rf.DataError(f"{file}: {name!r} is {found}, but the manifest declares {declared}. Change one.")
+        return int(rows)
+
+    def chunks(self, columns: list[str], threads: bool = False) -> Iterator[Chunk]:
+        text = [name for name in columns if self.kinds.get(name) == "text"]
+        for file in self.files:
+            try:
+                first = 0
+                with pq.ParquetFile(file, read_dictionary=text, buffer_size=2**20, pre_buffer=False) as parquet:
+                    for rows in parquet.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=threads):
+                        yield Chunk(file, first, rows)
+                        first += len(rows)
+            except (pa.ArrowException, OSError) as error:
+                raise _unreadable(file, error) from error
+
+
+def _unreadable(file: Path, error: Exception) -> rf.DataError:
+    return rf.DataError(f"{file} cannot be read as Parquet ({error}). Write it again, or leave it out of the path.")

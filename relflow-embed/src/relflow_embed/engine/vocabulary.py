@@ -1,0 +1,63 @@
+"""The tokens that get a row."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+import relflow as rf
+from relflow_embed.engine.inputs import Input
+from relflow_embed.spec import CountsInput
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    """Rows are in order of falling count, so the busiest lie together, whatever the ids are."""
+
+    ids: pa.Array
+    counts: NDArray[np.float64]
+    tokens_read: int
+    coverage: float  # the share of all occurrences that these tokens make up
+
+    @classmethod
+    def read(cls, source: CountsInput, minimum: int) -> Self:
+        parts = []
+        for chunk in Input(source.path, source.columns).chunks([source.token_column, source.count_column]):
+            ids = chunk.tokens(source.token_column)
+            ids = ids.dictionary_decode() if pa.types.is_dictionary(ids.type) else ids
+            parts.append(pa.table({"id": ids, "count": chunk.counts(source.count_column)}))
+        if not parts:
+            raise rf.DataError(f"{source.path} has no rows, so there is no token to train. Check what wrote it.")
+        summed = pa.concat_tables(parts).group_by("id", use_threads=False).aggregate([("count", "sum")])
+        summed = summed.sort_by([("count_sum", "descending"), ("id", "ascending")])
+        counts = summed["count_sum"].to_numpy()
+        kept = int(((counts >= minimum) & (counts > 0)).sum())
+        if not kept:
+            raise rf.DataError(
+                f"No token reaches the minimum count of {minimum:,}: the {len(counts):,} in {source.path} have counts "
+                f"from {counts[-1]:g} to {counts[0]:g}. Lower params.compute.embed_min_token_count."
+            )
+        return cls(
+            summed["id"][:kept].combine_chunks(), counts[:kept], len(counts), float(counts[:kept].sum() / counts.sum())
+        )
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def rows(self, ids: pa.Array) -> NDArray[np.int32]:
+        """The row of each id, or -1."""
+        if pa.types.is_dictionary(ids.type):
+            return self.rows(ids.dictionary)[np.asarray(ids.indices)]
+        if ids.type != self.ids.type:
+            raise rf.DataError(f"The pairs' tokens are {ids.type}, and the counts' are {self.ids.type}. Cast one.")
+        return np.asarray(pc.index_in(ids, self.ids).fill_null(-1))
+
+    def survival(self, threshold: float) -> NDArray[np.float64]:
+        """The chance that subsampling keeps an occurrence of each token, by word2vec's rule."""
+        if not threshold:
+            return np.ones(len(self))
+        ratio = threshold * self.counts.sum() / self.counts
+        return np.asarray(np.minimum(1, np.sqrt(ratio) + ratio))

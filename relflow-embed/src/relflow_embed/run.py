@@ -1,0 +1,43 @@
+"""From a manifest to a snapshot."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from relflow_embed.backends import backend_for
+from relflow_embed.engine.loop import material_groups, run_train_over_groups
+from relflow_embed.manifest import compile_manifest
+from relflow_embed.sinks import check_sink, write_snapshot
+from relflow_embed.spec import EmbedTrainModeSpec, QdrantOutput
+from relflow_embed.stats import EmbedTrainStats
+from relflow_embed.telemetry import Telemetry, geometry
+
+
+def run_embed_train(
+    manifest: str | os.PathLike[str] | dict[str, Any] | EmbedTrainModeSpec,
+    *,
+    progress: Callable[[float], None] | None = None,
+) -> dict[str, Any]:
+    """Train and write the vectors that a manifest describes. `progress` is told the fraction that is done."""
+    start = time.perf_counter()
+    spec = manifest if isinstance(manifest, EmbedTrainModeSpec) else compile_manifest(manifest)
+    backend, compute, runtime = backend_for(spec), spec.compute, spec.runtime
+    stats = EmbedTrainStats(
+        runtime.run_id, spec.step, backend.label, runtime.workers, compute.epochs, compute.dim, material_groups(spec)
+    )
+    check_sink(spec)
+    with Telemetry(spec) as telemetry:
+
+        def publish() -> None:
+            telemetry.observe(dict(stats.metrics))
+            if progress is not None:
+                progress(stats.metrics["progress"])
+
+        vocabulary, vectors = run_train_over_groups(spec, backend, stats, publish)
+        stats.snapshot = write_snapshot(spec, vocabulary.ids, vectors)
+        if not isinstance(spec.output, QdrantOutput):
+            stats.metrics |= geometry(vectors, compute.seed)
+        telemetry.finish(stats.metrics)
+    stats.observations, stats.seconds = telemetry.report, time.perf_counter() - start
+    return stats.as_public_dict()

@@ -1,0 +1,85 @@
+"""A compiled manifest: everything that a run needs, checked, with defaults filled in and paths absolute."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class PairsInput:
+    path: Path  # a file, a folder or a glob
+    columns: dict[str, str]  # the declared type of each
+    group_column: str = "kind"
+    center_column: str = "center_token_id"
+    context_column: str = "context_token_id"
+    count_column: str = "count"
+    exclude: tuple[str, ...] = ()
+    source_column: str | None = None
+    policy_column: str | None = None
+    policy_version: str | None = None
+
+
+@dataclass(frozen=True)
+class CountsInput:
+    path: Path
+    columns: dict[str, str]
+    token_column: str = "token_id"
+    count_column: str = "count"
+
+
+@dataclass(frozen=True)
+class ParquetOutput:
+    uniq: str
+    path: Path
+
+
+@dataclass(frozen=True)
+class QdrantOutput:
+    uniq: str
+    collection: str
+    path: Path | None = None
+    url: str | None = None
+    api_key_env: str | None = None
+
+
+@dataclass(frozen=True)
+class ObservationOutput:
+    dsn_env: str
+    table: str
+
+
+@dataclass(frozen=True)
+class Compute:
+    kinds: tuple[str, ...]
+    dim: int = 128
+    epochs: int = 5
+    negatives: int = 5
+    seed: int = 0
+    subsample: float = 1e-4  # 0 turns it off
+    learning_rate: float = 0.05
+    min_token_count: int = 5
+    ray_max_inflight: int = 4
+
+
+@dataclass(frozen=True)
+class Runtime:
+    run_id: str
+    backend: Literal["inprocess", "processes", "ray"] = "inprocess"
+    workers: int = 1
+    ray_address: str | None = None
+    prometheus_host: str = "127.0.0.1"
+    prometheus_port: int | None = None
+    pending_per_worker: int = 2
+    observation_q_max: int = 32
+    worker_metrics_q_max: int = 64
+
+
+@dataclass(frozen=True)
+class EmbedTrainModeSpec:
+    step: str
+    pairs: PairsInput
+    counts: CountsInput
+    output: ParquetOutput | QdrantOutput
+    compute: Compute
+    runtime: Runtime = field(default_factory=lambda: Runtime("run"))
+    observations: ObservationOutput | None = None

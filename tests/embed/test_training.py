@@ -1,0 +1,179 @@
+import json
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from torch.nn.functional import logsigmoid
+
+import relflow as rf
+import relflow_embed
+from relflow_embed import read_snapshot, run_embed_train
+from relflow_embed.engine import blocks, inputs, sgns, spool
+from relflow_embed.engine.vocabulary import Vocabulary
+from tests.embed.corpus import pair_table, planted, planted_spec, purity, spec_for
+
+COUNTS = pa.table({"token_id": [5, 10**12, -3, 8, 5], "count": [60, 16, 1000, 4, 21]})
+
+
+def batches(spec, folder):
+    vocabulary = Vocabulary.read(spec.counts, spec.compute.min_token_count)
+    spooled = spool.write(spec, "word", vocabulary, folder)
+    return np.array(vocabulary.ids), [block.batch() for block in blocks.plan(spooled, vocabulary, spec.compute)]
+
+
+def test_public_names_are_pinned_and_resolve():
+    names = "EmbedTrainModeSpec EmbedTrainStats ManifestError SinkError compile_manifest make_pairs read_snapshot"
+    assert [getattr(relflow_embed, name).__name__ for name in relflow_embed.__all__] == [
+        *names.split(),
+        "run_embed_train",
+    ]
+
+
+def test_training_imports_no_torch():
+    program = "import sys; from relflow_embed import run_embed_train; assert 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("dim", [5, 48])
+def test_a_step_follows_the_gradient_that_autograd_finds(dim):
+    random, rate = np.random.default_rng(0), 1e-4
+    table = sgns.initial_table(30, dim, seed=0)
+    table[:, :dim] = random.normal(0, 0.3, (30, dim))
+    pairs, negatives = random.integers(0, 30, (70, 2), np.int32), random.integers(0, 30, (3, 8), np.int32)
+    weights = torch.tensor(table, dtype=torch.float64, requires_grad=True)
+    loss = 0
+    for number, (centre, context) in enumerate(pairs):
+        others = [row for row in negatives[number // 32] if row not in (centre, context)]
+        loss = loss - logsigmoid(weights[centre] @ weights[context])
+        loss = loss - 5 / 8 * logsigmoid(-weights[others] @ weights[centre]).sum()
+    loss.backward()
+    tally = sgns.step(table, sgns.PairBatch(pairs, negatives, 5 / 8, (rate, rate)))
+    assert (weights.detach().numpy() - table) / rate == pytest.approx(weights.grad.numpy(), abs=0.02)
+    assert weights.grad.abs().max() > 2
+    assert tally.pairs == 70
+    assert not table[:, dim:].any()
+
+
+def test_planted_topics_are_found_and_the_result_is_json(tmp_path):
+    spec, fractions = planted_spec(tmp_path), []
+    result = run_embed_train(spec, progress=fractions.append)
+    assert purity(spec) == 1
+    assert json.loads(json.dumps(result, allow_nan=False)) == result
+    assert (result["backend"], result["pairs_trained"], result["distinct_pairs"]) == ("inprocess", 190_000, 3800)
+    assert result["score_margin"] > 1
+    assert "token_counts" not in result
+    assert fractions == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
+
+
+def test_vectors_follow_from_the_seed_whatever_the_rows_order_or_sources(tmp_path):
+    def vectors(pairs, seed=0):
+        spec = spec_for(tmp_path, pairs, counts, seed=seed)
+        return run_embed_train(spec), read_snapshot(spec.output)[1]
+
+    pairs, counts = planted()
+    shares = (pair_table(pairs[0], pairs[1], [count] * 3800, source=name) for name, count in (("a", 3), ("b", 7)))
+    result, mixed = vectors(pa.concat_tables(shares).take(np.random.default_rng(0).permutation(7600)))
+    assert (mixed == vectors(pairs)[1]).all()
+    assert (mixed != vectors(pairs, seed=1)[1]).any()
+    assert (result["pair_sources"], result["distinct_pairs"]) == ({"a": 11_400, "b": 26_600}, 3800)
+
+
+def test_sparse_ids_are_kept_and_filtered_or_unknown_pairs_are_counted(tmp_path):
+    pairs = [pair_table([5, -3, 8, 99], [10**12, 5, 5, 5], [2, 3, 7, 7])]
+    pairs += [pair_table([5], [-3], [50], **other) for other in ({"kind": "literal"}, {"kind": None}, {"policy": "v0"})]
+    spec = spec_for(tmp_path, pa.concat_tables(pairs), COUNTS)
+    result = run_embed_train(spec)
+    assert read_snapshot(spec.output)[0].to_pylist() == [-3, 5, 10**12]
+    assert (result["pair_rows_read"], result["pair_rows_selected"], result["unknown_pairs"]) == (7, 4, 2)
+    assert (result["pairs_trained"], result["unknown_pair_rate"]) == (25, 0.5)
+    assert result["vocabulary_coverage"] == pytest.approx(1097 / 1101)
+
+
+def test_an_epoch_weighs_pairs_by_count_and_subsampling_and_negatives_by_a_power(tmp_path):
+    pairs = pair_table([5, -3, 5], [10**12, 10**12, 5], [30_000, 30_000, 0.25])
+    ids, made = batches(spec_for(tmp_path, pairs, COUNTS, epochs=40, subsample=0.1), tmp_path)
+    met = Counter(map(tuple, ids[np.concatenate([batch.pairs for batch in made])].tolist()))
+    ratio = 0.1 * 1097 / 1000
+    assert met[5, 10**12] == 40 * 30_000
+    assert met[-3, 10**12] == pytest.approx(40 * 30_000 * (ratio**0.5 + ratio), rel=1e-3)
+    assert 3 <= met[5, 5] <= 18
+    drawn, expected = (
+        np.bincount(np.concatenate([batch.negatives.ravel() for batch in made])),
+        np.array([1000, 81, 16]) ** 0.75,
+    )
+    assert drawn / drawn.sum() == pytest.approx(expected / expected.sum(), abs=0.003)
+    rates = [batch.rates[0] for batch in made]
+    assert rates == pytest.approx(np.linspace(0.05, 0, 40, endpoint=False))
+
+
+def test_sorted_pairs_are_shuffled_in_bounded_blocks_without_bursts(tmp_path, monkeypatch):
+    for module, name, size in [
+        (spool, "_ROWS_IN_A_PART", 500),
+        (spool, "_MOST_HEAVY", 50),
+        (inputs, "_ROWS_AT_ONCE", 700),
+    ]:
+        monkeypatch.setattr(module, name, size)
+    monkeypatch.setattr(blocks, "_PAIRS_IN_A_BLOCK", 2000)
+    pairs, counts = planted()
+    pairs = pa.concat_tables([pairs, pair_table([0] * 2000, [1] * 2000, [5] * 2000)])
+    ids, made = batches(spec_for(tmp_path, pairs, counts, epochs=1), tmp_path)
+    assert max(map(len, made)) < 2500
+    assert sum(map(len, made)) == pytest.approx(48_000, rel=0.01)
+    for batch in made:
+        heavy = (ids[batch.pairs] == [0, 1]).all(axis=1)
+        assert heavy.mean() == pytest.approx(10 / 48, abs=0.06)
+        assert abs(np.corrcoef(batch.pairs[~heavy, 1], np.arange((~heavy).sum()))[0, 1]) < 0.12
+        assert batch.pairs[~heavy].mean() == pytest.approx(100, abs=12)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "compute", "message"),
+    [
+        (pair_table([5], [-3], [9]), {"min_token_count": 2000}, "minimum count of 2,000.* from 4 to 1000"),
+        (pair_table([5], [-3], [9], kind="lemma"), {}, r"kind = 'word'.*\['lemma'\]"),
+        (pair_table([5], [-3], [9], policy="v7"), {}, r"policy_version = 'v1'.*\['v7'\]"),
+        (pair_table([1], [2], [9]), {}, "names a token that is not in"),
+        (pair_table([5], [-3], [0]), {}, "make 0 updates"),
+        (pair_table([5], [-3], [1e30]), {}, r"make 5e\+30 updates"),
+        (pair_table(["5"], ["-3"], [9]), {}, "tokens are large_string, and the counts' are int64"),
+        (pair_table([5, None], [-3, 5], [9, 9]), {}, r"pairs\.parquet: row 1 has None"),
+        *(
+            (pair_table([5, 5], [-3, -3], [9, bad]), {}, rf"pairs\.parquet: row 1 has {bad}")
+            for bad in (None, -1.0, np.nan)
+        ),
+    ],
+)
+def test_unusable_input_is_explained_and_leaves_no_output(tmp_path, pairs, compute, message):
+    with pytest.raises(rf.DataError, match=message):
+        run_embed_train(spec_for(tmp_path, pairs, COUNTS, **compute))
+    assert not (tmp_path / "vectors.parquet").exists()
+
+
+@pytest.mark.parametrize("pattern", ["parts", "parts/*.parquet"])
+def test_a_folder_or_a_glob_is_read_whole_and_a_bad_file_is_named(tmp_path, pattern):
+    spec, (pairs, _) = planted_spec(tmp_path), planted()
+    (tmp_path / "parts").mkdir()
+    for number in range(2):
+        pq.write_table(pairs[number::2], tmp_path / "parts" / f"{number}.parquet")
+    spec = replace(spec, pairs=replace(spec.pairs, path=tmp_path / pattern))
+    assert run_embed_train(spec)["distinct_pairs"] == 3800
+    pq.write_table(pairs.set_column(2, "count", pairs[2].cast(pa.string())), tmp_path / "parts" / "2.parquet")
+    with pytest.raises(rf.DataError, match=r"2\.parquet: 'count' is string"):
+        run_embed_train(spec)
+    (tmp_path / "parts" / "2.parquet").write_text("half a file")
+    with pytest.raises(rf.DataError, match=r"2\.parquet cannot be read"):
+        run_embed_train(spec)
+
+
+def test_a_run_that_diverges_leaves_the_previous_snapshot(tmp_path):
+    run_embed_train(planted_spec(tmp_path))
+    before = (tmp_path / "vectors.parquet").read_bytes()
+    with pytest.raises(rf.TrainingError, match="embed_learning_rate"):
+        run_embed_train(planted_spec(tmp_path, learning_rate=1e4))
+    assert (tmp_path / "vectors.parquet").read_bytes() == before
