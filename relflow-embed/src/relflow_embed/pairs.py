@@ -80,9 +80,9 @@ def _grouped(pairs: Pairs, scratch: Path) -> Iterator[pa.RecordBatch]:
             connection.register("chunk", pa.table({"pair": keys}))
             connection.execute("INSERT INTO seen SELECT pair, ? FROM chunk", [weight])
         query = "SELECT pair, sum(weight)::BIGINT AS weight FROM seen GROUP BY pair ORDER BY pair"
-        result = connection.execute(query)
+        result = connection.sql(query)
         # DuckDB 1.5 renamed this method.
-        yield from (getattr(result, "to_arrow_reader", None) or result.fetch_record_batch)(CHUNK // 4)
+        yield from (getattr(result, "to_arrow_reader", None) or result.fetch_arrow_reader)(CHUNK // 4)
 
 
 def _write_pairs(batches: Iterator[pa.RecordBatch], tokens: pa.Array, kind: str, unit: int, path: Path) -> int:

@@ -50,20 +50,20 @@ class Execution(Section):
 class ComputeKeys(Section):
     embedding_method: Literal["sgns_v1"]
     embed_kinds: list[Name]
-    embed_dim: Integer = Field(Compute.dim, ge=1, le=4096)
-    embed_epochs: Integer = Field(Compute.epochs, ge=1, le=10_000)
-    embed_negative_samples: Integer = Field(Compute.negatives, ge=1, le=100)
-    embed_seed: Integer = Field(Compute.seed, ge=0, le=2**63 - 1)
-    embed_subsample: Real = Field(Compute.subsample, ge=0, le=1)
-    embed_learning_rate: Real = Field(Compute.learning_rate, gt=0, le=1)
-    embed_min_token_count: Integer | None = Field(None, ge=1, le=2**63 - 1)
-    min_token_count: Integer | None = Field(None, ge=1, le=2**63 - 1)
-    embed_ray_max_inflight: Integer = Field(Compute.ray_max_inflight, ge=1, le=1024)
+    embed_dim: Integer = Field(default=Compute.dim, ge=1, le=4096)
+    embed_epochs: Integer = Field(default=Compute.epochs, ge=1, le=10_000)
+    embed_negative_samples: Integer = Field(default=Compute.negatives, ge=1, le=100)
+    embed_seed: Integer = Field(default=Compute.seed, ge=0, le=2**63 - 1)
+    embed_subsample: Real = Field(default=Compute.subsample, ge=0, le=1)
+    embed_learning_rate: Real = Field(default=Compute.learning_rate, gt=0, le=1)
+    embed_min_token_count: Integer | None = Field(default=None, ge=1, le=2**63 - 1)
+    min_token_count: Integer | None = Field(default=None, ge=1, le=2**63 - 1)
+    embed_ray_max_inflight: Integer = Field(default=Compute.ray_max_inflight, ge=1, le=1024)
 
 
 class Parallelism(Section):
     backend: Literal["inprocess", "processes", "ray"] = "inprocess"
-    workers: Integer = Field(Runtime.workers, ge=1, le=256)
+    workers: Integer = Field(default=Runtime.workers, ge=1, le=256)
 
 
 class Ray(Section):
@@ -72,13 +72,13 @@ class Ray(Section):
 
 class Prometheus(Section):
     host: Name = Runtime.prometheus_host
-    port: Integer | None = Field(None, ge=1, le=65_535)
+    port: Integer | None = Field(default=None, ge=1, le=65_535)
 
 
 class Streaming(Section):
-    pending_per_worker: Integer = Field(Runtime.pending_per_worker, ge=1, le=1024)
-    observation_q_max: Integer = Field(Runtime.observation_q_max, ge=1, le=30_000)
-    worker_metrics_q_max: Integer = Field(Runtime.worker_metrics_q_max, ge=1, le=30_000)
+    pending_per_worker: Integer = Field(default=Runtime.pending_per_worker, ge=1, le=1024)
+    observation_q_max: Integer = Field(default=Runtime.observation_q_max, ge=1, le=30_000)
+    worker_metrics_q_max: Integer = Field(default=Runtime.worker_metrics_q_max, ge=1, le=30_000)
 
 
 class RuntimeKeys(Section):
