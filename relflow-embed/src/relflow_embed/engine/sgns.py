@@ -75,7 +75,7 @@ def step(table: Table, batch: PairBatch) -> Tally:
     """Train `table` in place. Several processes may do so at once on shared memory, without locks."""
     if table.dtype != np.float32 or table.shape[1] % LANES or not table.flags.c_contiguous:
         raise ValueError(f"A table is contiguous float32, with a width that is a multiple of {LANES}.")
-    indices = (np.require(rows, np.int32, "CW") for rows in (batch.pairs, batch.negatives))
+    indices = (np.require(rows, np.int32, ["C", "W"]) for rows in (batch.pairs, batch.negatives))
     scratch = aligned(2 * SHARED, table.shape[1])
     sums = _train(table, *indices, batch.weight, *batch.rates, scratch, _SIGMOID)
     return Tally(len(batch), math.ceil(len(batch) / GROUP), *sums)

@@ -50,7 +50,7 @@ class Vocabulary:
     def rows(self, ids: pa.Array) -> NDArray[np.int32]:
         """The row of each id, or -1."""
         if pa.types.is_dictionary(ids.type):
-            return self.rows(ids.dictionary)[np.asarray(ids.indices)]
+            return np.asarray(self.rows(ids.dictionary)[np.asarray(ids.indices)])
         if ids.type != self.ids.type:
             raise rf.DataError(f"The pairs' tokens are {ids.type}, and the counts' are {self.ids.type}. Cast one.")
         return np.asarray(pc.index_in(ids, self.ids).fill_null(-1))

@@ -1,0 +1,31 @@
+"""Files that earlier releases wrote. They are never regenerated: a new format adds a folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import relflow as rf
+from tests.core.masking.models import close
+
+FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
+
+
+def stored(folder, name):
+    return json.loads((folder / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_stored_model_predicts_as_it_did(folder):
+    predicted = rf.Model.load(folder / "model.relflow").predict(stored(folder, "rows")[:3])
+    assert predicted.to_pylist() == close(stored(folder, "predicted"))
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_stored_checkpoint_resumes(folder, tmp_path):
+    checkpoint = shutil.copy(folder / "last.ckpt", tmp_path)
+    model = rf.Model.load_from_checkpoint(checkpoint)
+    model.fit(stored(folder, "rows"), None, resume=checkpoint, max_epochs=3, enable_progress_bar=False)
+    assert len(model.history) == 3
+    assert rf.Category.counts(model, "/category") == {"a": 12, "b": 12}
