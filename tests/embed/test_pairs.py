@@ -122,3 +122,8 @@ def test_an_item_of_a_huge_basket_has_a_bounded_number_of_partners(tmp_path):
 def test_a_path_that_leads_to_no_items_is_refused(tmp_path, options, message):
     with pytest.raises(rf.DataError, match=message):
         make_pairs(pa.table({"id": [1], "lines": [[{"price": 1.5}]]}), tmp_path, **options)
+
+
+def test_both_spellings_of_an_accent_are_one_token(tmp_path, monkeypatch):
+    monkeypatch.setattr(passages, "CHARACTERS", 4)
+    assert from_text(tmp_path, "cafe\u0301 caf\xe9") == {("caf\xe9", "caf\xe9"): 2}

@@ -3,6 +3,7 @@
 import difflib
 import re
 import tempfile
+import unicodedata
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,12 @@ def neighbors(snapshot: Snapshot, token: str | int, top: int = 10) -> list[dict[
     ids, vectors = read_snapshot(_located(snapshot))
     tokens = ids.to_pylist()
     names = [str(each) for each in tokens]
-    if str(token) not in names:
-        close = difflib.get_close_matches(str(token), names)
+    name = str(token) if str(token) in names else unicodedata.normalize("NFC", str(token))
+    if name not in names:
+        close = difflib.get_close_matches(name, names)
         hint = f"Did you mean one of {close}?" if close else f"Its tokens look like {tokens[:3]}."
         raise rf.DataError(f"The snapshot has no token {token!r}; it may be below the minimum count. {hint}")
-    row = names.index(str(token))
+    row = names.index(name)
     norms = np.maximum(np.linalg.norm(vectors, axis=1), 1e-12)
     scores = vectors @ (vectors[row] / norms[row]) / norms
     order = np.argsort(-scores, kind="stable")

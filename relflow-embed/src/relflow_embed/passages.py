@@ -4,6 +4,7 @@ import bz2
 import gzip
 import itertools
 import lzma
+import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -70,7 +71,7 @@ def words(path: Path, lexicon: Lexicon) -> Iterator[Numbers]:
     """Each line is a passage, of any length, and whitespace separates its tokens."""
     unfinished = ""
     for text in _text(path):
-        tokens = (unfinished + text).replace("\n", " \0 ").split()
+        tokens = unicodedata.normalize("NFC", unfinished + text).replace("\n", " \0 ").split()
         unfinished = "" if text[-1].isspace() else tokens.pop()
         yield lexicon.encode(tokens)
     yield lexicon.encode([*unfinished.split(), "\0"])
