@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,10 @@ import numpy as np
 import pytest
 
 import relflow as rf
+from relflow_embed import run_embed_train
 from relflow_embed.backends import backend_for
+from relflow_embed.spec import Runtime
+from tests.embed.corpus import planted_spec, purity
 from tests.embed.synthetic_blocks import Meter, TopicBlock, eventually, fresh_table, running, spec_for, topic_purity
 
 
@@ -107,3 +111,9 @@ def test_a_script_needs_no_main_guard_and_its_death_ends_busy_workers(tmp_path):
         parent.kill()
         parent.wait()
     assert eventually(lambda: not any(map(running, signed_in(folder))), seconds=5)
+
+
+def test_a_run_on_processes_finds_the_planted_topics(tmp_path):
+    spec = replace(planted_spec(tmp_path), runtime=Runtime("run", "processes", workers=2))
+    assert run_embed_train(spec)["backend"] == "processes"
+    assert purity(spec) > 0.95

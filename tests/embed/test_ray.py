@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,12 @@ import pytest
 import ray
 
 import relflow as rf
+from relflow_embed import run_embed_train
 from relflow_embed.backends import backend_for
 from relflow_embed.backends.ray_cluster import connected
 from relflow_embed.backends.ray_ps import Shard
+from relflow_embed.spec import Runtime
+from tests.embed.corpus import planted_spec, purity
 from tests.embed.synthetic_blocks import Meter, eventually, fresh_table, running, spec_for, topic_purity
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -159,6 +163,13 @@ def test_eight_shards_learn_with_ray_max_inflight_in_flight_and_are_stopped(log)
     assert topic_purity(table) == 1
     assert (meter.pairs, meter.lead) == (200_000, 5 + 1)
     assert eventually(lambda: not shards(log), seconds=10)
+
+
+@pytest.mark.usefixtures("log")
+def test_a_run_on_two_shards_finds_the_planted_topics(tmp_path):
+    spec = replace(planted_spec(tmp_path), runtime=Runtime("run", "ray", workers=2))
+    assert run_embed_train(spec)["backend"] == "ray_ps"
+    assert purity(spec) > 0.95
 
 
 def test_a_killed_shard_is_an_error_within_seconds(log):

@@ -61,7 +61,7 @@ def _shared(table: Table) -> Iterator[IO[bytes]]:
     free = shutil.disk_usage(folder).free
     refusal = (
         f"The table needs {table.nbytes / 1e6:,.1f} MB of shared memory, and {folder} has {free / 1e6:,.1f} MB free. "
-        "Enlarge it (with Docker, --shm-size), or set runtime.parallelism.backend to inprocess."
+        "Enlarge it (with Docker, --shm-size), or set params.runtime.parallelism.backend to inprocess."
     )
     if free < table.nbytes:
         raise rf.TrainingError(refusal)
@@ -143,7 +143,7 @@ class _Worker:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
             raise rf.TrainingError(
                 f"Training worker {self.number} (process {self.process.pid}) {how}. "
-                "If the machine ran out of memory, lower runtime.parallelism.workers."
+                "If the machine ran out of memory, lower params.runtime.parallelism.workers."
             ) from None
 
     def stop(self) -> None:

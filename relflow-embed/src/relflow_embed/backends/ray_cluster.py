@@ -32,7 +32,8 @@ def connected(address: str | None) -> Iterator[None]:
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             ray.shutdown()
             raise rf.TrainingError(
-                f"Cannot join Ray at {address!r}: {error} Correct ray_address, or leave it out to start Ray here."
+                f"Cannot join Ray at {address!r}: {error} "
+                "Correct params.runtime.ray.address, or leave it out to start Ray here."
             ) from error
         try:
             yield

@@ -14,7 +14,7 @@ from relflow_embed.engine.sgns import GROUP, SHARED, PairBatch, Rows, Table, Tal
 from relflow_embed.spec import EmbedTrainModeSpec
 
 #: A step moves each row that it touches twice, so it takes several pairs for each row of the table to pay for that.
-_PAIRS_PER_ROW, _FEWEST_PAIRS, _MOST_PAIRS = 6, 1 << 13, 1 << 19
+_PAIRS_PER_ROW, _FEWEST_PAIRS, _MOST_PAIRS = 10, 1 << 13, 1 << 19
 
 #: About how much of its way to its best place a row covers in one update, at a learning rate of one.
 _STIFFNESS = 0.25
