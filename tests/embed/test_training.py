@@ -177,3 +177,23 @@ def test_a_run_that_diverges_leaves_the_previous_snapshot(tmp_path):
     with pytest.raises(rf.TrainingError, match="embed_learning_rate"):
         run_embed_train(planted_spec(tmp_path, learning_rate=1e4))
     assert (tmp_path / "vectors.parquet").read_bytes() == before
+
+
+def test_a_run_that_subsampling_empties_says_so(tmp_path, caplog):
+    run_embed_train(planted_spec(tmp_path))
+    assert "mostly random" not in caplog.text
+    run_embed_train(planted_spec(tmp_path, subsample=1e-4))
+    assert "mostly random" in caplog.text
+
+
+@pytest.mark.parametrize("ids", [pa.array([2**64 - 1, 7, None], pa.uint64()), pa.array(["007", "7", None])])
+def test_ids_come_back_as_given_and_an_excluded_row_needs_none(tmp_path, ids):
+    pairs = pa.concat_tables([pair_table(ids[:1], ids[1:2], [9]), pair_table(ids[2:], ids[:1], [9], kind="literal")])
+    spec = spec_for(tmp_path, pairs, pa.table({"token_id": ids[:2], "count": [9, 8]}))
+    assert run_embed_train(spec)["pairs_trained"] == 45
+    assert read_snapshot(spec.output)[0].to_pylist() == ids[:2].to_pylist()
+
+
+def test_an_input_without_rows_is_named(tmp_path):
+    with pytest.raises(rf.DataError, match=r"pairs\.parquet has no rows"):
+        run_embed_train(spec_for(tmp_path, pair_table([5], [-3], [9])[:0], COUNTS))

@@ -33,13 +33,17 @@ class Chunk:
         self.require((counts >= 0) & (counts < np.inf), column, "A count is a finite number, and not negative.")
         return counts
 
-    def tokens(self, column: str) -> pa.Array:
-        """The ids as int64 or large strings, which a dictionary may still encode."""
+    def tokens(self, column: str, needed: NDArray[np.bool_] | bool = True) -> pa.Array:
+        """The ids as 64-bit integers or large strings, which a dictionary may still encode."""
         ids = self.rows[column]
         if ids.null_count:
-            self.require(np.asarray(ids.is_valid()), column, "Give every row a token, or drop the row.")
+            self.require(
+                np.asarray(ids.is_valid()) | np.logical_not(needed), column, "Give every row a token, or drop the row."
+            )
         if pa.types.is_dictionary(ids.type):
             return pa.DictionaryArray.from_arrays(ids.indices, ids.dictionary.cast(pa.large_string()), safe=False)
+        if pa.types.is_uint64(ids.type):
+            return ids
         return ids.cast(pa.int64() if pa.types.is_integer(ids.type) else pa.large_string())
 
     def labels(self, column: str) -> tuple[list[Any], NDArray[np.integer]]:
@@ -68,16 +72,22 @@ class Input:
         if not self.files:
             raise rf.DataError(f"{path} matches no file. Paths in a manifest are relative to the manifest.")
         self.kinds = {name: _kind(pa.type_for_alias(declared)) for name, declared in columns.items()}
-        self.rows = sum(self._check(file, columns) for file in self.files)
+        sizes = {file: self._check(file, columns) for file in self.files}
+        self.files, self.rows = [file for file in self.files if sizes[file]], sum(sizes.values())
+        if not self.rows:
+            raise rf.DataError(f"{path} has no rows, so there is nothing to train on. Check what wrote it.")
 
     def _check(self, file: Path, columns: Mapping[str, str]) -> int:
         try:
             schema, rows = pq.read_schema(file), pq.read_metadata(file).num_rows
         except (pa.ArrowException, OSError) as error:
             raise _unreadable(file, error) from error
-        for name, declared in columns.items():
+        for name, declared in columns.items() if rows else ():
             if schema.names.count(name) != 1:
-                raise rf.DataError(f"{file} needs one column {name!r}, and has {schema.names}. Correct the manifest.")
+                raise rf.DataError(
+                    f"{file} needs one column {name!r}, and has {schema.names}. Correct the manifest, or write the "
+                    "column into the file: a folder's name, as in key=value, is not read."
+                )
             found = schema.field(name).type
             if _kind(found) != self.kinds[name] and (_kind(found), self.kinds[name]) != ("integer", "float"):
                 raise rf.DataError(f"{file}: {name!r} is {found}, but the manifest declares {declared}. Change one.")

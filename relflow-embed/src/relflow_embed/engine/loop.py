@@ -20,7 +20,9 @@ from relflow_embed.stats import EmbedTrainStats
 
 MOST_UPDATES = 10**13
 _RECENT_REPORTS = 8
-_DIVERGED = "Training diverged: the vectors are no longer finite. Lower params.compute.embed_learning_rate."
+_FEW_UPDATES = 100
+_CALMER = "Lower params.compute.embed_learning_rate or embed_negative_samples."
+_DIVERGED = f"Training diverged: the vectors are no longer finite. {_CALMER}"
 
 logger = logging.getLogger("relflow.embed")
 
@@ -79,6 +81,13 @@ def run_train_over_groups(
     if not np.isfinite(table).all():
         raise rf.TrainingError(_DIVERGED)
     stats.metrics["progress"] = 1.0
+    if (each := stats.metrics["pairs_trained"] / len(vocabulary)) < _FEW_UPDATES:
+        logger.warning(
+            f"A token was trained on {each:.1f} pairs on average, so the vectors are still mostly random. "
+            "For a small input, set params.compute.embed_subsample to 0 and raise embed_epochs."
+        )
+    elif stats.metrics["loss"] > (1 + compute.negatives) * math.log(2):
+        logger.warning(f"The loss ended above that of untrained vectors. {_CALMER}")
     return vocabulary, np.ascontiguousarray(table[:, : compute.dim])
 
 

@@ -80,7 +80,7 @@ def write(spec: EmbedTrainModeSpec, kind: str, vocabulary: Vocabulary, folder: P
     for chunk in source.chunks([name for name in dict.fromkeys(columns) if name], threads=spec.runtime.workers > 1):
         counts, selected = chunk.counts(pairs.count_column), filters.select(chunk)
         centres, contexts = (
-            vocabulary.rows(chunk.tokens(name)) for name in (pairs.center_column, pairs.context_column)
+            vocabulary.rows(chunk.tokens(name, needed=selected)) for name in (pairs.center_column, pairs.context_column)
         )
         kept = selected & (centres >= 0) & (contexts >= 0)
         spool.rows_read += len(counts)

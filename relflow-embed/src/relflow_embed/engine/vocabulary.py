@@ -29,8 +29,6 @@ class Vocabulary:
             ids = chunk.tokens(source.token_column)
             ids = ids.dictionary_decode() if pa.types.is_dictionary(ids.type) else ids
             parts.append(pa.table({"id": ids, "count": chunk.counts(source.count_column)}))
-        if not parts:
-            raise rf.DataError(f"{source.path} has no rows, so there is no token to train. Check what wrote it.")
         summed = pa.concat_tables(parts).group_by("id", use_threads=False).aggregate([("count", "sum")])
         summed = summed.sort_by([("count_sum", "descending"), ("id", "ascending")])
         counts = summed["count_sum"].to_numpy()
@@ -50,7 +48,7 @@ class Vocabulary:
     def rows(self, ids: pa.Array) -> NDArray[np.int32]:
         """The row of each id, or -1."""
         if pa.types.is_dictionary(ids.type):
-            return np.asarray(self.rows(ids.dictionary)[np.asarray(ids.indices)])
+            return np.asarray(np.append(self.rows(ids.dictionary), np.int32(-1))[np.asarray(ids.indices.fill_null(-1))])
         if ids.type != self.ids.type:
             raise rf.DataError(f"The pairs' tokens are {ids.type}, and the counts' are {self.ids.type}. Cast one.")
         return np.asarray(pc.index_in(ids, self.ids).fill_null(-1))
