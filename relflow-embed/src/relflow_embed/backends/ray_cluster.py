@@ -54,6 +54,7 @@ def _local() -> Iterator[None]:
             "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with the home
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # at the default of 15, any other busy program starves the actors
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds every server to loopback
         }
         # This process read that last variable when it imported Ray, and remembers any token that it has used.
