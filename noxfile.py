@@ -83,13 +83,13 @@ def check(session: nox.Session) -> None:
     session.run(PYTHON, "-m", "ruff", "format", "--check", ".")
     session.run(PYTHON, "-m", "mypy")
     session.run(str(PROGRAMS / "lint-imports"))
-    session.run(PYTHON, "-m", "pytest", "-n", "2", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    session.run(PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadfile", *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session
 def conformance(session: nox.Session) -> None:
     """Run the conformance suite on the built-in datatypes, or with `-- PATH` on the package in that folder."""
-    python, tests, options = PYTHON, ROOT / "tests" / "builtin", ["-n", "2", *session.posargs]
+    python, tests, options = PYTHON, ROOT / "tests" / "builtin", ["-n", "2", "--dist", "loadfile", *session.posargs]
     given = bool(session.posargs) and not session.posargs[0].startswith("-")
     if given:
         tests, options = Path(session.invoked_from, session.posargs[0]).resolve(), session.posargs[1:]
