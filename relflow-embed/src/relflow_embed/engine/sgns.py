@@ -17,7 +17,7 @@ GROUP, SHARED = 32, 8
 Table = NDArray[np.float32]
 Rows = NDArray[np.int32]
 
-_STEPS, _REACH, _AHEAD = 4096, 16.0, 4
+_STEPS, _REACH, _AHEAD = 4096, 16.0, 6
 _SIGMOID = (1 / (1 + np.exp(-np.linspace(-_REACH, _REACH, _STEPS + 1)))).astype(np.float32)
 
 

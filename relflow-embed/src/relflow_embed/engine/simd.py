@@ -56,7 +56,7 @@ def prefetch(typing: Any, array: Any, at: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         address = builder.bitcast(_pointer(context, builder, signature, arguments), cgutils.voidptr_t)
-        builder.call(function, [address, word(0), word(3), word(1)])
+        builder.call(function, [address, word(1), word(3), word(1)])  # For writing, into the nearest cache.
 
     return types.void(array, types.int64), generate
 
