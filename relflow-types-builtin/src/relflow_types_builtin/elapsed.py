@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 
 import relflow as rf
 from relflow_types_builtin import instants, numeric
@@ -115,14 +115,8 @@ class Embedder(numeric.QuantityEmbedder):
 
 
 @elapsed.register
-class Decoder(rf.DecoderBase):
-    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
-        super().__init__(schema, address)
-        self.head = nn.Linear(schema.d_model, 1, bias=False)
-        self.head.weight.data *= 0.1
-
-    def decode(self, pooled: Tensor) -> TensorDict:
-        return TensorDict({"standard": self.head(pooled)[..., 0]}, pooled.shape[:-1])
+class Decoder(numeric.MeanDecoder):
+    pass
 
 
 @elapsed.register

@@ -3,8 +3,7 @@
 from typing import Literal
 
 import pyarrow as pa
-from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 
 import relflow as rf
 from relflow_types_builtin import numeric
@@ -24,15 +23,10 @@ for component in numeric.INPUT:
 
 
 @number.register
-class Decoder(rf.DecoderBase):
+class Decoder(numeric.MeanDecoder):
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
-        self.head = nn.Linear(schema.d_model, 1, bias=False)
-        self.head.weight.data *= 0.1
         self.rmse = numeric.RootMeanSquare()
-
-    def decode(self, pooled: Tensor) -> TensorDict:
-        return TensorDict({"standard": self.head(pooled)[..., 0]}, pooled.shape[:-1])
 
 
 @number.register

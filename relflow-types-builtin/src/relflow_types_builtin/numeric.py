@@ -143,6 +143,18 @@ def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, str
 INPUT: tuple[Callable[..., Any], ...] = (TensorField, Embedder, observe, learn)
 
 
+class MeanDecoder(rf.DecoderBase):
+    """One standardised number for each position, which starts near the field's mean."""
+
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        self.head = nn.Linear(schema.d_model, 1, bias=False)
+        self.head.weight.data *= 0.1
+
+    def decode(self, pooled: Tensor) -> TensorDict:
+        return TensorDict({"standard": self.head(pooled)[..., 0]}, pooled.shape[:-1])
+
+
 class RootMeanSquare(Metric):
     """Summed in double precision, where torchmetrics' own would overflow on large values."""
 
