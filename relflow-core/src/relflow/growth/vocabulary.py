@@ -145,7 +145,7 @@ class Vocabulary(Stored):
             raise DataError(
                 f"{labels.address}: {place} has the {found} {values[0]!r:.80} ({labels.dictionary.type}), but this "
                 f"field learned {learned} labels such as {example!r:.80}. "
-                f"Cast the column to {self.label_type}, or train a new model."
+                f"Cast the column to {self.label_type}, or discard its labels with model.reset({labels.address!r})."
             )
         return np.fromiter(map(self._slots.get, values, itertools.repeat(-1)), dtype=np.int64, count=len(values))
 
@@ -159,6 +159,7 @@ class Vocabulary(Stored):
             except pa.ArrowException as error:
                 raise DataError(
                     f"{labels.address}: no type holds both the learned {self.label_type} labels and these of type "
-                    f"{added.type} ({error}). Cast the column to {self.label_type}, or train a new model."
+                    f"{added.type} ({error}). Cast the column to {self.label_type}, "
+                    f"or discard its labels with model.reset({labels.address!r})."
                 ) from error
         self._chunks.append(added)
