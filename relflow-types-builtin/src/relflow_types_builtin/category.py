@@ -2,12 +2,16 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 import relflow as rf
-from relflow_types_builtin import choice, labels
+from relflow_types_builtin import choice, labels, snapshots
 
 category = rf.Extension(name="category", types=labels.TYPES, arrow=labels.MATCHERS, packed=True)
+
+#: Seeded keys start larger than random ones, which are only noise, so that training builds on them.
+_KEY_SCALE = 0.1
 
 
 @category.register
@@ -15,6 +19,26 @@ class Request(labels.LabelRequest):
     """A label, as the user writes it. As a target, it is written as `value`, `probability` and `topk`."""
 
     type: Literal["category"] = "category"
+
+    @classmethod
+    def initialize(cls, model: rf.Model, address: str, vectors: snapshots.Snapshot) -> None:
+        """Seed labels, known or new, with vectors from embed_train. Other labels and every count stay as they are.
+
+        Args:
+            model: A model that no Trainer is running.
+            address: One of its Category fields.
+            vectors: What `read_snapshot` returns, a snapshot's path, or an Arrow table of labels and vectors.
+        """
+        embedder = cls.embedder_in(model, address)
+        if not model.idle:
+            raise rf.TrainingError(f"{address}: labels cannot be initialized while a Trainer runs. Wait until it ends.")
+        given, matrix = snapshots.read(vectors, embedder.request)
+        rows = torch.from_numpy(snapshots.project(matrix, model.schema.d_model))  # (labels, d_model)
+        slots = torch.from_numpy(embedder.vocabulary.admit(given))
+        weight = embedder.table.weight.data
+        weight[slots] = (embedder.table.std * rows).to(weight)
+        if embedder.request.reconstructed:
+            model.decoder(address).table.weight.data[slots] = (_KEY_SCALE * rows).to(weight)
 
 
 @category.register
