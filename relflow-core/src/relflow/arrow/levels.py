@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from relflow.address import Address
 from relflow.arrow.layouts import Flags, Indices, flags, is_list, plain, ranks_within, spans
+from relflow.arrow.ordering import SortKey
 from relflow.draws import scramble
 from relflow.errors import DataError, closest
 
@@ -20,7 +21,7 @@ Overflow = Literal["tail", "head", "error"]
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    """Items in the order of their parents, and within a parent in the order of the data."""
+    """Items in the order of their parents, and within a parent in the order of the data, until `ordered`."""
 
     address: Address
     source: pa.Array
@@ -33,9 +34,10 @@ class Level:
     length: int | None = None  # None at the root and in a struct, which have one item per parent
 
     @classmethod
-    def root(cls, records: pa.Array, rows: Indices) -> Self:
-        """The chosen rows of a struct array."""
-        return cls(Address(), records, rows, rows, np.arange(len(rows)), np.zeros_like(rows), np.ones_like(rows))
+    def root(cls, records: pa.Array, index: Indices, rows: Indices | None = None) -> Self:
+        """The chosen records of a struct array. `rows` are their numbers in the user's data, if not `index`."""
+        rows = index if rows is None else rows
+        return cls(Address(), records, index, rows, np.arange(len(rows)), np.zeros_like(rows), np.ones_like(rows))
 
     def __len__(self) -> int:
         return len(self.index)
@@ -106,6 +108,18 @@ class Level:
         origin = ranks_within(sizes.clip(min=0))
         return Level(address, source, starts[owner] + origin, self.rows[owner], owner, origin, sizes, self, length)
 
+    def ordered(self, keys: Keys, *, descending: bool, missing_first: bool, unread: Flags | None = None) -> "Level":
+        """Each parent's items, sorted by the value under `keys`. That of an `unread` item counts as missing."""
+        if unread is not None and unread.all():
+            return self
+        array, index = self._follow(keys, self.address, "order_by")
+        values = plain(_stored(array.take(pa.array(index, mask=unread))))
+        key = SortKey(
+            values, self.owner, self.rows, f"{self.address}: order_by={keys[0] if len(keys) == 1 else keys!r}"
+        )
+        order = key.order(descending=descending, missing_first=missing_first)
+        return self if order is None else replace(self, index=self.index[order], origin=self.origin[order])
+
     def fitted(self, overflow: Overflow, spare: Flags | None = None) -> "Level":
         """At most `length` items per parent. `spare` items only get the room that the others leave."""
         assert self.length is not None
@@ -128,22 +142,26 @@ class Level:
             self, index=self.index[keep], rows=self.rows[keep], owner=self.owner[keep], origin=self.origin[keep]
         )
 
-    def _follow(self, keys: Keys, address: Address) -> tuple[pa.Array, Indices]:
+    def _follow(self, keys: Keys, address: Address, option: str = "query") -> tuple[pa.Array, Indices]:
         array, index = self.source, self.index
         for key in keys:
             array = _stored(array)
             if pa.types.is_struct(array.type):
-                array = array.field(self._member(array.type, key, address))
+                array = array.field(self._member(array.type, key, address, option))
             elif pa.types.is_map(array.type):
-                array, index = _lookup(array.take(index), key, address), np.arange(len(index))
+                array, index = _lookup(array.take(index), key, address, option), np.arange(len(index))
             elif array.null_count == len(array):
                 return pa.nulls(len(index)), np.arange(len(index))
             else:
-                remedy = "Wrap the field in a Branch." if is_list(array.type) else "Use query=() for the value itself."
+                remedy = f"Use {option}=() for the value itself."
+                if is_list(array.type):
+                    remedy = (
+                        "Wrap the field in a Branch." if option == "query" else f"Give {option}= a key outside lists."
+                    )
                 raise DataError(f"{address}: cannot look up {key!r} in values of type {array.type}. {remedy}")
         return array, index
 
-    def _member(self, struct: pa.StructType, key: str | int, address: Address) -> int:
+    def _member(self, struct: pa.StructType, key: str | int, address: Address, option: str) -> int:
         matches: list[int] = struct.get_all_field_indices(str(key))
         if len(matches) == 1:
             return matches[0]
@@ -151,7 +169,7 @@ class Level:
         if matches:
             raise DataError(f"{address}: the data has more than one {what}. Rename all but one.")
         hint = closest(str(key), (field.name for field in struct))
-        raise DataError(f"{address}: the data has no {what}.{hint} Add it, or name another with query=.")
+        raise DataError(f"{address}: the data has no {what}.{hint} Add it, or name another with {option}=.")
 
 
 def _stored(array: pa.Array) -> pa.Array:
@@ -159,10 +177,10 @@ def _stored(array: pa.Array) -> pa.Array:
     return plain(array.storage) if isinstance(array, pa.ExtensionArray) else array
 
 
-def _lookup(maps: pa.Array, key: str | int, address: Address) -> pa.Array:
+def _lookup(maps: pa.Array, key: str | int, address: Address, option: str) -> pa.Array:
     try:
         return plain(pc.map_lookup(maps, pa.scalar(key, maps.type.key_type), "last"))
     except (pa.ArrowException, OverflowError) as error:
         raise DataError(
-            f"{address}: the map's keys are {maps.type.key_type}, and {key!r} is not. Change query=."
+            f"{address}: the map's keys are {maps.type.key_type}, and {key!r} is not. Change {option}=."
         ) from error

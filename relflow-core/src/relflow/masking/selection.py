@@ -70,6 +70,13 @@ def _descend(branch: Branch, parent: Level, above: Selection, strata: Strata, se
         unread = strata == Strata.predict and _only_hidden(branch)
         return parent.struct(None if unread else branch.source_keys, branch.address)
     level = parent.lists(branch.source_keys, branch.address, branch.length)
+    if branch.order_by is not None:
+        level = level.ordered(
+            keys_of(branch.order_by),
+            descending=branch.descending,
+            missing_first=branch.overflow != "head",
+            unread=_unread(branch, level, above, strata, seed),
+        )
     return level.fitted(branch.overflow, _spare(branch, level, above, strata, seed))
 
 
@@ -79,6 +86,13 @@ def _only_hidden(branch: Branch) -> bool:
     if queried or branch.length is not None:
         return False
     return all(leaf.always_hidden for leaf in branch.leaves) and all(map(_only_hidden, branch.branches))
+
+
+def _unread(branch: Branch, level: Level, above: Selection, strata: Strata, seed: int) -> Flags | None:
+    """Items whose sort key is a hidden value, which must not decide their place."""
+    if not branch.reaching_masks or not branch.order_leaves:
+        return None
+    return above.inherited(level.owner).masked(branch, level, strata, seed).hidden
 
 
 def _spare(branch: Branch, level: Level, above: Selection, strata: Strata, seed: int) -> Flags | None:

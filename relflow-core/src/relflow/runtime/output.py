@@ -110,7 +110,7 @@ def _nested(items: pa.Array, branch: Branch, nesting: Nesting) -> pa.Array:
     if branch.length is None:
         return items
     offsets = np.concatenate([[0], np.cumsum(nesting.sizes.clip(min=0))])
-    if offsets[-1] > len(items):
+    if offsets[-1] > len(items) or branch.order_by is not None:
         source = np.full(offsets[-1], -1)
         source[offsets[nesting.owner] + nesting.origin] = np.arange(len(items))
         items = items.take(pa.array(source, mask=source < 0))

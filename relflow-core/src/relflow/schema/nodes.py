@@ -128,6 +128,8 @@ class Branch(Node):
     Attributes:
         length: The most items to keep for each parent.
         overflow: Keep the last items ("tail") or the first ("head"), or refuse a longer list ("error").
+        order_by: The key in each item, or the tuple of keys, to sort a list by before overflow. It need not be a field.
+        descending: Sort from the greatest key to the least.
         fields: Fields under any name, including those that are not Python identifiers.
         mask: Masks that draw once per item, and reach everything in the item.
         embed: Write each item's embedding in predictions.
@@ -136,6 +138,8 @@ class Branch(Node):
     type: Literal["branch"] = "branch"
     length: Annotated[Count, pydantic.Field(le=MAX_LENGTH)] | None = None
     overflow: Overflow = "tail"
+    order_by: Query | None = None
+    descending: pydantic.StrictBool = False
     fields: dict[str, pydantic.SerializeAsAny[Node]]
 
     def __init__(self, /, *unnamed: Never, **given: Any) -> None:
@@ -146,6 +150,23 @@ class Branch(Node):
     def _explain(cls, problem: Any) -> str:
         hint = " A field's value is a datatype or a Branch." if problem["type"] == "extra_forbidden" else ""
         return super()._explain(problem) + hint
+
+    @pydantic.model_validator(mode="after")
+    def check_order(self) -> Self:
+        if self.order_by is not None and self.length is None:
+            raise ValueError("order_by= sorts a list, and a Branch without a length is a struct. Give it length=.")
+        if self.descending and self.order_by is None:
+            raise ValueError("descending=True has nothing to sort by. Name a key with order_by=.")
+        return self
+
+    @cached_property
+    def order_leaves(self) -> tuple[RequestBase, ...]:
+        """The schema's active leaves that read the data that `order_by` does, or a part of it, or more."""
+        if self.order_by is None:
+            return ()
+        key = (*_source_path(self), *map(str, keys_of(self.order_by)))
+        leaves = (node for node in self.ancestors[-1].walk() if isinstance(node, RequestBase) and node.active)
+        return tuple(leaf for leaf in leaves if all(a == b for a, b in zip(key, _source_path(leaf), strict=False)))
 
     @cached_property
     def leaves(self) -> tuple[RequestBase, ...]:
@@ -170,6 +191,14 @@ class Branch(Node):
             name: node._placed(address.child(name), branch) for name, node in self.fields.items()
         }
         return branch
+
+
+def _source_path(node: Node) -> tuple[str | None, ...]:
+    """The keys from a record to the node's data, with None for each step into a list."""
+    if not node.ancestors:
+        return ()
+    step = (None,) if isinstance(node, Branch) and node.length is not None else ()
+    return (*_source_path(node.parent), *map(str, node.source_keys), *step)
 
 
 def _declares_field(value: object) -> bool:

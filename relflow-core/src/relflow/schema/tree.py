@@ -31,6 +31,7 @@ class Schema(Options):
         n_layers: Layers of self-attention among a branch's items. With 0, items are only pooled.
         n_heads: Heads in attention and in pooling. It must divide `d_model`.
         batch_size: Rows in a step, on each rank.
+        batch_items: The most items to compute at once. A batch with more is computed in parts.
         seed: Decides the initial weights.
         embed: Write each record's embedding in predictions.
     """
@@ -39,6 +40,7 @@ class Schema(Options):
     n_layers: Annotated[int, pydantic.Field(ge=0, le=64)] = 0
     n_heads: Count = 4
     batch_size: Count = 128
+    batch_items: Count = 100_000
     seed: int = 0
     embed: bool = False
     fields: dict[str, pydantic.SerializeAsAny[Node]]
@@ -114,6 +116,7 @@ class Schema(Options):
         if not self.leaves:
             raise SchemaError("The model has no active leaf. Declare a field: Model.xs(name=<a datatype>).")
         for branch in self.branches.values():
+            _check_order(branch)
             clash = branch.fields.get("embedding")
             if branch.embed and clash is not None and writes(clash):
                 raise SchemaError(
@@ -128,6 +131,20 @@ def preset(name: str, declared: dict[str, Any]) -> Schema:
     """A schema of a standard size, which its own options override."""
     fields, options = split(declared)
     return Schema(**(PRESETS[name] | options), fields=fields)
+
+
+def _check_order(branch: Branch) -> None:
+    """An item's place tells of its key. Only one that is removed, or hidden with its whole list, can do without."""
+    above = {each.address for each in branch.ancestors}
+    for leaf in branch.order_leaves:
+        for node in (leaf, *leaf.ancestors):
+            masks = [mask for mask in node.mask if node is not branch or not mask.skip or mask.reconstruct]
+            if masks and node.address not in above:
+                raise SchemaError(
+                    f"{branch.address}: order_by={branch.order_by!r} reads the source of {leaf.address}, which the "
+                    f"mask on {node.address} hides, so the order of the items would give the value away. "
+                    "Order by another key, or mask only the other fields."
+                )
 
 
 def _check_leaf(leaf: RequestBase) -> None:
