@@ -1,5 +1,6 @@
 """Boolean: true or false, also written as 1 or 0."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -11,12 +12,11 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import Metric
-from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 from torchmetrics.utilities import dim_zero_cat
 
 import relflow as rf
 
-boolean = rf.Extension(name="boolean", types=(bool | int | float,), packed=True)
+boolean = rf.Extension(name="boolean", types=(bool | int | float,), packed=True, weighted=True)
 
 _RARE = 0.1
 
@@ -67,29 +67,39 @@ def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, str
     counts += counts.new_tensor(rf.gather(observation["counts"].tolist())).sum(0)
 
 
-class Ranking(Metric):
-    """AUC and average precision, which exist only once both answers have been met."""
+def _answers(module: rf.Model, prediction: rf.Prediction, batch: TensorField) -> tuple[Tensor, Tensor]:
+    answered = batch.answered
+    return _logits(module, prediction)[answered], batch.targets["content"][answered]
 
-    logits: list[Tensor]
-    truths: list[Tensor]
+
+def _weights(batch: TensorField) -> Tensor:
+    """One for each answer."""
+    weights = torch.ones_like(batch.state, dtype=torch.float64) if batch.sample_weight is None else batch.sample_weight
+    return weights[batch.answered]
+
+
+class Ranking(Metric):
+    """AUC and average precision, which exist only once both answers have been met. torchmetrics' take no weights."""
+
+    answers: list[Tensor]
 
     def __init__(self) -> None:
         super().__init__()
-        self.add_state("logits", [], dist_reduce_fx="cat")
-        self.add_state("truths", [], dist_reduce_fx="cat")
+        self.add_state("answers", [], dist_reduce_fx="cat")
 
-    def update(self, logits: Tensor, truths: Tensor) -> None:
-        self.logits.append(logits.detach())
-        self.truths.append(truths)
+    def update(self, logits: Tensor, truths: Tensor, weights: Tensor) -> None:
+        self.answers.append(torch.stack([logits.detach().double(), truths * weights, (1 - truths) * weights], dim=1))
 
     def compute(self) -> dict[str, Tensor]:
-        probabilities, truths = dim_zero_cat(self.logits).double().sigmoid(), dim_zero_cat(self.truths)
-        if truths.min() == truths.max():
+        answers = dim_zero_cat(self.answers)  # (answers, 3): the logit, its weight if true, its weight if false
+        logits, order = answers[:, 0].sort(descending=True)
+        ends = logits.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
+        # The weight of the true and the false answers above each threshold, from one that none passes.
+        true, false = functional.pad(answers[order, 1:].cumsum(0)[ends].T, (1, 0))
+        if not true[-1] or not false[-1]:
             return {}
-        return {
-            "auc": binary_auroc(probabilities, truths),
-            "average_precision": binary_average_precision(probabilities, truths),
-        }
+        recall, precision = true / true[-1], (true / (true + false))[1:]
+        return {"auc": torch.trapezoid(recall, false / false[-1]), "average_precision": recall.diff() @ precision}
 
 
 @boolean.register
@@ -109,21 +119,19 @@ class Decoder(rf.DecoderBase):
         return TensorDict({"shift": self.head(pooled)[..., 0] + self.offset}, pooled.shape[:-1])
 
     def calibrate(self, module: rf.Model, decoded: Iterable[tuple[rf.Prediction, TensorField]]) -> None:
-        """Adam damps the large gradients of a rare answer, and so predicts it too seldom. Refit the intercept."""
-        counts = module.embedder(self.address).counts
-        if counts.min() >= _RARE * counts.sum():
+        """Refit the intercept. Adam predicts a rare answer too seldom, and the base rate knows nothing of weights."""
+        counts, rest = module.embedder(self.address).counts, iter(decoded)
+        first = next(rest, None)
+        if first is None or (first[1].sample_weight is None and counts.min() >= _RARE * counts.sum()):
             return
-        pairs = [
-            (_logits(module, each)[batch.answered], batch.targets["content"][batch.answered]) for each, batch in decoded
-        ]
-        if not pairs:
-            return
-        logits, truths = (torch.cat(parts).double() for parts in zip(*pairs, strict=True))
+        parts = [(*_answers(module, each, batch), _weights(batch)) for each, batch in itertools.chain([first], rest)]
+        logits, truths, weights = (torch.cat(part).double() for part in zip(*parts, strict=True))
+        weights = weights / weights.mean()
         # The most likely shift under a standard normal prior, which keeps it small when there are few examples.
         shift = logits.new_zeros(())
         for _ in range(20):
             predicted = (logits + shift).sigmoid()
-            step = ((truths - predicted).sum() - shift) / ((predicted * (1 - predicted)).sum() + 1)
+            step = (weights @ (truths - predicted) - shift) / (weights @ (predicted * (1 - predicted)) + 1)
             shift += step.clamp(-1, 1)
         self.offset += shift.to(self.offset.dtype)
 
@@ -136,17 +144,18 @@ def _logits(module: rf.Model, prediction: rf.Prediction) -> Tensor:
 
 @boolean.register
 def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
-    address, answered = prediction.address, batch.answered
-    logits, truths = _logits(module, prediction)[answered], batch.targets["content"][answered]
-    log_loss = functional.binary_cross_entropy_with_logits(logits, truths.float())
-    module.track((address, strata, "log_loss", "content"), value=log_loss, count=len(truths))
+    address = prediction.address
+    logits, truths = _answers(module, prediction, batch)
+    losses = functional.binary_cross_entropy_with_logits(logits, truths.float(), reduction="none")
+    log_loss, count = batch.weighted_mean(losses)
+    module.track((address, strata, "log_loss", "content"), value=log_loss, count=count)
     if strata != rf.Strata.train:
         ranking = module.decoder(address).ranking
-        ranking.update(logits, truths)
+        ranking.update(logits, truths, _weights(batch))
         module.track((address, strata, "ranking", "content"), value=ranking)
         means = {"brier": (logits.sigmoid() - truths).square(), "accuracy": (logits > 0) == truths, "base_rate": truths}
         for name, values in means.items():
-            module.track((address, strata, name, "content"), value=values.double().mean(), count=len(truths))
+            module.track((address, strata, name, "content"), *batch.weighted_mean(values.double()))
     return log_loss
 
 

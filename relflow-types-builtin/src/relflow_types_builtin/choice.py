@@ -28,9 +28,10 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase,
     scorer, truths = _scorer(module, address), batch.targets["content"][answered]
     known = truths >= 0
     queries, truths = prediction.payload["query"][answered][known], truths[known]
+    coverage, total = batch.weighted_mean(known)
 
-    def track(name: str, values: Tensor, count: int) -> None:
-        module.track((address, strata, name, "content"), value=values.double().sum() / max(count, 1), count=count)
+    def track(name: str, value: Tensor, count: float) -> None:
+        module.track((address, strata, name, "content"), value=value, count=count)
 
     if strata == rf.Strata.train:
         parts = []
@@ -44,12 +45,17 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase,
         normalizer, best = _survey(scorer, queries, k)
         losses = normalizer - scorer.paired(queries, truths)
         hits = best.slots == truths[:, None]
-        for name, values in {"accuracy": hits[:, :1], **ranking_metrics(hits, torch.ones_like(truths), k)}.items():
-            track(name, values, len(truths))
-            track(f"all_{name}", values, len(known))
-        track("coverage", known, len(known))
-    track("log_loss", losses, len(truths))
-    return losses.sum() / len(known)
+        for name, values in {
+            "accuracy": hits[:, :1].sum(1),
+            **ranking_metrics(hits, torch.ones_like(truths), k),
+        }.items():
+            mean, count = batch.weighted_mean(values.double(), at=known)
+            track(name, mean, count)
+            track(f"all_{name}", mean * coverage, total)
+        track("coverage", coverage, total)
+    log_loss, count = batch.weighted_mean(losses, at=known)
+    track("log_loss", log_loss, count)
+    return log_loss * (count / total)
 
 
 def output(module: rf.Model, address: rf.Address) -> pa.StructType:

@@ -17,7 +17,7 @@ from torch.nn import functional
 import relflow as rf
 from relflow_types_builtin import instants
 
-date_parts = rf.Extension(name="date_parts", types=instants.TYPES, packed=True)
+date_parts = rf.Extension(name="date_parts", types=instants.TYPES, packed=True, weighted=True)
 
 
 class Cycle(NamedTuple):
@@ -166,13 +166,12 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata
     losses = []
     for part, truths in zip(module.schema.requests[address].parts, batch.targets["content"][answered].T, strict=True):
         logits = prediction.payload[part][answered].float()
-        losses.append(functional.cross_entropy(logits, truths))
+        log_loss, count = batch.weighted_mean(functional.cross_entropy(logits, truths, reduction="none"))
+        losses.append(log_loss)
         if strata != rf.Strata.train:
-            for name, value in {
-                "log_loss": losses[-1],
-                "accuracy": (logits.argmax(1) == truths).double().mean(),
-            }.items():
-                module.track((address, strata, f"{part}_{name}", "content"), value=value, count=len(truths))
+            accuracy, _ = batch.weighted_mean(logits.argmax(1) == truths)
+            for name, value in {"log_loss": log_loss, "accuracy": accuracy}.items():
+                module.track((address, strata, f"{part}_{name}", "content"), value=value, count=count)
     return torch.stack(losses).mean()
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 import relflow as rf
 from relflow_types_builtin import instants, numeric
 
-elapsed = rf.Extension(name="elapsed", types=instants.TYPES, packed=True)
+elapsed = rf.Extension(name="elapsed", types=instants.TYPES, packed=True, weighted=True)
 
 
 @elapsed.register
@@ -127,10 +127,11 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata
     standard, truths = prediction.payload["standard"][answered], batch.targets["content"][answered]
     if strata != rf.Strata.train and len(truths):
         errors = scale.restore(standard) - truths
-        module.track((address, strata, "mae", "content"), value=errors.abs().mean(), count=len(errors))
+        module.track((address, strata, "mae", "content"), *batch.weighted_mean(errors.abs()))
     valued: Tensor = batch.trainable & (batch.targets["state"] == rf.Tokens.valued)
-    squared: Tensor = (standard - scale.standardize(truths)).square().sum()
-    return squared / valued.sum().clamp(min=1)
+    squared, count = batch.weighted_mean((standard - scale.standardize(truths)).square())
+    total = float(valued.sum() if batch.sample_weight is None else batch.sample_weight[valued].sum())
+    return squared * (count / total if total else 0.0)
 
 
 @elapsed.register

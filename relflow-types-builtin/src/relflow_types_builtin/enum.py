@@ -16,7 +16,7 @@ from torch.nn import functional
 import relflow as rf
 from relflow_types_builtin.labels import Count, as_labels
 
-enum = rf.Extension(name="enum", types=(str, int | float), packed=True)
+enum = rf.Extension(name="enum", types=(str, int | float), packed=True, weighted=True)
 
 
 @enum.register
@@ -90,9 +90,9 @@ class Decoder(rf.DecoderBase):
 @enum.register
 def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
     logits, truths = prediction.payload["logits"][batch.answered], batch.targets["content"][batch.answered]
-    log_loss = functional.cross_entropy(logits, truths)
-    for name, value in {"log_loss": log_loss, "accuracy": (logits.argmax(1) == truths).double().mean()}.items():
-        module.track((prediction.address, strata, name, "content"), value=value, count=len(truths))
+    log_loss, count = batch.weighted_mean(functional.cross_entropy(logits, truths, reduction="none"))
+    for name, value in {"log_loss": log_loss, "accuracy": batch.weighted_mean(logits.argmax(1) == truths)[0]}.items():
+        module.track((prediction.address, strata, name, "content"), value=value, count=count)
     return log_loss
 
 

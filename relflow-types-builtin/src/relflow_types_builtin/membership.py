@@ -34,11 +34,11 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: Any, strata: rf.Str
     address, answered = prediction.address, batch.answered
     scorer, request = _scorer(module, address), module.schema.requests[address]
     queries, spans = prediction.payload["query"][answered], batch.targets["content"][answered]
-    members, owners = expand(spans, batch.answers)
-    truths, owners = members[members >= 0], owners[members >= 0]
+    members, sets = expand(spans, batch.answers)
+    truths, owners = members[members >= 0], sets[members >= 0]
 
-    def track(name: str, values: Tensor) -> None:
-        module.track((address, strata, name, "content"), value=values.double().mean(), count=len(values))
+    def track(name: str, values: Tensor, at: Tensor | None = None) -> None:
+        module.track((address, strata, name, "content"), *batch.weighted_mean(values.double(), at))
 
     if strata == rf.Strata.train:
         parts = []
@@ -59,10 +59,11 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: Any, strata: rf.Str
         hits = torch.isin(places + best.slots, owners * len(scorer.vocabulary) + truths)
         for prefix, relevant in (("", owners.bincount(minlength=len(queries))), ("all_", spans[:, 1])):
             for name, values in ranking_metrics(hits[relevant > 0], relevant[relevant > 0], best.k).items():
-                track(prefix + name, values)
-        track("coverage", members >= 0)
+                track(prefix + name, values, at=relevant > 0)
+        track("coverage", members >= 0, at=sets)
     track("log_loss", losses.detach())
-    return losses.mean()
+    log_loss: Tensor = batch.weighted_mean(losses)[0]
+    return log_loss
 
 
 def output(module: rf.Model, address: rf.Address) -> pa.StructType:

@@ -8,7 +8,7 @@ from torch import Tensor
 import relflow as rf
 from relflow_types_builtin import numeric
 
-number = rf.Extension(name="number", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True)
+number = rf.Extension(name="number", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True, weighted=True)
 
 
 @number.register
@@ -38,12 +38,11 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: numeric.TensorField
     if strata != rf.Strata.train:
         errors = scale.restore(standard) - truths
         rmse = module.decoder(address).rmse
-        rmse.update(errors)
+        rmse.update(*batch.weighted_mean(errors.square()))
         module.track((address, strata, "rmse", "content"), value=rmse)
-        module.track((address, strata, "mae", "content"), value=errors.abs().mean(), count=len(errors))
-        module.track((address, strata, "bias", "content"), value=errors.mean(), count=len(errors))
-    squared: Tensor = (standard - scale.standardize(truths)).square().mean()
-    return squared
+        module.track((address, strata, "mae", "content"), *batch.weighted_mean(errors.abs()))
+        module.track((address, strata, "bias", "content"), *batch.weighted_mean(errors))
+    return batch.weighted_mean((standard - scale.standardize(truths)).square())[0]
 
 
 @number.register

@@ -164,8 +164,8 @@ class RootMeanSquare(Metric):
         super().__init__()
         self.add_state("sums", torch.zeros(2, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, errors: Tensor) -> None:
-        self.sums += torch.stack([errors.square().sum(), errors.new_tensor(errors.numel())])
+    def update(self, mean_square: Tensor, count: float) -> None:
+        self.sums += torch.stack([mean_square * count, mean_square.new_tensor(count)])
 
     def compute(self) -> Tensor:
         return (self.sums[0] / self.sums[1]).sqrt()

@@ -13,7 +13,7 @@ from torch.nn import functional
 import relflow as rf
 from relflow_types_builtin import numeric
 
-quantile = rf.Extension(name="quantile", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True)
+quantile = rf.Extension(name="quantile", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True, weighted=True)
 
 Level = Annotated[float, pydantic.Field(gt=0.0, lt=1.0)]
 
@@ -62,7 +62,7 @@ def _values(module: rf.Model, prediction: rf.Prediction) -> Tensor:
 
 
 def _pinball(shortfall: Tensor, levels: tuple[float, ...]) -> Tensor:
-    return (shortfall * (shortfall.new_tensor(levels) - (shortfall < 0).double())).mean()
+    return shortfall * (shortfall.new_tensor(levels) - (shortfall < 0).double())
 
 
 @quantile.register
@@ -71,11 +71,12 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: numeric.TensorField
     levels, truths = module.schema.requests[address].quantiles, batch.targets["content"][answered][:, None]
     if strata != rf.Strata.train:
         shortfall = truths - _values(module, prediction)[answered]
-        below = zip((f"below_{level}" for level in levels), (shortfall <= 0).double().mean(0), strict=True)
-        for name, value in (("pinball", _pinball(shortfall, levels)), *below):
-            module.track((address, strata, name, "content"), value=value, count=len(truths))
+        below = zip((f"below_{level}" for level in levels), (shortfall <= 0).T, strict=True)
+        for name, values in (("pinball", _pinball(shortfall, levels)), *below):
+            module.track((address, strata, name, "content"), *batch.weighted_mean(values))
     mean, deviation = module.embedder(address).scale()
-    return _pinball((truths.asinh() - mean[1]) / deviation[1] - prediction.payload["standard"][answered], levels)
+    shortfall = (truths.asinh() - mean[1]) / deviation[1] - prediction.payload["standard"][answered]
+    return batch.weighted_mean(_pinball(shortfall, levels))[0]
 
 
 @quantile.register

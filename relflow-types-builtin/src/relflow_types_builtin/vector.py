@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import relflow as rf
 from relflow_types_builtin import numeric
 
-vector = rf.Extension(name="vector", types=(int | float,), packed=True)
+vector = rf.Extension(name="vector", types=(int | float,), packed=True, weighted=True)
 
 
 @vector.register
@@ -84,9 +84,9 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata
     mean, deviation = module.embedder(address).scale()
     errors: Tensor = (prediction.payload["standard"] - (batch.targets["content"] - mean) / deviation)[batch.answered]
     if strata != rf.Strata.train:
-        module.decoder(address).rmse.update(errors * deviation)
+        module.decoder(address).rmse.update(*batch.weighted_mean((errors * deviation).square()))
         module.track((address, strata, "rmse", "content"), value=module.decoder(address).rmse)
-    return errors.square().mean()
+    return batch.weighted_mean(errors.square())[0]
 
 
 @vector.register

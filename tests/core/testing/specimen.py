@@ -60,9 +60,10 @@ def defined(
     written=lambda values: values,
     seen=None,
     packed=False,
+    weighted=False,
 ):
     """Registers the datatype "specimen". `seen(embedder, mean)` learns from each training batch."""
-    extension = rf.Extension(name="specimen", types=(int | float,), packed=packed)
+    extension = rf.Extension(name="specimen", types=(int | float,), packed=packed, weighted=weighted)
 
     def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata):
         return error(prediction, batch)

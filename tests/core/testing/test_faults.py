@@ -153,6 +153,7 @@ FAULTS = {
     ),
     "the logarithm of a negative target": ("losses_are_finite", {"error": logarithmic_error}),
     "a loss over every position": ("loss_reads_only_selected_targets", {"error": unmasked_error}),
+    "sample weights claimed but ignored": ("weights_equal_repeated_rows", {"weighted": True}),
     "a detached embedding": ("gradients_reach_the_parameters", {"embedder": embedding(lambda _, v, x: v.detach())}),
     "an unused layer": ("gradients_reach_the_parameters", {"embedder": Spare}),
     "an embedding that ignores the value": (

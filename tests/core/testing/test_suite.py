@@ -14,6 +14,7 @@ FOR_TARGETS = {
     "target_is_predicted_without_its_source",
     "losses_are_finite",
     "loss_reads_only_selected_targets",
+    "weights_equal_repeated_rows",
     "loss_falls_when_an_input_tells_the_value",
 }
 

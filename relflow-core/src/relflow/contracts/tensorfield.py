@@ -28,9 +28,13 @@ class TensorFieldBase(ABC):
         inferred: The model does not see the value.
         targets: A TensorDict of `state` and `content`.
         members: For values of varying size, flat input values that `content` points into. It has no geometry.
+        sample_weight: In `loss` and `calibrate` of a datatype with `weighted=True`, the weight of each position's
+            record: doubles, positive wherever `trainable`. None in a run without weights.
 
     Any further keyword becomes an attribute that belongs to the batch as a whole.
     """
+
+    sample_weight: Tensor | None = None
 
     def __init__(
         self,
@@ -80,6 +84,22 @@ class TensorFieldBase(ABC):
         """Once bound, the positions whose input has a label that training never met. None without a vocabulary."""
         return None
 
+    def weighted_mean(self, values: Tensor, at: Tensor | None = None) -> tuple[Tensor, float]:
+        """The mean of `values` by sample weight, and their total weight: the `value` and `count` to track.
+
+        `values` has a row for each `answered` position, or for those that the mask or index `at` picks among them.
+        Further axes are averaged. The mean of no rows is zero.
+        """
+        values = values if values.is_floating_point() else values.double()
+        if self.sample_weight is None or not len(values):
+            return (values.mean() if len(values) else values.sum()), len(values)
+        weights = self.sample_weight[self.answered]
+        weights = weights if at is None else weights[at]
+        if len(weights) != len(values):
+            raise ValueError(f"weighted_mean() got {len(values)} rows for {len(weights)} answered positions.")
+        total = weights.sum()
+        return (values.reshape(len(values), -1).mean(1) * (weights / total)).sum().to(values.dtype), float(total)
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some attributes changed."""
         field = copy.copy(self)
@@ -93,7 +113,8 @@ class TensorFieldBase(ABC):
     def take(self, index: Tensor) -> Self:
         """The positions at the flat `index`, in the geometry `(len(index),)`."""
         names = ("state", "content", "present", "trainable", "inferred", "targets")
-        return self.replace(**{name: taken(getattr(self, name), index, self.state.ndim) for name in names})
+        weight = () if self.sample_weight is None else ("sample_weight",)
+        return self.replace(**{name: taken(getattr(self, name), index, self.state.ndim) for name in names + weight})
 
     def inputs(self, index: Tensor | None) -> TensorInput:
         """What an embedder may see of the positions at the flat `index`. None stands for all of a packed field."""

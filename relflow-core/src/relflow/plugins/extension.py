@@ -29,6 +29,7 @@ class Extension:
         arrow: Matchers for atoms in `types` that have no standard Arrow equivalent.
         requires: Optional dependencies, from import name to what the user installs.
         packed: Positions are independent, so every component gets the geometry `(n,)` without padding.
+        weighted: `loss` and `calibrate` honour `batch.sample_weight`. Otherwise `loss` is called for each weight.
         version: The version of the options and state that a saved model holds for this datatype.
         migrate: Brings a field that was saved with an earlier `version` up to this one.
         contract: The version of the plugin contract that this datatype was written for.
@@ -42,6 +43,7 @@ class Extension:
         arrow: Mapping[type, Matcher] | None = None,
         requires: Mapping[str, str] | None = None,
         packed: bool = False,
+        weighted: bool = False,
         version: int = 1,
         migrate: Migration | None = None,
         contract: int = 1,
@@ -62,6 +64,7 @@ class Extension:
         self.types = types
         self.requires = dict(requires or {})
         self.packed = packed
+        self.weighted = weighted
         self.version = version
         self.migrate = migrate
         self.components: dict[str, Any] = {}

@@ -3,7 +3,8 @@
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,16 +28,34 @@ class _Window:
     sums: dict[tuple[str, str], tuple[Any, float]] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     metrics: dict[tuple[str, str], list[Metric]] = field(default_factory=dict)
+    unweighted: set[tuple[str, str]] = field(default_factory=set)  # the metrics that sample weights did not reach
 
 
 class Tracker:
     def __init__(self) -> None:
         self._windows: defaultdict[Strata, _Window] = defaultdict(_Window)
+        self._group: tuple[float, float] | None = None
 
-    def track(self, strata: Strata, address: str, name: str, value: Tensor | float | Metric, count: float) -> None:
+    @contextmanager
+    def weighing(self, weight: float, share: float) -> Iterator[None]:
+        """Inside, what is tracked concerns the `share` of a batch's answers that have this sample weight."""
+        self._group = weight, share
+        try:
+            yield
+        finally:
+            self._group = None
+
+    def track(
+        self, strata: Strata, address: str, name: str, value: Tensor | float | Metric, count: float | None
+    ) -> None:
+        """Record a mean over `count` things. Without a count, each batch counts once."""
         window, key = self._windows[strata], (str(address), name)
+        scale, share = self._group or (1.0, 1.0)
+        count = scale * (share if count is None else float(count))
         if isinstance(value, Metric):
             _detach(value)
+            if self._group is not None:
+                window.unweighted.add(key)
             known = window.metrics.setdefault(key, [])
             if not any(value is each for each in reversed(known)):
                 known.append(value)
@@ -45,9 +64,9 @@ class Tracker:
         elif count:
             total, weight = window.sums.get(key, (0.0, 0.0))
             number = value.detach().double() if isinstance(value, Tensor) else float(value)
-            window.sums[key] = (total + number * float(count), weight + float(count))
+            window.sums[key] = (total + number * count, weight + count)
 
-    def objective(self, strata: Strata, address: str, loss: Tensor, count: int) -> None:
+    def objective(self, strata: Strata, address: str, loss: Tensor, count: float) -> None:
         """Record a datatype's loss, under a name that it cannot overwrite by tracking one of its own."""
         self.track(strata, address, "", loss, count)
 
@@ -73,7 +92,9 @@ class Tracker:
             if name:
                 scores.setdefault(address, {})[name] = total / weight
         for (address, name), parts in window.metrics.items():
-            scores.setdefault(address, {}).update(_computed(address, name, parts))
+            prefix = "unweighted_" if (address, name) in window.unweighted else ""
+            computed = _computed(address, name, parts)
+            scores.setdefault(address, {}).update({prefix + each: value for each, value in computed.items()})
         for address, count in window.counts.items():
             if (address, "") in window.sums:
                 total, weight = window.sums[address, ""]
@@ -94,7 +115,8 @@ class Tracker:
         own = self._windows[strata]
         sums = {key: (float(total), weight) for key, (total, weight) in own.sums.items()}
         whole = _Window()
-        for part in ranks.gather(_Window(sums, own.counts, own.metrics)):
+        for part in ranks.gather(_Window(sums, own.counts, own.metrics, own.unweighted)):
+            whole.unweighted |= part.unweighted
             for key, (total, weight) in part.sums.items():
                 before = whole.sums.get(key, (0.0, 0.0))
                 whole.sums[key] = (before[0] + total, before[1] + weight)

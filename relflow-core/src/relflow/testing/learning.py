@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 
@@ -11,7 +12,7 @@ from relflow.runtime.model import Model
 from relflow.runtime.objective import decoded_part
 from relflow.structs.trees import tensors_in
 from relflow.testing.cases import SHAPES, Case, Item
-from relflow.testing.comparing import require
+from relflow.testing.comparing import ROUNDING, require
 from relflow.testing.probe import CLASSES
 from relflow.testing.rules import rule
 from relflow.testing.subject import Subject
@@ -58,6 +59,37 @@ def loss_reads_only_selected_targets(subject: Subject, case: Case) -> None:
     tensors = [tensor for tensor in tensors_in(payload) if tensor.requires_grad]
     for gradient in torch.autograd.grad(loss, tensors, materialize_grads=True):
         require(not gradient[~wanted].any(), "The loss depends on such a prediction. Select with batch.answered.")
+
+
+def _scores(model: Model, batch: Batch, address: str) -> dict[str, float]:
+    try:
+        with torch.no_grad():
+            model.test_step(batch)
+        scores = model.tracker.close(Strata.test).get(address, {})
+    finally:
+        model.tracker.discard(Strata.test)
+    return {name: value for name, value in scores.items() if name != "count"}
+
+
+@rule(applies=_reconstructs, cases=lambda subject: map(subject.rich, SHAPES), shrinks=40)
+def weights_equal_repeated_rows(subject: Subject, case: Case) -> None:
+    """A sample weight of n gives the loss and the metrics of n copies of its row, and a weight of 0 those of none."""
+    model, table = subject.model(case.shape), subject.table(case)
+    copies = np.resize([3, 1, 0, 2], len(table))
+    batch = model.encode(table, "test")
+    batch.weights = copies.astype(np.float64)
+    found = _scores(model, batch, case.address)
+    expected = _scores(model, model.encode(table.take(np.repeat(np.arange(len(table)), copies)), "test"), case.address)
+    if not subject.extension.weighted:
+        # Core weighs the rest, and its Metrics go by another name.
+        expected = {name: value for name, value in expected.items() if name == "loss"}
+    for name, value in expected.items():
+        weighted = found.get(name, math.nan)
+        require(
+            name in found and np.isclose(weighted, value, rtol=10 * ROUNDING, atol=ROUNDING, equal_nan=True),
+            f"With the weights {copies[:4].tolist()}, in turn, {name} is {weighted:.6g}, and with repeated rows it is "
+            f"{value:.6g}. Take each mean over the answered positions, with weighted=True by batch.weighted_mean.",
+        )
 
 
 @rule(cases=lambda subject: [subject.generated(SHAPES[1], 48)], shrinks=0)
