@@ -9,7 +9,8 @@ from tensordict import TensorDict
 
 from relflow.runtime.batch import Batch
 from relflow.runtime.model import Model
-from relflow.runtime.objective import decoded_part
+from relflow.runtime.objective import decoded_part, objective
+from relflow.runtime.weighting import narrowed, position_weights
 from relflow.structs.trees import tensors_in
 from relflow.testing.cases import SHAPES, Case, Item
 from relflow.testing.comparing import ROUNDING, require
@@ -21,6 +22,7 @@ from relflow.tokens import Strata, Tokens
 _STEPS = 60
 #: The share of its loss that a learnable task must lose.
 _FALL = 0.1
+_COPIES = (3, 1, 0, 2)
 
 
 def _reconstructs(subject: Subject) -> bool:
@@ -61,34 +63,40 @@ def loss_reads_only_selected_targets(subject: Subject, case: Case) -> None:
         require(not gradient[~wanted].any(), "The loss depends on such a prediction. Select with batch.answered.")
 
 
-def _scores(model: Model, batch: Batch, address: str) -> dict[str, float]:
+@torch.no_grad()
+def _weighted_and_repeated(model: Model, batch: Batch, address: str) -> list[dict[str, float]]:
+    """Both score one prediction. Copies in the data would round differently, and so break ties in a ranking."""
+    leaf, prediction = model.schema.leaf(address), model(batch).get(address)
+    if prediction is None:
+        return [{}, {}]
+    field = decoded_part(leaf, batch)
     try:
-        with torch.no_grad():
-            model.test_step(batch)
-        scores = model.tracker.close(Strata.test).get(address, {})
+        batch.weights = np.resize(_COPIES, len(batch.rows)).astype(np.float64)
+        objective(model, batch, {address: prediction})
+        weighted = model.tracker.close(Strata.test)
+        copies, batch.weights = position_weights(leaf, batch), None
+        for copy in range(max(_COPIES)):
+            batch.fields[address] = narrowed(field, copies > copy)
+            objective(model, batch, {address: prediction})
+        return [scores.get(address, {}) for scores in (weighted, model.tracker.close(Strata.test))]
     finally:
         model.tracker.discard(Strata.test)
-    return {name: value for name, value in scores.items() if name != "count"}
 
 
 @rule(applies=_reconstructs, cases=lambda subject: map(subject.rich, SHAPES), shrinks=40)
 def weights_equal_repeated_rows(subject: Subject, case: Case) -> None:
     """A sample weight of n gives the loss and the metrics of n copies of its row, and a weight of 0 those of none."""
-    model, table = subject.model(case.shape), subject.table(case)
-    copies = np.resize([3, 1, 0, 2], len(table))
-    batch = model.encode(table, "test")
-    batch.weights = copies.astype(np.float64)
-    found = _scores(model, batch, case.address)
-    expected = _scores(model, model.encode(table.take(np.repeat(np.arange(len(table)), copies)), "test"), case.address)
-    if not subject.extension.weighted:
-        # Core weighs the rest, and its Metrics go by another name.
-        expected = {name: value for name, value in expected.items() if name == "loss"}
-    for name, value in expected.items():
-        weighted = found.get(name, math.nan)
+    model = subject.model(case.shape)
+    found, expected = _weighted_and_repeated(model, model.encode(subject.table(case), "test"), case.address)
+    # Without weighted=True, core weighs the tracked means, and Metrics go by another name.
+    names = expected.keys() - {"count"} if subject.extension.weighted else expected.keys() & {"loss"}
+    for name in sorted(names):
+        weighted, value = found.get(name, math.nan), expected[name]
         require(
-            name in found and np.isclose(weighted, value, rtol=10 * ROUNDING, atol=ROUNDING, equal_nan=True),
-            f"With the weights {copies[:4].tolist()}, in turn, {name} is {weighted:.6g}, and with repeated rows it is "
-            f"{value:.6g}. Take each mean over the answered positions, with weighted=True by batch.weighted_mean.",
+            name in found and np.isclose(weighted, value, rtol=ROUNDING, atol=ROUNDING, equal_nan=True),
+            f"With the weights {_COPIES}, in turn, {name} is {weighted:.6g}, and with repeated rows it is "
+            f"{value:.6g}. Return a mean over the answered positions. With weighted=True, take each mean "
+            "and its count from batch.weighted_mean.",
         )
 
 
