@@ -88,6 +88,6 @@ def structural(schema: Schema, changed: RequestBase, decoded: bool) -> str | Non
             del vars(request)[name]
             try:
                 LeafNetwork(probe, request)
-            except Exception:  # noqa: BLE001
+            except Exception:
                 return name
     return None

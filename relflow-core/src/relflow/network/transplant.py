@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from relflow.draws import derive
@@ -15,7 +14,7 @@ from relflow.network.branch import BranchNetwork
 from relflow.network.leaf import LeafNetwork
 from relflow.network.network import Network, key_of
 from relflow.network.seeding import seeded
-from relflow.network.shelf import Shelf, State, state_of
+from relflow.network.shelf import SIZE, Shelf, State, state_of
 from relflow.schema.editing import options_of
 from relflow.schema.nodes import Node, RequestBase
 from relflow.schema.selecting import enclosed, nodes_of
@@ -34,10 +33,13 @@ class Parts:
     @classmethod
     def of(cls, network: Network, shelf: Shelf) -> Self:
         frozen = dict(shelf.frozen)
-        for address, module in network.leaves.items():
+        leaves = shelf.leaves | network.leaves
+        for address, module in leaves.items():
             trains = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
             frozen[address] = {name for name in {*trains, *frozen.get(address, ())} if not trains.get(name)}
-        return cls(dict(network.branches), shelf.leaves | network.leaves, dict(shelf.spare), frozen)
+        requests = network.schema.requests
+        spare = {address: carrying.current(state, requests[address]) for address, state in shelf.spare.items()}
+        return cls(dict(network.branches), leaves, spare, frozen)
 
     def without(self, addresses: Collection[str]) -> Self:
         """These parts, less what was learned at `addresses`."""
@@ -51,9 +53,9 @@ class Parts:
         }
         return replace(self, **restored)
 
-    def state(self, leaf: RequestBase) -> State:
-        module = self.leaves.get(leaf.address)
-        return carrying.current(self.spare.get(leaf.address, {}), leaf) | ({} if module is None else state_of(module))
+    def state(self, address: str) -> State:
+        module = self.leaves.get(address)
+        return self.spare.get(address, {}) | ({} if module is None else state_of(module))
 
 
 def _omit(held: dict[str, Any], addresses: Collection[str]) -> dict[str, Any]:
@@ -79,10 +81,17 @@ def invalidated(
         else:
             continue
         within = enclosed([old[address]])
-        if any(_has_learned(parts.state(before.requests[each])) for each in within & before.requests.keys()):
+        if any(_has_learned(parts.state(each)) for each in within):
             raise SchemaError(f"{address}: {reason}. Pass reset=True to discard what was learned{remedy}.")
         lost |= within
     return lost
+
+
+def forget_misfits(shelf: Shelf, left: Schema, schema: Schema, kept: Collection[str]) -> None:
+    """Discard the decoders that began under options of `left`, and would have another meaning in `schema`."""
+    for address in shelf.spare.keys() - set(kept):
+        if carrying.structural(left, schema.requests[address], decoded=True):
+            del shelf.spare[address]
 
 
 def _structural(parts: Parts, before: Schema, changed: RequestBase) -> str | None:
@@ -93,7 +102,7 @@ def _structural(parts: Parts, before: Schema, changed: RequestBase) -> str | Non
 def _has_learned(state: State) -> bool:
     """Whether a leaf has met a value, or has been given labels."""
     met = "source.type" in state and from_bytes(state["source.type"]).num_columns > 0
-    return met or any(int(tensor) for name, tensor in state.items() if name.endswith("table.size"))
+    return met or any(tensor.any() for name, tensor in state.items() if name.endswith(SIZE))
 
 
 def transplant(network: Network, shelf: Shelf, schema: Schema, parts: Parts) -> None:
@@ -107,10 +116,11 @@ def transplant(network: Network, shelf: Shelf, schema: Schema, parts: Parts) -> 
     arriving = {address: each for address, each in modules.items() if network._modules.get(key_of(address)) is not each}
     like = network.branches["/"].block.out.bias
     for address, module in arriving.items():
-        # A cast to single precision would round the statistics that are kept in double.
-        module.to(like.device, None if like.dtype == torch.float32 else like.dtype).train(network.training)
-        for name, parameter in module.named_parameters() if address in parts.frozen else ():
-            parameter.requires_grad_(name not in parts.frozen[address])
+        # A needless cast would round the statistics that are kept in double.
+        cast = any(parameter.dtype != like.dtype for parameter in module.parameters())
+        module.to(like.device, like.dtype if cast else None).train(network.training)
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad &= name not in parts.frozen.get(address, ())
 
     nodes = nodes_of(schema)
     network.schema, network.branches, network.leaves = schema, branches, leaves
@@ -136,7 +146,7 @@ def _leaf(schema: Schema, leaf: RequestBase, parts: Parts) -> tuple[LeafNetwork,
     old = parts.leaves.get(leaf.address)
     if old is not None and _built_from(old.leaf) == _built_from(leaf):
         return old, parts.spare.get(leaf.address, {})
-    module, state = LeafNetwork(schema, leaf), parts.state(leaf)
+    module, state = LeafNetwork(schema, leaf), parts.state(leaf.address)
     if state:
         return module, carrying.carry(state, old, module)
     _silence(module, leaf, parts)
@@ -148,9 +158,21 @@ def _built_from(leaf: RequestBase) -> tuple[object, ...]:
 
 
 def _silence(module: BranchNetwork | LeafNetwork, node: Node, parts: Parts) -> None:
-    """Close the gate where a new part meets an old one. Behind a second closed gate, neither would get a gradient."""
+    """Close the gate where a new part meets an old one."""
     if node.ancestors and node.parent.address in parts.branches:
         module.gate.data.zero_()
+
+
+def open_gates(network: Network) -> None:
+    """Open the gates that are still closed, as training starts. A leaf that is always hidden has nothing to pass.
+
+    An optimizer takes hundreds of steps to open one, and the rest of the network overfits in the meantime.
+    """
+    branches = [module for address, module in network.branches.items() if address != "/"]
+    leaves = [module for module in network.leaves.values() if not module.leaf.always_hidden]
+    for gate in (module.gate for modules in (branches, leaves) for module in modules):
+        if gate.requires_grad and not gate.any():
+            gate.data.fill_(1)
 
 
 def _rebind(module: LeafNetwork, schema: Schema, nodes: dict[str, Node]) -> None:

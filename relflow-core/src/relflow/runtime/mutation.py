@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from relflow.errors import SchemaError, TrainingError
 from relflow.network.shelf import Shelf
-from relflow.network.transplant import Parts, invalidated, transplant
+from relflow.network.transplant import Parts, forget_misfits, invalidated, open_gates, transplant
 from relflow.runtime.module import Module
 from relflow.schema import editing
 from relflow.schema.nodes import Node
@@ -48,7 +48,7 @@ class Mutable(Module):
             **options: As the node's constructor takes them.
         """
         self._require_settled("update")
-        self._update(selector, reset, options)
+        self._update(self._parts(), selector, reset, options)
         return self
 
     def extend(self, address: "str | Node", /, **fields: Any) -> Self:
@@ -74,42 +74,50 @@ class Mutable(Module):
         """`update`, until the block ends. Training in the block is kept, except by the nodes that were reset."""
         self._require_idle("override")
         schema, earlier = self.schema, self._parts()
-        discarded = self._update(selector, reset, options)
+        discarded = self._update(earlier, selector, reset, options)
         self._overrides += 1
         try:
             yield self
         finally:
             self._overrides -= 1
+            left = self.schema
             transplant(self.network, self.shelf, schema, self._parts().restoring(earlier, discarded))
+            if reset is None:
+                forget_misfits(self.shelf, left, schema, kept=earlier.spare)
 
-    def freeze(self, *selectors: Selector) -> Self:  # type: ignore[override]
+    def freeze(self, *selectors: Selector) -> Self:
         """Stop training the weights of the selected nodes, and of everything in them. With no selector, all."""
         if not selectors:
             super().freeze()
         return self._freeze(selectors, frozen=True)
 
-    def unfreeze(self, *selectors: Selector) -> Self:  # type: ignore[override]
+    def unfreeze(self, *selectors: Selector) -> Self:
         """Train the weights of the selected nodes again, and of everything in them. With no selector, all."""
         if not selectors:
             super().unfreeze()
         return self._freeze(selectors, frozen=False)
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        open_gates(self.network)
+
     def _freeze(self, selectors: tuple[Selector, ...], frozen: bool) -> Self:
         if selectors:
             self._require_idle("freeze" if frozen else "unfreeze")
+        parts = self._parts()
         for address in enclosed(node for each in selectors or ("/",) for node in required(self.schema, each)):
-            if module := self.network.branches.get(address) or self.network.leaves.get(address):
+            if module := parts.branches.get(address) or parts.leaves.get(address):
                 module.requires_grad_(not frozen)
             if address in self.schema.requests:
-                self.shelf.frozen[address] = set(self.shelf.state(address)) if frozen else set()
+                self.shelf.frozen[address] = set(parts.spare.get(address, ())) if frozen else set()
         return self
 
-    def _update(self, selector: Selector, reset: bool | None, options: dict[str, Any]) -> set[str]:
+    def _update(self, parts: Parts, selector: Selector, reset: bool | None, options: dict[str, Any]) -> set[str]:
         """Set the options, and return the addresses whose state was discarded."""
         addresses = dict.fromkeys(str(node.address) for node in required(self.schema, selector))
         schema = editing.updated(self.schema, addresses, options)
-        discarded = invalidated(self._parts(), self.schema, schema, addresses, reset)
-        self._become(schema, discarded)
+        discarded = invalidated(parts, self.schema, schema, addresses, reset)
+        transplant(self.network, self.shelf, schema, parts.without(discarded))
         return discarded
 
     def _parts(self) -> Parts:
