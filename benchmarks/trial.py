@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
 import relflow as rf
@@ -55,6 +56,14 @@ def speed(data: Path, stretch: int = 1) -> dict[str, Any]:
     }
 
 
+def epoch(data: Path, folder: str, in_memory: bool = False) -> dict[str, Any]:
+    """One epoch of retail from a folder of Parquet files, or from a table that has been read from it already."""
+    model, train = retail_model(rf), pq.read_table(folder) if in_memory else folder
+    start = time.perf_counter()
+    model.fit(train, None, max_epochs=1)
+    return {"seconds": time.perf_counter() - start, "peak_mb": peak_megabytes()}
+
+
 def quality(data: Path, name: str, seed: int = 0) -> dict[str, Any]:
     """A whole fit with the defaults, scored on the test split."""
     splits = load(data, name)
@@ -71,7 +80,7 @@ def peak_megabytes() -> float:
 
 
 if __name__ == "__main__":
-    trials = {trial.__name__: trial for trial in (peer_speed, speed, quality)}
+    trials = {trial.__name__: trial for trial in (peer_speed, speed, epoch, quality)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
     parser.add_argument("data", type=Path)

@@ -24,6 +24,7 @@ PUBLIC = [
     "DecoderBase",
     "EmbedderBase",
     "Extension",
+    "Holdout",
     "LabelEmbedder",
     "LabelField",
     "Labels",
@@ -52,6 +53,8 @@ PUBLIC = [
     "datatype",
     "gather",
     "hookimpl",
+    "postprocess",
+    "preprocess",
 ]
 
 

@@ -27,7 +27,10 @@ from relflow.plugins.extension import Extension as Extension
 from relflow.plugins.hookspecs import hookimpl as hookimpl
 from relflow.plugins.registry import datatype as datatype
 from relflow.runtime.datamodule import ArrowDataModule as ArrowDataModule
+from relflow.runtime.holdout import Holdout as Holdout
 from relflow.runtime.model import Model as Model
+from relflow.runtime.steps import postprocess as postprocess
+from relflow.runtime.steps import preprocess as preprocess
 from relflow.schema.mask import Mask as Mask
 from relflow.schema.nodes import Branch as Branch
 from relflow.schema.nodes import RequestBase as RequestBase

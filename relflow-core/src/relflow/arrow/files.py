@@ -1,14 +1,12 @@
-"""Parquet, Arrow and JSON Lines files, chosen by their suffix."""
+"""Tells files apart by their suffix, and reads those that cannot be scanned: JSON Lines and Arrow streams."""
 
 import io
 import itertools
 import json
-import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -19,62 +17,37 @@ _COLUMNAR = {".parquet": "parquet", ".pq": "parquet", ".arrow": "ipc", ".feather
 _LINES = {".jsonl", ".ndjson", ".json"}
 _COMPRESSED = {".gz", ".bz2", ".zst", ".lz4"}
 _ROWS_AT_ONCE = 4096
-_INTEGER_OR_NULL = re.compile(r"0|-?[1-9][0-9]{0,17}|__HIVE_DEFAULT_PARTITION__")
 
 
-def read(path: Path, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
-    """The wanted columns of a file, or of a folder of Parquet files, and the names of all columns."""
+def columnar(path: Path) -> str | None:
+    """The format of a file that can be scanned, or of a folder."""
     if not path.exists():
         raise DataError(f"{path} does not exist. Check the path; only local files are read.")
-    suffix = (Path(path.stem) if path.suffix in _COMPRESSED else path).suffix.lower()
+    return "parquet" if path.is_dir() else _COLUMNAR.get(_suffix(path))
+
+
+def read(path: Path, wanted: Container[str]) -> tuple[pa.Table, list[str]]:
+    """The wanted columns of a file that is read whole, and the names of all columns."""
+    from relflow.arrow.scans import reading
+
     try:
-        if path.is_dir():
-            return _columnar(path, "parquet", wanted)
-        if suffix in _COLUMNAR:
-            return _columnar(path, _COLUMNAR[suffix], wanted)
-        if suffix == ".arrows":
-            table = pa.ipc.open_stream(pa.input_stream(path)).read_all()
-            return table, table.schema.names
-        if suffix in _LINES:
-            return _lines(path, wanted)
+        with reading(path):
+            if _suffix(path) == ".arrows":
+                table = pa.ipc.open_stream(pa.input_stream(path)).read_all()
+                return table, table.schema.names
+            if _suffix(path) in _LINES:
+                return _lines(path, wanted)
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text ({error.reason}). Save it with the UTF-8 encoding.") from error
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(
-            f"{path} cannot be read: {error} Check that it is whole and in the format that its suffix names "
-            "(an Arrow stream is .arrows)."
-        ) from error
     known = ", ".join([*_COLUMNAR, ".arrows", *sorted(_LINES)])
     raise DataError(f"{path} has no suffix that relflow reads ({known}). Load it as a table, and pass that.")
 
 
-def _columnar(path: Path, kind: str, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
-    import pyarrow.dataset  # Slow to import, and most data is in memory already.
-
-    root = path.resolve()
-    found = pyarrow.dataset.dataset(root, format=kind)
-    if not found.files:
-        raise DataError(f"{path} holds no files. Name a Parquet file, or a folder of them.")
-    # A dataset takes its schema from the first file, and would drop what only later files have.
-    stored = pa.unify_schemas([part.physical_schema for part in found.get_fragments()], promote_options="permissive")
-    keys = pa.schema([key for key in _partition_keys(root, found.files) if key.name not in stored.names])
-    schema = pa.unify_schemas([stored, keys])
-    dataset = pyarrow.dataset.dataset(root, schema, kind, partitioning=pyarrow.dataset.HivePartitioning(keys))
-    return dataset.to_table(columns=[name for name in schema.names if name in wanted]), schema.names
+def _suffix(path: Path) -> str:
+    return (Path(path.stem) if path.suffix in _COMPRESSED else path).suffix.lower()
 
 
-def _partition_keys(root: Path, files: list[str]) -> pa.Schema:
-    """The columns that `key=value` folders under `root` stand for. pyarrow's own guess would read 007 as 7."""
-    whole: dict[str, bool] = {}
-    for file in files:
-        for folder in Path(file).relative_to(root).parts[:-1]:
-            key, separator, value = map(unquote, folder.partition("="))
-            if separator:
-                whole[key] = whole.get(key, True) and _INTEGER_OR_NULL.fullmatch(value) is not None
-    return pa.schema({key: pa.int64() if integers else pa.string() for key, integers in whole.items()})
-
-
-def _lines(path: Path, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
+def _lines(path: Path, wanted: Container[str]) -> tuple[pa.Table, list[str]]:
     # pyarrow's own reader guesses types: it turns text into timestamps and long integers into doubles.
     rows = _records(path)
     tables: list[pa.Table] = []
@@ -88,7 +61,7 @@ def _lines(path: Path, wanted: Collection[str]) -> tuple[pa.Table, list[str]]:
     return table, table.schema.names
 
 
-def _converted(path: Path, rows: list[dict[str, Any]], wanted: Collection[str], first: int) -> pa.Table:
+def _converted(path: Path, rows: list[dict[str, Any]], wanted: Container[str], first: int) -> pa.Table:
     try:
         return objects.convert(rows, wanted, first)[0]
     except DataError as error:

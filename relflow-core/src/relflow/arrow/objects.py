@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,7 +13,7 @@ from relflow.errors import DataError
 _UNCONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
 
 
-def convert(rows: Sequence[Any], wanted: Collection[str], first: int = 0) -> tuple[pa.Table, list[str]]:
+def convert(rows: Sequence[Any], wanted: Container[str], first: int = 0) -> tuple[pa.Table, list[str]]:
     """The wanted keys of `rows` as a table, and every key that any row has. `first` numbers the rows in errors."""
     for number, row in enumerate(rows, first):
         if not isinstance(row, Mapping):

@@ -3,37 +3,43 @@
 import os
 import secrets
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import safetensors.torch
 from torch import Tensor
 
-from relflow.errors import ModelFileError
+from relflow.errors import ModelFileError, RelflowError
 
 _HEADER = "model.json"
 _STATE = "state.safetensors"
 
 
-def write(path: Path, header: str, state: dict[str, Tensor]) -> None:
-    """Replace `path` in one step, so that it is whole even if this fails or several ranks do it at once."""
+@contextmanager
+def replacing(path: Path, failure: type[RelflowError]) -> Iterator[BinaryIO]:
+    """Replaces `path` in one step, so that it is whole even if this fails or several ranks do it at once."""
     partial = path.parent / f".{path.name:.32}.{secrets.token_hex(8)}"
-    # Copies, since safetensors refuses tensors that share memory.
-    tensors = safetensors.torch.save({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()})
     try:
         with partial.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(zipfile.ZipInfo(_HEADER), header)
-                archive.writestr(zipfile.ZipInfo(_STATE), tensors)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise ModelFileError(
-            f"{path} cannot be written: {error.strerror}. Name a file in a writable folder."
-        ) from error
+        raise failure(f"{path} cannot be written: {error.strerror}. Name a file in a writable folder.") from error
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def write(path: Path, header: str, state: dict[str, Tensor]) -> None:
+    # Copies, since safetensors refuses tensors that share memory.
+    tensors = safetensors.torch.save({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()})
+    with replacing(path, ModelFileError) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), header)
+        archive.writestr(zipfile.ZipInfo(_STATE), tensors)
 
 
 def read(path: Path) -> tuple[bytes, dict[str, Tensor]]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 
 from relflow.arrow.layouts import Indices
 from relflow.contracts.tensorfield import TensorFieldBase
@@ -40,6 +41,16 @@ class Batch:
         self.nesting: dict[str, Nesting] = {}
         self.observations: dict[str, Any] = {}
         self.sources: dict[str, pa.DataType] = {}
+        #: `(rows,)` each record's sample weight, if the run has any.
+        self.weights: NDArray[np.float64] | None = None
+        #: The further parts of a batch that has too many items to compute at once.
+        self.rest: list[Batch] = []
+        #: For each target, this part's share of the positions that the whole batch selects. Absent means all.
+        self.shares: dict[str, float] = {}
+        #: The names of the preprocess steps that its rows have been through.
+        self.steps: tuple[str, ...] = ()
+        #: In prediction, each given row's position among those that the steps left, or null.
+        self.placement: pa.Array | None = None
 
     def __getitem__(self, address: str) -> Any:
         return self.fields[address]
@@ -54,9 +65,13 @@ class Batch:
         return list(self.fields)
 
     @property
+    def parts(self) -> "list[Batch]":
+        return [self, *self.rest]
+
+    @property
     def rows(self) -> Indices:
         """The rows of the user's data that this batch holds."""
-        return np.asarray(self.nesting["/"].rows)
+        return np.concatenate([part.nesting["/"].rows for part in self.parts])
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         def moved(parts: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """From Arrow rows to a Batch. It holds no module, so a data worker can run it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,14 +15,17 @@ from relflow.arrow.ragged import RaggedField
 from relflow.contracts import checks
 from relflow.contracts.context import Context
 from relflow.draws import derive
+from relflow.errors import DataError
 from relflow.masking.projection import Projection, aligned, project
 from relflow.masking.selection import Selection, select
 from relflow.network.network import Network
 from relflow.runtime.batch import Batch, Nesting
-from relflow.schema.nodes import RequestBase
+from relflow.schema.nodes import Branch, RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Items, Positions
 from relflow.tokens import Strata
+
+MAX_RECORD_ITEMS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,26 @@ class Encoder:
         )
 
     def __call__(self, root: Level, strata: Strata, draw: Draw) -> Batch:
+        return self._encode(list(select(self.schema.root, root, strata, draw.masks)), strata, draw)
+
+    def bounded(self, root: Level, strata: Strata, draw: Draw) -> Batch:
+        """A batch in as many parts as keep each within `batch_items`. A larger record is a part of its own."""
+        selected = list(select(self.schema.root, root, strata, draw.masks))
+        if sum(len(level) for _, level, _ in selected if level.length) <= self.schema.batch_items:
+            return self._encode(selected, strata, draw)
+        runs = _runs(root, [level for _, level, _ in selected], self.schema.batch_items)
+        batch, *rest = (self(Level.root(root.source, root.index[run], root.rows[run]), strata, draw) for run in runs)
+        batch.rest = rest
+        for leaf in self.schema.targets:
+            counts = [len(part.positions[leaf.address].selected) for part in batch.parts]
+            for part, count in zip(batch.parts, counts, strict=True):
+                part.shares[leaf.address] = count / max(sum(counts), 1)
+        return batch
+
+    def _encode(self, selected: list[tuple[Branch, Level, Selection]], strata: Strata, draw: Draw) -> Batch:
         batch = Batch(strata, derive(draw.salt, draw.rank))
         inputs: dict[str, tuple[RaggedField, Level]] = {}
-        for branch, level, selection in select(self.schema.root, root, strata, draw.masks):
+        for branch, level, selection in selected:
             batch.items[branch.address] = _items(level, selection)
             batch.nesting[branch.address] = Nesting(level.rows, level.owner, level.origin, level.sizes)
             # Every leaf is projected first, since one may refer to a sibling that is declared after it.
@@ -116,6 +136,25 @@ class Encoder:
             )
         checks.tensorfield(leaf, field, projection.input.shape, "TensorField.new")
         batch.fields[address] = field
+
+
+def _runs(root: Level, levels: list[Level], most: int) -> Iterator[slice]:
+    """Consecutive records with at most `most` items together."""
+    records, counts = {root.address: root.owner}, np.zeros(len(root), dtype=np.int64)
+    for level in levels:
+        if level.parent is not None:
+            records[level.address] = records[level.parent.address][level.owner]
+            counts += np.bincount(records[level.address], minlength=len(root)) * bool(level.length)
+    if counts.max() > (limit := max(most, MAX_RECORD_ITEMS)):
+        raise DataError(
+            f"Row {root.rows[counts.argmax()]:,} keeps {counts.max():,} items in all its branches, and a record may "
+            f"keep {limit:,}. Lower the branches' lengths, or raise batch_items if there is memory for it."
+        )
+    ends, start = np.cumsum(counts), 0
+    while start < len(root):
+        stop = max(start + 1, int(np.searchsorted(ends, ends[start] - counts[start] + most, side="right")))
+        yield slice(start, stop)
+        start = stop
 
 
 def _index(chosen: Flags) -> Tensor:

@@ -70,7 +70,8 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any])
         raise
     finally:
         model._optimizer_factory, model._watched = None, True
-    calibrate(model, data.train_dataloader().rows)
+    loader = data.train_dataloader()
+    calibrate(model, loader.split, loader.feed)
 
 
 def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -> dict[str, Any]:

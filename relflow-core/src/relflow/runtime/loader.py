@@ -1,8 +1,8 @@
 """Deals a split's rows into batches, as a function of the seed, the epoch and the rank."""
 
+import itertools
 import math
 import pickle
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,9 @@ from relflow.draws import derive
 from relflow.errors import PluginError, RelflowError, TrainingError
 from relflow.runtime.batch import Batch
 from relflow.runtime.encoder import Draw, Encoder
+from relflow.runtime.feed import Feed
 from relflow.runtime.rows import Rows
+from relflow.runtime.stream import Split, Stream
 from relflow.tokens import Strata
 
 if TYPE_CHECKING:
@@ -34,28 +36,23 @@ class Loading:
 
 @dataclass(frozen=True, eq=False)
 class _Epoch(Dataset[bytes | RelflowError]):
-    """One rank's batches. Every rank has as many, though one may be empty, and no row is dealt twice."""
+    """Encodes one rank's share of each step."""
 
     encoder: Encoder
-    rows: Rows
+    feed: Feed
     strata: Strata
-    loading: Loading
+    seed: int
     number: int
     rank: int
-    world: int
 
-    def batch(self, step: int, encoder: Encoder) -> Batch:
-        size = self.loading.batch_size * self.world
-        share = np.array_split(self.rows.index[step * size : (step + 1) * size], self.world)[self.rank]
+    def batch(self, step: int, rows: Rows, encoder: Encoder) -> Batch:
         training = self.strata == Strata.train
-        draw = (
-            Draw.training(self.loading.seed, self.number, step, self.rank) if training else Draw.fixed(encoder.schema)
-        )
-        return encoder(self.rows.subset(share).level(), self.strata, draw)
+        draw = Draw.training(self.seed, self.number, step, self.rank) if training else Draw.fixed(encoder.schema)
+        return self.feed.batch(rows, encoder, self.strata, draw)
 
-    def __getitem__(self, step: int) -> bytes | RelflowError:
+    def __getitem__(self, share: tuple[int, Rows]) -> bytes | RelflowError:
         try:
-            return _pickled(self.batch(step, self.encoder))
+            return _pickled(self.batch(*share, self.encoder))
         except RelflowError as error:
             # Raised here, it would reach the user wrapped in a worker's traceback.
             return error
@@ -77,44 +74,56 @@ def _unchanged(batch: Any) -> Any:
 
 
 class Loader:
-    """An iterable for Lightning, which saves its position in checkpoints."""
+    """An iterable for Lightning, which saves its position in checkpoints.
 
-    def __init__(self, model: "Module", rows: Rows, strata: Strata, loading: Loading, trainer: Trainer | None) -> None:
+    Every rank deals all the rows in the same order, and takes its share of each step. So ranks have equally many
+    batches, though one may be empty, and no row comes twice, however the files are laid out.
+    """
+
+    def __init__(
+        self, model: "Module", split: Split, feed: Feed, strata: Strata, loading: Loading, trainer: Trainer | None
+    ) -> None:
         self.model = model
-        self.rows = rows
+        self.split = split
+        self.feed = feed
         self.strata = strata
         self.loading = loading
         self.trainer = trainer
         self.rank, self.world = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         self._epoch, self._consumed, self._resuming = -1, 0, False
+        self._known: dict[str, int] = {}  # how many labels the steps are shown in this epoch
 
     def __len__(self) -> int:
         # No rows make one empty batch, which gives a prediction its schema.
-        return max(1, math.ceil(len(self.rows) / (self.loading.batch_size * self.world)))
+        return max(1, math.ceil(len(self.split) / (self.loading.batch_size * self.world)))
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator: Lightning calls iter() before it has restored the epoch, and next() after.
         number = self.trainer.current_epoch if self.trainer else self._epoch + 1
         first = self._consumed if self._resuming and number == self._epoch else 0
         self._epoch, self._consumed, self._resuming = number, first, False
-        rows = self.rows
-        if self.strata == Strata.train and self.loading.shuffle:
-            rows = rows.subset(
-                np.random.default_rng(derive(self.loading.seed, "order", number)).permutation(rows.index)
-            )
-        epoch = _Epoch(Encoder.of(self.model.network), rows, self.strata, self.loading, number, self.rank, self.world)
-        for batch in self._batches(epoch, range(first, len(self))):
+        feed = self.feed.knowing(self.model.network, self._known if first else None)
+        self._known = {str(address): len(labels) for address, labels in feed.known.items()}
+        epoch = _Epoch(Encoder.of(self.model.network), feed, self.strata, self.loading.seed, number, self.rank)
+        for batch in self._batches(epoch, self._shares(number, first)):
             self._consumed += 1
             yield batch
 
-    def _batches(self, epoch: _Epoch, steps: range) -> Iterator[Batch]:
+    def _shares(self, epoch: int, first: int) -> Iterator[tuple[int, Rows]]:
+        shuffled = self.strata == Strata.train and self.loading.shuffle
+        seed = derive(self.loading.seed, "order", epoch) if shuffled else None
+        steps = enumerate(self.split.dealt(self.loading.batch_size * self.world, seed))
+        for step, rows in itertools.islice(steps, first, None):
+            yield step, rows.only(np.array_split(np.arange(len(rows)), self.world)[self.rank])
+
+    def _batches(self, epoch: _Epoch, shares: Iterator[tuple[int, Rows]]) -> Iterator[Batch]:
         if not self.loading.num_workers:
-            yield from (epoch.batch(step, Encoder.of(self.model.network)) for step in steps)
+            yield from (epoch.batch(*share, Encoder.of(self.model.network)) for share in shares)
             return
         for sent in DataLoader(
             epoch,
             batch_size=None,
-            sampler=steps,
+            sampler=((step, rows.compact()) for step, rows in shares),
             collate_fn=_unchanged,
             num_workers=self.loading.num_workers,
             multiprocessing_context=self.loading.multiprocessing_context,
@@ -125,10 +134,8 @@ class Loader:
             yield pickle.loads(sent)
 
     def _plan(self) -> dict[str, int]:
-        spread = self.rows.index[:: len(self.rows) // 16 + 1].tolist()
         return {
-            "rows": len(self.rows),
-            "checksum": zlib.crc32("".join(self.rows.records.slice(row, 1).to_string() for row in spread).encode()),
+            **self.split.fingerprint(),
             "shuffle": self.loading.shuffle,
             "batch_size": self.loading.batch_size,
             "seed": self.loading.seed,
@@ -136,12 +143,17 @@ class Loader:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "consumed": self._consumed, "steps": len(self), "plan": self._plan()}
+        position = {"epoch": self._epoch, "consumed": self._consumed, "steps": len(self)}
+        return {**position, "plan": self._plan(), "known": self._known}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["consumed"] < state["steps"] and state["plan"] != self._plan():
+        inside = state["consumed"] < state["steps"]
+        if inside and isinstance(self.split, Stream) and "buffer" not in state["plan"]:
+            self.split = self.split.whole()  # The epoch began in memory, and has that order.
+        if inside and state["plan"] != self._plan():
             raise TrainingError(
                 f"The checkpoint stopped inside an epoch of {state['plan']}, but this fit has {self._plan()}. "
                 "Resume with the same data and settings, or start a new fit from Model.load_from_checkpoint()."
             )
         self._epoch, self._consumed, self._resuming = state["epoch"], state["consumed"], True
+        self._known = state.get("known", {})

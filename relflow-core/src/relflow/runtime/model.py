@@ -1,7 +1,7 @@
 """The model as its user sees it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,13 +16,18 @@ from relflow.runtime.datamodule import ArrowDataModule
 from relflow.runtime.description import describe
 from relflow.runtime.diagnostics import broken_weights
 from relflow.runtime.encoder import Draw, Encoder
-from relflow.runtime.module import Module
+from relflow.runtime.feed import Feed
+from relflow.runtime.holdout import Holdout
+from relflow.runtime.mutation import Mutable
+from relflow.runtime.prediction import Predictions, Retain
 from relflow.runtime.rows import Rows
+from relflow.runtime.steps import Steps
+from relflow.runtime.stream import BUFFER_MB
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
 
 
-class Model(Module):
+class Model(Mutable):
     """A network for one schema of nested records.
 
     A keyword whose value is a datatype or a Branch is a field. Any other is an option of `Schema`.
@@ -65,8 +70,10 @@ class Model(Module):
     def fit(
         self,
         train: Data,
-        validate: Data | float | None = 0.1,
+        validate: Data | Holdout | float | None = 0.1,
         *,
+        preprocess: Steps = None,
+        sample_weight: str | None = None,
         patience: int | None = None,
         restore_best: bool = True,
         average: float | None = 0.99,
@@ -76,6 +83,7 @@ class Model(Module):
         resume: bool | str | os.PathLike[str] | None = None,
         seed: int | None = None,
         shuffle: bool = True,
+        buffer_mb: float = BUFFER_MB,
         num_workers: int = 0,
         **trainer: Any,
     ) -> Self:
@@ -83,7 +91,9 @@ class Model(Module):
 
         Args:
             train: A pyarrow Table, RecordBatch, reader or Dataset, a pandas or polars frame, a list of dicts or a path.
-            validate: Data, the fraction of `train` to hold out, or None for no early stopping.
+            validate: Data, a `Holdout`, the fraction of `train` to hold out, or None for no early stopping.
+            preprocess: A step or a list of them, which run on each batch. The model asks for them from then on.
+            sample_weight: The column that has each row's weight, in training and in validation.
             patience: Validations to wait for an improvement. By default, as many as cover 500 steps, from 3 to 100.
             restore_best: End with the state that validated best, and not the last.
             average: The decay of the moving average of the weights, which is what is validated and kept.
@@ -93,33 +103,69 @@ class Model(Module):
             resume: A checkpoint or its folder; or True, to go on from `checkpoint` if it holds one.
             seed: Decides the split, the order and the masks. By default, the model's seed.
             shuffle: Whether rows come in a new order every epoch.
+            buffer_mb: Files with more data than this are streamed, and shuffled this much at a time.
             num_workers: Processes that encode batches ahead of the model.
             **trainer: Arguments for Lightning's Trainer, such as `max_epochs` and `devices`.
         """
         folder = None if checkpoint is None else Path(checkpoint)
         start = checkpoints.to_resume(folder, resume)
         plan = fitting.Plan(patience, restore_best, average, optimizer, folder, checkpoint_steps, start)
-        data = ArrowDataModule(self, train, validate, seed=seed, shuffle=shuffle, num_workers=num_workers)
+        data = ArrowDataModule(
+            self,
+            train,
+            validate,
+            preprocess=preprocess,
+            sample_weight=sample_weight,
+            seed=seed,
+            shuffle=shuffle,
+            buffer_mb=buffer_mb,
+            num_workers=num_workers,
+        )
         fitting.fit(self, data, plan, trainer)
         return self
 
-    def evaluate(self, data: Data) -> dict[str, dict[str, float]]:
+    def evaluate(
+        self, data: Data, *, preprocess: Steps = None, sample_weight: str | None = None
+    ) -> dict[str, dict[str, float]]:
         """Each target's metrics, by its address."""
-        return inference.evaluate(self, data)
+        return inference.evaluate(self, data, Feed.of(self.schema, preprocess, sample_weight))
 
-    def predict(self, data: Data, *, retain: inference.Retain = ()) -> pa.Table:
+    def predict(
+        self, data: Data, *, retain: Retain = (), preprocess: Steps = None, postprocess: Steps = None
+    ) -> pa.Table:
         """One row for each row of `data`, in order, after the columns that `retain` names or renames."""
-        return inference.predict(self, data, retain)
+        return Predictions(self, data, retain, preprocess, postprocess).table()
 
-    def encode(self, data: Data, strata: Strata | str = Strata.predict) -> Batch:
+    def predict_batches(
+        self, data: Data, *, retain: Retain = (), preprocess: Steps = None, postprocess: Steps = None
+    ) -> Iterator[pa.Table]:
+        """The rows of `predict`, `batch_size` at a time. Files, datasets and readers are read only as needed."""
+        return iter(Predictions(self, data, retain, preprocess, postprocess))
+
+    def write_predictions(
+        self,
+        data: Data,
+        path: str | os.PathLike[str],
+        *,
+        retain: Retain = (),
+        preprocess: Steps = None,
+        postprocess: Steps = None,
+    ) -> None:
+        """Write the rows of `predict` to a Parquet file as they come. It appears only once it is whole."""
+        Predictions(self, data, retain, preprocess, postprocess).write(path)
+
+    def encode(self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: Steps = None) -> Batch:
         """All of `data` as one batch of tensors. With `strata="train"`, its labels are admitted and counted."""
         if strata not in tuple(Strata):
             raise SchemaError(f"strata={strata!r} is not a stage. Pass one of {[each.value for each in Strata]}.")
         strata, draw = Strata(strata), Draw.fixed(self.schema)
+        feed = Feed.of(self.schema, preprocess).knowing(self.network)
+        self.trained_with.require(feed.steps)
         if strata == Strata.train:
             draw = Draw.training(self.schema.seed, self._encoded, step=0)
             self._encoded += 1
-        return bind(self, Encoder.of(self.network)(Rows.read(data, self.schema).level(), strata, draw))
+        rows = feed.prepared(Rows.read(data, feed.columns), strata)
+        return bind(self, Encoder.of(self.network)(rows.level(), strata, draw))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the schema, the learned state and the history to one file."""

@@ -13,13 +13,14 @@ from relflow.growth import ranks
 from relflow.growth.table import Table, tables_in
 from relflow.network.network import Network
 from relflow.network.seeding import seeded
-from relflow.runtime import diagnostics, distributed, saving
+from relflow.runtime import diagnostics, distributed, parts, saving
 from relflow.runtime.batch import Batch
 from relflow.runtime.binding import bind
 from relflow.runtime.metrics import Scores, Tracker, total_loss
 from relflow.runtime.objective import objective
 from relflow.runtime.optimizer import clip_gradients, default_optimizer, extend_history
 from relflow.runtime.output import Writer
+from relflow.runtime.steps import TrainedWith
 from relflow.schema.tree import Schema
 from relflow.structs.packages import Prediction
 from relflow.tokens import Strata
@@ -31,6 +32,7 @@ class Module(LightningModule):
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.network = Network(schema)
+        self.trained_with = TrainedWith()
         self.tracker = Tracker()
         #: One entry for each epoch of every fit so far.
         self.history: list[dict[str, Any]] = []
@@ -65,7 +67,9 @@ class Module(LightningModule):
         """The Arrow type that the leaf at `address` was first trained on, if it has been."""
         return self.network.leaves[self.schema.leaf(address).address].source.datatype
 
-    def track(self, key: tuple[str, Strata, str, str], value: Tensor | float | Metric, count: float = 1) -> Any:
+    def track(
+        self, key: tuple[str, Strata, str, str], value: Tensor | float | Metric, count: float | None = None
+    ) -> Any:
         """Record a metric under `(address, strata, metric, component)`, and return `value`.
 
         A scalar is a mean over `count` things. A Metric has been updated already; the runtime reduces and resets it.
@@ -91,11 +95,12 @@ class Module(LightningModule):
 
     def _loss(self, batch: Batch) -> Tensor:
         with seeded(batch.seed, self.device):
-            return objective(self, batch, self(batch))
+            return parts.summed(lambda part: objective(self, part, self(part)), batch, self.parameters())
 
     def _written(self, batch: Batch, writer: Writer) -> pa.Table:
         with seeded(batch.seed, self.device):
-            return writer(batch, *self._run(batch))
+            table = pa.concat_tables([writer(part, *self._run(part)) for part in batch.parts])
+        return table if batch.placement is None else table.take(batch.placement)
 
     def _close(self, strata: Strata) -> tuple[float | None, Scores]:
         scores = self.tracker.close(strata)
@@ -113,7 +118,10 @@ class Module(LightningModule):
     # Lightning's steps.
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        bind(self, batch)
+        self.trained_with.names = batch.steps
+        parts.level_with_other_ranks(self.network, batch)
+        for part in batch.parts:
+            bind(self, part)
         extend_history(self.trainer.optimizers, self._tables)
 
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:

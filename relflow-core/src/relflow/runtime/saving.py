@@ -15,7 +15,7 @@ from relflow.schema.tree import Schema
 if TYPE_CHECKING:
     from relflow.runtime.module import Module
 
-FORMAT = 1
+FORMAT = 2
 
 State = dict[str, Tensor]
 History = list[dict[str, Any]]
@@ -33,7 +33,8 @@ def header(model: "Module") -> str:
             "source": None if source is None else str(source),
         }
     schema = json.loads(model.schema.to_json())
-    return json.dumps({"format": FORMAT, "schema": schema, "fields": fields, "history": model.history}, indent=1)
+    saved = {"format": FORMAT, "schema": schema, "fields": fields, "preprocess": model.trained_with.names}
+    return json.dumps({**saved, "history": model.history}, indent=1)
 
 
 def interpret(text: str | bytes, state: State) -> tuple[Schema, State, History]:

@@ -1,0 +1,212 @@
+"""Files and datasets, read a little at a time and as often as needed."""
+
+import re
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from relflow.errors import DataError, logger
+
+_CHUNK_BYTES = 2**19  # as stored, which is several times less than in memory
+_CHUNK_ROWS = 4096
+_INTEGER_OR_NULL = re.compile(r"0|-?[1-9][0-9]{0,17}|__HIVE_DEFAULT_PARTITION__")
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Name the file in whatever pyarrow raises."""
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(
+            f"{name} cannot be read: {str(error).strip()} Check that it is whole and in the format that its suffix "
+            "names (an Arrow stream is .arrows)."
+        ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """The least that can be read on its own: a Parquet row group, another file, or a whole filtered dataset."""
+
+    source: Any
+    first: int  # the number of its first row in the whole data
+    rows: int
+    group: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    schema: pa.Schema  # of all the data, read or not
+    columns: list[str]
+    pieces: list[Piece]
+
+    @classmethod
+    def of_path(cls, path: Path, kind: str, wanted: Container[str]) -> Self:
+        """A file, or every file under a folder."""
+        root = path.resolve()
+        with reading(path):
+            found = ds.dataset(root, pa.schema([]), kind)
+        if not found.files:
+            raise DataError(f"{path} holds no files. Name a Parquet file, or a folder of them.")
+        keys = _partition_keys(root, found.files)
+        files = list(ds.dataset(root, keys, kind, partitioning=ds.HivePartitioning(keys)).get_fragments())
+        stored = _unified(files, wanted)
+        schema = pa.schema([*stored, *(key for key in keys if key.name not in stored.names)])
+        for problem in _gaps(files, [name for name in stored.names if name in wanted]):
+            raise DataError(f"{problem} Add it there, or pass a pyarrow Dataset, which reads it as null.")
+        return cls(schema, [name for name in schema.names if name in wanted], _pieces(files))
+
+    @classmethod
+    def of_dataset(cls, dataset: Any, wanted: Container[str]) -> Self:
+        columns = [name for name in dataset.schema.names if name in wanted]
+        try:
+            fragments = list(dataset.get_fragments())
+        except (ValueError, AttributeError):  # A filtered dataset does not give its files.
+            return cls(dataset.schema, columns, _pieces([dataset]))
+        if files := [fragment for fragment in fragments if isinstance(fragment, ds.FileFragment)]:
+            stored = _unified(files, columns)
+            for problem in _gaps(files, [name for name in stored.names if name in columns]):
+                logger.warning(f"{problem} It is read as null there.")
+        return cls(dataset.schema, columns, _pieces(fragments))
+
+    def __len__(self) -> int:
+        return self.pieces[-1].first + self.pieces[-1].rows if self.pieces else 0
+
+    def only(self, column: str) -> Self:
+        return replace(self, columns=[column])
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        """All rows, in order. Without rows there is one empty table, which has their types."""
+        if not len(self):
+            yield self._conformed(self.schema.empty_table(), {})
+        for piece in self.pieces:
+            yield from self.read(piece)
+
+    def read(self, piece: Piece) -> Iterator[pa.Table]:
+        """A piece's rows, in order, as small tables. A column that is not read is there, and all null."""
+        source, count = piece.source, 0
+        keys = ds.get_partition_keys(source.partition_expression) if piece.group is not None else {}
+        with reading(_name(source)):
+            for batch in self._batches(piece):
+                count += len(batch)
+                if count <= piece.rows and len(batch):
+                    yield self._conformed(batch, keys)
+        if count != piece.rows:
+            raise DataError(
+                f"{_name(source)} has {count:,} rows where it had {piece.rows:,}. Keep it as it is while it is in use."
+            )
+
+    def _batches(self, piece: Piece) -> Iterator[pa.RecordBatch]:
+        source = piece.source
+        if piece.group is None:
+            schema = {"schema": self.schema} if isinstance(source, ds.Fragment) else {}
+            yield from source.to_batches(
+                **schema, columns=self.columns, batch_size=_CHUNK_ROWS, batch_readahead=0, fragment_readahead=0
+            )
+            return
+        # Not the dataset's scanner, which reads ahead of a slow consumer and decodes a row group whole.
+        stored = source.metadata.row_group(piece.group).total_byte_size
+        rows = min(max(1, piece.rows * _CHUNK_BYTES // max(stored, 1)), _CHUNK_ROWS)
+        with source.open() as handle:
+            file = pq.ParquetFile(
+                handle, metadata=source.metadata, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
+            )
+            yield from file.iter_batches(rows, [piece.group], self.columns, use_threads=False)
+
+    def _conformed(self, batch: Any, keys: dict[str, Any]) -> pa.Table:
+        stored, columns = set(batch.schema.names), []
+        for field in self.schema:
+            if field.name not in self.columns:
+                columns.append(pa.nulls(len(batch)))
+            elif field.name not in stored:
+                columns.append(pa.repeat(pa.scalar(keys.get(field.name), field.type), len(batch)))
+            else:
+                column = batch[field.name]
+                columns.append(column if column.type == field.type else column.cast(field.type))
+        return pa.table(columns, self.schema.names)
+
+
+def _name(source: Any) -> str:
+    return str(getattr(source, "path", "The dataset"))
+
+
+def _pieces(sources: list[Any]) -> list[Piece]:
+    pieces: list[Piece] = []
+    first = 0
+    for source in sources:
+        with reading(_name(source)):
+            if isinstance(source, ds.ParquetFileFragment):
+                sizes = {group.id: group.num_rows for group in source.row_groups}
+            else:
+                sizes = {None: source.count_rows()}
+        for group, rows in sizes.items():
+            if rows:
+                pieces.append(Piece(source, first, rows, group))
+                first += rows
+    return pieces
+
+
+def _unified(files: list[Any], wanted: Container[str]) -> pa.Schema:
+    """Types that hold what every file has. pyarrow would take the first file's, and cast the others to it."""
+    types: dict[str, tuple[pa.DataType, Any]] = {}
+    for file in files:
+        with reading(file.path):
+            schema = file.physical_schema
+        for field in schema:
+            known, holder = types.setdefault(field.name, (field.type, file))
+            if field.name not in wanted:
+                continue
+            if schema.names.count(field.name) > 1:
+                raise DataError(f"{file.path} has several columns called {field.name!r}. Rename or drop all but one.")
+            if known == field.type:
+                continue
+            try:
+                both = [pa.schema({"column": datatype}) for datatype in (known, field.type)]
+                common = pa.unify_schemas(both, promote_options="permissive").field(0).type
+            except pa.ArrowException as error:
+                raise DataError(
+                    f"The column {field.name!r} is {known!s:.200} in {holder.path}, but {field.type!s:.200} in "
+                    f"{file.path}. Write it with one type in every file."
+                ) from error
+            if _keys(known) and _keys(field.type) and (odd := _keys(known) ^ _keys(field.type)):
+                logger.warning(
+                    f"The column {field.name!r} has the key {min(odd)!r} in only one of {holder.path} and {file.path}. "
+                    "It is read as null in the other."
+                )
+            types[field.name] = common, file if pa.types.is_null(known) else holder
+    return pa.schema({name: datatype for name, (datatype, _) in types.items()})
+
+
+def _keys(datatype: pa.DataType) -> set[str]:
+    """The members of the structs in a type, at any depth."""
+    members = [datatype.field(number) for number in range(datatype.num_fields)]
+    own = {member.name for member in members} if pa.types.is_struct(datatype) else set()
+    return own.union(*(_keys(member.type) for member in members))
+
+
+def _gaps(files: list[Any], columns: list[str]) -> Iterator[str]:
+    """A sentence for each column that some file with rows lacks."""
+    held = [{*file.physical_schema.names, *ds.get_partition_keys(file.partition_expression)} for file in files]
+    for name in columns:
+        holder = next(file for file, names in zip(files, held, strict=True) if name in names)
+        lacking = (file for file, names in zip(files, held, strict=True) if name not in names and file.count_rows())
+        if file := next(lacking, None):
+            yield f"{file.path} has no column {name!r}, which {holder.path} has."
+
+
+def _partition_keys(root: Path, files: list[str]) -> pa.Schema:
+    """The columns that `key=value` folders under `root` stand for. pyarrow's own guess would read 007 as 7."""
+    whole: dict[str, bool] = {}
+    for file in files:
+        for folder in Path(file).relative_to(root).parts[:-1]:
+            key, separator, value = map(unquote, folder.partition("="))
+            if separator:
+                whole[key] = whole.get(key, True) and _INTEGER_OR_NULL.fullmatch(value) is not None
+    return pa.schema({key: pa.int64() if integers else pa.string() for key, integers in whole.items()})

@@ -1,0 +1,146 @@
+"""The user's own functions from table to table, which run before the model or after it."""
+
+import functools
+import inspect
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, overload
+
+import pyarrow as pa
+import torch
+from torch import nn
+
+from relflow.errors import DataError, RelflowError, SchemaError, closest
+
+_OFFERED = ("strata", "encoding_context")
+
+Function: TypeAlias = Callable[..., Any]
+
+
+class Step:
+    """A function that `preprocess` or `postprocess` has marked. Calling it calls the function."""
+
+    def __init__(self, kind: str, function: Function, columns: Iterable[str] | None, name: str | None) -> None:
+        if not callable(function):
+            raise SchemaError(f"{kind} takes a function, not {function!r:.80}. Give options by keyword: columns=[...].")
+        functools.update_wrapper(self, function, updated=())
+        self.kind, self.function = kind, function
+        named = function.func if isinstance(function, functools.partial) else function
+        self.name: str = name or getattr(named, "__name__", type(named).__name__)
+        self.columns = None if columns is None else frozenset([columns] if isinstance(columns, str) else columns)
+        signature = inspect.signature(function)
+        self.asks = tuple(each for each in _OFFERED if each in list(signature.parameters)[1:])
+        try:
+            signature.bind(None, **dict.fromkeys(self.asks))
+        except TypeError as error:
+            raise SchemaError(
+                f"The {kind} step {self.name!r} has the parameters {signature} ({error}). "
+                f"It takes a table, and may ask for {' and '.join(_OFFERED)} by those names."
+            ) from None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} step {self.name}>"
+
+    def __reduce__(self) -> Any:
+        # As a decorator, the step has taken its function's name in the module.
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Step, (self.kind, self.function, self.columns, self.name)
+
+    def run(self, table: pa.Table, offered: Mapping[str, Any]) -> pa.Table:
+        try:
+            result = self.function(table, **{name: offered[name] for name in self.asks})
+            if isinstance(result, pa.Table):
+                return result
+            if hasattr(result, "__arrow_c_stream__"):
+                return pa.table(result)
+        except RelflowError:
+            raise
+        except Exception as error:
+            raise DataError(
+                f"The {self.kind} step {self.name!r} raised {type(error).__name__}: {error}.{self._hint(table, error)}"
+            ) from error
+        raise DataError(f"The {self.kind} step {self.name!r} returned {type(result).__name__}. Return a pyarrow Table.")
+
+    def _hint(self, table: pa.Table, error: Exception) -> str:
+        for name in sorted((self.columns or frozenset()) - set(table.column_names)):
+            return f" It declares the column {name!r}, which it was not given.{closest(name, table.column_names)}"
+        if isinstance(error, KeyError):
+            remedy = " Name all that it reads in columns=." if self.kind == "preprocess" and self.columns else ""
+            return f" It was given the columns {table.column_names!r:.300}.{remedy}"
+        return ""
+
+
+Steps: TypeAlias = Function | Sequence[Function] | None
+
+
+@overload
+def preprocess(function: Function, /, *, columns: Iterable[str] | None = None, name: str | None = None) -> Step: ...
+@overload
+def preprocess(*, columns: Iterable[str] | None = None, name: str | None = None) -> Callable[[Function], Step]: ...
+def preprocess(function: Any = None, /, *, columns: Iterable[str] | None = None, name: str | None = None) -> Any:
+    """Make a function from an Arrow table to an Arrow table a step that runs on each batch before it is encoded.
+
+    The function may ask for `strata`, and for `encoding_context`, which maps addresses to their known labels.
+
+    Args:
+        columns: What it reads beside the schema's own columns. Without this, every column is loaded.
+        name: What a trained model knows it by. By default, the function's name.
+    """
+    mark = functools.partial(Step, "preprocess", columns=columns, name=name)
+    return mark if function is None else mark(function)
+
+
+@overload
+def postprocess(function: Function, /, *, columns: Iterable[str] | None = None, name: str | None = None) -> Step: ...
+@overload
+def postprocess(*, columns: Iterable[str] | None = None, name: str | None = None) -> Callable[[Function], Step]: ...
+def postprocess(function: Any = None, /, *, columns: Iterable[str] | None = None, name: str | None = None) -> Any:
+    """Make a function from an Arrow table to an Arrow table a step that runs on each batch of predictions.
+
+    Args:
+        columns: What it reads. Those that are neither outputs nor retained are retained from the data.
+        name: What errors call it. By default, the function's name.
+    """
+    mark = functools.partial(Step, "postprocess", columns=columns, name=name)
+    return mark if function is None else mark(function)
+
+
+def steps_of(given: Steps, kind: str) -> tuple[Step, ...]:
+    """One step, a list of them or none. A plain function counts as a step without options."""
+    listed = () if given is None else given if isinstance(given, list | tuple) else (given,)
+    steps = tuple(each if isinstance(each, Step) else Step(kind, each, None, None) for each in listed)
+    for step in steps:
+        if step.kind != kind:
+            raise SchemaError(f"{step.name!r} is a {step.kind} step. Pass it as {step.kind}=, not {kind}=.")
+    return steps
+
+
+class TrainedWith(nn.Module):
+    """The names of the steps that the last fit ran. A model without any has nothing in its `state_dict()`."""
+
+    names: tuple[str, ...] = ()
+
+    def lacking(self, steps: Sequence[Step]) -> bool:
+        given = iter(step.name for step in steps)
+        return not all(name in given for name in self.names)
+
+    def require(self, steps: Sequence[Step]) -> None:
+        if self.lacking(steps):
+            raise SchemaError(
+                f"The model was trained with the preprocess steps {list(self.names)}, and is now given "
+                f"{[step.name for step in steps] or 'none'}. Pass the same ones, in order, as preprocess=."
+            )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.names:
+            destination[prefix + "names"] = torch.tensor(list(json.dumps(self.names).encode()), dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
+        stored = state_dict.get(prefix + "names")
+        self.names = () if stored is None else tuple(map(str, json.loads(bytes(stored.tolist()))))

@@ -1,0 +1,49 @@
+"""Finds which row of its input each row of a preprocess step's output came from.
+
+A step is any function, which may filter, sort or join. Predictions must still land on the right rows.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from relflow.arrow.layouts import Indices
+from relflow.errors import DataError
+
+_MARKER = "__relflow_row__"
+
+
+def traced(run: Callable[[pa.Table], pa.Table], table: pa.Table) -> tuple[pa.Table, Indices]:
+    """The step's output, and each of its rows' position in `table`. The step may run several times."""
+    result, places = run(table), np.arange(len(table))
+    if len(table) == 1 or not len(result):
+        return result, np.zeros(len(result), dtype=np.int64)
+    if len(result) == len(table) and _shares_a_column(result, table):
+        return result, places
+    try:
+        marked = run(table.append_column(_MARKER, pa.array(places)))
+    except DataError:  # It may count on its columns, as rename_columns does.
+        marked = result
+    if _MARKER in marked.column_names and marked[_MARKER].type == pa.int64() and not marked[_MARKER].null_count:
+        return marked.drop_columns(_MARKER), marked[_MARKER].to_numpy()
+    # A step that keeps any order that it is given also keeps one that is rotated.
+    rotated = np.roll(places, 1)
+    if len(result) == len(table) and _same(run(table.take(rotated)), result.take(rotated)):
+        return result, places
+    parts = [run(table.slice(place, 1)) for place in places]
+    return pa.concat_tables(parts, promote_options="permissive"), np.repeat(places, [len(part) for part in parts])
+
+
+def _shares_a_column(result: pa.Table, table: pa.Table) -> bool:
+    def memory(column: pa.ChunkedArray) -> tuple[int, ...] | None:
+        if column.num_chunks != 1 or column.type.num_fields or pa.types.is_null(column.type):
+            return None
+        return column.chunk(0).offset, *(buffer.address for buffer in column.chunk(0).buffers()[1:2] if buffer)
+
+    return bool(({memory(column) for column in result.columns} - {None}) & {memory(c) for c in table.columns})
+
+
+def _same(first: pa.Table, second: pa.Table) -> bool:
+    # NaN equals nothing, but prints as itself.
+    return bool(first.equals(second)) or repr(first.to_pydict()) == repr(second.to_pydict())
