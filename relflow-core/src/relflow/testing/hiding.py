@@ -18,7 +18,7 @@ from relflow.tokens import Strata
 def _tokens(subject: Subject, case: Case, strata: Strata) -> Tensor:
     """Every token, from a batch that is encoded for `strata` but teaches the model nothing."""
     model = subject.model(case.shape)
-    level = Rows.read(subject.table(case), model.schema).level()
+    level = Rows.read(subject.table(case), model.schema.columns).level()
     batch = Encoder.of(model.network)(level, strata, Draw.fixed(model.schema))
     batch.strata, batch.observations = Strata.test, {}
     with torch.no_grad():
