@@ -67,6 +67,15 @@ SHAPES = {
         lambda table: table.join(pa.table({"id": range(39, 0, -2), "z": range(20)}), "id", join_type="inner"),
         True,
     ),
+    "change every integer": (
+        lambda table: pa.table(
+            {
+                n: pc.add(c, 1) if c.type == pa.int64() else c
+                for n, c in zip(table.column_names, odd(table).columns, strict=True)
+            }
+        ),
+        True,
+    ),
     "polars": (lambda table: pl.from_arrow(table).reverse(), False),
 }
 
@@ -193,3 +202,23 @@ def test_postprocess_steps_reshape_each_batch_of_output(model):
 
     expected = odd(model.predict(CLEAN, retain="id").flatten().append_column("labels", pa.repeat(3, 40)))
     assert model.predict(CLEAN, postprocess=[labelled, odd]).equals(expected)
+
+
+def test_retaining_a_column_does_not_show_it_to_a_step(model):
+    data, complete = CLEAN.append_column("note", [[None, "n"] * 20]), rf.preprocess(pa.Table.drop_null, columns=[])
+    assert model.predict(data, retain="note", preprocess=complete)["y"].null_count == 0
+
+
+def test_the_input_schema_is_what_the_steps_were_given(trained):
+    assert trained.preprocess_names == ("lower",)
+    assert trained.input_schema() == RAW.select(["Name", "x"]).schema
+
+
+def test_the_input_schema_has_only_what_is_read_in_its_trained_types(tmp_path):
+    item = {"at": 1, "hide": False, "in": {"v": 1.5, "unread": 1}, "unread": "u"}
+    items = rf.Branch(length=2, order_by="at", v=rf.Number(query=("in", "v"), mask=rf.Mask(query="hide")))
+    model = rf.Model.xs(items=items, y=rf.Boolean(mask=True))
+    fitted(model, [{"items": [item], "y": True}]).save(tmp_path / "m")
+    read = pa.list_(pa.struct({"hide": pa.bool_(), "at": pa.int64(), "in": pa.struct({"v": pa.float64()})}))
+    assert rf.Model.load(tmp_path / "m").input_schema() == pa.schema({"items": read})
+    assert model.input_schema(targets=True) == pa.schema({"y": pa.bool_(), "items": read})

@@ -188,3 +188,25 @@ def test_a_record_past_the_limit_is_refused_with_its_row(monkeypatch):
     monkeypatch.setattr(encoder, "MAX_RECORD_ITEMS", 5)
     with pytest.raises(rf.DataError, match=r"Row 6 keeps 6 items.*may keep 5"):
         declared(batch_items=3).predict(TABLE)
+
+
+def test_predictions_never_replace_their_input(model, tmp_path):
+    for data in (written(tmp_path), tmp_path / "2.parquet", ds.dataset(tmp_path)):
+        with pytest.raises(rf.DataError, match="would be lost"):
+            model.write_predictions(data, tmp_path / "2.parquet")
+
+
+def test_a_column_may_be_a_dictionary_in_only_some_files(tmp_path):
+    pq.write_table(pa.table({"c": pa.array(["a"]).dictionary_encode()}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"c": ["b"]}), tmp_path / "1.parquet")
+    assert stream.open_split(tmp_path, {"c"}).column("c").to_pylist() == ["a", "b"]
+
+
+def test_what_was_made_for_an_earlier_schema_is_refused():
+    model = awake(declared(), TABLE)
+    batches, data = model.predict_batches(TABLE), rf.ArrowDataModule(model, TABLE)
+    model.extend("/", id=rf.Number)
+    with pytest.raises(rf.SchemaError, match="has changed since"):
+        next(batches)
+    with pytest.raises(rf.SchemaError, match="now reads 'id'"):
+        data.train_dataloader()

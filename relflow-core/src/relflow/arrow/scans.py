@@ -168,7 +168,8 @@ def _unified(files: list[Any], wanted: Container[str]) -> pa.Schema:
             if known == field.type:
                 continue
             try:
-                both = [pa.schema({"column": datatype}) for datatype in (known, field.type)]
+                plain = (each.value_type if pa.types.is_dictionary(each) else each for each in (known, field.type))
+                both = [pa.schema({"column": datatype}) for datatype in plain]
                 common = pa.unify_schemas(both, promote_options="permissive").field(0).type
             except pa.ArrowException as error:
                 raise DataError(

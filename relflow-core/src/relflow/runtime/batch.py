@@ -47,8 +47,9 @@ class Batch:
         self.rest: list[Batch] = []
         #: For each target, this part's share of the positions that the whole batch selects. Absent means all.
         self.shares: dict[str, float] = {}
-        #: The names of the preprocess steps that its rows have been through.
+        #: In training, the names of the preprocess steps, and the columns that were read for them or the schema.
         self.steps: tuple[str, ...] = ()
+        self.columns: pa.Schema | None = None
         #: In prediction, each given row's position among those that the steps left, or null.
         self.placement: pa.Array | None = None
 

@@ -56,7 +56,7 @@ class ArrowDataModule(LightningDataModule):
         self.model = model
         seed = schema.seed if seed is None else seed
         self._loading = Loading(schema.batch_size, seed, shuffle, num_workers, multiprocessing_context)
-        if not buffer_mb > 0:
+        if not isinstance(buffer_mb, int | float) or not buffer_mb > 0:
             raise SchemaError(f"buffer_mb={buffer_mb!r} leaves no room for a batch. Pass a size in megabytes.")
         holdout = _holdout(validate)
         if holdout is not None and train is None:
@@ -84,6 +84,8 @@ class ArrowDataModule(LightningDataModule):
     def _loader(self, strata: Strata) -> Loader:
         if strata not in self._splits:
             raise DataError(f"This ArrowDataModule has no data to {strata}. Pass {strata}= when you create it.")
+        for name in self.model.schema.columns - self._feed.schema.columns:
+            raise SchemaError(f"The model now reads {name!r}, which this ArrowDataModule has not. Make a new one.")
         if strata != Strata.train and self.trainer is not None and self.trainer.state.fn != "fit":
             self.model.trained_with.require(self._feed.steps)
         feed = replace(self._feed, schema=self.model.schema, weight=None if strata == "predict" else self._feed.weight)

@@ -43,14 +43,19 @@ class Feed:
 
     @cached_property
     def _needs(self) -> frozenset[str]:
-        return self.schema.columns.union(self.also, () if self.weight is None else (self.weight,))
+        return self.schema.columns.union(() if self.weight is None else (self.weight,))
+
+    @cached_property
+    def _shown(self) -> Container[str]:
+        """What the first step is given."""
+        if any(step.columns is None for step in self.steps):
+            return sources.EVERYTHING
+        return self._needs.union(*(step.columns or () for step in self.steps))
 
     @cached_property
     def columns(self) -> Container[str]:
         """What to read of the user's data."""
-        if any(step.columns is None for step in self.steps):
-            return sources.EVERYTHING
-        return self._needs.union(*(step.columns or () for step in self.steps))
+        return self._shown | self.also if isinstance(self._shown, frozenset) else self._shown
 
     def knowing(self, network: Network, sizes: Mapping[str, int] | None = None) -> Self:
         """With the labels known now, or when there were `sizes` of them, if a step asks."""
@@ -65,7 +70,7 @@ class Feed:
         if not len(rows):
             return Rows.none()
         offered = {"strata": strata, "encoding_context": MappingProxyType(self.known)}
-        table = pa.table({name: rows.column(name) for name in rows.names if name in self.columns})
+        table = pa.table({name: rows.column(name) for name in rows.names if name in self._shown})
         numbers = rows.numbers
         for step in self.steps:
             if trace:
@@ -80,7 +85,7 @@ class Feed:
                 )
             if not len(table):
                 return Rows.none()
-        return replace(Rows.read(table, self._needs), numbers=np.resize(numbers, len(table)))
+        return replace(Rows.read(table, self._needs | self.also), numbers=np.resize(numbers, len(table)))
 
     def weights(self, rows: Rows) -> NDArray[np.float64] | None:
         """The sample weight of each prepared row."""
@@ -119,7 +124,9 @@ class Feed:
                 # Once more, so that the error has the row's number in the user's data.
                 self.encoded(self.prepared(rows, strata, trace=True), encoder, strata, draw)
             raise
-        batch.steps = tuple(step.name for step in self.steps)
+        if strata == Strata.train:
+            batch.steps = tuple(step.name for step in self.steps)
+            batch.columns = pa.schema([rows.records.type[name] for name in rows.names if name in self._shown])
         if predicting and self.steps:
             batch.placement = placement(rows, prepared)
         return batch

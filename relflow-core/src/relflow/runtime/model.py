@@ -18,6 +18,7 @@ from relflow.runtime.diagnostics import broken_weights
 from relflow.runtime.encoder import Draw, Encoder
 from relflow.runtime.feed import Feed
 from relflow.runtime.holdout import Holdout
+from relflow.runtime.inputs import input_schema
 from relflow.runtime.mutation import Mutable
 from relflow.runtime.prediction import Predictions, Retain
 from relflow.runtime.rows import Rows
@@ -166,6 +167,18 @@ class Model(Mutable):
             self._encoded += 1
         rows = feed.prepared(Rows.read(data, feed.columns), strata)
         return bind(self, Encoder.of(self.network)(rows.level(), strata, draw))
+
+    def input_schema(self, *, targets: bool = False) -> pa.Schema:
+        """The columns that `predict` reads, or with `targets` those of `evaluate`, in the types that were trained on.
+
+        With preprocess steps, they are the columns that the steps were given. A type that is not known is null.
+        """
+        return input_schema(self.network, self.trained_with, targets)
+
+    @property
+    def preprocess_names(self) -> tuple[str, ...]:
+        """The names of the preprocess steps that the model was last trained with."""
+        return self.trained_with.names
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the schema, the learned state and the history to one file."""

@@ -118,7 +118,8 @@ class Module(LightningModule):
     # Lightning's steps.
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self.trained_with.names = batch.steps
+        if batch.columns is not None:
+            self.trained_with.names, self.trained_with.columns = batch.steps, batch.columns
         parts.level_with_other_ranks(self.network, batch)
         for part in batch.parts:
             bind(self, part)

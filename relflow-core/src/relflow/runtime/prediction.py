@@ -45,6 +45,10 @@ class Predictions:
         offered = {"strata": Strata.predict, "encoding_context": known_labels(model.network) if asked else {}}
         for table in sources.tables(self.data, feed.columns, multiple=size):
             for number, rows in enumerate(Rows.read(table, feed.columns, first).dealt(size)):
+                if model.schema is not feed.schema:
+                    raise SchemaError(
+                        "The model has changed since predict_batches() was called. Read all its batches first."
+                    )
                 output = self._output(table.slice(number * size, len(rows)), rows, feed, encoder)
                 for step in self.after:
                     output = step.run(output, offered)
@@ -61,6 +65,10 @@ class Predictions:
     def write(self, path: str | os.PathLike[str]) -> None:
         import pyarrow.parquet as pq
 
+        target = Path(path).expanduser().resolve()
+        given = [self.data] if isinstance(self.data, str | os.PathLike) else getattr(self.data, "files", ())
+        if target.exists() and any(target.is_relative_to(Path(each).expanduser().resolve()) for each in given):
+            raise DataError(f"{path} is a part of the data to predict, and would be lost. Write to another file.")
         groups = sources.gathered(iter(self), lambda rows, size: size >= _ROW_GROUP_BYTES)
         with archive.replacing(Path(path).expanduser(), DataError) as file:
             try:

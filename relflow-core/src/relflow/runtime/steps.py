@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
 import pyarrow as pa
-import torch
 from torch import nn
 
 from relflow.errors import DataError, RelflowError, SchemaError, closest
+from relflow.growth.stored import from_bytes, to_bytes
 
 _OFFERED = ("strata", "encoding_context")
 
@@ -122,9 +122,10 @@ def steps_of(given: Steps, kind: str) -> tuple[Step, ...]:
 
 
 class TrainedWith(nn.Module):
-    """The names of the steps that the last fit ran. A model without any has nothing in its `state_dict()`."""
+    """The names of the steps that the last fit ran, and the columns that it read. A state may lack both."""
 
     names: tuple[str, ...] = ()
+    columns: pa.Schema = pa.schema([])
 
     def lacking(self, steps: Sequence[Step]) -> bool:
         given = iter(step.name for step in steps)
@@ -138,9 +139,11 @@ class TrainedWith(nn.Module):
             )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self.names:
-            destination[prefix + "names"] = torch.tensor(list(json.dumps(self.names).encode()), dtype=torch.uint8)
+        described = self.columns.with_metadata({"steps": json.dumps(self.names)})
+        destination[prefix + "schema"] = to_bytes(pa.Table.from_batches([], described))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
-        stored = state_dict.get(prefix + "names")
-        self.names = () if stored is None else tuple(map(str, json.loads(bytes(stored.tolist()))))
+        self.names, self.columns = (), pa.schema([])
+        if (stored := state_dict.get(prefix + "schema")) is not None:
+            described = from_bytes(stored).schema
+            self.names, self.columns = tuple(json.loads(described.metadata[b"steps"])), described.remove_metadata()

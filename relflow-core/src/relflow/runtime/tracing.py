@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from relflow.arrow.layouts import Indices
 from relflow.errors import DataError
@@ -21,12 +22,15 @@ def traced(run: Callable[[pa.Table], pa.Table], table: pa.Table) -> tuple[pa.Tab
         return result, np.zeros(len(result), dtype=np.int64)
     if len(result) == len(table) and _shares_a_column(result, table):
         return result, places
+    # Text, so that a step which changes the marks makes them unknown, and not those of other rows.
+    marks = pa.array([f"row {place}" for place in places])
     try:
-        marked = run(table.append_column(_MARKER, pa.array(places)))
-    except DataError:  # It may count on its columns, as rename_columns does.
-        marked = result
-    if _MARKER in marked.column_names and marked[_MARKER].type == pa.int64() and not marked[_MARKER].null_count:
-        return marked.drop_columns(_MARKER), marked[_MARKER].to_numpy()
+        marked = run(table.append_column(_MARKER, marks))
+        found = pc.index_in(marked[_MARKER].cast(pa.string()), marks)
+        if len(marked) == len(result) and not found.null_count:
+            return marked.drop_columns(_MARKER), found.to_numpy()
+    except (DataError, KeyError, pa.ArrowException):
+        pass  # It may count on its columns, as rename_columns does, or drop those that it does not know.
     # A step that keeps any order that it is given also keeps one that is rotated.
     rotated = np.roll(places, 1)
     if len(result) == len(table) and _same(run(table.take(rotated)), result.take(rotated)):
