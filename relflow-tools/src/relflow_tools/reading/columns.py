@@ -1,0 +1,130 @@
+"""One column of text, and a count of the ways in which its values are spelled."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.reading.engine import Connection, literal
+
+_MISSING = "('', 'na', 'n/a', 'null', 'nan', '#n/a', '<na>', 'nat', '\\n')"
+CURRENCY = "[$€£¥₹]"
+GROUPING = "[ '\u2019\u00a0\u202f]"
+TIME = r"(?:T|,? +)(\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AP]M)? ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAY = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|[0-3]\d\.[01]\d\.\d\d"
+    rf"|\d\d?[-/. ]+{_MONTH}[-/, ]+(?:\d\d)?\d\d|{_MONTH} \d\d?,? \d{{4}}"
+)
+DATE = f"(?i)(?:{_DAY})(?:{TIME})?"
+_EXPONENT = r"([eE][+-]?\d+)?"
+_WHOLE = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}({GROUPING}\d{{3}})+)"
+#: Unsigned numbers, by their decimal mark.
+NUMBER = {
+    ".": rf"(({_WHOLE}|[1-9]\d{{0,2}}(,\d\d)*(,\d{{3}})+)(\.\d*)?|\.\d+){_EXPONENT}|(?i:inf|infinity)",
+    ",": rf"(({_WHOLE}|[1-9]\d{{0,2}}(\.\d{{3}})+)(,\d+)?|,\d+){_EXPONENT}|(?i:inf|infinity)",
+}
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The values of a column that are spelled in one way, and the first of them."""
+
+    rows: int
+    distinct: int
+    row: int
+    value: str
+
+
+def trimmed(value: str) -> str:
+    return f"trim({value}, ' \t\n\u00a0')"
+
+
+def unsigned(value: str) -> str:
+    """SQL for a number without its sign, currency, percent sign or an accountant's brackets."""
+    bare = rf"regexp_replace({value}, '^\((.*)\)$', '\1')"
+    space = "[ \u00a0\u202f]?"
+    return f"regexp_replace({bare}, '^[-+\u2212]?({CURRENCY}{space}-?)?|{space}({CURRENCY}|%)$', '', 'g')"
+
+
+_SPELLING = rf"""CASE
+    WHEN regexp_full_match(s, '-?(0|[1-9]\d{{0,17}})') THEN 'integer'
+    WHEN regexp_full_match(s, '-?(0\.\d+|[1-9]\d*\.(\d\d?|\d{{4,}}))') THEN '.'
+    WHEN lower(s) IN ('true', 'false') THEN 'boolean'
+    WHEN regexp_full_match(s, {literal(DATE)}) THEN 'date'
+    WHEN regexp_full_match(s, '0\d+([.,]\d+)?|\+\d{{8,}}') THEN 'padded'
+    WHEN regexp_full_match(s, '[+-]?\d+') AND try_cast(s AS BIGINT) IS NOT NULL THEN 'integer'
+    WHEN regexp_full_match(s, '-?\d+|\d+[eE]\d+') THEN 'long'
+    WHEN regexp_full_match(u, '[1-9]\d{{0,2}}\.\d{{3}}') THEN '.?'
+    WHEN regexp_full_match(u, '[1-9]\d{{0,2}},\d{{3}}') THEN ',?'
+    WHEN regexp_full_match(u, {literal(_WHOLE + _EXPONENT + "|(?i:inf|infinity)")}) THEN 'amount'
+    WHEN regexp_full_match(u, {literal(NUMBER["."])}) THEN '.'
+    WHEN regexp_full_match(u, {literal(NUMBER[","])}) THEN ','
+    WHEN regexp_full_match(s, '\S*\d\S*') AND NOT starts_with(s, '#DIV') THEN 'code'
+    WHEN regexp_matches(s, '^[^#]*\pL') THEN 'word'
+    ELSE 'sign' END"""
+
+
+@dataclass(frozen=True)
+class Column:
+    """`query` gives the values `v` and their rows `r`. `place` names the file and line of a row."""
+
+    connection: Connection
+    name: str
+    query: str
+    place: Callable[[int], str]
+    dialect: Dialect
+
+    def text(self, value: str) -> str:
+        """SQL for a value as it is written, unless --null names it."""
+        if not self.dialect.null:
+            return value
+        named = ", ".join(literal(each.strip()) for each in self.dialect.null)
+        return f"CASE WHEN {trimmed(value)} NOT IN ({named}) THEN {value} END"
+
+    def present(self, value: str) -> str:
+        """SQL for a value that is not a label, and so is null however its absence is spelled."""
+        return f"CASE WHEN lower({trimmed(value)}) NOT IN {_MISSING} THEN {trimmed(self.text(value))} END"
+
+    @cached_property
+    def values(self) -> str:
+        """SQL for the distinct present values `s`, each with its count `n` and its first row `r`."""
+        distinct = f"SELECT v, count(*) n, min(r) r FROM ({self.query}) GROUP BY v"
+        return f"(SELECT * FROM (SELECT {self.present('v')} s, n, r FROM ({distinct})) WHERE s IS NOT NULL)"
+
+    @cached_property
+    def spellings(self) -> dict[str, Spelling]:
+        spelling = _SPELLING.replace("(u, ", f"({unsigned('s')}, ")
+        if self.dialect.date_format:
+            fits = f"try_strptime(s, {literal(self.dialect.date_format)}) IS NOT NULL"
+            spelling = f"CASE WHEN {fits} THEN 'date' ELSE {spelling} END"
+        found = self.connection.execute(
+            f"SELECT {spelling} k, sum(n), count(*), min(r), arg_min(s, r) FROM {self.values} GROUP BY k"
+        ).fetchall()
+        return {kind: Spelling(*counts) for kind, *counts in found}
+
+    def first(self, condition: str) -> Spelling | None:
+        """The values `s` that meet a condition, if there are any."""
+        [found] = self.connection.execute(
+            f"SELECT sum(n), count(*), min(r), arg_min(s, r) FROM {self.values} WHERE {condition}"
+        ).fetchall()
+        return Spelling(*found) if found[1] else None
+
+    def refusal(self, found: Spelling, problem: str) -> rf.DataError:
+        shown = found.value if len(found.value) <= 60 else found.value[:60] + "..."
+        return rf.DataError(f"{self.place(found.row)}, column {self.name!r}: {shown!r} {problem}")
+
+    def misfit(self, found: Spelling, noun: str) -> rf.DataError:
+        return self.refusal(
+            found, f"is not {noun}. Correct it, or pass --null {found.value!r:.60} if it means missing."
+        )
+
+
+def matched(names: list[str], wanted: pa.Schema | pa.StructType | None) -> list[str]:
+    """The names, with those that differ from a wanted one only in letter case or padding spelled as it is."""
+    known = [] if wanted is None else [field.name for field in wanted]
+    absent = {name.strip().casefold(): name for name in known if name not in names}
+    return [name if name in known else absent.get(name.strip().casefold(), name) for name in names]

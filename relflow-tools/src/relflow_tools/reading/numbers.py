@@ -1,0 +1,63 @@
+"""Numbers, with either decimal mark."""
+
+from collections.abc import Collection
+
+from relflow_tools.reading.columns import CURRENCY, NUMBER, Column, unsigned
+from relflow_tools.reading.engine import literal
+
+SPELLINGS = {"integer", "amount", "long", ".", ",", ".?", ",?"}
+_FLAG = "Say which is the decimal mark: --decimal . or --decimal ,"
+
+
+def number(column: Column, value: str, marks: Collection[str], *, whole: bool = False) -> str:
+    """SQL for a column's numbers. `marks` are the decimal marks that the rest of the file suggests.
+
+    With `whole`, 3.0 is an integer unless another value has a fraction.
+    """
+    found, value = column.spellings, column.present(value)
+    if found.keys() <= {"integer"}:
+        return f"CAST({value} AS BIGINT)"
+    mark = _mark(column, marks)
+    plain = r"-?\d+" + (r"(\.\d+)?" if mark == "." else "")
+
+    def parsed(text: str) -> str:
+        digits = f"replace(regexp_replace({unsigned(text)}, '[^-+0-9A-Za-z{mark}]', '', 'g'), ',', '.')"
+        sign = f"CASE WHEN regexp_matches({text}, '^([-\u2212(]|{CURRENCY}.?-)') THEN '-' ELSE '' END"
+        percent = f"CASE WHEN contains({text}, '%') THEN 'e-2' ELSE '' END"
+        return (
+            f"try_cast(CASE WHEN regexp_full_match({text}, '{plain}') THEN {text} "
+            f"WHEN regexp_full_match({unsigned(text)}, {literal(NUMBER[mark])}) "
+            f"THEN {sign} || {digits} || {percent} END AS DOUBLE)"
+        )
+
+    if not found.keys() <= {"integer", mark + "?"} and (wrong := column.first(f"{parsed('s')} IS NULL")):
+        if wrong in (found.get(each) for each in (".", ",")) or any(c.isdigit() for c in wrong.value):
+            raise column.refusal(
+                wrong, f"is not a number with the decimal mark {mark!r}. Correct it, or set --decimal."
+            )
+        raise column.misfit(wrong, "a number")
+    if priced := column.first(f"regexp_matches(s, '{CURRENCY}')"):
+        symbol = next(each for each in priced.value if each in CURRENCY)
+        if other := column.first(f"regexp_matches(s, '{CURRENCY}') AND NOT contains(s, '{symbol}')"):
+            raise column.refusal(other, f"is in another currency than {priced.value!r}. Convert them to one.")
+    if (whole or mark not in {kind[0] for kind in found}) and not column.first(
+        f"{parsed('s')} % 1 != 0 OR NOT abs({parsed('s')}) < 2 ** 53"
+    ):
+        return f"CAST({parsed(value)} AS BIGINT)"
+    return parsed(value)
+
+
+def _mark(column: Column, marks: Collection[str]) -> str:
+    found = column.spellings
+    if column.dialect.decimal:
+        return column.dialect.decimal
+    if "." in found and "," in found:
+        rare, usual = sorted((found["."], found[","]), key=lambda each: (each.rows, -each.row))
+        raise column.refusal(rare, f"has another decimal mark than {usual.value!r}. Write them in one way.")
+    if "." in found:
+        return "."
+    if ".?" in found and ("," in found or ",?" in found or "," in marks):
+        raise column.refusal(found[".?"], f"may have a decimal point or a thousands separator. {_FLAG}")
+    if ",?" in found and "," not in found and set(marks) != {","}:
+        raise column.refusal(found[",?"], f"may have a decimal comma or a thousands separator. {_FLAG}")
+    return "," if "," in found or ",?" in found else "."

@@ -1,0 +1,199 @@
+"""JSON and JSON Lines. DuckDB finds the shape of all records, and each value in it is typed as a column is."""
+
+import itertools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.reading import dates, files
+from relflow_tools.reading.columns import Column, Spelling, matched
+from relflow_tools.reading.engine import Connection, identifier, literal, reason, stored
+from relflow_tools.reading.types import typed
+
+MAX_DEPTH = 32
+#: DuckDB's description of JSON: a dict of members, a list of one item, or the name of a type.
+Shape = Any
+
+
+def query(connection: Connection, path: Path, lines: bool, types: pa.Schema | None, dialect: Dialect) -> str:
+    """SQL for the file's typed records."""
+    with files.opened(path, dialect.encoding) as text:
+        head = files.beginning(text, path, dialect.encoding)
+        array = head.lstrip().startswith("[")
+        with files.staged(head, text) as copy:
+            raw = _load(connection, copy, path, array, lines)
+
+    def place(row: int) -> str:
+        if lines and not array:
+            with files.opened(path, dialect.encoding) as text:
+                numbers = (number for number, line in enumerate(text, 1) if line.strip())
+                return f"{path}, line {next(itertools.islice(numbers, row, None), row + 1):,}"
+        return f"{path}, record {row + 1:,}"
+
+    shape = _shape(connection, raw, path, place)
+    if types is None and not lines and not array:
+        _check_wrapper(connection, raw, shape, path)
+    try:
+        table = stored(connection, f"SELECT json_transform(json, {literal(json.dumps(_as_text(shape)))}) v FROM {raw}")
+    except (duckdb.BinderException, duckdb.InvalidInputException) as error:
+        raise rf.DataError(f"{path} has keys that clash ({reason(error)}). Give each key one spelling.") from None
+    connection.execute(f"DROP TABLE {raw}")
+    root = Column(connection, "", f"SELECT rowid r, v FROM {table}", place, dialect)
+    members = _Node(root, "v", shape, pa.null() if types is None else pa.struct(types)).members()
+    return f"SELECT {', '.join(f'{value} AS {identifier(name)}' for name, value in members)} FROM {table}"
+
+
+def _load(connection: Connection, copy: Path, path: Path, array: bool, lines: bool) -> str:
+    form = "array" if array else "newline_delimited" if lines else "unstructured"
+    try:
+        return stored(
+            connection,
+            f"SELECT json FROM read_json_objects({literal(str(copy))}, format = '{form}', "
+            f"maximum_object_size = {files.MAX_RECORD_BYTES})",
+        )
+    except duckdb.InvalidInputException as error:
+        if "maximum_object_size" in str(error):
+            raise rf.DataError(
+                f"{path} has a record of over {files.MAX_RECORD_BYTES >> 20} MiB. Write one record on each line."
+            ) from None
+        cause = reason(error).replace(f' in file "{copy}"', "").partition(". Try")[0].partition(".  Try")[0]
+        if form == "newline_delimited":
+            with copy.open(encoding="utf-8") as text:
+                for number, line in enumerate(text, 1):
+                    try:
+                        json.loads(line.strip() or "0")
+                    except (ValueError, RecursionError) as fault:
+                        cause = f"line {number:,}, {line!r:.60}: {getattr(fault, 'msg', 'too deep')}"
+                        break
+        raise rf.DataError(
+            f"{path} is not JSON ({cause}). Write an array of records or one record a line, and check that it is whole."
+        ) from None
+
+
+def _shape(connection: Connection, raw: str, path: Path, place: Callable[[int], str]) -> dict[str, Shape]:
+    # Depth is measured on the brackets alone, since DuckDB's own functions recurse without a limit.
+    brackets = r"""translate(regexp_replace(json, '"(?:[^"\\]|\\.)*"|[^"\[\]{}]+', '', 'g'), '{}', '[]')"""
+    for _ in range(MAX_DEPTH):
+        brackets = f"replace({brackets}, '[]', '')"
+    opening = "strlen(json) - strlen(replace(replace(json, '[', ''), '{', ''))"
+    for condition, problem in (
+        ("NOT starts_with(json, '{')", "is not a record. Write each record as {...}, with a name for each value."),
+        (
+            f"CASE WHEN {opening} > {MAX_DEPTH} THEN {brackets} != '' END",
+            f"is nested over {MAX_DEPTH} levels deep. Flatten it.",
+        ),
+        ("len(json_keys(json)) != list_unique(json_keys(json))", "has a key twice. Rename or drop one."),
+        (
+            f"len(json_keys(json)) > {files.MAX_COLUMNS}",
+            f"has over {files.MAX_COLUMNS:,} keys. Write an array of records.",
+        ),
+    ):
+        [(row,)] = connection.execute(f"SELECT min(rowid) FROM {raw} WHERE {condition}").fetchall()
+        if row is not None:
+            raise rf.DataError(f"{place(row)} {problem}")
+    [(described,)] = connection.execute(
+        f"SELECT json_group_structure(s) FROM (SELECT json s FROM {raw} ORDER BY rowid)"
+    ).fetchall()
+    shape = json.loads(described or "null")
+    if not isinstance(shape, dict):
+        raise rf.DataError(f"{path} has no records with values. Export it again.")
+    if _size(shape) > files.MAX_COLUMNS:
+        raise rf.DataError(f"{path} has over {files.MAX_COLUMNS:,} different keys. Write data as values, not as keys.")
+    return shape
+
+
+def _check_wrapper(connection: Connection, raw: str, shape: dict[str, Shape], path: Path) -> None:
+    nested = [name for name, member in shape.items() if not isinstance(member, str)]
+    if nested and connection.execute(f"SELECT count(*) FROM {raw}").fetchall() == [(1,)]:
+        raise rf.DataError(
+            f"{path} is one object, with its data inside {nested[0]!r:.60}. "
+            "Save an array of records, or put [ ] around it if it is one record."
+        )
+
+
+def _size(shape: Shape) -> int:
+    if isinstance(shape, str):
+        return 1
+    return sum(map(_size, shape.values() if isinstance(shape, dict) else shape))
+
+
+def _as_text(shape: Shape) -> Shape:
+    if isinstance(shape, dict):
+        return {name: _as_text(member) for name, member in shape.items()}
+    return [_as_text(shape[0])] if isinstance(shape, list) else "VARCHAR"
+
+
+@dataclass(frozen=True)
+class _Node:
+    """A place in the records. `wanted` is None where the model does not read it, and null where its type is unknown."""
+
+    column: Column
+    value: str
+    shape: Shape
+    wanted: pa.DataType | None
+    depth: int = 0
+
+    def sql(self) -> str:
+        if isinstance(self.shape, str):
+            return self._leaf()
+        if self.wanted is not None and not pa.types.is_null(self.wanted):
+            fits = (
+                pa.types.is_struct(self.wanted) if isinstance(self.shape, dict) else hasattr(self.wanted, "value_field")
+            )
+            if not fits and not pa.types.is_map(self.wanted):
+                found = replace(self.column, query=f"SELECT r, v::VARCHAR v FROM ({self.column.query})").first("true")
+                raise self.column.refusal(
+                    found or Spelling(0, 0, 0, ""), f"is not {self.wanted}, which the model reads. Write it as that."
+                )
+        if isinstance(self.shape, dict):
+            members = ", ".join(f"{identifier(name)} := {value}" for name, value in self.members())
+            return f"CASE WHEN {self.value} IS NOT NULL THEN struct_pack({members}) END"
+        item = f"item{self.depth}"
+        column = replace(self.column, query=f"SELECT r, unnest(v) v FROM ({self.column.query})")
+        inner = _Node(column, item, self.shape[0], getattr(self.wanted, "value_type", self.wanted), self.depth + 1)
+        return f"list_transform({self.value}, lambda {item}: {inner.sql()})"
+
+    def members(self) -> list[tuple[str, str]]:
+        known = self.wanted if self.wanted is not None and pa.types.is_struct(self.wanted) else None
+        types = {field.name: field.type for field in known or ()}
+        found = []
+        for index, (name, shape) in enumerate(zip(matched(list(self.shape), known), self.shape.values(), strict=True)):
+            column = replace(
+                self.column,
+                name=f"{self.column.name}/{name}".removeprefix("/"),
+                query=f"SELECT r, struct_extract_at(v, {index + 1}) v FROM ({self.column.query})",
+            )
+            wanted = types.get(name) if known is not None or self.wanted is None else pa.null()
+            node = _Node(column, f"struct_extract_at({self.value}, {index + 1})", shape, wanted, self.depth)
+            found.append((name or f"column{index + 1}", node.sql()))
+        return found
+
+    def _leaf(self) -> str:
+        column, value = self.column, self.value
+        if self.shape not in ("VARCHAR", "JSON"):
+            column = replace(column, dialect=Dialect(decimal=".", null=column.dialect.null))
+        if self.wanted is None:
+            try:
+                return value if self.shape in ("VARCHAR", "JSON") else typed(column, value, pa.null(), ".")
+            except rf.DataError:
+                return value
+        if self.shape == "JSON":
+            if nested := column.first("regexp_matches(s, '^[\\[{]') AND s != '{}' AND json_valid(s)"):
+                raise column.refusal(nested, "has another shape than this key has elsewhere. Give it one shape.")
+            column = replace(column, query=f"SELECT r, nullif(v, '{{}}') v FROM ({column.query})")
+            value = f"nullif({value}, '{{}}')"
+        if pa.types.is_null(self.wanted) and self.shape == "VARCHAR":
+            # JSON has a way to write numbers and Booleans, but none for dates.
+            found = column.spellings
+            dated = "date" in found and found["date"].rows > sum(each.rows for each in found.values()) * 0.9
+            return dates.moment(column, value) if dated else column.text(value)
+        if pa.types.is_null(self.wanted) and self.shape == "NULL":
+            return value
+        return typed(column, value, self.wanted, ".")

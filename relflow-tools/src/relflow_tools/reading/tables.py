@@ -1,0 +1,122 @@
+"""The three ways to a file's rows: a relation, a table, or whatever a model reads best."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.reading import delimited, files, records
+from relflow_tools.reading.engine import Connection, Relation, connect, reason, stored
+
+
+def relation(
+    connection: Connection,
+    path: str | os.PathLike[str],
+    *,
+    types: pa.Schema | None = None,
+    dialect: Dialect | None = None,
+) -> Relation:
+    """A file's rows in order, out of core. The arguments are those of `read_table`."""
+    file, kind = files.located(path)
+    with _reading(file):
+        if kind == "parquet" and file.is_file():
+            pattern = re.sub(r"[*?\[]", r"[\g<0>]", str(file.absolute()))
+            return connection.read_parquet(pattern, hive_partitioning=False)
+        if kind in files.COLUMNAR:
+            return connection.from_arrow(_dataset(file, kind))
+        dialect = _checked(connection, dialect or Dialect())
+        if kind in ("csv", "tsv"):
+            query = delimited.query(connection, file, "," if kind == "csv" else "\t", types, dialect)
+        else:
+            query = records.query(connection, file, kind == "jsonl", types, dialect)
+        table = stored(connection, query)
+        # Each query ends with the table that holds the file as text.
+        connection.execute(f"DROP TABLE {query.rpartition(' ')[2]}")
+        return connection.table(table)
+
+
+def read_table(
+    path: str | os.PathLike[str], *, types: pa.Schema | None = None, dialect: Dialect | None = None
+) -> pa.Table:
+    """A CSV, TSV, JSON, JSON Lines or Parquet file, or a folder of Parquet files.
+
+    Args:
+        path: A local path, never a pattern or a URL.
+        types: The columns' types, normally `model.input_schema()`. Other columns stay as they are written. Without it,
+            each column has the type that all of its values show. Parquet keeps its own types.
+        dialect: How the text is written, where the file allows two readings.
+    """
+    file, kind = files.located(path)
+    with _reading(file):
+        if kind in files.COLUMNAR:
+            return _dataset(file, kind).to_table()
+        with connect() as connection:
+            table = pa.table(relation(connection, file, types=types, dialect=dialect))
+        return table if types is None else table.cast(pa.schema(_zoned(pa.struct(table.schema), pa.struct(types))))
+
+
+def open_data(data: Any, *, types: pa.Schema | None = None, dialect: Dialect | None = None) -> Any:
+    """What a model takes. Text files are read; Parquet and data in memory pass through, and so can stream."""
+    if not isinstance(data, str | os.PathLike) or files.located(data)[1] in files.COLUMNAR:
+        return data
+    return read_table(data, types=types, dialect=dialect)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, OSError) as error:
+        raise rf.DataError(
+            f"{path} cannot be read ({reason(error)}). Check that it is whole, and is what its suffix says."
+        ) from error
+
+
+def _dataset(path: Path, kind: str) -> Any:
+    import pyarrow.dataset  # Slow to import.
+
+    dataset = pyarrow.dataset.dataset(path.absolute(), format=kind, partitioning="hive")
+    if not dataset.files:
+        raise rf.DataError(f"{path} has no Parquet files. Name a file, or a folder of Parquet files.")
+    # A dataset would otherwise leave out the columns that its first file lacks.
+    schemas = [dataset.schema, *(part.physical_schema for part in dataset.get_fragments())]
+    return dataset.replace_schema(pa.unify_schemas(schemas, promote_options="permissive"))
+
+
+def _checked(connection: Connection, dialect: Dialect) -> Dialect:
+    separator = "\t" if dialect.separator in ("\\t", "tab") else dialect.separator
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
+        raise rf.SchemaError(f"--separator {separator!r} is not one character. Pass one such as ';', or tab.")
+    if dialect.decimal not in (None, ".", ","):
+        raise rf.SchemaError(f"--decimal {dialect.decimal!r} is not a decimal mark. Pass . or ,")
+    if dialect.date_format is not None:
+        advice = f"--date-format {dialect.date_format!r} is not a format with a year. Write one such as %d/%m/%Y."
+        if "%y" not in dialect.date_format.lower():
+            raise rf.SchemaError(advice)
+        try:
+            connection.execute("SELECT try_strptime('', ?)", [dialect.date_format])
+        except duckdb.Error:
+            raise rf.SchemaError(advice) from None
+    return replace(dialect, separator=separator)
+
+
+def _zoned(found: pa.DataType, wanted: pa.DataType | None) -> pa.DataType:
+    """`found`, with the time zones of `wanted`: DuckDB has one zone for all columns."""
+    if wanted is None:
+        return found
+    if pa.types.is_timestamp(found) and pa.types.is_timestamp(wanted):
+        return pa.timestamp(found.unit, wanted.tz)
+    if pa.types.is_struct(found) and pa.types.is_struct(wanted):
+        members = {field.name: field.type for field in wanted}
+        return pa.struct([field.with_type(_zoned(field.type, members.get(field.name))) for field in found])
+    if pa.types.is_list(found):
+        return pa.list_(_zoned(found.value_type, getattr(wanted, "value_type", None)))
+    return found
