@@ -26,6 +26,8 @@ from relflow.growth.vocabulary import Vocabulary as Vocabulary
 from relflow.plugins.extension import Extension as Extension
 from relflow.plugins.hookspecs import hookimpl as hookimpl
 from relflow.plugins.registry import datatype as datatype
+from relflow.plugins.registry import datatypes as datatypes
+from relflow.plugins.suggestion import Suggestion as Suggestion
 from relflow.runtime.datamodule import ArrowDataModule as ArrowDataModule
 from relflow.runtime.holdout import Holdout as Holdout
 from relflow.runtime.model import Model as Model

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict
@@ -168,3 +169,23 @@ def output(module: rf.Model, address: rf.Address) -> pa.StructType:
 def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     probabilities = _logits(module, prediction).sigmoid().flatten()
     return pa.StructArray.from_arrays([probabilities.cpu().numpy()], fields=list(datatype))
+
+
+@boolean.register
+def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
+    if pa.types.is_boolean(values.type):
+        return rf.Suggestion(0.7, "true or false")
+    # As an input, 0 and 1 may be a count that reaches 2 one day, and Number reads them as well.
+    if target and not pa.types.is_nested(values.type) and set(values.unique().to_pylist()) <= {0, 1}:
+        return rf.Suggestion(0.7, "only 0 and 1")
+    return None
+
+
+@boolean.register
+def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
+    probability, actual = output.field("probability").cast(pa.float64()), truth.cast(pa.bool_())
+    answers = {"predicted": pc.greater(probability, 0.5), "actual": actual}
+    return {
+        "calibration": pa.table({"predicted": probability, "actual": actual}),
+        "confusion": pa.table({name: column.cast(pa.string()) for name, column in answers.items()}),
+    }

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ category = rf.Extension(name="category", types=labels.TYPES, arrow=labels.MATCHE
 
 #: Seeded keys start larger than random ones, which are only noise, so that training builds on them.
 _KEY_SCALE = 0.1
+_MOST_CLASSES = 10
 
 
 @category.register
@@ -65,3 +67,21 @@ class Decoder(labels.QueryDecoder):
 category.register(choice.loss)
 category.register(choice.output)
 category.register(choice.write)
+category.register(choice.compare)
+
+
+@category.register
+def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
+    kind = values.type
+    if pa.types.is_nested(kind) or pa.types.is_temporal(kind) or pa.types.is_boolean(kind):
+        return None
+    count = len(values.unique())
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
+        return rf.Suggestion(0.5, f"{count:,} different labels")
+    if not labels.whole(values):
+        return None
+    if labels.named_as_code(name):
+        return rf.Suggestion(0.6, f"{count:,} different integers, named as codes")
+    if target and count <= min(_MOST_CLASSES, len(values) / 3):
+        return rf.Suggestion(0.6, f"only {count} different integers, taken as classes")
+    return None

@@ -1,6 +1,7 @@
 """The loss, the metrics and the output of a target that is one label of a vocabulary."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -72,3 +73,20 @@ def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) 
         topk.values.take(topk.offsets[:-1]) if len(scorer.vocabulary) else pa.nulls(len(queries), topk.type.value_type)
     )
     return pa.StructArray.from_arrays([*first.flatten(), topk], fields=list(datatype))
+
+
+def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
+    """The first choice beside the truth, and its probability beside whether it was right."""
+    predicted, actual = _spelled(output.field("value")), _spelled(truth)
+    probability = output.field("probability").cast(pa.float64()).fill_null(0.0)
+    return {
+        "calibration": pa.table({"predicted": probability, "actual": pc.equal(predicted, actual)}),
+        "confusion": pa.table({"predicted": predicted, "actual": actual}),
+    }
+
+
+def _spelled(labels: pa.Array) -> pa.Array:
+    """Labels as text. A whole float is the integer that the vocabulary holds."""
+    coded = (labels.cast(pa.int64()) if pa.types.is_floating(labels.type) else labels).dictionary_encode()
+    names = pa.array([str(label) for label in coded.dictionary.to_pylist()], pa.string())
+    return names.take(coded.indices).fill_null("")

@@ -164,3 +164,4 @@ class Decoder(rf.DecoderBase):
 cluster.register(choice.loss)
 cluster.register(choice.output)
 cluster.register(choice.write)
+cluster.register(choice.compare)

@@ -189,3 +189,18 @@ def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) 
         members = [places.numpy() + CYCLES[part.name].first, probabilities.numpy()]
         entries.append(pa.StructArray.from_arrays(members, fields=list(part.type)))
     return pa.StructArray.from_arrays(entries, fields=list(datatype))
+
+
+@date_parts.register
+def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
+    """Only cycles that vary. The month also needs two years, or it would stand for the date itself."""
+    try:
+        micros, zoned = instants.read(rf.RaggedField.packed(values, rf.Address(name), np.arange(len(values))))
+    except rf.DataError:
+        return None
+    clock, days = pa.array(micros, pa.timestamp("us")), np.ptp(micros) / 86_400e6
+    cycles: list[Part] = ["month", "weekday", "hour"] if days >= 730 else ["weekday", "hour"]
+    parts = [part for part in cycles if len(CYCLES[part].read(clock).unique()) > 1] or ["month"]
+    zone = getattr(values.type, "tz", None) or ("UTC" if zoned.any() else None)
+    options = {"parts": parts} | ({"timezone": zone} if zone else {})
+    return rf.Suggestion(0.6, f"times over {days:,.0f} days, read by their place in the calendar", options)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import relflow as rf
+from relflow_types_builtin import choice
 from relflow_types_builtin.labels import Count, as_labels
 
 enum = rf.Extension(name="enum", types=(str, int | float), packed=True, weighted=True)
@@ -111,3 +112,6 @@ def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) 
     starts = np.arange(0, len(entries) + 1, k, dtype=np.int32)
     members = [*entries.take(starts[:-1]).flatten(), pa.ListArray.from_arrays(starts, entries)]
     return pa.StructArray.from_arrays(members, fields=list(datatype))
+
+
+enum.register(choice.compare)

@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
@@ -23,6 +24,7 @@ MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
 Count = Annotated[int, pydantic.Field(ge=1, strict=True)]
 
 _ENOUGH_TO_JUDGE = 10_000
+_CODES = {"id", "code", "zip", "zipcode", "postcode", "sku", "mcc", "class", "label", "category", "type"}
 
 
 class LabelRequest(rf.RequestBase):
@@ -71,6 +73,20 @@ def as_labels(field: rf.RaggedField) -> rf.RaggedField:
         field.require(whole, "but a float is a label only if it is an exact integer. Use Number, or cast to string.")
         values = values.cast(pa.int64())
     return field if values is field.values else replace(field, values=values)
+
+
+def whole(numbers: pa.Array) -> bool:
+    """Whether these numbers can all be labels."""
+    if pa.types.is_floating(numbers.type):
+        floats = numbers.to_numpy()
+        return bool(((floats == np.floor(floats)) & (np.abs(floats) < 2.0 ** np.finfo(floats.dtype).nmant)).all())
+    return bool(pa.types.is_integer(numbers.type) or numbers.type.scale == 0)
+
+
+def named_as_code(name: str) -> bool:
+    """Whether a name such as `store_id` or `ZipCode` says that its numbers are not quantities."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return bool(words) and not _CODES.isdisjoint({words[-1].lower(), words[-1].lower().removesuffix("s")})
 
 
 def admit(embedder: Any, given: list[Any]) -> Tensor:

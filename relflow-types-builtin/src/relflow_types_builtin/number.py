@@ -54,3 +54,18 @@ def output(module: rf.Model, address: rf.Address) -> pa.StructType:
 def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     values = module.embedder(prediction.address).scale.restore(prediction.payload["standard"])
     return pa.StructArray.from_arrays([numeric.in_unit(values, datatype[0].type)], fields=list(datatype))
+
+
+@number.register
+def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
+    if pa.types.is_nested(values.type) or pa.types.is_boolean(values.type):
+        return None
+    if pa.types.is_duration(values.type):
+        return rf.Suggestion(0.5, "lengths of time")
+    numbers = values.cast(pa.float64(), safe=False).to_numpy()
+    return rf.Suggestion(0.5, f"numbers from {numbers.min():,.7g} to {numbers.max():,.7g}")
+
+
+@number.register
+def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
+    return numeric.residuals(output.field("value"), truth)

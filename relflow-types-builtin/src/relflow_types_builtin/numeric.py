@@ -182,3 +182,14 @@ def in_unit(numbers: Tensor, unit: pa.DataType) -> pa.Array:
     if pa.types.is_duration(unit):
         return pa.array(np.rint(values * PER_SECOND[unit.unit]).astype(np.int64), unit)
     return pa.array(values, unit)
+
+
+def residuals(predicted: pa.Array, actual: pa.Array) -> dict[str, pa.Table]:
+    """Both as doubles, with durations in seconds."""
+
+    def doubles(values: pa.Array) -> Any:
+        if pa.types.is_duration(values.type):
+            return np.asarray(values.cast(pa.int64())) / PER_SECOND[values.type.unit]
+        return values.cast(pa.float64(), safe=False)
+
+    return {"residuals": pa.table({"predicted": doubles(predicted), "actual": doubles(actual)})}

@@ -92,3 +92,12 @@ def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) 
     entries = pa.StructArray.from_arrays([np.resize(levels, len(values)), values], fields=list(entry))
     starts = np.arange(0, len(values) + 1, len(levels), dtype=np.int32)
     return pa.StructArray.from_arrays([pa.ListArray.from_arrays(starts, entries)], fields=list(datatype))
+
+
+@quantile.register
+def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
+    """The residuals of the quantile that is nearest to the median."""
+    entries = output.field("quantiles").flatten()
+    levels = entries.field("quantile").to_numpy()
+    middle = levels[np.abs(levels - 0.5).argmin()] if len(levels) else 0.5
+    return numeric.residuals(entries.field("value").filter(levels == middle), truth)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pydantic
 import torch
@@ -134,3 +135,18 @@ class Decoder(labels.QueryDecoder):
 set_.register(membership.loss)
 set_.register(membership.output)
 set_.register(membership.write)
+
+
+@set_.register
+def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
+    """Lists of text, of codes, or of a target's integers. Where members repeat, a Branch keeps their count."""
+    if not hasattr(values, "value_lengths"):
+        return None
+    members = values.flatten()
+    textual = pa.types.is_string(members.type) or pa.types.is_large_string(members.type)
+    if not textual and not (pa.types.is_integer(members.type) and (target or labels.named_as_code(name))):
+        return None
+    pairs = pa.table({"list": pc.list_parent_indices(values), "member": members})
+    if not target and len(pairs.group_by(pairs.column_names).aggregate([])) < len(pairs):
+        return None
+    return rf.Suggestion(0.5, f"lists out of {len(members.drop_null().unique()):,} different labels")

@@ -99,3 +99,13 @@ def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) 
     mean, deviation = module.embedder(prediction.address).scale()
     values = (prediction.payload["standard"] * deviation + mean).flatten().cpu().numpy()
     return pa.StructArray.from_arrays([pa.FixedSizeListArray.from_arrays(values, len(mean))], fields=list(datatype))
+
+
+@vector.register
+def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
+    if not hasattr(values, "value_lengths") or not pa.types.is_floating(values.type.value_type):
+        return None
+    width, *others = pc.list_value_length(values).unique().to_pylist()
+    if others or not 2 <= width <= 65_536 or values.flatten().null_count:
+        return None
+    return rf.Suggestion(0.6, f"always {width:,} numbers", {"width": width})

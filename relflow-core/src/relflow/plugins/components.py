@@ -46,6 +46,8 @@ FUNCTIONS: dict[str, Call] = {
     "write": Call(("module", "prediction", "datatype")),
     "observe": Call(("field",), ("address", "schema", "state", "learn")),
     "learn": Call(("module", "observation"), ("address", "strata")),
+    "suggest": Call(("values",), ("name", "target")),
+    "compare": Call(("truth", "output")),
 }
 NAMES = (*CLASSES, *FUNCTIONS)
 

@@ -122,3 +122,9 @@ def datatype(name: str) -> Any:
     if "Request" not in extension.components:
         raise extension.fault("it has no Request. Register one.")
     return extension.components["Request"]
+
+
+def datatypes() -> list[str]:
+    """The names of the datatypes that are installed or defined in this process, sorted. None is imported."""
+    registry.refresh()
+    return registry.names()

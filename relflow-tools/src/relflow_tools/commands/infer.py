@@ -1,0 +1,41 @@
+"""`relflow infer`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from relflow_tools.commands.options import DataFile, Json, print_json
+from relflow_tools.dialect import Dialect
+from relflow_tools.outputs import check_writable, replacing
+
+
+def infer(
+    data: DataFile,
+    *,
+    target: Annotated[list[str], typer.Option(metavar="COLUMN", help="What to predict. Repeat it for several.")],
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Use a column that is left out.")] = None,
+    drop: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Leave a column out.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the schema here, not to stdout.")] = None,
+    as_json: Json = False,
+    dialect: Dialect,
+) -> None:
+    """Propose a schema to edit, with a reason beside each choice."""
+    from relflow_tools import inferring
+    from relflow_tools.inferring.writing import printable
+
+    if out:
+        check_writable(out, data)
+    proposal = inferring.infer(data, target, keep=keep or (), drop=drop or (), dialect=dialect)
+    if out:
+        with replacing(out, data) as partial:
+            partial.write_text(proposal.yaml, encoding="utf-8")
+        for address, reason in proposal.left_out.items():
+            print(printable(f"Left out {address}: {reason}."), file=sys.stderr)
+        print(f"Wrote {out}.", file=sys.stderr)
+    if as_json:
+        schema = proposal.schema.model_dump(mode="json")
+        print_json({"schema": schema, "reasons": proposal.reasons, "left_out": proposal.left_out})
+    elif not out:
+        print(proposal.yaml, end="")

@@ -1,0 +1,124 @@
+"""Finds a column that gives a target away, by predicting each half of the sample from the other half."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from relflow_tools.inferring.columns import Column
+
+Codes = NDArray[np.int64]
+
+#: A leak leaves at most this share of the error of always giving the same answer.
+_CLASS_ERROR, _RANK_ERROR = 0.01, 0.02
+#: How many records must differ from the commonest answer. With fewer, an honest column is often flawless by luck.
+_EVIDENCE, _EVIDENCE_OF_COPY = 30, 10
+_MOST_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class _Coded:
+    """Values as their ranks among the distinct ones, with -1 for null."""
+
+    codes: Codes
+    ordered: bool
+
+
+def _coded(column: Column) -> _Coded:
+    """A list counts as its length, and a struct as whether it is there."""
+    values = column.values
+    if column.nested:
+        values = pa.array(column.sizes if column.listed else np.zeros(len(values)), mask=np.asarray(values.is_null()))
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_temporal)
+    levels = values.drop_null().unique().sort()
+    codes = np.asarray(pc.index_in(values, levels).fill_null(-1), dtype=np.int64)
+    return _Coded(codes, any(kind(values.type) for kind in kinds))
+
+
+class Leaks:
+    """The judge for one target."""
+
+    def __init__(self, target: Column) -> None:
+        self.target, coded = target, _coded(target)
+        self.known = np.flatnonzero(coded.codes >= 0)
+        self.answers = coded.codes[self.known]
+        self.counts = np.bincount(self.answers)
+        self.quantity = coded.ordered and len(self.counts) > _MOST_CLASSES
+        records = target.owners["/"][self.known]
+        self.half = np.random.default_rng(0).random(records.max() + 1)[records] < 0.5
+
+    def reason(self, column: Column) -> str | None:
+        if self.target.nested:
+            return None
+        clue = self._beside(column)
+        how = self._how(clue) if np.ptp(clue.codes) else None
+        if how and column.listed:
+            how = "its length tells the answer"
+        return how and f"gives {self.target.address} away: {how}"
+
+    def _beside(self, column: Column) -> _Coded:
+        """The column's value for each answer. From a list that the target is not in, that of the last item."""
+        level = [each for each in self.target.owners if each in column.owners][-1]
+        coded, owners, wanted = _coded(column), column.owners[level], self.target.owners[level][self.known]
+        last = (np.searchsorted(owners, wanted, side="right") - 1).clip(min=0)
+        return _Coded(np.where(owners[last] == wanted, coded.codes[last], -1), coded.ordered)
+
+    def _how(self, clue: _Coded) -> str | None:
+        answers, total = self.answers, len(self.answers)
+        surprises = total - self.counts.max()
+        pairs = len(np.unique(clue.codes * len(self.counts) + answers))
+        if surprises >= _EVIDENCE_OF_COPY and total >= 3 * pairs == 3 * len(self.counts) == 3 * len(set(clue.codes)):
+            return "it is the same answer under other labels"
+        missing = clue.codes < 0
+        for answer in np.flatnonzero(np.minimum(self.counts, total - self.counts) >= _EVIDENCE)[:_MOST_CLASSES]:
+            wrong = np.count_nonzero(missing != (answers == answer))
+            if min(wrong, total - wrong) <= _CLASS_ERROR * min(self.counts[answer], total - self.counts[answer]):
+                return "whether it is missing tells the answer"
+        if not self.quantity:
+            return self._classifies(clue, answers, "it alone predicts the answer")
+        if surprises >= _EVIDENCE_OF_COPY and self._ranks(clue):
+            return "it alone puts the answers in order"
+        usual = self.counts.argmax()
+        value = self.target.values[self.known[np.argmax(answers == usual)]]
+        return self._classifies(clue, (answers == usual).astype(np.int64), f"it alone tells whether that is {value}")
+
+    def _classifies(self, clue: _Coded, answers: Codes, finding: str) -> str | None:
+        surprises = len(answers) - np.bincount(answers).max()
+        if surprises < _EVIDENCE:
+            return None
+        wrong = np.count_nonzero(self._predicted(clue, answers) != answers)
+        if wrong > _CLASS_ERROR * surprises:
+            return None
+        return f"{finding}, with {wrong:,} mistakes in {len(answers):,} held-out values"
+
+    def _ranks(self, clue: _Coded) -> bool:
+        ranks = (np.cumsum(self.counts) - self.counts / 2)[self.answers]
+        if np.square(ranks - self._predicted(clue, ranks, mean=True)).mean() <= _RANK_ERROR * ranks.var():
+            return True
+        # Neighbours are far apart in a small sample, where a rank correlation, which fits nothing, still sees it.
+        counts = np.bincount(clue.codes + 1)
+        own = (np.cumsum(counts) - counts / 2)[clue.codes + 1]
+        return clue.ordered and bool(np.corrcoef(own, ranks)[0, 1] ** 2 >= 1 - _RANK_ERROR / 2)
+
+    def _predicted(self, clue: _Coded, answers: np.ndarray, *, mean: bool = False) -> np.ndarray:
+        """The other half's answer for the same value, or for the next one if values have an order."""
+        codes, half = clue.codes + 1, self.half
+        counts = np.bincount(codes)
+        if clue.ordered and np.count_nonzero(counts) > 2 * _MOST_CLASSES:
+            # Repeated records would be recognised by any precise number, so all of a rare value go to one half.
+            half = np.where(counts[codes] < 0.02 * len(codes), codes % 2 == 0, half)
+        predicted = np.full(len(codes), -1.0)
+        for taught in (half, ~half) if half.any() and not half.all() else ():
+            seen, places = np.unique(codes[taught], return_inverse=True)
+            if mean:
+                table = np.bincount(places, answers[taught]) / np.bincount(places)
+            else:
+                width = answers.max() + 1
+                pairs, votes = np.unique(places * width + answers[taught], return_counts=True)
+                pairs = pairs[np.argsort(-votes, kind="stable")]
+                table = pairs[np.unique(pairs // width, return_index=True)[1]] % width
+            nearest = np.searchsorted(seen, codes[~taught]).clip(max=len(seen) - 1)
+            predicted[~taught] = table[nearest]
+        return predicted
