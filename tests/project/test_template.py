@@ -116,7 +116,9 @@ def test_a_name_that_cannot_work_generates_nothing(name, tmp_path, capfd):
 def test_the_usual_datatypes_take_few_lines_of_code(packages, name, limit):
     text = source_of(packages[name]).read_text()
     code = [line for line in text.splitlines() if line.strip() and not line.strip().startswith(('"""', "#"))]
-    assert len(code) <= limit
+    optional = next(place for place, line in enumerate(code) if line.startswith("def suggest(")) - 1
+    assert len(code[:optional]) <= limit
+    assert len(code[optional:]) <= 7  # The two hooks for the tools.
     assert {"loss", "output", "write"} <= {getattr(node, "name", None) for node in ast.parse(text).body}
 
 

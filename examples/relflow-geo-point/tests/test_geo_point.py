@@ -2,6 +2,7 @@
 
 import math
 
+import pyarrow as pa
 import pytest
 from hypothesis import strategies as st
 
@@ -55,3 +56,15 @@ def test_distance_is_the_mean_great_circle_distance():
 def test_what_is_no_point_is_refused_with_its_row_and_the_fix(bad, fix):
     with pytest.raises(rf.DataError, match=f"/start: row 1 has .*{fix}"):
         journeys().predict([{"start": None}, {"start": bad}])
+
+
+def test_only_degrees_are_suggested():
+    suggest = rf.GeoPoint.extension.components["suggest"]
+    assert suggest(pa.array([point(48.9, 2.4)]), name="start", target=False).score == 0.9
+    for other in (point(151.2, -33.9), point("48N", 2.4), {"x": 1, "y": 2}):
+        assert suggest(pa.array([other]), name="start", target=False) is None
+
+
+def test_a_residual_crosses_the_date_line():
+    tables = rf.GeoPoint.extension.components["compare"](pa.array([point(10, 179)]), pa.array([point(11.0, -179.0)]))
+    assert tables["residuals"].to_pydict() == {"predicted": [11, 181], "actual": [10, 179]}

@@ -61,6 +61,8 @@ def defined(
     seen=None,
     packed=False,
     weighted=False,
+    suggested=None,
+    compared=None,
 ):
     """Registers the datatype "specimen". `seen(embedder, mean)` learns from each training batch."""
     extension = rf.Extension(name="specimen", types=(int | float,), packed=packed, weighted=weighted)
@@ -80,6 +82,12 @@ def defined(
     def learn(module, observation, *, address, strata):
         seen(module.embedder(address), observation["mean"])
 
+    def suggest(values, *, name, target):
+        return suggested(values)
+
+    def compare(truth, output):
+        return compared(truth, output)
+
     extension.register(pydantic.create_model("Request", __base__=request))
     # A worker pickles the field by its own name, so the class is not renamed as the others are.
     extension.components["TensorField"] = field
@@ -90,6 +98,10 @@ def defined(
     if seen:
         extension.register(observe)
         extension.register(learn)
+    if suggested:
+        extension.register(suggest)
+    if compared:
+        extension.register(compare)
     try:
         yield extension
     finally:

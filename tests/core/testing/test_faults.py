@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pyarrow as pa
 import pydantic
 import pytest
 import torch
@@ -173,6 +174,18 @@ FAULTS = {
         "growth_keeps_what_was_learned",
         {"field": rf.LabelField, "embedder": Forgetful, "decoder": None},
     ),
+    "a suggestion with an option that the request lacks": (
+        "suggestion_builds_a_field_for_its_column",
+        {"suggested": lambda values: rf.Suggestion(0.5, "numbers", {"units": 2.0})},
+    ),
+    "a suggestion for lists, which the field cannot read": (
+        "suggestion_builds_a_field_for_its_column",
+        {"suggested": lambda values: rf.Suggestion(0.5, "anything")},
+    ),
+    "residuals in the user's own type": (
+        "comparison_has_the_agreed_tables",
+        {"compared": lambda truth, output: {"residuals": pa.table({"predicted": output.field(0), "actual": truth})}},
+    ),
     "an encoding that depends on the process": ("forked_workers_change_nothing", {"field": ByProcess}),
     "a request that no other process can import": ("spawned_workers_change_nothing", {}),
     "learning without the other ranks": (
@@ -194,7 +207,7 @@ def test_a_fault_is_caught_by_its_rule(rule, parts):
 
 
 def test_every_rule_that_a_plugin_can_break_on_a_cpu_has_a_fault():
-    with defined(embedder=Restless, packed=True):
+    with defined(embedder=Restless, packed=True, suggested=repr, compared=max):
         rules = rules_of(suite(processes=("fork", "spawn", "ddp")))
     assert rules == {rule for rule, _ in FAULTS.values()}
 

@@ -89,3 +89,22 @@ def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) 
     x, y, z = prediction.payload["value"].cpu().double().flatten(0, -2).numpy().T
     angles = [np.arctan2(z, np.hypot(x, y)), np.arctan2(y, x)]
     return pa.StructArray.from_arrays(list(np.degrees(angles)), fields=list(datatype))
+
+
+@extension.register
+def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
+    if not pa.types.is_struct(values.type) or set(values.type.names) != {"latitude", "longitude"}:
+        return None
+    if not all(pa.types.is_floating(each.type) or pa.types.is_integer(each.type) for each in values.type):
+        return None
+    latitude, longitude = (np.asarray(values.field(key), np.float64) for key in ("latitude", "longitude"))
+    on_earth = (abs(latitude) <= 90).all() and (abs(longitude) <= 360).all()
+    return rf.Suggestion(0.9, "a latitude and a longitude in degrees") if on_earth else None
+
+
+@extension.register
+def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
+    north, east = (np.asarray(truth.field(key), np.float64) for key in ("latitude", "longitude"))
+    turn = (np.asarray(output.field("longitude")) - east + 180) % 360 - 180  # The short way round.
+    predicted = np.concatenate([output.field("latitude"), east + turn])
+    return {"residuals": pa.table({"predicted": predicted, "actual": np.concatenate([north, east])})}

@@ -98,6 +98,10 @@ class Extension:
             self.callbacks.append(each)
         return factory
 
+    def accepts(self, datatype: pa.DataType) -> bool:
+        """Whether `types` covers this Arrow type, or what its lists hold."""
+        return self._families.accept(datatype)
+
     def prepare(self, values: pa.Array | pa.ChunkedArray, address: str = "/") -> pa.Array:
         """Check a whole leaf's type, decode dictionaries, and promote unions where no value changes."""
         array = single(values) if isinstance(values, pa.ChunkedArray) else plain(values)

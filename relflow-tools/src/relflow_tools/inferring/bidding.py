@@ -53,9 +53,11 @@ class Bidders:
 def _ask(extension: rf.Extension, column: Column, target: bool) -> Bid | None:
     try:
         extension.check(column.address, reconstructed=target, embedded=False)
-        values = extension.prepare(column.present, column.address)
-    except (rf.DataError, rf.PluginError):
+    except rf.PluginError:
         return None
+    if not extension.accepts(column.values.type):
+        return None
+    values = extension.prepare(column.present, column.address)
     suggestion = extension.components["suggest"](values, name=column.title, target=target)
     if suggestion is None:
         return None

@@ -17,10 +17,10 @@ from relflow_tools.inferring.sampling import sample
 from relflow_tools.inferring.writing import Choice, document
 
 #: A length holds this share of the lists that have items, unless a limit comes first.
-_WHOLE = 0.95
+_WHOLE = 0.99
 MAX_LENGTH = 256
 #: The limit on the product of the lengths along a path. A list deeper than that allows still keeps a few items.
-MAX_ITEMS, _LEAST_LIMIT = 4096, 4
+MAX_ITEMS, _LEAST_LIMIT = 2048, 4
 
 
 @dataclass(frozen=True)
