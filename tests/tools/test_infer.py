@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import typer
@@ -128,11 +129,13 @@ def test_every_nesting_gives_a_schema_that_reads_the_data():
             "coded": pa.array(["ab"[n % 2] for n in ROWS]).dictionary_encode(),
             "price": [Decimal(int(n % 9)) / 4 for n in ROWS],
             "wait": pa.array(ROWS % 11, pa.duration("s")),
+            "runs": pc.run_end_encode(ROWS // 50),
+            "gaps": [[np.nan, n % 4] for n in ROWS],
             "clock": [datetime.time(n % 24) for n in ROWS],
         }
     ).slice(3)
     proposal = infer(table, "y")
-    numbers = ("/home/size", "/stock/value", "/grid/value/value", "/price", "/wait")
+    numbers = ("/home/size", "/stock/value", "/grid/value/value", "/price", "/wait", "/runs", "/gaps/value")
     expected = dict.fromkeys(numbers, "number") | dict.fromkeys(("/home/at/city", "/stock/key", "/coded"), "category")
     assert types(proposal) == expected | {"/y": "boolean", "/tags": "set", "/point": "vector"}
     assert list(proposal.left_out) == ["/clock"]

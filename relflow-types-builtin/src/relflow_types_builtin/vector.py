@@ -106,6 +106,6 @@ def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | Non
     if not hasattr(values, "value_lengths") or not pa.types.is_floating(values.type.value_type):
         return None
     width, *others = pc.list_value_length(values).unique().to_pylist()
-    if others or not 2 <= width <= 65_536 or values.flatten().null_count:
+    if others or not 2 <= width <= 65_536 or values.flatten().is_null(nan_is_null=True).true_count:
         return None
     return rf.Suggestion(0.6, f"always {width:,} numbers", {"width": width})

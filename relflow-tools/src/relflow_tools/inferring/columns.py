@@ -99,6 +99,8 @@ def _plain(values: pa.Array) -> pa.Array:
     kind = values.type
     if pa.types.is_dictionary(kind):
         return _plain(_plain(values.dictionary).take(values.indices))
+    if pa.types.is_run_end_encoded(kind):
+        return _plain(pc.run_end_decode(values))
     if isinstance(values, pa.ExtensionArray) and not kind.extension_name.startswith("pandas."):
         return _plain(values.storage)
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):

@@ -48,7 +48,7 @@ def parse(text: str | bytes) -> rf.Schema:
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > _MAX_NESTING or isinstance(event, yaml.AliasEvent):
-            line = event.start_mark.line + 1
+            line = event.start_mark.line + 1 if event.start_mark else 1
             raise rf.SchemaError(f"line {line}: a schema has no aliases, and nests at most {_MAX_NESTING} deep.")
     given = yaml.load(text, _Loader)
     given = given if isinstance(given, dict) else {}

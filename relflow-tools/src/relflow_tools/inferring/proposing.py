@@ -67,11 +67,9 @@ def infer(
         for wanted in filter(gone.holds, (*targets, *kept)):
             raise rf.SchemaError(f"--drop {gone.address} removes {wanted.address}, which is asked for. Choose one.")
     rows = f"{total:,} rows" if len(table) == total else f"a sample of {len(table):,} of the {total:,} rows"
-    for each in targets:
-        if screening.is_empty(each) or (not each.nested and each.distinct == 1):
-            found = "has no value" if screening.is_empty(each) else f"is always {each.present[0]}"
-            raise rf.DataError(f"{each.address}: the target {found} in {rows}. Give data in which it varies.")
-    planner = _Planner(targets, kept, dropped, len(table) / total, Bidders(), [Leaks(each) for each in targets])
+    bidders = Bidders()
+    chosen = {each: _target(each, [*targets, *dropped], bidders, rows) for each in targets}
+    planner = _Planner(chosen, kept, dropped, len(table) / total, bidders, [Leaks(each) for each in targets])
     fields = planner.fields(root, MAX_ITEMS)
     text = document(f"Proposed from {rows}. `mask: true` marks a target.", fields, planner.left_out)
     schema = parse(text)
@@ -81,9 +79,27 @@ def infer(
     return Proposal(schema, text, planner.reasons, planner.left_out)
 
 
+def _target(column: Column, named: list[Column], bidders: Bidders, rows: str) -> Choice:
+    for inner in named:
+        if inner is not column and column.holds(inner):
+            raise rf.SchemaError(f"{inner.address} lies in the target {column.address}. Name only one of them.")
+    if screening.is_empty(column):
+        raise rf.DataError(f"{column.address}: the target has no value in {rows}. Give data with examples of it.")
+    bid = bidders.best(column, target=True)
+    if bid is None:
+        remedy = f"Name a column in it, such as {column.children[0].address}." if column.children else "Convert it."
+        raise rf.SchemaError(f"{column.address}: no installed datatype offers to predict such values. {remedy}")
+    if not column.nested and column.distinct == 1:
+        raise rf.DataError(
+            f"{column.address}: the target is always {column.present[0]} in {rows}. Give data in which it varies. "
+            "A null is no answer: if it means false or zero, write that."
+        )
+    return _leaf(bid, f"the target: {bid.reason}", mask=True)
+
+
 @dataclass
 class _Planner:
-    targets: list[Column]
+    targets: dict[Column, Choice]
     kept: list[Column]
     dropped: list[Column]
     sampled: float
@@ -95,7 +111,7 @@ class _Planner:
     def fields(self, parent: Column, room: int) -> dict[str, Choice]:
         fields = {}
         for column in parent.children:
-            choice = self._target(column) if column in self.targets else self._input(column, room)
+            choice = self.targets.get(column) or self._input(column, room)
             if isinstance(choice, str):
                 if column in self.kept:
                     raise rf.SchemaError(f"--keep {column.address} cannot be met ({choice}). Fill or convert it.")
@@ -105,16 +121,6 @@ class _Planner:
                 choice = replace(choice, options={**choice.options, "query": column.query})
             fields[column.address.names[-1]], self.reasons[column.address] = choice, choice.reason
         return fields
-
-    def _target(self, column: Column) -> Choice:
-        for inner in (*self.targets, *self.dropped):
-            if inner is not column and column.holds(inner):
-                raise rf.SchemaError(f"{inner.address} lies in the target {column.address}. Name only one of them.")
-        bid = self.bidders.best(column, target=True)
-        if bid is None:
-            remedy = f"Name a column in it, such as {column.children[0].address}." if column.children else "Convert it."
-            raise rf.SchemaError(f"{column.address}: no installed datatype offers to predict such values. {remedy}")
-        return _leaf(bid, f"the target: {bid.reason}", mask=True)
 
     def _input(self, column: Column, room: int) -> Choice | str:
         """The field, or why there is none."""

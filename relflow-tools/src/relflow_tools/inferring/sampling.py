@@ -29,7 +29,8 @@ def sample(data: Any, dialect: Dialect | None) -> tuple[pa.Table, int]:
     except rf.RelflowError:
         raise
     except (pa.ArrowException, OSError, TypeError, ValueError, OverflowError) as error:
-        raise rf.DataError(f"{name} cannot be read as one table ({error}). Give each column one type.") from error
+        remedy = "Check that it is whole, holds records, and has one type in each column."
+        raise rf.DataError(f"{name} cannot be read as one table ({error}). {remedy}") from error
     if not total:
         raise rf.DataError(f"{name} has no rows. Give data with examples of the target.")
     return table, total

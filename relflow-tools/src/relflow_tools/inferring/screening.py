@@ -24,8 +24,8 @@ def is_empty(column: Column) -> bool:
 def objection(column: Column, sampled: float) -> str | None:
     """Why a leaf should be left out. `sampled` is the share of the data's rows that the sample has."""
     if column.nested:
-        (items, *others) = column.children
-        return None if others or items.nested or is_empty(items) else _identifier(items, sampled)
+        items = column.children[0] if column.listed and len(column.children) == 1 else column
+        return None if items.nested or is_empty(items) else _identifier(items, sampled)
     if column.distinct == 1:
         # One value and nulls make a flag.
         return None if column.values.null_count else f"a constant: always {str(column.present[0])[:40]!r}"
@@ -40,6 +40,7 @@ def _seconds(values: pa.Array) -> pa.Array | None:
         return values.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
     for zone in (None, "UTC") if pa.types.is_string(kind) or pa.types.is_large_string(kind) else ():
         try:
+            values[:1].cast(pa.timestamp("us", zone))  # A cast that fails is slow, since it still tries every value.
             return _seconds(values.cast(pa.timestamp("us", zone)))
         except pa.ArrowInvalid:
             continue
