@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 import relflow as rf
 from relflow_types_builtin.labels import as_labels
 
-Snapshot = str | os.PathLike[str] | pa.Table | pa.RecordBatch | tuple[Any, Any]
+Snapshot: TypeAlias = str | os.PathLike[str] | pa.Table | pa.RecordBatch | tuple[Any, Any]
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _ROWS_AT_ONCE = 8192
