@@ -8,9 +8,9 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
-from relflow_tools.reading.engine import Connection, literal
+from relflow_tools.reading.engine import Connection, literal, stored
 
-_MISSING = "('', 'na', 'n/a', 'null', 'nan', '#n/a', '<na>', 'nat', '\\n')"
+_MISSING = "['', 'na', 'n/a', 'null', 'nan', '#n/a', '<na>', 'nat', '\\n']"
 CURRENCY = "[$€£¥₹]"
 GROUPING = "[ '\u2019\u00a0\u202f]"
 TIME = r"(?:T|,? +)(\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AP]M)? ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)?"
@@ -51,6 +51,7 @@ def unsigned(value: str) -> str:
 
 
 _SPELLING = rf"""CASE
+    WHEN regexp_matches(s, '^\pL\D{{8}}\D*$') THEN 'word'
     WHEN regexp_full_match(s, '-?(0|[1-9]\d{{0,17}})') THEN 'integer'
     WHEN regexp_full_match(s, '-?(0\.\d+|[1-9]\d*\.(\d\d?|\d{{4,}}))') THEN '.'
     WHEN lower(s) IN ('true', 'false') THEN 'boolean'
@@ -83,17 +84,21 @@ class Column:
         if not self.dialect.null:
             return value
         named = ", ".join(literal(each.strip()) for each in self.dialect.null)
-        return f"CASE WHEN {trimmed(value)} NOT IN ({named}) THEN {value} END"
+        return f"CASE WHEN NOT list_contains([{named}], {trimmed(value)}) THEN {value} END"
 
     def present(self, value: str) -> str:
         """SQL for a value that is not a label, and so is null however its absence is spelled."""
-        return f"CASE WHEN lower({trimmed(value)}) NOT IN {_MISSING} THEN {trimmed(self.text(value))} END"
+        return (
+            rf"CASE WHEN regexp_full_match({value}, '-?\d(.*\d)?') THEN {self.text(value)} "
+            f"WHEN NOT list_contains({_MISSING}, lower({trimmed(value)})) THEN {trimmed(self.text(value))} END"
+        )
 
     @cached_property
     def values(self) -> str:
-        """SQL for the distinct present values `s`, each with its count `n` and its first row `r`."""
+        """A table of the distinct present values `s`, each with its count `n` and its first row `r`."""
         distinct = f"SELECT v, count(*) n, min(r) r FROM ({self.query}) GROUP BY v"
-        return f"(SELECT * FROM (SELECT {self.present('v')} s, n, r FROM ({distinct})) WHERE s IS NOT NULL)"
+        table = stored(self.connection, f"SELECT {self.present('v')} s, n, r FROM ({distinct})")
+        return f"(SELECT * FROM {table} WHERE s IS NOT NULL)"
 
     @cached_property
     def spellings(self) -> dict[str, Spelling]:

@@ -79,7 +79,6 @@ def _order(column: Column) -> list[str]:
         raise column.refusal(month_first, f"has the month first, but {day_first.value!r} the day. Write them one way.")
     if not day_first and not month_first and (either := column.first(f"{days} != {months}")):
         raise column.refusal(either, f"may have the day or the month first. Give the spelling, {_FLAG}.")
-    if day_first and (short := column.first(r"regexp_matches(s, '^([0-2]\d|3[01])/\d\d/([0-2]\d|3[01])\b')")):
-        if not column.first(r"NOT regexp_matches(s, '^\d\d/\d\d/([0-2]\d|3[01])\b')"):
-            raise column.refusal(short, "may have the day or the year first. Say which, as in --date-format %d/%m/%y.")
+    if day_first and not column.first(r"NOT regexp_matches(s, '^\d\d/\d\d/([0-2]\d|3[01])\b')"):
+        raise column.refusal(day_first, "may have the day or the year first. Say which, as in --date-format %d/%m/%y.")
     return _ORDERS[bool(month_first)]

@@ -48,7 +48,7 @@ def query(connection: Connection, path: Path, usual: str, types: pa.Schema | Non
         for mark in column.spellings.keys() & {".", ","}
     } or ({".", ","} if found.separator == ";" else set())
     selected = (f"{typed(column, value, kind, marks)} AS {identifier(column.name)}" for column, value, kind in columns)
-    return f"SELECT {', '.join(selected)} FROM {table}"
+    return f"SELECT {', '.join(selected)} FROM {table} ORDER BY {table}.rowid"
 
 
 def _names(found: Layout, path: Path, types: pa.Schema | None) -> list[str]:
@@ -114,10 +114,12 @@ def _fault(error: Exception, path: Path, found: Layout, dialect: Dialect) -> str
             'cell ends. Write a quote inside a cell as "", and check that the file is not cut short.'
         )
     for row in _body(path, found, dialect):
+        if 0 < len(row.cells) < width and not row.filled:
+            return f"{path}, line {row.first_line:,} holds only spaces or too few separators. Remove it."
         if row.cells and (len(row.cells) < width or any(row.cells[width:])):
             return (
                 f"{path}, line {row.first_line:,}: {found.separator.join(row.cells)!r:.60} has {len(row.cells)} "
-                f"cells, but the header on line {found.lines} names {width}. Remove a title, footer or cut-off row, "
+                f"cells, but the header on line {found.lines} names {width}. Remove a title, second header, footer or cut-off row, "
                 f"quote cells that hold {found.separator!r}, or pass --separator."
             )
     return f"{path} is not well-formed delimited text ({reason(error)}). Check its quotes, or pass --separator."

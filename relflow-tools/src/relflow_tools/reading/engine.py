@@ -44,6 +44,17 @@ def stored(connection: Connection, query: str) -> str:
     return name
 
 
+@contextmanager
+def scratch(connection: Connection) -> Iterator[list[str]]:
+    """Drops the tables that a block stores, but for those that it adds to the list."""
+    listing = "SELECT table_name FROM duckdb_tables() WHERE temporary AND starts_with(table_name, 'read_')"
+    kept = [name for (name,) in connection.execute(listing).fetchall()]
+    yield kept
+    for (name,) in connection.execute(listing).fetchall():
+        if name not in kept:
+            connection.execute(f"DROP TABLE {name}")
+
+
 def reason(error: Exception) -> str:
     """A library's message, without its advice on options that users cannot set."""
     return str(error).partition("\n")[0].removeprefix("Invalid Input Error: ")[:200].rstrip(". ")

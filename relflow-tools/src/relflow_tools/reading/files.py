@@ -97,6 +97,6 @@ def staged(head: str, rest: TextIO) -> Iterator[Path]:
 
 def _not_text(path: Path, encoding: str | None) -> rf.DataError:
     return rf.DataError(
-        f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding, "
+        f"{path} is not {encoding or 'UTF-8'} text, or holds NUL bytes. Save it as UTF-8, or name its encoding, "
         "such as --encoding cp1252 or --encoding utf-16."
     )

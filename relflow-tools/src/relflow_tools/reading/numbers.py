@@ -1,5 +1,6 @@
 """Numbers, with either decimal mark."""
 
+import re
 from collections.abc import Collection
 
 from relflow_tools.reading.columns import CURRENCY, NUMBER, Column, unsigned
@@ -9,10 +10,10 @@ SPELLINGS = {"integer", "amount", "long", ".", ",", ".?", ",?"}
 _FLAG = "Say which is the decimal mark: --decimal . or --decimal ,"
 
 
-def number(column: Column, value: str, marks: Collection[str], *, whole: bool = False) -> str:
+def number(column: Column, value: str, marks: Collection[str]) -> str:
     """SQL for a column's numbers. `marks` are the decimal marks that the rest of the file suggests.
 
-    With `whole`, 3.0 is an integer unless another value has a fraction.
+    3.0 is an integer unless another value has a fraction.
     """
     found, value = column.spellings, column.present(value)
     if found.keys() <= {"integer"}:
@@ -31,7 +32,7 @@ def number(column: Column, value: str, marks: Collection[str], *, whole: bool = 
         )
 
     if not found.keys() <= {"integer", mark + "?"} and (wrong := column.first(f"{parsed('s')} IS NULL")):
-        if wrong in (found.get(each) for each in (".", ",")) or any(c.isdigit() for c in wrong.value):
+        if re.fullmatch(r"-?[\d.,]*\d", wrong.value, re.ASCII):
             raise column.refusal(
                 wrong, f"is not a number with the decimal mark {mark!r}. Correct it, or set --decimal."
             )
@@ -40,9 +41,7 @@ def number(column: Column, value: str, marks: Collection[str], *, whole: bool = 
         symbol = next(each for each in priced.value if each in CURRENCY)
         if other := column.first(f"regexp_matches(s, '{CURRENCY}') AND NOT contains(s, '{symbol}')"):
             raise column.refusal(other, f"is in another currency than {priced.value!r}. Convert them to one.")
-    if (whole or mark not in {kind[0] for kind in found}) and not column.first(
-        f"{parsed('s')} % 1 != 0 OR NOT abs({parsed('s')}) < 2 ** 53"
-    ):
+    if not column.first(f"{parsed('s')} % 1 != 0 OR NOT abs({parsed('s')}) < 2 ** 53"):
         return f"CAST({parsed(value)} AS BIGINT)"
     return parsed(value)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,10 +45,10 @@ def query(connection: Connection, path: Path, lines: bool, types: pa.Schema | No
         table = stored(connection, f"SELECT json_transform(json, {literal(json.dumps(_as_text(shape)))}) v FROM {raw}")
     except (duckdb.BinderException, duckdb.InvalidInputException) as error:
         raise rf.DataError(f"{path} has keys that clash ({reason(error)}). Give each key one spelling.") from None
-    connection.execute(f"DROP TABLE {raw}")
     root = Column(connection, "", f"SELECT rowid r, v FROM {table}", place, dialect)
     members = _Node(root, "v", shape, pa.null() if types is None else pa.struct(types)).members()
-    return f"SELECT {', '.join(f'{value} AS {identifier(name)}' for name, value in members)} FROM {table}"
+    selected = ", ".join(f"{value} AS {identifier(name)}" for name, value in members)
+    return f"SELECT {selected} FROM {table} ORDER BY {table}.rowid"
 
 
 def _load(connection: Connection, copy: Path, path: Path, array: bool, lines: bool) -> str:
@@ -63,7 +64,9 @@ def _load(connection: Connection, copy: Path, path: Path, array: bool, lines: bo
             raise rf.DataError(
                 f"{path} has a record of over {files.MAX_RECORD_BYTES >> 20} MiB. Write one record on each line."
             ) from None
-        cause = reason(error).replace(f' in file "{copy}"', "").partition(". Try")[0].partition(".  Try")[0]
+        cause = reason(error).replace(f' in file "{copy}"', "").partition(" Try")[0].rstrip(". ")
+        # DuckDB's own count of records is one too high.
+        cause = re.sub(r", at byte \d+ in record/value (\d+)", lambda found: f" near record {int(found[1]) - 1}", cause)
         if form == "newline_delimited":
             with copy.open(encoding="utf-8") as text:
                 for number, line in enumerate(text, 1):
@@ -98,9 +101,7 @@ def _shape(connection: Connection, raw: str, path: Path, place: Callable[[int], 
         [(row,)] = connection.execute(f"SELECT min(rowid) FROM {raw} WHERE {condition}").fetchall()
         if row is not None:
             raise rf.DataError(f"{place(row)} {problem}")
-    [(described,)] = connection.execute(
-        f"SELECT json_group_structure(s) FROM (SELECT json s FROM {raw} ORDER BY rowid)"
-    ).fetchall()
+    [(described,)] = connection.execute(f"SELECT json_group_structure(json) FROM {raw}").fetchall()
     shape = json.loads(described or "null")
     if not isinstance(shape, dict):
         raise rf.DataError(f"{path} has no records with values. Export it again.")
@@ -179,6 +180,10 @@ class _Node:
         column, value = self.column, self.value
         if self.shape not in ("VARCHAR", "JSON"):
             column = replace(column, dialect=Dialect(decimal=".", null=column.dialect.null))
+        unknown = self.wanted is None or pa.types.is_null(self.wanted)
+        # Integers beyond 64 bits have the shape DOUBLE too.
+        if unknown and self.shape == "DOUBLE" and column.spellings.keys() & {".", ".?"}:
+            return f"CAST({column.present(value)} AS DOUBLE)"
         if self.wanted is None:
             try:
                 return value if self.shape in ("VARCHAR", "JSON") else typed(column, value, pa.null(), ".")

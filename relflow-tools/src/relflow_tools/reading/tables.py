@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import duckdb
 import pyarrow as pa
@@ -14,7 +15,7 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.reading import delimited, files, records
-from relflow_tools.reading.engine import Connection, Relation, connect, reason, stored
+from relflow_tools.reading.engine import Connection, Relation, connect, reason, scratch, stored
 
 
 def relation(
@@ -33,14 +34,13 @@ def relation(
         if kind in files.COLUMNAR:
             return connection.from_arrow(_dataset(file, kind))
         dialect = _checked(connection, dialect or Dialect())
-        if kind in ("csv", "tsv"):
-            query = delimited.query(connection, file, "," if kind == "csv" else "\t", types, dialect)
-        else:
-            query = records.query(connection, file, kind == "jsonl", types, dialect)
-        table = stored(connection, query)
-        # Each query ends with the table that holds the file as text.
-        connection.execute(f"DROP TABLE {query.rpartition(' ')[2]}")
-        return connection.table(table)
+        with scratch(connection) as kept:
+            if kind in ("csv", "tsv"):
+                query = delimited.query(connection, file, "," if kind == "csv" else "\t", types, dialect)
+            else:
+                query = records.query(connection, file, kind == "jsonl", types, dialect)
+            kept.append(stored(connection, query))
+        return connection.table(kept[-1])
 
 
 def read_table(
@@ -83,9 +83,18 @@ def _reading(path: Path) -> Iterator[None]:
 def _dataset(path: Path, kind: str) -> Any:
     import pyarrow.dataset  # Slow to import.
 
-    dataset = pyarrow.dataset.dataset(path.absolute(), format=kind, partitioning="hive")
-    if not dataset.files:
+    root = path.absolute()
+    found = pyarrow.dataset.dataset(root, pa.schema([]), kind).files
+    if not found:
         raise rf.DataError(f"{path} has no Parquet files. Name a file, or a folder of Parquet files.")
+    # pyarrow's own guess would read the folder id=007 as 7.
+    keys: dict[str, pa.DataType] = {}
+    for folder in (part for file in found for part in Path(file).relative_to(root).parts[:-1] if "=" in part):
+        key, _, value = map(unquote, folder.partition("="))
+        whole = re.fullmatch(r"-?(0|[1-9]\d{0,17})|__HIVE_DEFAULT_PARTITION__", value)
+        keys[key] = keys.get(key, pa.int64()) if whole else pa.string()
+    partitioning = pyarrow.dataset.HivePartitioning(pa.schema(keys)) if keys else None
+    dataset = pyarrow.dataset.dataset(root, format=kind, partitioning=partitioning)
     # A dataset would otherwise leave out the columns that its first file lacks.
     schemas = [dataset.schema, *(part.physical_schema for part in dataset.get_fragments())]
     return dataset.replace_schema(pa.unify_schemas(schemas, promote_options="permissive"))

@@ -31,7 +31,7 @@ def typed(column: Column, value: str, wanted: pa.DataType, marks: Collection[str
     if wanted == pa.uint64() and not column.first(r"NOT regexp_full_match(s, '\d+') OR try_cast(s AS UBIGINT) IS NULL"):
         return f"CAST({column.present(value)} AS UBIGINT)"
     if pa.types.is_integer(wanted):
-        return numbers.number(column, value, marks, whole=True)
+        return numbers.number(column, value, marks)
     if pa.types.is_floating(wanted) or pa.types.is_decimal(wanted):
         return f"CAST({numbers.number(column, value, marks)} AS DOUBLE)"
     if pa.types.is_nested(wanted):
