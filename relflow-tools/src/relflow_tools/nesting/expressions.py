@@ -1,0 +1,133 @@
+"""The user's SQL expressions, which may see one row, or one group of rows, and nothing else."""
+
+import functools
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+
+import relflow as rf
+from relflow_tools.nesting.spec import closest
+
+_FORBIDDEN = {
+    "WINDOW": "a window function",
+    "SUBQUERY": "a subquery",
+    "STAR": "* or COLUMNS",
+    "PARAMETER": "a parameter",
+    "POSITIONAL_REFERENCE": "a column's position",
+}
+_CLAUSES = ("where_clause", "group_expressions", "having", "qualify", "sample", "modifiers")
+#: DuckDB calls these consistent, but they read the clock or the session, or run a query.
+_OUTSIDE = re.compile(r"\b(select\b|current_|pg_|get_?(env|variable|current|block)|json_serialize|age\b|now\b)", re.I)
+_ORDERED = {"first", "last", "any_value", "arbitrary", "list", "array_agg", "string_agg", "group_concat", "listagg"}
+
+
+@dataclass(frozen=True)
+class Expression:
+    sql: str
+    aggregates: bool
+    columns: frozenset[str]
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def column(name: str, columns: Collection[str], place: str) -> str:
+    """The column as its table spells it. SQL ignores case."""
+    for each in columns:
+        if each.lower() == name.lower():
+            return each
+    raise rf.SchemaError(f"{place}: there is no column {name}. {closest(name, columns)}")
+
+
+@functools.cache
+def _functions() -> dict[str, bool]:
+    """The functions whose result depends on their arguments alone, and whether each is an aggregate."""
+    with duckdb.connect() as connection:
+        rows = connection.execute(
+            "SELECT function_name, function_type, stability, macro_definition FROM duckdb_functions() "
+            "WHERE function_type IN ('scalar', 'aggregate', 'macro')"
+        ).fetchall()
+    # One consistent form is enough: `+` has others only because they depend on the time zone, which is fixed.
+    steady = {name for name, _, stability, _ in rows if stability in (None, "CONSISTENT")}
+    unsafe = {name for name, *_ in rows if name not in steady or _OUTSIDE.match(name)}
+    for name, _, _, body in rows:
+        if body and (_OUTSIDE.search(body) or unsafe & set(re.findall(r"(\w+)\"?\(", body))):
+            unsafe.add(name)
+    return {name: kind == "aggregate" for name, kind, _, _ in rows if name not in unsafe}
+
+
+def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            yield node
+            pending.extend(node.values())
+        elif isinstance(node, list):
+            pending.extend(node)
+
+
+def _tree(connection: duckdb.DuckDBPyConnection, text: str, place: str) -> Any:
+    [(serialized,)] = connection.execute("SELECT json_serialize_sql(?::VARCHAR)", [f"SELECT {text}"]).fetchall()
+    try:
+        parsed = json.loads(serialized)
+    except RecursionError:
+        raise rf.SchemaError(f"{place}: the expression nests too deeply. Split it into derived columns.") from None
+    node = parsed["statements"][0]["node"] if len(parsed.get("statements", ())) == 1 else {}
+    if (
+        len(node.get("select_list", ())) != 1
+        or node["select_list"][0].get("alias")
+        or node["from_table"]["type"] != "EMPTY"
+        or any(node.get(clause) for clause in _CLAUSES)
+    ):
+        why = parsed.get("error_message", "it has more than an expression")
+        raise rf.SchemaError(
+            f"{place}: {text} is neither a column nor one SQL expression ({why}). "
+            'In an expression, quote a name that has spaces: "Unit Price".'
+        )
+    return node["select_list"]
+
+
+def parse(
+    connection: duckdb.DuckDBPyConnection, text: str, columns: Collection[str], place: str, *, grouped: bool = False
+) -> Expression:
+    """Checks `text`, which is a column's name or an expression of `columns`. Only a group may be aggregated."""
+    if text.lower() in map(str.lower, columns):
+        return Expression(quote(text), False, frozenset([column(text, columns, place)]))
+    nodes = list(_nodes(_tree(connection, text, place)))
+    lambdas = _nodes([node["lhs"] for node in nodes if node.get("class") == "LAMBDA"])
+    local = {node["column_names"][0] for node in lambdas if "column_names" in node}
+    for node in nodes:
+        if node.get("class") in _FORBIDDEN:
+            raise rf.SchemaError(
+                f"{place}: {_FORBIDDEN[node['class']]} is not allowed, as it could see past the cutoff. "
+                "Use the row's own columns, or a lookup, latest or group."
+            )
+    used, aggregates = set(), False
+    for node in nodes:
+        if node.get("class") == "COLUMN_REF":
+            name = node["column_names"][0]
+            # To the parser, the left of JSON's arrow is a lambda's parameter too.
+            if name not in local or name.lower() in map(str.lower, columns):
+                used.add(column(name, columns, place))
+        elif node.get("class") == "FUNCTION":
+            aggregates |= _check_call(node, place, grouped)
+    return Expression(f"({text}\n)", aggregates, frozenset(used))
+
+
+def _check_call(node: dict[str, Any], place: str, grouped: bool) -> bool:
+    name, functions = node["function_name"].lower(), _functions()
+    if name not in functions:
+        raise rf.SchemaError(
+            f"{place}: {name}() is unknown, or depends on more than its arguments. {closest(name, functions)}"
+        )
+    if functions[name] and not grouped:
+        raise rf.SchemaError(f"{place}: {name}() aggregates rows. Use it in a level with group, or in a target.")
+    if name in _ORDERED and not node["order_bys"].get("orders"):
+        raise rf.SchemaError(f"{place}: {name}() depends on the order of rows. Write {name}(value ORDER BY time).")
+    return functions[name]

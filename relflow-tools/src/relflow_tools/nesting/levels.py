@@ -1,0 +1,173 @@
+"""One level of a record: which rows it holds at a cutoff, and the values that it takes from them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+import relflow as rf
+from relflow_tools.nesting.expressions import parse, quote
+from relflow_tools.nesting.spec import Level, Link
+from relflow_tools.nesting.tables import Database, Source, blaming, present
+from relflow_tools.nesting.timelines import Timeline, timeline
+
+_AGES = {"days_ago": 86_400, "hours_ago": 3_600, "minutes_ago": 60, "seconds_ago": 1}
+_CARRIED = "p._rf_parent, p._rf_item, p._rf_at, p._rf_until, p._rf_own"
+
+
+@dataclass
+class Node:
+    """A planned level. `values` is the SQL of each column that it selects, by that column's internal name.
+
+    `keys` are the parent's values that it is joined by, and `own` says whether an event's row could be among its rows.
+    """
+
+    place: str
+    line: Timeline
+    keys: list[str]
+    own: bool
+    last: int | None = None
+    values: dict[str, str] = field(default_factory=dict)
+    ages: set[str] = field(default_factory=set)
+    fields: dict[str, str] = field(default_factory=dict)
+    latest: dict[str, "Node"] = field(default_factory=dict)
+    lists: dict[str, "Node"] = field(default_factory=dict)
+
+    def select(self, database: Database, text: str, place: str) -> str:
+        """Adds an expression. In a group, one without an aggregate gives its last known value."""
+        columns, grouped = self.line.source.columns, bool(self.line.group)
+        aged = _AGES.keys() - set(map(str.lower, columns)) if database.spec.cutoffs and self.line.link.time else set()
+        found = parse(database.connection, text, [*columns, *sorted(aged)], place, grouped=grouped)
+        self.ages |= found.columns & aged
+        sql = f"arg_max({found.sql}, _rf_seq)" if grouped and not found.aggregates else found.sql
+        ages = "".join(f", 0.0::DOUBLE AS {name}" for name in aged)
+        with blaming(place):
+            database.columns(f"SELECT {sql} FROM (SELECT *{ages} FROM {self.line.rows})")
+        if sql not in self.values.values():
+            self.values[f"_rf_value{len(self.values)}"] = sql
+        return next(name for name, each in self.values.items() if each == sql)
+
+    def query(self, chosen: str) -> str:
+        """The values of the `chosen` items, each from the rows known at its cutoff, numbered in order as `_rf_id`."""
+        line, grouped = self.line, bool(self.line.group)
+        ages = "".join(
+            f", (epoch_us(p._rf_at) - epoch_us(i._rf_time)) / {_AGES[name]}e6 AS {name}" for name in sorted(self.ages)
+        )
+        joined = f"({chosen}) p JOIN {line.items} i ON i._rf_seq = p._rf_item"
+        if grouped:
+            spread = f"SELECT p.*{ages}, unnest(range(i._rf_first, i._rf_last + 1)) AS _rf_member FROM {joined}"
+            rows = f"SELECT * FROM ({spread}) JOIN {line.rows} ON _rf_seq = _rf_member WHERE _rf_known < _rf_until"
+        else:
+            rows = f"SELECT p.*, i.*{ages} FROM {joined}" + (" WHERE i._rf_row != p._rf_own" if self.own else "")
+        values = "".join(f", {sql} AS {name}" for name, sql in self.values.items())
+        query = f"SELECT {_CARRIED}{values} FROM ({rows}) p" + (f" GROUP BY {_CARRIED}" if grouped else "")
+        if self.own and self.last:
+            query += f" QUALIFY row_number() OVER (PARTITION BY _rf_parent ORDER BY _rf_item DESC) <= {self.last}"
+        return f"SELECT *, row_number() OVER () AS _rf_id FROM ({query} ORDER BY _rf_parent, _rf_item)"
+
+    def history(self, parents: str) -> str:
+        """The query for the items of `parents`. One more is fetched where the event's own row may have to go."""
+        low = f"greatest(e._rf_low, e._rf_high + 1 - {self.last + self.own})" if self.last else "e._rf_low"
+        return self.query(
+            f"SELECT p._rf_id AS _rf_parent, unnest(range({low}, e._rf_high + 1)) AS _rf_item, p._rf_at, p._rf_until, "
+            f"p._rf_own FROM {parents} p {self.line.reach(self.keys, 'p._rf_until', 'e')}"
+        )
+
+
+def attach(database: Database, parent: Node, link: Link, group: list[str], root: Source, place: str) -> Node:
+    """Works out which rows `link` means, and reports those that belong nowhere."""
+    above, cutoffs = parent.line, database.spec.cutoffs
+    source = database.source(link.table, f"{place}.table") if link.table else above.source
+    time, where, by = link.time or source.spec.time, link.where, link.by
+    if above.group and not link.table and not by:
+        by = {name: name for name in (*above.link.by, *above.group)}
+        time = link.time or above.link.time
+        given = [each for each in (above.link.where, where) if each]
+        checked = [parse(database.connection, each, source.columns, f"{place}.where").sql for each in given]
+        where = " AND ".join(checked) or None
+    by = by or {name: name for name in above.group or above.source.spec.key}
+    if not by:
+        raise rf.SchemaError(f"{place}: give by:, the column that joins {source.name} to {above.source.name}.")
+    by = database.keys(source, above.source, by, f"{place}.by")
+    own = bool(cutoffs and cutoffs.each) and source.file == root.file
+    early = own and (source is not root or time != (database.spec.records.time or root.spec.time))
+    if early and group:
+        raise rf.SchemaError(f"{place}: a group of the events' file must use the events' table and time. Remove group.")
+    with blaming(place):
+        line = timeline(database, source, Link(by=by, time=time, where=where), group, place)
+        if source is not above.source:
+            database.orphans(line.rows, source, above.source, by, place)
+        if not (above.group or above.source.spec.key or (cutoffs and cutoffs.each and above.source is root)):
+            names = list(by.values())
+            rank = f"row_number() OVER (PARTITION BY {', '.join(map(quote, names))})"
+            message = (
+                f"rows of {above.source.name} that repeat a {', '.join(names)}, and so share rows of {source.name}"
+            )
+            repeats = f"(FROM {above.rows} WHERE {present(names)} QUALIFY {rank} > 1) a"
+            database.note("duplicate_keys", place, repeats, message, names)
+        if cutoffs and not time:
+            database.note(
+                "untimed_rows",
+                place,
+                line.rows,
+                f"rows of {source.name} that have no time, and so are taken as always known",
+            )
+    return Node(place, line, [parent.select(database, quote(name), place) for name in by.values()], early)
+
+
+def distinct(names: Iterable[str], place: str) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise rf.SchemaError(f"{place}: two columns would be called {name}. Rename one.")
+        seen.add(name)
+    if not seen:
+        raise rf.SchemaError(f"{place}: it holds nothing. List its columns under fields:.")
+
+
+def plan(database: Database, node: Node, level: Level, root: Source) -> None:
+    """Fills in `node`, and all that lies under it."""
+    for name, text in level.fields.items():
+        node.fields[name] = node.select(database, text, f"{node.place}.fields.{name}")
+    for name, latest in level.latest.items():
+        place = f"{node.place}.latest.{name}"
+        source = database.source(latest.table, place) if latest.table else node.line.source
+        given = [latest.value, *filter(None, [latest.where])]
+        value, *where = (parse(database.connection, each, source.columns, place).sql for each in given)
+        known = latest.model_copy(update={"where": " AND ".join([f"{value} IS NOT NULL", *where])})
+        child = node.latest[name] = attach(database, node, known, [], root, place)
+        child.last, child.fields[name] = 1, child.select(database, latest.value, place)
+    for name, inner in level.lists.items():
+        place = f"{node.place}.lists.{name}"
+        distinct([*inner.fields, *inner.latest, *inner.lists], place)
+        child = node.lists[name] = attach(database, node, inner, inner.group, root, place)
+        child.last = inner.last
+        plan(database, child, inner, root)
+
+
+def fetch(database: Database, query: str) -> pa.Table:
+    table = database.connection.sql(query).to_arrow_table()
+    # DuckDB sums integers in 128 bits, which Arrow shows as decimals.
+    wide = pa.decimal128(38, 0)
+    return table.cast(pa.schema([each.with_type(pa.int64()) if each.type == wide else each for each in table.schema]))
+
+
+def build(database: Database, node: Node, rows: str) -> tuple[pa.Table, dict[str, pa.Array]]:
+    """The ids and parents of `rows`, and their columns. DuckDB joins, and Arrow folds the flat results into lists."""
+    wanted = ", ".join(dict.fromkeys(["_rf_id", "_rf_parent", *node.fields.values()]))
+    with blaming(node.place):
+        table = fetch(database, f"SELECT {wanted} FROM {rows}")
+    columns = {name: table[value].combine_chunks() for name, value in node.fields.items()}
+    for name, child in (node.latest | node.lists).items():
+        with blaming(child.place):
+            items = database.store(child.history(rows), kind := "TABLE" if child.lists or child.latest else "VIEW")
+        found, inner = build(database, child, items)
+        database.connection.execute(f"DROP {kind} {items}").fetchall()
+        offsets = np.append(np.searchsorted(found["_rf_parent"].to_numpy(), table["_rf_id"].to_numpy()), len(found))
+        if name in node.latest:
+            columns[name] = inner[name].take(pa.array(offsets[:-1], mask=np.diff(offsets) == 0))
+        else:
+            structs = pa.StructArray.from_arrays(list(inner.values()), list(inner))
+            columns[name] = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), structs)
+    return table, columns

@@ -1,0 +1,140 @@
+"""Which records there are: entities at their cutoffs, with their targets and splits."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import relflow as rf
+from relflow_tools.nesting.expressions import quote
+from relflow_tools.nesting.levels import Node, distinct, plan
+from relflow_tools.nesting.spec import Cutoffs, Link, Splits
+from relflow_tools.nesting.tables import Database, blaming, matching, present
+from relflow_tools.nesting.targets import add_target, plan_target
+from relflow_tools.nesting.timelines import NEVER, timeline, times
+
+MAX_GRID = 100_000
+
+
+@dataclass(frozen=True)
+class Records:
+    """`table` has a row for each record, with `_rf_split`. `root.fields` ends with the `targets`."""
+
+    root: Node
+    table: str
+    targets: list[str]
+
+
+def plan_records(database: Database, at: datetime | None) -> Records:
+    spec, level = database.spec, database.spec.records
+    root, key = _root(database)
+    listed = {text.lower() for text in level.fields.values()} | {name.lower() for name in level.fields}
+    root.fields = {name: root.select(database, quote(name), "records") for name in key if name.lower() not in listed}
+    root.fields |= {"cutoff": "_rf_at"} if spec.cutoffs else {}
+    distinct([*root.fields, *level.fields, *level.latest, *level.lists, *spec.targets], "records")
+    plan(database, root, level, root.line.source)
+    wanted, splits = ({}, None) if at else (spec.targets, spec.splits)
+    targets = {name: plan_target(database, root, target, f"targets.{name}") for name, target in wanted.items()}
+    split = _split(database, root, splits, key) if splits else "'train'"
+
+    with blaming("records"):
+        table = database.store(root.query(_chosen(database, root, at)))
+    for number, (name, target) in enumerate(targets.items()):
+        root.fields[name] = target if isinstance(target, str) else f"_rf_target{number}"
+        if isinstance(target, Node):
+            table = add_target(database, table, target, wanted[name], root.fields[name])
+    kept = present(root.fields[name] for name in targets if spec.unknown_targets == "drop")
+    database.note("unknown_targets", "targets", f"{table} WHERE NOT ({kept})", "records left out for a null target")
+    table = database.store(f"SELECT *, {split} AS _rf_split FROM {table} WHERE {kept} ORDER BY _rf_id")
+    for name, target in wanted.items():
+        if splits and splits.timed and target.window:
+            stop = f"_rf_at + INTERVAL '{target.window}'"
+            crossing = " OR ".join(f"_rf_at < '{edge}' AND {stop} > '{edge}'" for edge in splits.parts.values())
+            message = f"records whose window for {name} reaches into the next split, which flatters its scores"
+            database.note("crossing_windows", "splits", f"{table} WHERE {crossing}", message)
+    return Records(root, table, list(targets))
+
+
+def _root(database: Database) -> tuple[Node, list[str]]:
+    spec, level = database.spec, database.spec.records
+    if level.by or level.last:
+        raise rf.SchemaError("records: by and last belong to a list. Move them under lists:.")
+    if level.table is None and len(spec.tables) != 1:
+        raise rf.SchemaError("records: give table:, the table that has the entities or events.")
+    source = database.source(level.table or next(iter(spec.tables)), "records.table")
+    link, key = Link(time=level.time or source.spec.time, where=level.where), level.group or source.spec.key
+    if spec.cutoffs and spec.cutoffs.each:
+        if level.group or not link.time:
+            raise rf.SchemaError(f"records: each: event needs a time: in tables.{source.name}, and no group here.")
+    elif spec.cutoffs and not key:
+        raise rf.SchemaError(
+            f"records: give tables.{source.name} a key: if it has one row for each entity, or give group: here."
+        )
+    with blaming("records"):
+        return Node("records", timeline(database, source, link, level.group, "records"), [], False), key
+
+
+def _chosen(database: Database, root: Node, at: datetime | None) -> str:
+    """Pairs items with cutoffs. `_rf_parent` only orders them: by cutoff, and then as they first appeared."""
+    cutoffs, items = database.spec.cutoffs, root.line.items
+    if cutoffs is None:
+        return (
+            f"SELECT 0 _rf_parent, _rf_seq _rf_item, NULL::TIMESTAMP _rf_at, {NEVER} _rf_until, 0 _rf_own FROM {items}"
+        )
+    lead = f"INTERVAL '{cutoffs.lead or '0 days'}'"
+    if cutoffs.each:
+        return (
+            f"SELECT 0 _rf_parent, _rf_seq _rf_item, _rf_time _rf_at, _rf_time - {lead} _rf_until, _rf_row _rf_own "
+            f"FROM {items}" + (f" WHERE _rf_time >= TIMESTAMP '{at}'" if at else "")
+        )
+    moments, pairs = (f"(SELECT TIMESTAMP '{at}' AS _rf_at)", {}) if at else _moments(database, root, cutoffs)
+    joined = f"JOIN {items} b ON {matching(pairs)} AND b._rf_known < a._rf_at - {lead}"
+    if pairs:
+        message = f"cutoffs left out, as {root.line.source.name} has no such {', '.join(pairs)} before them"
+        database.note("orphan_rows", "cutoffs", f"{moments} a ANTI {joined}", message, pairs)
+    return (
+        f"SELECT epoch_us(a._rf_at) _rf_parent, b._rf_seq _rf_item, a._rf_at, a._rf_at - {lead} _rf_until, 0 _rf_own "
+        f"FROM {moments} a {joined}"
+    )
+
+
+def _moments(database: Database, root: Node, cutoffs: Cutoffs) -> tuple[str, dict[str, str]]:
+    """The cutoffs as `_rf_at`, and the keys that tie them to entities."""
+    if cutoffs.table is None:
+        # Multiples of the step, as repeated steps from the 31st would stay on the 28th after February.
+        step = f"TIMESTAMP '{cutoffs.start}' + INTERVAL '{cutoffs.every}' * range::INTEGER"
+        seconds = f"epoch(TIMESTAMP '{cutoffs.to}' - TIMESTAMP '{cutoffs.start}')"
+        steps = database.value(f"SELECT {seconds} / epoch(INTERVAL '{cutoffs.every}')")
+        if steps > MAX_GRID:
+            raise rf.SchemaError(f"cutoffs: the grid has more than {MAX_GRID:,} times. Lengthen every:.")
+        return f"(SELECT {step} AS _rf_at FROM range({int(steps) + 2}) WHERE _rf_at <= TIMESTAMP '{cutoffs.to}')", {}
+    source = database.source(cutoffs.table, "cutoffs.table")
+    if source.spec.time is None:
+        raise rf.SchemaError(f"cutoffs: give tables.{source.name} a time:, the column that has the cutoffs.")
+    entity = root.line.group or root.line.source.spec.key
+    shared = {name: name for name in entity if name.lower() in map(str.lower, source.columns)}
+    pairs = database.keys(source, root.line.source, cutoffs.by or shared, "cutoffs.by")
+    if not pairs and len(source.columns) > 1:
+        raise rf.SchemaError(
+            f"cutoffs: give by:, the column of {source.name} that has the {', '.join(entity)}. "
+            "Only a table of nothing but times applies to every entity."
+        )
+    time, _ = times(source, source.spec.time, "cutoffs")
+    rows = database.unique(source.sql, source.name, [*pairs, source.spec.time], "_rf_row", "cutoffs")
+    return f"(SELECT *, {time} AS _rf_at FROM {rows})", pairs
+
+
+def _split(database: Database, root: Node, splits: Splits, key: list[str]) -> str:
+    if splits.timed:
+        if not database.spec.cutoffs:
+            raise rf.SchemaError("splits: a split by time needs cutoffs. Add them, or give shares such as 0.1.")
+        cases = [f"WHEN _rf_at >= TIMESTAMP '{edge}' THEN '{name}'" for name, edge in reversed(splits.parts.items())]
+    else:
+        if not (splits.by or key):
+            raise rf.SchemaError("splits: give by:, the column whose values must each stay in one split.")
+        entity = ", ".join(root.select(database, name, "splits.by") for name in splits.by or key)
+        # MD5, unlike DuckDB's own hash, is the same in every version.
+        draw = f"('0x' || md5(concat_ws('/', {splits.seed}, {entity}))[:8])::BIGINT / {2**32}"
+        cases, total = [], "0"
+        for name, share in reversed(splits.parts.items()):
+            total += f" + {share}"
+            cases.append(f"WHEN {draw} < {total} THEN '{name}'")
+    return f"CASE {' '.join(cases)} ELSE 'train' END"

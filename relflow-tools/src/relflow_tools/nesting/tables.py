@@ -1,0 +1,199 @@
+"""Loads the tables into DuckDB, with their lookups, derived columns and filters, and notes what is wrong in them."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.nesting.expressions import column, parse, quote
+from relflow_tools.nesting.spec import Spec, Table, closest
+from relflow_tools.reading import relation
+
+_NUMBERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT", "FLOAT", "DOUBLE", "DECIMAL")
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the user should know. `count` is of rows or records."""
+
+    kind: str
+    place: str
+    count: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Source:
+    """A loaded table. Beside `columns` (names and types) it has `_rf_row`, the position in its file."""
+
+    name: str
+    sql: str
+    unfiltered: str
+    columns: dict[str, str]
+    spec: Table
+    file: Path
+
+
+@contextmanager
+def blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException) as error:
+        kind = rf.SchemaError if isinstance(error, duckdb.BinderException | duckdb.ParserException) else rf.DataError
+        cause = str(error).split("\n")[0]
+        raise kind(f"{place}: {cause} Check the expressions here against the columns' types.") from error
+
+
+def present(columns: Iterable[str]) -> str:
+    return " AND ".join(f"{quote(name)} IS NOT NULL" for name in columns) or "true"
+
+
+def matching(pairs: Mapping[str, str]) -> str:
+    """Joins the tables called `a` and `b`."""
+    return " AND ".join(f"a.{quote(left)} = b.{quote(right)}" for left, right in pairs.items()) or "true"
+
+
+def _family(kind: str) -> str:
+    if kind.removeprefix("U").startswith(_NUMBERS):
+        return "a number"
+    return "text" if kind.startswith(("VARCHAR", "ENUM")) else kind
+
+
+class Database:
+    def __init__(
+        self, connection: duckdb.DuckDBPyConnection, spec: Spec, files: Mapping[str, Path], dialect: Dialect
+    ) -> None:
+        self.connection, self.spec, self.files, self.dialect = connection, spec, files, dialect
+        self.notes: list[Note] = []
+        self._sources: dict[str, Source | None] = {}
+        self._numbers = itertools.count()
+
+    def store(self, query: str, kind: str = "TABLE") -> str:
+        name = f"_rf_table{next(self._numbers)}"
+        self.connection.execute(f"CREATE TEMP {kind} {name} AS {query}").fetchall()
+        return name
+
+    def value(self, query: str) -> Any:
+        return self.connection.execute(query).fetchall()[0][0]
+
+    def columns(self, table: str) -> dict[str, str]:
+        described = self.connection.execute(f"DESCRIBE {table}").fetchall()
+        return {name: kind for name, kind, *_ in described if not name.startswith("_rf_")}
+
+    def note(self, kind: str, place: str, rows: str, message: str, example: Iterable[str] = ()) -> None:
+        """Reports how many `rows` there are, if any, with the least value of the `example` columns."""
+        shown = ", ".join(f"a.{quote(name)}" for name in example) or "NULL"
+        [(count, first)] = self.connection.execute(
+            f"SELECT count(*), min(concat_ws(', ', {shown})) FROM {rows}"
+        ).fetchall()
+        text = f"{message}: {count:,}" + (f" (such as {first[:60]!r})" if first else "")
+        if count and not any(each.message == text for each in self.notes):
+            self.notes.append(Note(kind, place, count, text))
+
+    def source(self, name: str, place: str) -> Source:
+        if name not in self.spec.tables:
+            raise rf.SchemaError(f"{place}: there is no table {name}. {closest(name, self.spec.tables)}")
+        if name not in self._sources:
+            self._sources[name] = None
+            with blaming(f"tables.{name}"):
+                self._sources[name] = self._load(name, self.spec.tables[name], f"tables.{name}")
+        if (source := self._sources[name]) is None:
+            raise rf.SchemaError(f"{place}: the lookups of {name} lead back to it. Remove one of them.")
+        return source
+
+    def keys(self, a: Source, b: Source, by: Mapping[str, str], place: str) -> dict[str, str]:
+        """Checks that columns of `a` can be compared with those of `b`. DuckDB would let 007 equal 7."""
+        pairs = {column(left, a.columns, place): column(right, b.columns, place) for left, right in by.items()}
+        for left, right in pairs.items():
+            one, other = _family(a.columns[left]), _family(b.columns[right])
+            if one != other:
+                raise rf.DataError(
+                    f"{place}: {a.name}.{left} is {one}, but {b.name}.{right} is {other}. List the column under "
+                    "text: in both tables to match it as it is written, or cast one under derive:."
+                )
+        return pairs
+
+    def orphans(self, rows: str, a: Source, b: Source, pairs: Mapping[str, str], place: str) -> None:
+        lost = f"(FROM {rows} WHERE {present(pairs)}) a ANTI JOIN {b.unfiltered} b ON {matching(pairs)}"
+        self.note("orphan_rows", place, lost, f"rows of {a.name} whose {', '.join(pairs)} is not in {b.name}", pairs)
+
+    def unique(self, rows: str, name: str, key: list[str], order: str, place: str) -> str:
+        """The first row of each key."""
+        names = ", ".join(key)
+        self.note(
+            "missing_keys", place, f"{rows} WHERE NOT ({present(key)})", f"rows of {name} left out for no {names}"
+        )
+        rank = f"row_number() OVER (PARTITION BY {', '.join(map(quote, key))} ORDER BY {order})"
+        ranked = f"SELECT * FROM {rows} WHERE {present(key)} QUALIFY {rank}"
+        message = f"rows of {name} left out for repeating an earlier row's {names}"
+        self.note("duplicate_keys", place, f"({ranked} > 1) a", message, key)
+        return self.store(f"{ranked} = 1")
+
+    def _load(self, name: str, table: Table, place: str) -> Source:
+        file = self.files[name]
+        if not file.exists():
+            raise rf.DataError(f"{place}: {file} does not exist. Correct it, or pass --table {name}=FILE.")
+        dialect = dataclasses.replace(self.dialect, null=(*self.dialect.null, *table.missing))
+        types = pa.schema([(each, pa.string()) for each in table.text]) if table.text else None
+        read = relation(self.connection, file, types=types, dialect=dialect)
+        if any(each.lower().startswith("_rf_") for each in (*read.columns, *table.derive)):
+            raise rf.DataError(f"{place}: column names that start with _rf_ are reserved. Rename the column.")
+        text = [column(each, read.columns, f"{place}.text") for each in table.text]
+        read.create_view("_rf_file")
+        chosen = ", ".join(f"{quote(each)}{'::VARCHAR' * (each in text)} AS {quote(each)}" for each in read.columns)
+        rows = self.store(f"SELECT {chosen}, row_number() OVER () AS _rf_row FROM _rf_file")
+
+        def source() -> Source:
+            return Source(name, rows, rows, self.columns(rows), table, file.resolve())
+
+        late = [other for other, by in table.lookup.items() if by.keys() & table.derive.keys()]
+        for other in table.lookup:
+            rows = rows if other in late else self._look_up(source(), other, f"{place}.lookup.{other}")
+        for derived, given in table.derive.items():
+            with blaming(at := f"{place}.derive.{derived}"):
+                sql = parse(self.connection, given, self.columns(rows), at).sql
+                rows = self._with(f"{rows} a", self.columns(rows), derived, sql)
+        for other in late:
+            rows = self._look_up(source(), other, f"{place}.lookup.{other}")
+        rows = self.store(f"FROM {rows}") if table.derive or table.lookup else rows
+        whole = source()
+        if table.where:
+            condition = parse(self.connection, table.where, whole.columns, f"{place}.where").sql
+            rows = self.store(f"FROM {rows} WHERE {condition}", "VIEW")
+            self.note(
+                "filtered_rows", place, f"{whole.sql} WHERE {condition} IS NOT TRUE", f"rows of {name} filtered out"
+            )
+        if table.key:
+            key = [column(each, whole.columns, f"{place}.key") for each in table.key]
+            time = f"{quote(column(table.time, whole.columns, f'{place}.time'))}, " if table.time else ""
+            rows = self.unique(rows, name, key, f"{time}_rf_row", place)
+        return dataclasses.replace(whole, sql=rows)
+
+    def _with(self, rows: str, columns: Iterable[str], name: str, sql: str) -> str:
+        """Adds a column to the table called `a`, or replaces one."""
+        replaced = f"EXCLUDE ({quote(name)})" if name.lower() in map(str.lower, columns) else ""
+        return self.store(f"SELECT a.* {replaced}, {sql} AS {quote(name)} FROM {rows}", "VIEW")
+
+    def _look_up(self, source: Source, name: str, place: str) -> str:
+        other = self.source(name, place)
+        if other.spec.time and self.spec.cutoffs:
+            raise rf.SchemaError(
+                f"{place}: {name} has a time, and a lookup would see its rows from after the cutoff. Use latest: instead."
+            )
+        if name.lower() in map(str.lower, source.columns) or not source.spec.lookup[name]:
+            raise rf.SchemaError(f"{place}: a lookup needs a key, and a table that is not named as a column here is.")
+        pairs = self.keys(source, other, source.spec.lookup[name], place)
+        rows = self.unique(other.sql, name, list(pairs.values()), "_rf_row", place)
+        message = f"rows of {source.name} with no {', '.join(pairs)} to look up"
+        self.note("missing_keys", place, f"{source.sql} WHERE NOT ({present(pairs)})", message)
+        self.orphans(source.sql, source, other, pairs, place)
+        packed = ", ".join(f"{quote(each)} := b.{quote(each)}" for each in other.columns)
+        return self._with(f"{source.sql} a LEFT JOIN {rows} b ON {matching(pairs)}", (), name, f"struct_pack({packed})")

@@ -1,0 +1,61 @@
+"""Targets: a record's own value, or an aggregate of the window that starts at its cutoff."""
+
+import duckdb
+
+import relflow as rf
+from relflow_tools.nesting.expressions import parse
+from relflow_tools.nesting.levels import Node, attach
+from relflow_tools.nesting.spec import Target
+from relflow_tools.nesting.tables import Database, blaming
+from relflow_tools.nesting.timelines import ALWAYS, NEVER, times
+
+
+def plan_target(database: Database, root: Node, target: Target, place: str) -> Node | str:
+    """The rows to aggregate, or the name of the record's own value."""
+    if target.model_fields_set == {"value"}:
+        return root.select(database, target.value, place)
+    node = attach(database, root, target, [], root.line.source, place)
+    if bool(target.window) != bool(database.spec.cutoffs and node.line.link.time):
+        remedy = (
+            "a window needs cutoffs and a table with a time." if target.window else "add a window, such as 30 days."
+        )
+        raise rf.SchemaError(f"{place}: {remedy}")
+    value = parse(database.connection, target.value, node.line.source.columns, f"{place}.value", grouped=True)
+    if not value.aggregates:
+        raise rf.SchemaError(f"{place}.value: {target.value} is not an aggregate. Write sum(amount) or count(*) > 0.")
+    node.values["_rf_target"] = value.sql
+    node.own = bool(target.window) and node.line.source.file == root.line.source.file
+    return node
+
+
+def add_target(database: Database, records: str, node: Node, target: Target, name: str) -> str:
+    """`records` with the aggregate as the column `name`."""
+    line, value = node.line, node.values["_rf_target"]
+    start, stop, complete = ALWAYS, NEVER, "true"
+    if target.window:
+        start, stop = "_rf_at", f"_rf_at + INTERVAL '{target.window}'"
+        # Filters are left aside: a month with no row that passes them has still been observed.
+        _, known = times(line.source, line.link.time, node.place)
+        end = f"(SELECT max({known}) + INTERVAL 1 MICROSECOND FROM {line.source.unfiltered})"
+        until = line.source.spec.until
+        complete = f"{stop} <= " + (f"TIMESTAMP '{until}'" if until else end)
+    spread = (
+        "SELECT p._rf_id, p._rf_own, unnest(range(coalesce(s._rf_high + 1, e._rf_low), e._rf_high + 1)) AS _rf_member "
+        f"FROM (SELECT *, {start} AS _rf_start, {stop} AS _rf_stop FROM {records}) p "
+        f"{line.reach(node.keys, 'p._rf_start', 's')} {line.reach(node.keys, 'p._rf_stop', 'e')}"
+    )
+    found = (
+        f"SELECT _rf_id, {value} AS _rf_target FROM ({spread}) JOIN {line.rows} ON _rf_seq = _rf_member "
+        f"{'WHERE _rf_row != _rf_own' if node.own else ''} GROUP BY _rf_id"
+    )
+    empty = f"(SELECT {value} FROM {line.rows} WHERE false)"
+    if target.default is not None:
+        empty = str(duckdb.ConstantExpression(target.default))
+    with blaming(node.place):
+        records = database.store(
+            f"SELECT p.*, CASE WHEN {complete} THEN CASE WHEN t._rf_id IS NULL THEN {empty} ELSE t._rf_target END END "
+            f"AS {name} FROM {records} p LEFT JOIN ({found}) t ON t._rf_id = p._rf_id"
+        )
+    message = f"records whose {node.place} is null, as its window runs past the end of {line.source.name}"
+    database.note("open_windows", node.place, f"{records} WHERE ({complete}) IS NOT TRUE", message)
+    return records
