@@ -84,7 +84,7 @@ def _load(connection: Connection, copy: Path, path: Path, found: Layout, dialect
     cells = ", ".join(f"nullif({trimmed(name)}, '') {name}" if padded else name for name in names)
     source = (
         f"read_csv({literal(str(copy))}, auto_detect = false, header = false, strict_mode = true, "
-        f"delim = {literal(found.separator)}, quote = '\"', escape = '\"', new_line = '\\n', hive_partitioning = false, "
+        f"delim = {literal(found.separator)}, quote = '\"', escape = '\"', new_line = '\\n', "
         f"max_line_size = {files.MAX_RECORD_BYTES}, buffer_size = {2 * files.MAX_RECORD_BYTES}, "
         f"columns = {dict.fromkeys(names, 'VARCHAR')})"
     )
@@ -103,9 +103,7 @@ def _body(path: Path, found: Layout, dialect: Dialect) -> Iterator[Row]:
 
 def _fault(error: Exception, path: Path, found: Layout, dialect: Dialect) -> str:
     if re.search("(?i)maximum line size", str(error)):
-        return (
-            f"{path} has a row of over {files.MAX_RECORD_BYTES >> 20} MiB, or an unclosed quote. Shorten or close it."
-        )
+        return f"{path} has a row of over {files.MAX_RECORD_BYTES >> 20} MiB, or an unclosed quote. Fix that row."
     width = len(found.header)
     if "unterminated quote" in str(error) and (number := re.search(r"on Line: (\d+)", str(error))):
         row = next(itertools.islice(_body(path, found, dialect), int(number[1]) - 1, None), None)
@@ -119,7 +117,8 @@ def _fault(error: Exception, path: Path, found: Layout, dialect: Dialect) -> str
         if row.cells and (len(row.cells) < width or any(row.cells[width:])):
             return (
                 f"{path}, line {row.first_line:,}: {found.separator.join(row.cells)!r:.60} has {len(row.cells)} "
-                f"cells, but the header on line {found.lines} names {width}. Remove a title, second header, footer or cut-off row, "
+                f"cells, but the header on line {found.lines} names {width}. "
+                "Remove a title, second header, footer or cut-off row, "
                 f"quote cells that hold {found.separator!r}, or pass --separator."
             )
     return f"{path} is not well-formed delimited text ({reason(error)}). Check its quotes, or pass --separator."
