@@ -1,0 +1,125 @@
+"""From bodies to answers: each request is read alone, and like requests go through the model together."""
+
+import logging
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+from pydantic_core import to_json
+
+import relflow as rf
+from relflow_tools.serving import ipc, records
+from relflow_tools.serving.forms import Keys, example, plain
+from relflow_tools.serving.limits import Limits, RequestError
+
+JSON = "application/json"
+
+Steps = Callable[..., Any] | Sequence[Callable[..., Any]] | None
+
+logger = logging.getLogger("relflow.serve")
+
+
+@dataclass(frozen=True)
+class Job:
+    """One request's rows, as checked records or as a table, and the media type of its answer."""
+
+    rows: records.Records | pa.Table
+    accept: str
+
+
+class Predictor:
+    def __init__(self, model: rf.Model, preprocess: Steps, postprocess: Steps, limits: Limits) -> None:
+        self.model, self.limits = model, limits
+        self.before, self.after = _listed(preprocess), _listed(postprocess)
+        # This checks the steps, and runs nothing.
+        model.predict_batches([], preprocess=self.before, postprocess=self.after)
+        columns = model.input_schema()
+        self.fields = frozenset(columns.names)
+        self.exact = records.Reader(columns)
+        declared = {name for step in (*self.before, *self.after) for name in getattr(step, "columns", None) or ()}
+        self.declared = sorted(declared - self.fields)
+        # A step sees a whole table, so it could carry one request's rows into another's answer.
+        self.alone = bool(self.before or self.after)
+        whole = [keys for keys in _numeric(model.schema.root, ()) if plain(self.exact.type, [keys]) != self.exact.type]
+        self.reader = records.Reader(columns, whole if self.before else self._fractional(columns, whole))
+
+    def read(self, body: bytes, media_type: str, accept: str) -> Job:
+        if media_type != JSON:
+            return Job(ipc.read(body, self.limits), accept)
+        given = records.parse(body, self.fields, self.limits)
+        return Job(self._for_steps(given) if self.alone else self.reader.checked(given), accept)
+
+    def predict(self, table: pa.Table) -> pa.Table:
+        return self.model.predict(table, preprocess=self.before, postprocess=self.after)
+
+    def together(self, one: Job, other: Job) -> bool:
+        if self.alone or type(one.rows) is not type(other.rows) or not len(one.rows) or not len(other.rows):
+            return False
+        return isinstance(one.rows, list) or isinstance(other.rows, list) or one.rows.schema == other.rows.schema
+
+    def answer(self, jobs: Sequence[Job]) -> list[bytes | RequestError]:
+        """An answer for each of some jobs that go `together`. A batch that fails is halved until the fault is alone."""
+        try:
+            return list(self._answers(jobs))
+        except Exception as error:
+            if len(jobs) == 1:
+                if not isinstance(error, rf.DataError | rf.SchemaError):
+                    logger.warning("A request failed in the model.", exc_info=True)
+                return [RequestError(f"{error!s:.2000}" or type(error).__name__)]
+        return self.answer(jobs[: len(jobs) // 2]) + self.answer(jobs[len(jobs) // 2 :])
+
+    def _answers(self, jobs: Sequence[Job]) -> Iterator[bytes]:
+        if isinstance(jobs[0].rows, list):
+            output = self.predict(self.reader.table([record for job in jobs for record in job.rows]))
+        else:
+            output = self.predict(pa.concat_tables(job.rows for job in jobs))
+        ends = [*accumulate(len(job.rows) for job in jobs[:-1]), len(output)]
+        listed = output.to_pylist() if any(job.accept == JSON for job in jobs) else []
+        for job, start, end in zip(jobs, [0, *ends], ends, strict=False):
+            if job.accept == JSON:
+                yield to_json({"predictions": listed[start:end]}, inf_nan_mode="null", bytes_mode="base64")
+            else:
+                yield ipc.write(output[start:end], job.accept)
+
+    def _fractional(self, columns: pa.Schema, places: list[Keys]) -> list[Keys]:
+        """The places where the model takes a fraction, though it met none: quantities, and not labels."""
+        if not places:
+            return []
+        reader = records.Reader(columns, places)
+        for only in (places, None):
+            with suppress(rf.DataError):
+                self.model.predict(reader.table(reader.checked([example(reader.type, only)])))
+                return places
+        half = len(places) // 2
+        return self._fractional(columns, places[:half]) + self._fractional(columns, places[half:]) if half else []
+
+    def _for_steps(self, given: list[Any]) -> pa.Table:
+        """Steps get the types that they were trained with if the values fit, and the other columns they declare."""
+        try:
+            table = self.exact.table(self.exact.checked(given))
+        except RequestError:
+            table = self.reader.table(self.reader.checked(given))
+        for name in self.declared:
+            if any(name in record for record in given):
+                try:
+                    table = table.append_column(name, pa.array([record[name] for record in given]))
+                except (KeyError, ValueError, OverflowError, pa.ArrowException):
+                    raise RequestError(f"{rf.Address(name)}: give it in every record, with one type.") from None
+        return table
+
+
+def _listed(steps: Steps) -> list[Callable[..., Any]]:
+    return [steps] if callable(steps) else list(steps or ())
+
+
+def _numeric(branch: rf.Branch, keys: Keys) -> Iterator[Keys]:
+    """The places of the leaves whose datatype counts integers and floats as one family."""
+    for leaf in branch.leaves:
+        if any({int, float} <= set(typing.get_args(family)) for family in leaf.extension.types):
+            yield (*keys, *map(str, leaf.source_keys))
+    for child in branch.branches:
+        yield from _numeric(child, (*keys, *map(str, child.source_keys)))

@@ -1,0 +1,85 @@
+"""JSON bodies, read strictly as the model's types."""
+
+import json
+from array import array
+from collections import Counter
+from collections.abc import Collection
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+from pydantic_core import ErrorDetails, SchemaValidator, ValidationError
+from pydantic_core import core_schema as cs
+
+import relflow as rf
+from relflow_tools.serving.forms import Keys, plain, record_form
+from relflow_tools.serving.limits import Limits, RequestError
+
+Records = list[dict[str, Any]]
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
+
+
+class Reader:
+    """Checks records against one set of columns."""
+
+    def __init__(self, columns: pa.Schema, fractional: Collection[Keys] = ()) -> None:
+        self.type = plain(pa.struct(columns), fractional)
+        self.form = record_form(self.type)
+        self._validator = SchemaValidator(cs.list_schema(self.form, fail_fast=True))
+
+    def checked(self, records: list[Any]) -> Records:
+        try:
+            checked: Records = self._validator.validate_python(records)
+        except ValidationError as error:
+            raise RequestError(" ".join(_explained(each) for each in error.errors()[:5])) from None
+        return checked
+
+    def table(self, records: Records) -> pa.Table:
+        return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(records, self.type))])
+
+
+def parse(body: bytes, fields: Collection[str], limits: Limits) -> list[Any]:
+    """The records of a body that is one record, a list of them, or {"records": [...]}."""
+    limits.check_depth(_depth(body))
+    try:
+        value = _DECODER.decode(body.decode("utf-8-sig"))
+    except RequestError:
+        raise
+    except ValueError as error:
+        raise RequestError(f"The body is not JSON in UTF-8 ({error}).") from None
+    if isinstance(value, dict) and "records" in value and value.keys().isdisjoint(fields):
+        value = value["records"]
+    records = value if isinstance(value, list) else [value]
+    limits.check_rows(len(records))
+    return records
+
+
+def _depth(body: bytes) -> int:
+    """How deep the brackets outside strings go, which is known before the parser recurses into them."""
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    return max(accumulate(array("b", b"".join(marks.split(b'"')[::2]))), default=0)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise RequestError(f"An object has the key {name!r:.80} more than once. Give it once.")
+    return members
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def _explained(error: ErrorDetails) -> str:
+    row, *keys = error["loc"]
+    place = f"{rf.Address(*(str(key)[:200] for key in keys))}: record {row}" if keys else f"Record {row}"
+    if error["type"] == "missing":
+        return f"{place} lacks this field. Check its spelling, or send null if its value is not known."
+    if error["type"] == "none_required":
+        return f"{place} has a value, but the model never met one here. Send null."
+    value = error["input"]
+    given = {dict: "an object", list: "a list"}.get(type(value)) or f"{json.dumps(value):.60}"
+    return f"{place} has {given}. {error['msg'].replace('dictionary', 'object')}."
