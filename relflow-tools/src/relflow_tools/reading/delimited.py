@@ -103,7 +103,7 @@ def _body(path: Path, found: Layout, dialect: Dialect) -> Iterator[Row]:
 
 def _fault(error: Exception, path: Path, found: Layout, dialect: Dialect) -> str:
     if re.search("(?i)maximum line size", str(error)):
-        return f"{path} has a row of over {files.MAX_RECORD_BYTES >> 20} MiB, or an unclosed quote. Fix that row."
+        return f"{path} has a row of over {files.MAX_RECORD_BYTES >> 20} MiB or an open quote. Fix that row."
     width = len(found.header)
     if "unterminated quote" in str(error) and (number := re.search(r"on Line: (\d+)", str(error))):
         row = next(itertools.islice(_body(path, found, dialect), int(number[1]) - 1, None), None)

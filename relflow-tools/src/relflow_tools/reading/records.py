@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
-from relflow_tools.reading import dates, files
+from relflow_tools.reading import dates, files, numbers
 from relflow_tools.reading.columns import Column, Spelling, matched
 from relflow_tools.reading.engine import Connection, identifier, literal, reason, stored
 from relflow_tools.reading.types import typed
@@ -34,8 +35,8 @@ def query(connection: Connection, path: Path, lines: bool, types: pa.Schema | No
     def place(row: int) -> str:
         if lines and not array:
             with files.opened(path, dialect.encoding) as text:
-                numbers = (number for number, line in enumerate(text, 1) if line.strip())
-                return f"{path}, line {next(itertools.islice(numbers, row, None), row + 1):,}"
+                filled = (number for number, line in enumerate(text, 1) if line.strip())
+                return f"{path}, line {next(itertools.islice(filled, row, None), row + 1):,}"
         return f"{path}, record {row + 1:,}"
 
     shape = _shape(connection, raw, path, place)
@@ -44,7 +45,9 @@ def query(connection: Connection, path: Path, lines: bool, types: pa.Schema | No
     try:
         table = stored(connection, f"SELECT json_transform(json, {literal(json.dumps(_as_text(shape)))}) v FROM {raw}")
     except (duckdb.BinderException, duckdb.InvalidInputException) as error:
-        raise rf.DataError(f"{path} has keys that clash ({reason(error)}). Give each key one spelling.") from None
+        raise rf.DataError(
+            f"{path} has empty or clashing keys ({reason(error)}). Give each key one spelling."
+        ) from None
     root = Column(connection, "", f"SELECT rowid r, v FROM {table}", place, dialect)
     members = _Node(root, "v", shape, pa.null() if types is None else pa.struct(types)).members()
     selected = ", ".join(f"{value} AS {identifier(name)}" for name, value in members)
@@ -197,6 +200,9 @@ class _Node:
         if pa.types.is_null(self.wanted) and self.shape == "VARCHAR":
             # JSON has a way to write numbers and Booleans, but none for dates.
             found = column.spellings
+            if "." in found and found.keys() <= numbers.SPELLINGS:
+                note = column.refusal(found["."], "is in quotes, so it is text. Remove them if it is a number.")
+                logging.getLogger(__name__).warning("%s", note)
             dated = "date" in found and found["date"].rows > sum(each.rows for each in found.values()) * 0.9
             return dates.moment(column, value) if dated else column.text(value)
         if pa.types.is_null(self.wanted) and self.shape == "NULL":
