@@ -88,7 +88,7 @@ def _tree(connection: duckdb.DuckDBPyConnection, text: str, place: str) -> Any:
         why = parsed.get("error_message", "it has more than an expression")
         raise rf.SchemaError(
             f"{place}: {text} is neither a column nor one SQL expression ({why}). "
-            'In an expression, quote a name that has spaces: "Unit Price".'
+            'Quote a name that has spaces, as in "Unit Price" * 2, and put an expression with commas on its own line.'
         )
     return node["select_list"]
 

@@ -124,7 +124,11 @@ class Cutoffs(Part, frozen=True):
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         grid = [self.start, self.to, self.every]
-        if any(grid) + bool(self.table) + bool(self.each) != 1 or any(grid) != all(grid) or self.by and not self.table:
+        if (
+            any(grid) + bool(self.table) + bool(self.each) != 1
+            or any(grid) != all(grid)
+            or (self.by and not self.table)
+        ):
             raise ValueError("give either from, to and every, or table (with by), or each: event")
         if self.start and self.to and self.start > self.to:
             raise ValueError("from is after to. Swap them")
@@ -154,7 +158,7 @@ class Splits(Part, frozen=True):
     def _one_kind(self) -> Self:
         times = [each for each in self.parts.values() if isinstance(each, datetime)]
         shares = [each for each in self.parts.values() if isinstance(each, float)]
-        if bool(times) == bool(shares) or times and self.by:
+        if bool(times) == bool(shares) or (times and self.by):
             raise ValueError("give validate and test either as times, or as shares such as 0.1 (with by)")
         if times != sorted(set(times)):
             raise ValueError("validate must begin before test")

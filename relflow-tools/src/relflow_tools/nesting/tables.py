@@ -142,11 +142,14 @@ class Database:
         if not file.exists():
             raise rf.DataError(f"{place}: {file} does not exist. Correct it, or pass --table {name}=FILE.")
         dialect = dataclasses.replace(self.dialect, null=(*self.dialect.null, *table.missing))
-        types = pa.schema([(each, pa.string()) for each in table.text]) if table.text else None
-        read = relation(self.connection, file, types=types, dialect=dialect)
+        read = relation(self.connection, file, dialect=dialect)
         if any(each.lower().startswith("_rf_") for each in (*read.columns, *table.derive)):
             raise rf.DataError(f"{place}: column names that start with _rf_ are reserved. Rename the column.")
         text = [column(each, read.columns, f"{place}.text") for each in table.text]
+        if text:
+            # The null type leaves a column's type to the reader.
+            types = pa.schema([(each, pa.string() if each in text else pa.null()) for each in read.columns])
+            read = relation(self.connection, file, types=types, dialect=dialect)
         read.create_view("_rf_file")
         chosen = ", ".join(f"{quote(each)}{'::VARCHAR' * (each in text)} AS {quote(each)}" for each in read.columns)
         rows = self.store(f"SELECT {chosen}, row_number() OVER () AS _rf_row FROM _rf_file")
@@ -186,7 +189,7 @@ class Database:
         other = self.source(name, place)
         if other.spec.time and self.spec.cutoffs:
             raise rf.SchemaError(
-                f"{place}: {name} has a time, and a lookup would see its rows from after the cutoff. Use latest: instead."
+                f"{place}: {name} has a time, so a lookup could see past the cutoff. Use latest: instead."
             )
         if name.lower() in map(str.lower, source.columns) or not source.spec.lookup[name]:
             raise rf.SchemaError(f"{place}: a lookup needs a key, and a table that is not named as a column here is.")

@@ -2,8 +2,8 @@
 
 One as-of join finds the end of a range, and the cost of a history is then that of the items that it keeps.
 
-Rows have `_rf_seq` (that number), `_rf_time` and `_rf_known`, the moment after which they may be seen. What a range is
-looked up for has `_rf_id`, `_rf_at` (the cutoff), `_rf_until` (the cutoff less the lead) and `_rf_own` (its event's row).
+Rows have `_rf_seq` (that number), `_rf_time` and `_rf_known`, the moment after which they may be seen. A parent has
+`_rf_id`, `_rf_at` (the cutoff), `_rf_until` (the cutoff less the lead) and `_rf_own` (its event's row).
 """
 
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ def timeline(database: Database, source: Source, link: Link, group: Sequence[str
     rows = source.sql
     if link.where:
         rows = f"(FROM {rows} WHERE {parse(database.connection, link.where, source.columns, f'{place}.where').sql})"
-    needed = {name: "missing_keys" for name in (*link.by, *group)}
+    needed = dict.fromkeys((*link.by, *group), "missing_keys")
     if link.time and database.spec.cutoffs:
         needed[link.time] = "missing_times"
     for name, kind in needed.items():
@@ -66,8 +66,8 @@ def timeline(database: Database, source: Source, link: Link, group: Sequence[str
     keys = "".join(f"{quote(name)}, " for name in link.by)
     both = "".join(f"{quote(name)}, " for name in dict.fromkeys((*link.by, *group)))
     items = rows = database.store(
-        f"SELECT *, row_number() OVER (ORDER BY {both}_rf_known, _rf_row) AS _rf_seq FROM (SELECT *, {time} AS _rf_time, "
-        f"coalesce({known}, {ALWAYS}) AS _rf_known FROM {rows} WHERE {present(needed)})"
+        f"SELECT *, row_number() OVER (ORDER BY {both}_rf_known, _rf_row) AS _rf_seq FROM "
+        f"(SELECT *, {time} AS _rf_time, coalesce({known}, {ALWAYS}) AS _rf_known FROM {rows} WHERE {present(needed)})"
     )
     if group:
         # A group is placed by its first row, which no later row can change.
