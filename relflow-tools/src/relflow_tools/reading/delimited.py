@@ -108,8 +108,8 @@ def _fault(error: Exception, path: Path, found: Layout, dialect: Dialect) -> str
     if "unterminated quote" in str(error) and (number := re.search(r"on Line: (\d+)", str(error))):
         row = next(itertools.islice(_body(path, found, dialect), int(number[1]) - 1, None), None)
         return (
-            f"{path}, line {row.first_line if row else int(number[1]) + found.lines:,}: a quote is not closed where its "
-            'cell ends. Write a quote inside a cell as "", and check that the file is not cut short.'
+            f"{path}, line {row.first_line if row else int(number[1]) + found.lines:,}: a quote is not closed where "
+            'its cell ends. Write a quote inside a cell as "", and check that the file is not cut short.'
         )
     for row in _body(path, found, dialect):
         if 0 < len(row.cells) < width and not row.filled:
