@@ -81,5 +81,6 @@ def _explained(error: ErrorDetails) -> str:
     if error["type"] == "none_required":
         return f"{place} has a value, but the model never met one here. Send null."
     value = error["input"]
-    given = {dict: "an object", list: "a list"}.get(type(value)) or f"{json.dumps(value):.60}"
+    kinds: dict[type, str] = {dict: "an object", list: "a list"}
+    given = kinds.get(type(value)) or f"{json.dumps(value):.60}"
     return f"{place} has {given}. {error['msg'].replace('dictionary', 'object')}."
