@@ -70,7 +70,7 @@ def prepare(session: nox.Session, group: str) -> None:
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Predict late arrivals from flights and their nested history."""
+    """From a CSV file of flights to a model of late arrivals and its report, in `demo/`."""
     prepare(session, "demo")
     session.run(PYTHON, "examples/flights.py", *session.posargs)
 

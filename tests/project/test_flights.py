@@ -1,71 +1,51 @@
-"""The demo's history holds only what was known in time."""
+"""The demo's records hold only what was known in time, and its commands run."""
 
 import datetime
+import subprocess
 from zoneinfo import ZoneInfo
 
-import pyarrow.compute as pc
+import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 
 from examples import flights as demo
+from relflow_tools import nest
+from tests.tools.test_commands import run
+
+MINUTE = datetime.timedelta(minutes=1)
 
 
 @pytest.fixture(scope="module")
-def flights():
-    return demo.read_flights()
+def folder(tmp_path_factory):
+    """A part of one day in each split. The first has long delays past midnight, and cancellations."""
+    folder = tmp_path_factory.mktemp("flights")
+    demo.unpack(folder)
+    flights = pd.read_csv(folder / "flights.csv", dtype=str, keep_default_na=False)
+    chosen = flights.month.isin(["3", "10", "12"]) & (flights.day == "8") & (flights.origin == "JFK")
+    flights[chosen].to_csv(folder / "flights.csv", index=False)
+    return folder
 
 
-@pytest.fixture(scope="module")
-def stormy_days(flights):
-    """Days with long delays past midnight, cancellations, and the change to summer time."""
-    return flights.filter((pc.field("month") == 3) & pc.field("day").isin([8, 9, 10]))
-
-
-def test_history_is_the_latest_of_what_happened_before_the_cutoff(stormy_days):
-    events = stormy_days.to_pylist()
-    records = demo.nest(stormy_days).to_pylist()[::11]
-    branches = [
-        ("arrivals", "tailnum", "arrived", ("dest", "arr_delay"), demo.ARRIVALS),
-        ("departures", "origin", "departed", ("carrier", "dep_delay"), demo.DEPARTURES),
+def test_an_airports_history_is_what_had_left_an_hour_before(folder):
+    nest(folder / "flights.yaml", folder / "checked")
+    flights = pd.read_csv(folder / "flights.csv").query("month == 3")
+    clock = pd.to_datetime(flights[["year", "month", "day", "hour", "minute"]])
+    flights["scheduled"] = clock.dt.tz_localize(ZoneInfo("America/New_York"))
+    flights["left"] = flights.scheduled + flights.dep_delay * MINUTE
+    flown = flights.dropna(subset="arr_delay").sort_values("scheduled", kind="stable")
+    left = flights.dropna(subset="left").sort_values("left", kind="stable")
+    expected = [
+        (flight.dest, flight.arr_delay >= 15, list(left[left.left < flight.scheduled - 60 * MINUTE].dep_delay[-16:]))
+        for flight in flown.itertuples()
     ]
-    for branch, key, time, columns, length in branches:
-        happened = sorted((event for event in events if event[time] is not None), key=lambda event: event[time])
-        for record in records:
-            expected = [
-                {**{name: event[name] for name in columns}, "minutes_ago": record["scheduled"] - event[time]}
-                for event in happened
-                if event[key] == record[key] and event[time] < record["scheduled"] - demo.LEAD
-            ]
-            assert record[branch] == expected[-length:]
-        assert sum(len(record[branch]) for record in records) > 100
+    records = pq.read_table(folder / "checked" / "train.parquet").to_pylist()
+    found = [(row["dest"], row["late"], [item["dep_delay"] for item in row["departures"]]) for row in records]
+    assert sorted(found) == sorted(expected)
 
 
-def test_no_flight_leaves_early_enough_to_be_in_its_own_history(flights):
-    assert pc.min(flights["dep_delay"]).as_py() > -demo.LEAD
-
-
-def test_departure_instants_match_the_recorded_clock_past_midnight(stormy_days):
-    next_day = 0
-    for flight in stormy_days.filter(pc.field("departed").is_valid()).to_pylist():
-        clock = datetime.datetime.fromtimestamp(60 * flight["departed"], ZoneInfo("America/New_York"))
-        assert 100 * clock.hour + clock.minute == flight["dep_time"] % 2400
-        next_day += clock.day > flight["day"]
-    assert next_day > 10
-
-
-def test_no_flight_arrives_sooner_than_its_time_in_the_air_allows(flights):
-    on_the_ground = pc.subtract(pc.subtract(flights["arrived"], flights["departed"]), flights["air_time"])
-    assert pc.min(on_the_ground).as_py() >= 0
-    assert 15 < pc.mean(on_the_ground).as_py() < 35
-
-
-def test_splits_follow_each_other_in_time(flights):
-    train, validate, test = (pc.min_max(part["scheduled"]).as_py() for part in demo.split(flights))
-    assert train["max"] < validate["min"] < validate["max"] < test["min"]
-
-
-def test_demo_shows_metrics_and_predictions(stormy_days, monkeypatch, capsys):
-    monkeypatch.setattr(demo, "read_flights", lambda: stormy_days)
-    monkeypatch.setattr(demo, "split", lambda records: (records[:500], records[500:600], records[600:700]))
-    demo.main()
-    shown = capsys.readouterr().out
-    assert all(part in shown for part in ("departures", "base rate", "log_loss", "P(late)"))
+def test_the_demos_commands_end_in_a_report(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(demo, "unpack", lambda folder: None)
+    monkeypatch.setattr(subprocess, "call", lambda command, cwd: run(*command[1:]).exit_code)
+    demo.main(folder)
+    assert "departures" in (folder / "report.html").read_text(encoding="utf-8")

@@ -8,6 +8,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import relflow as rf
+import relflow_tools
 from relflow.structs import packages
 
 CORE = Path(rf.__file__).parent
@@ -65,6 +66,12 @@ def test_public_names_are_pinned():
     assert packages.__all__ == ["Parcel", "Prediction", "TensorInput"]
 
 
+def test_the_tools_public_names_are_pinned_and_resolve():
+    functions = "create_app evaluate explain fit infer inspect load_schema nest predict read_table report serve"
+    assert relflow_tools.__all__ == ["Dialect", "Limits", *functions.split()]
+    assert all(callable(getattr(relflow_tools, name)) for name in relflow_tools.__all__)
+
+
 def test_every_public_name_resolves():
     assert [name for name in PUBLIC if not hasattr(rf, name)] == []
 
@@ -84,12 +91,19 @@ def test_import_loads_neither_torch_nor_a_datatype():
     assert not {"torch", "lightning", "tensordict", "relflow_types_builtin"} & set(loaded)
 
 
-def test_core_names_no_datatype_outside_its_stub():
+def test_help_loads_no_heavy_library():
+    program = "import sys; from relflow.cli.main import build; build(); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "relflow_tools.commands" in loaded
+    assert not {"torch", "duckdb", "fastapi", "matplotlib", "numba"} & set(loaded)
+
+
+def test_neither_core_nor_the_tools_name_a_datatype_outside_the_stub():
     # "Boolean" and "number" are also plain words, so prose may use them, but not as code would.
     names = "|".join(CLASSES)
     as_code = re.compile(rf"relflow_types_builtin|\b(rf|relflow)\.({names})\b|\b({names})\(")
     found = []
-    for file in CORE.rglob("*.py"):
+    for file in (*CORE.rglob("*.py"), *Path(relflow_tools.__file__).parent.rglob("*.py")):
         source = file.read_text()
         found += [(file.name, match[0]) for match in as_code.finditer(source)]
         for node in ast.walk(ast.parse(source)):

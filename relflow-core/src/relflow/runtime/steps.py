@@ -53,6 +53,7 @@ class Step:
         return Step, (self.kind, self.function, self.columns, self.name)
 
     def run(self, table: pa.Table, offered: Mapping[str, Any]) -> pa.Table:
+        """The function's result as a table. It is given those of the `offered` arguments that it asks for."""
         try:
             result = self.function(table, **{name: offered[name] for name in self.asks})
             if isinstance(result, pa.Table):

@@ -1,0 +1,55 @@
+"""From flat files to a served model. Names load when they are first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from relflow_tools.dialect import Dialect
+    from relflow_tools.explaining import explain
+    from relflow_tools.fitting import fit
+    from relflow_tools.inferring import infer, load_schema
+    from relflow_tools.inspecting import inspect
+    from relflow_tools.nesting import nest
+    from relflow_tools.reading import read_table
+    from relflow_tools.reporting import report
+    from relflow_tools.scoring import evaluate, predict
+    from relflow_tools.serving import Limits, create_app, serve
+
+__all__ = [
+    "Dialect",
+    "Limits",
+    "create_app",
+    "evaluate",
+    "explain",
+    "fit",
+    "infer",
+    "inspect",
+    "load_schema",
+    "nest",
+    "predict",
+    "read_table",
+    "report",
+    "serve",
+]
+_MODULES = {
+    "Dialect": "dialect",
+    "Limits": "serving",
+    "create_app": "serving",
+    "evaluate": "scoring",
+    "explain": "explaining",
+    "fit": "fitting",
+    "infer": "inferring",
+    "inspect": "inspecting",
+    "load_schema": "inferring",
+    "nest": "nesting",
+    "predict": "scoring",
+    "read_table": "reading",
+    "report": "reporting",
+    "serve": "serving",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,25 @@
+"""The commands. Each imports its work when it runs, so that `relflow --help` stays fast."""
+
+import typer
+
+import relflow as rf
+from relflow_tools.commands import infer, models, nest, report, serve
+from relflow_tools.commands.options import command
+
+_COMMANDS = (
+    nest.nest,
+    infer.infer,
+    models.fit,
+    models.evaluate,
+    models.predict,
+    models.inspect,
+    report.report,
+    report.explain,
+    serve.serve,
+)
+
+
+@rf.hookimpl
+def relflow_commands(app: typer.Typer) -> None:
+    for function in _COMMANDS:
+        app.command()(command(function))

@@ -1,0 +1,170 @@
+"""`relflow fit`, `evaluate`, `predict` and `inspect`."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import relflow as rf
+import relflow_tools as tools
+from relflow_tools.commands.options import DataFile, Json, ModelFile, Preprocess, print_json, steps
+from relflow_tools.dialect import Dialect
+
+Weight = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of each row's weight.")]
+Columns = list[str] | None
+
+
+def _column(text: str) -> Any:
+    return typer.Option(metavar="COLUMN", help=text)
+
+
+def fit(
+    data: DataFile,
+    *,
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="Where to save the model.")],
+    target: Annotated[Columns, _column("What to predict. The schema is then inferred.")] = None,
+    schema: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML schema, in place of --target.")] = None,
+    validate: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, a tenth of DATA.")] = None,
+    holdout_by: Annotated[str | None, _column("Validate on all rows of a tenth of these entities.")] = None,
+    holdout_time: Annotated[str | None, _column("Validate on the latest tenth by this time.")] = None,
+    keep: Annotated[Columns, _column("Use a column that would be left out.")] = None,
+    drop: Annotated[Columns, _column("Leave a column out.")] = None,
+    sample_weight: Weight = None,
+    preprocess: Preprocess = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="Stop after this many, if not earlier.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Decides the first weights, the split and the order.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from where Ctrl-C or a crash stopped.")] = False,
+    json: Json = False,
+    dialect: Dialect,
+) -> None:
+    """Train a model and save it."""
+    if sum(each is not None for each in (validate, holdout_by, holdout_time)) > 1:
+        raise rf.SchemaError("Give only one of --validate, --holdout-by and --holdout-time.")
+    with _without_repeats():
+        model = tools.fit(
+            data,
+            out,
+            target=target or (),
+            schema=schema,
+            validate=validate or rf.Holdout(by=holdout_by, time=holdout_time),
+            keep=keep or (),
+            drop=drop or (),
+            preprocess=steps(preprocess),
+            sample_weight=sample_weight,
+            seed=seed,
+            resume=resume,
+            dialect=dialect,
+            **({} if epochs is None else {"max_epochs": epochs}),
+        )
+    facts = tools.inspect(model)
+    if json:
+        print_json({"model": out, **{name: facts[name] for name in ("targets", "columns", "epochs", "best_epoch")}})
+    else:
+        _print_training(facts)
+        print(f"Saved {out}")
+
+
+def evaluate(
+    model: ModelFile,
+    data: DataFile,
+    *,
+    sample_weight: Weight = None,
+    preprocess: Preprocess = None,
+    json: Json = False,
+    dialect: Dialect,
+) -> None:
+    """Print a model's metrics on data that has the answers."""
+    from rich.console import Console
+
+    with Console(stderr=True).status("Evaluating"):
+        scores = tools.evaluate(model, data, preprocess=steps(preprocess), sample_weight=sample_weight, dialect=dialect)
+    (print_json if json else _print_scores)(scores)
+
+
+def predict(
+    model: ModelFile,
+    data: DataFile,
+    *,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet, .jsonl, .csv or .tsv file.")],
+    retain: Annotated[Columns, _column("Copy a column into the output. NEW=COLUMN renames it.")] = None,
+    preprocess: Preprocess = None,
+    postprocess: Annotated[Columns, typer.Option(metavar="MODULE:NAME", help="A postprocess step.")] = None,
+    json: Json = False,
+    dialect: Dialect,
+) -> None:
+    """Write a model's predictions, one row for each row of the data."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+    retained = {each.split("=", 1)[0]: each.split("=", 1)[-1] for each in retain or ()}
+    console, columns = Console(stderr=True), ("Predicting", BarColumn(20), "{task.completed:,} rows")
+    with Progress(*columns, TimeElapsedColumn(), console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=None)
+        rows = tools.predict(
+            model,
+            data,
+            out,
+            retain=retained,
+            preprocess=steps(preprocess),
+            postprocess=steps(postprocess),
+            dialect=dialect,
+            progress=lambda done: bar.advance(task, done),
+        )
+    if json:
+        print_json({"out": out, "rows": rows})
+    else:
+        print(f"Wrote {rows:,} rows to {out}")
+
+
+def inspect(model: ModelFile, *, json: Json = False) -> None:
+    """Show a model's fields, the columns that it reads, and how it validated."""
+    facts = tools.inspect(model)
+    if json:
+        print_json(facts)
+        return
+    print(
+        facts["description"], "\nIt reads:", *(f"  {name}: {kind}" for name, kind in facts["columns"].items()), sep="\n"
+    )
+    if facts["preprocess"]:
+        print(f"through the preprocess steps {', '.join(facts['preprocess'])}")
+    print()
+    _print_training(facts)
+
+
+def _print_training(facts: Mapping[str, Any]) -> None:
+    best = facts["best_epoch"]
+    print(f"Epochs: {facts['epochs']}" + (f". The best on validation was number {best['epoch'] + 1}:" if best else ""))
+    _print_scores(best["validate"] if best else {})
+
+
+def _print_scores(scores: Mapping[str, Mapping[str, float]]) -> None:
+    """A row for each metric. Rows with only known labels, and the others, have a column each if there are both."""
+    for address, named in scores.items():
+        groups = {"all": "", "known": "known_", "unseen": "unseen_"} if "unseen_count" in named else {"": ""}
+        print(f"{address:<24}", *(f"{title:>12}" for title in groups))
+        for name in (name for name in named if not name.startswith(("known_", "unseen_"))):
+            values = (named.get(prefix + name) for prefix in groups.values())
+            cells = ("" if v is None else f"{v:,}" if isinstance(v, int) else f"{v:.4g}" for v in values)
+            print(f"  {name:<22}", *(f"{cell:>12}" for cell in cells))
+
+
+@contextmanager
+def _without_repeats() -> Iterator[None]:
+    """A fit repeats some warnings at every validation, with other counts."""
+    said = set()
+
+    def fresh(record: logging.LogRecord) -> bool:
+        subject, _, rest = record.getMessage().partition(": ")
+        before = len(said)
+        said.add((subject, re.sub(r"[\d,]+", "", rest)))
+        return len(said) > before
+
+    logging.getLogger("relflow").addFilter(fresh)
+    try:
+        yield
+    finally:
+        logging.getLogger("relflow").removeFilter(fresh)

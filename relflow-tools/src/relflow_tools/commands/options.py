@@ -1,0 +1,89 @@
+"""What the commands share: arguments, the flags for reading text, JSON output and exit codes."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model.")]
+DataFile = Annotated[
+    Path,
+    typer.Argument(metavar="DATA", help="A CSV, TSV, JSON, JSON Lines or Parquet file, or a folder of Parquet files."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Preprocess = Annotated[
+    list[str] | None, typer.Option(metavar="MODULE:NAME", help="A preprocess step. Repeat it for several.")
+]
+
+_EXIT_CODES = {rf.SchemaError: 2, rf.DataError: 3, rf.ModelFileError: 4, rf.TrainingError: 5, rf.PluginError: 6}
+_DIALECT = {
+    "separator": "What stands between columns.",
+    "decimal": "The decimal mark: . or ,",
+    "date_format": "How dates are spelled, such as %d/%m/%Y.",
+    "encoding": "The text's encoding, if not UTF-8.",
+    "null": "A spelling of a missing value. Repeat it for several.",
+}
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Turns a `dialect` parameter into its flags, and a user's mistake into a message and an exit code."""
+    signature = inspect.signature(function)
+    parameters = [each for each in signature.parameters.values() if each.name != "dialect"]
+    reads = "dialect" in signature.parameters
+    for name, text in _DIALECT.items() if reads else ():
+        kind: Any = list[str] | None if name == "null" else str | None
+        annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Reading text files")]
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+
+    @functools.wraps(function)
+    def run(**given: Any) -> None:
+        try:
+            if reads:
+                chosen = {name: given.pop(name) for name in _DIALECT}
+                given["dialect"] = Dialect(**chosen | {"null": tuple(chosen["null"] or ())})
+            function(**given)
+        except (rf.RelflowError, OSError) as error:
+            print(error, file=sys.stderr)
+            raise typer.Exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)) from None
+        except KeyboardInterrupt:
+            raise typer.Exit(130) from None
+
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def steps(names: list[str] | None) -> list[Callable[..., Any]]:
+    """The functions that `--preprocess module:name` names. A module is also looked for in the working folder."""
+    if names:
+        sys.path.append(str(Path.cwd()))
+    found = []
+    for given in names or ():
+        module, _, name = given.rpartition(":")
+        if not module or not name:
+            raise rf.SchemaError(f"--preprocess {given} is not MODULE:NAME. For tidy in steps.py, write steps:tidy.")
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                found.append(getattr(importlib.import_module(module.removesuffix(".py")), name))
+        except Exception as error:
+            raise rf.SchemaError(
+                f"--preprocess {given} cannot be loaded ({type(error).__name__}: {error}). "
+                "Name a function of a module that is installed or in the working folder."
+            ) from error
+    return found
+
+
+def print_json(result: Any) -> None:
+    from relflow_tools.writing import jsonable
+
+    print(json.dumps(jsonable(result), indent=2))

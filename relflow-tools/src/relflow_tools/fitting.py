@@ -1,0 +1,110 @@
+"""From a file and a target to a saved model."""
+
+import contextlib
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.inferring import infer, load_schema
+from relflow_tools.interrupting import CHECKPOINT, SaveOnInterrupt
+from relflow_tools.outputs import check_writable
+from relflow_tools.reading import open_data
+
+logger = logging.getLogger("relflow")
+
+_ROWS_TO_PREPROCESS = 50_000
+
+
+def fit(
+    data: Any,
+    out: str | os.PathLike[str],
+    *,
+    target: str | Sequence[str] = (),
+    schema: "rf.Schema | str | os.PathLike[str] | None" = None,
+    validate: Any = 0.1,
+    keep: Sequence[str] = (),
+    drop: Sequence[str] = (),
+    preprocess: Sequence[Callable[..., Any]] = (),
+    sample_weight: str | None = None,
+    seed: int | None = None,
+    resume: bool = False,
+    dialect: Dialect | None = None,
+    **options: Any,
+) -> rf.Model:
+    """Train a model on `data`, save it as `out` and return it.
+
+    Until it is saved, a checkpoint is kept in the folder `<out>.checkpoint`. Ctrl-C brings that up to date.
+
+    Args:
+        data: A file, or anything that `Model.fit` takes.
+        out: The model's file.
+        target: What to predict. The schema is then inferred, with `keep` and `drop` as for `infer`.
+        schema: A schema or its YAML file, in place of `target`.
+        validate: A file, or anything that `Model.fit` takes.
+        keep: Columns to use although `infer` would leave them out.
+        drop: Columns to leave out.
+        preprocess: Steps that run on each batch. A schema is inferred from what they return.
+        sample_weight: The column of each row's weight. It is no input.
+        seed: Decides the first weights, the split and the order.
+        resume: Go on from the checkpoint.
+        dialect: How text files are written.
+        **options: For `Model.fit`.
+    """
+    path = Path(out)
+    folder = path.with_name(f"{path.name}.checkpoint")
+    if bool(target) == (schema is not None) or (schema is not None and (keep or drop)):
+        raise rf.SchemaError("Give either --target, with any --keep and --drop, or --schema.")
+    if resume and not (folder / CHECKPOINT).exists():
+        raise rf.ModelFileError(f"There is no checkpoint in {folder}. Give the same --out, or leave out --resume.")
+    check_writable(path, data, validate, schema)
+    declared = load_schema(schema) if isinstance(schema, str | os.PathLike) else schema
+    train = open_data(data, dialect=dialect)
+    if declared is None:
+        shown = _preprocessed(train, preprocess) if preprocess else train
+        proposal = infer(shown, target, keep=keep, drop=[*drop, *([sample_weight] if sample_weight else [])])
+        for address, reason in proposal.left_out.items():
+            logger.info(f"Leaving out {address}: {reason}")
+        declared = proposal.schema
+    if isinstance(validate, str | os.PathLike):
+        types = _types(train, None if preprocess else {*declared.columns, sample_weight})
+        validate = open_data(validate, types=types, dialect=dialect)
+    model = rf.Model(declared if seed is None else rf.Schema(**declared.model_dump() | {"seed": seed}))
+    logger.info(model)
+    with SaveOnInterrupt(folder) as saver:
+        options = {**options, "callbacks": [saver, *options.get("callbacks", ())]}
+        given = {"preprocess": list(preprocess), "sample_weight": sample_weight, **options}
+        model.fit(train, validate, checkpoint=folder, resume=resume, **given)
+    model.save(path)
+    (folder / CHECKPOINT).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # It stays if the user keeps anything else there.
+        folder.rmdir()
+    return model
+
+
+def _dataset(data: Any) -> Any:
+    if isinstance(data, str | os.PathLike):
+        return ds.dataset(data)
+    return ds.dataset(pa.Table.from_pylist(data) if isinstance(data, list) else pa.table(data))
+
+
+def _types(train: Any, names: set[Any] | None) -> pa.Schema:
+    """The training data's types, in which validation data must be read too."""
+    return pa.schema([column for column in _dataset(train).schema if names is None or column.name in names])
+
+
+def _preprocessed(train: Any, steps: Sequence[Callable[..., Any]]) -> pa.Table:
+    """An even spread of the rows, as the steps leave them."""
+    dataset = _dataset(train)
+    rows = dataset.count_rows()
+    table = dataset.take(list(range(0, rows, rows // _ROWS_TO_PREPROCESS + 1))) if rows else dataset.head(0)
+    for step in steps:
+        table = rf.preprocess(step).run(table, {"strata": rf.Strata.train, "encoding_context": defaultdict(tuple)})
+    return table

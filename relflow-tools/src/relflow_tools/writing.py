@@ -1,0 +1,100 @@
+"""Tables to Parquet, JSON Lines or CSV, as they come."""
+
+import base64
+import csv
+import datetime
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import relflow as rf
+
+_BATCHES_IN_A_ROW_GROUP = 256
+#: What a spreadsheet would run. A signed number is not a formula.
+_FORMULA = re.compile(r"(?![+-][0-9.]+\Z)[=+\-@\t\r]")
+
+
+def writer_for(path: Path) -> Callable[[Iterator[pa.Table], Path], None]:
+    writers: dict[str, Callable[[Iterator[pa.Table], Path], None]] = {
+        ".parquet": _parquet,
+        ".jsonl": _lines,
+        ".ndjson": _lines,
+        ".csv": partial(_delimited, separator=","),
+        ".tsv": partial(_delimited, separator="\t"),
+    }
+    if path.suffix.lower() not in writers:
+        raise rf.SchemaError(f"{path} does not say which format to write. End it in one of {', '.join(writers)}.")
+    return writers[path.suffix.lower()]
+
+
+def _parquet(tables: Iterator[pa.Table], path: Path) -> None:
+    runs = iter(lambda: list(itertools.islice(tables, _BATCHES_IN_A_ROW_GROUP)), [])
+    groups = (pa.concat_tables(run, promote_options="default") for run in runs)
+    try:
+        first = next(groups)
+        with pq.ParquetWriter(path, first.schema) as writer:
+            for group in itertools.chain([first], groups):
+                writer.write_table(group.cast(first.schema))
+    except pa.ArrowException as error:
+        raise rf.DataError(f"The output cannot be written as Parquet ({error}). Give each column one type.") from error
+
+
+def _lines(tables: Iterator[pa.Table], path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for table in tables:
+            file.writelines(f"{_json(row)}\n" for row in table.to_pylist())
+
+
+def _delimited(tables: Iterator[pa.Table], path: Path, separator: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter=separator)
+        for number, table in enumerate(map(_flattened, tables)):
+            if not number:
+                writer.writerow(map(_cell, table.column_names))
+            writer.writerows(zip(*(map(_cell, _values(column)) for column in table.columns), strict=True))
+
+
+def _flattened(table: pa.Table) -> pa.Table:
+    return _flattened(table.flatten()) if any(map(pa.types.is_struct, table.schema.types)) else table
+
+
+def _values(column: pa.ChunkedArray) -> list[Any]:
+    # Through text, a single-precision number keeps only the digits that it has.
+    short = column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column
+    return list(short.to_pylist())
+
+
+def _cell(value: Any) -> Any:
+    value = jsonable(value)
+    if isinstance(value, str):
+        return f"'{value}" if _FORMULA.match(value) else value
+    return _json(value) if isinstance(value, list | bool) else value
+
+
+def _json(value: Any) -> str:
+    return json.dumps(jsonable(value), ensure_ascii=False)
+
+
+def jsonable(value: Any) -> Any:
+    """A value as JSON can hold it: NaN is null, times are ISO 8601, durations are seconds and bytes are Base64."""
+    if isinstance(value, dict):
+        return {str(name): jsonable(member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(member) for member in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value if value is None or isinstance(value, str | int) else str(value)
