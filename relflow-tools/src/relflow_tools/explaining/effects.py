@@ -1,0 +1,180 @@
+"""How far each field and item moved one prediction."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.explaining import paths
+from relflow_tools.explaining.record import Record
+from relflow_tools.explaining.samples import Rows, drawn, encoded, loaded, without_repeats
+
+_TYPICAL_ROWS, _FEW_ROWS = 512, 20
+_MOST_DRAWS, _MOST_FIELDS, _MOST_LEFT_OUT = 64, 300, 512
+#: The items to predict on for the fields, and for each branch.
+_BUDGET = 300_000
+_SHOWN_VALUES = 5
+
+
+@dataclass(frozen=True)
+class Effect:
+    """`effect` is the prediction minus what it is with typical values in this place, or without this item."""
+
+    address: str
+    effect: float
+    value: Any
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`prediction` is the `measure` of `target`. The fields and the items come with the largest effect first."""
+
+    row: int
+    target: str
+    measure: str
+    prediction: float
+    fields: list[Effect]
+    items: list[Effect]
+    notes: list[str]
+
+
+@without_repeats()
+def explain(
+    model: "rf.Model | str | os.PathLike[str]",
+    data: Any,
+    row: int,
+    *,
+    target: str | None = None,
+    item: int | None = None,
+    top: int | None = 10,
+    against: Any = None,
+    preprocess: Any = None,
+    dialect: Dialect | None = None,
+    seed: int = 0,
+) -> Explanation:
+    """Which fields and items moved the prediction for one row.
+
+    Args:
+        model: A model, or the path of a saved one.
+        data: A file or any data that the model takes. It need not have the target.
+        row: The row to explain, counted from 0.
+        target: The target's name or address, if the model has several.
+        item: For a target in a list, the item's place there. By default, the last that is predicted.
+        top: How many fields and items to return, or None for all.
+        against: Where typical values come from. By default, `data`.
+        preprocess: The steps that the model was trained with.
+        dialect: How a text file is written.
+        seed: Decides which typical values are drawn.
+    """
+    model = loaded(model)
+    leaf, rows = _target(model.schema, target), Rows(data, model.input_schema(), dialect)
+    if not 0 <= row < rows.count:
+        raise rf.DataError(f"The data has no row {row:,}. Choose one from 0 to {rows.count - 1:,}.")
+    if top is not None and top < 1:
+        raise rf.SchemaError(f"top={top} would show nothing. Ask for 1 or more.")
+    others = rows if against is None else Rows(against, model.input_schema(), dialect)
+    try:
+        [(table, batch)] = encoded(model, rows.take(np.array([row])), rf.Strata.predict, preprocess)
+    except rf.DataError as error:
+        raise rf.DataError(f"In row {row:,}, read alone as row 0: {error}") from error
+    if len(table) != 1:
+        raise rf.DataError(f"The preprocess steps turn row {row:,} into {len(table)} rows. Choose one that they keep.")
+    record, notes = Record(model, table, batch, leaf, item), list[str]()
+    fields = _fields(record, _typical(model, others, preprocess, seed), seed, notes) if others.count > 1 else []
+    if others.count < _FEW_ROWS:
+        notes.append(f"Too few rows ({others.count}) say what is typical of a field. Name more with --against.")
+    items = _items(record, notes)
+    if record.unread:
+        notes.append(f"The model does not read {record.unread:,} of this row's items, so they have no effect.")
+    address = f"{record.place(leaf.parent, record.position).rstrip('/')}{rf.Address(leaf.name)}"
+    fields, items = (sorted(each, key=lambda one: -abs(one.effect))[:top] for each in (fields, items))
+    return Explanation(row, address, record.measure, record.prediction, fields, items, notes)
+
+
+def _target(schema: rf.Schema, given: str | None) -> rf.RequestBase:
+    named = [leaf for leaf in schema.targets if given in (None, leaf.address, leaf.address[1:], leaf.name)]
+    if len(named) != 1:
+        problem = "The model has several targets" if given is None else f"{given!r} does not name one target"
+        raise rf.SchemaError(f"{problem}. Choose with --target: {', '.join(leaf.address for leaf in schema.targets)}.")
+    return named[0]
+
+
+def _typical(model: rf.Model, rows: Rows, preprocess: Any, seed: int) -> pa.Array:
+    sample = rows.take(drawn(rows.count, _TYPICAL_ROWS, seed))
+    try:
+        tables = [table for table, _ in encoded(model, sample, rf.Strata.predict, preprocess)]
+    except rf.DataError as error:
+        raise rf.DataError(f"Among the rows drawn for typical values, which are numbered anew: {error}") from error
+    return paths.as_records(pa.concat_tables(tables, promote_options="permissive"))
+
+
+def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str]) -> list[Effect]:
+    """Each field and branch against the mean prediction with other rows' values in its place."""
+    nodes = [
+        node
+        for node in list(record.model.schema.root.walk())[1:]
+        if (places := paths.inputs_of(node))
+        and node.address != record.target.address
+        and all(len(paths.values_at(each, path)) for path in places for each in (record.values, typical))
+    ]
+    if len(nodes) > _MOST_FIELDS:
+        notes.append(f"Only the first {_MOST_FIELDS} of {len(nodes):,} fields were tried.")
+    if not (nodes := nodes[:_MOST_FIELDS]):
+        return []
+    draws = int(np.clip(_BUDGET // (len(nodes) * (record.size + len(nodes) // 10)), 2, _MOST_DRAWS))
+    copies = []
+    for node in nodes:
+        changed = record.copies(draws)
+        for path in paths.inputs_of(node):
+            pool = paths.values_at(typical, path)
+            # Without replacement while the pool lasts, and the same items for every path of a branch.
+            order = np.random.default_rng(seed).permutation(len(pool))
+            values = pool.take(np.resize(order, len(paths.values_at(changed, path))))
+            changed = paths.rewritten(changed, path, lambda _, values=values: values)  # type: ignore[misc]
+        copies.append(changed)
+    means = record.predictions(copies).reshape(len(nodes), draws).mean(axis=1)
+    return [
+        Effect(str(node.address), record.prediction - float(mean), _value(record, node))
+        for node, mean in zip(nodes, means, strict=True)
+    ]
+
+
+def _value(record: Record, node: Any) -> Any:
+    if isinstance(node, rf.Branch):
+        return None if node.length is None else {"items": len(record.owner[node.address])}
+    path = paths.path_to(node)
+    values = paths.values_at(record.values, path)
+    return {"values": len(values), "last": values[-_SHOWN_VALUES:].to_pylist()} if None in path else values[0].as_py()
+
+
+def _items(record: Record, notes: list[str]) -> list[Effect]:
+    """Each item left out in turn. Of too many, those in the weightiest parents are tried, and then the last."""
+    effects: list[Effect] = []
+    weights, most = {"/": np.zeros(1)}, int(np.clip(_BUDGET // record.size, 4, _MOST_LEFT_OUT))
+    for address in list(record.owner)[1:]:
+        branch = record.model.schema.branches[address]
+        weight = weights[address] = weights[branch.parent.address][record.owner[address]]
+        items = np.argsort(weight, kind="stable")[::-1]
+        items = items[items != record.holders(branch)[record.position]]
+        if branch.length is None or not len(items):
+            continue
+        if len(items) > most:
+            notes.append(f"{most:,} of the {len(items):,} items of {address} were tried.")
+        items = items[:most]
+        moved = record.prediction - record.without(branch, items)
+        weight[items] = np.abs(moved)
+        chosen = paths.values_at(record.values, paths.items_of(branch)).take(items)
+        columns = {
+            leaf.name: paths.values_at(chosen, leaf.source_keys).to_pylist()
+            for leaf in branch.leaves
+            if not leaf.always_hidden
+        }
+        effects += [
+            Effect(record.place(branch, item), float(moved[n]), {name: values[n] for name, values in columns.items()})
+            for n, item in enumerate(items)
+        ]
+    return effects

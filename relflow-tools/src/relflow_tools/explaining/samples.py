@@ -1,0 +1,97 @@
+"""A bounded number of rows, as they are once the preprocess steps have run."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.explaining.paths import Indices
+from relflow_tools.reading import open_data
+from relflow_tools.reading.files import located
+
+
+def loaded(model: "rf.Model | str | os.PathLike[str]") -> rf.Model:
+    model = model if isinstance(model, rf.Model) else rf.Model.load(model)
+    if not model.schema.targets:
+        raise rf.SchemaError("The model has no target, so it predicts nothing. Give a field mask=True, and fit it.")
+    return model
+
+
+class Rows:
+    """Data to take rows from. A Parquet file is never held whole."""
+
+    def __init__(self, data: Any, types: pa.Schema, dialect: Dialect | None) -> None:
+        source = open_data(data, types=types, dialect=dialect)
+        self._name = str(data) if isinstance(data, str | os.PathLike) else "The data"
+        try:
+            if isinstance(source, str | os.PathLike):
+                path, kind = located(source)
+                source = ds.dataset(path, format=kind, partitioning="hive")
+            elif isinstance(source, Sequence):
+                source = pa.Table.from_struct_array(pa.array(source)) if source else pa.table({})
+            self._source = source if isinstance(source, ds.Dataset) else pa.table(source)
+            self.count: int = self._source.count_rows() if isinstance(source, ds.Dataset) else len(self._source)
+        except (pa.ArrowException, OSError, TypeError, ValueError) as error:
+            raise self._unreadable(error) from error
+        if not self.count:
+            raise rf.DataError(f"{self._name} has no rows. Check the path or the filter that produced it.")
+
+    def take(self, numbers: Indices) -> pa.Table:
+        try:
+            return self._source.take(numbers)
+        except (pa.ArrowException, OSError) as error:
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: Exception) -> rf.DataError:
+        return rf.DataError(f"{self._name} cannot be read as records ({error}). Check that it is one whole table.")
+
+
+def drawn(count: int, most: int, seed: int) -> Indices:
+    """At most `most` of `count` rows, at random and in order."""
+    return np.sort(np.random.default_rng(seed).choice(count, min(count, most), replace=False))
+
+
+def encoded(model: rf.Model, table: pa.Table, strata: rf.Strata, preprocess: Any) -> Iterator[tuple[pa.Table, Any]]:
+    """Each batch as the steps leave it, with only the columns that the model reads, and its encoding."""
+    left: list[pa.Table] = []
+
+    def keep(batch: pa.Table) -> pa.Table:
+        left.append(batch.select([name for name in batch.column_names if name in model.schema.columns]))
+        return batch
+
+    given = [] if preprocess is None else list(preprocess) if isinstance(preprocess, list | tuple) else [preprocess]
+    if not given and model.preprocess_names:
+        model.encode(table, strata)  # Refused, with the names of the missing steps.
+    for start in range(0, len(table), model.schema.batch_size):
+        rows = table.slice(start, model.schema.batch_size)
+        batch = model.encode(rows, strata, preprocess=[*given, rf.preprocess(keep, columns=())])
+        yield left.pop(), batch
+
+
+@contextmanager
+def without_repeats() -> Iterator[None]:
+    """The model gives its notes on every pass over the data, and here there are many passes."""
+    logger, said = logging.getLogger("relflow"), set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
+
+
+def already_run(model: rf.Model) -> list[Any]:
+    """Steps of the names that the model asks for, which do nothing, for rows that the real ones have prepared."""
+    return [rf.preprocess(lambda table: table, columns=(), name=name) for name in model.preprocess_names]

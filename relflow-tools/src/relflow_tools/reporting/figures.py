@@ -1,0 +1,172 @@
+"""Everything that a report measures."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import relflow as rf
+from relflow_tools.explaining import paths
+from relflow_tools.explaining.samples import Rows, already_run, drawn, encoded
+from relflow_tools.reporting.baseline import baseline
+from relflow_tools.reporting.importance import Importance, shuffles
+
+_BASELINE_ROWS, _BASELINE_ANSWERS = 4096, 50_000
+_BINS, _ANSWERS_IN_A_BIN = 10, 20
+
+
+@dataclass(frozen=True)
+class Bin:
+    """Predictions of about one probability, and how often they came true."""
+
+    predicted: float
+    actual: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """`gain` is the share of the baseline's loss that the model removes, if there are answers to judge by."""
+
+    address: str
+    metrics: dict[str, float]
+    baseline: dict[str, float]
+    gain: float | None
+    calibration: list[Bin]
+    importance: list[Importance]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    address: str
+    count: int
+    unknown: int
+
+
+@dataclass(frozen=True)
+class Overflow:
+    address: str
+    length: int
+    lists: int
+    too_long: int
+    total: int
+    dropped: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class Epoch:
+    train: float | None
+    validate: float | None
+
+
+@dataclass(frozen=True)
+class Figures:
+    """`rows` of the data's `all_rows` were judged, and fewer served for the baseline and the importances."""
+
+    all_rows: int
+    rows: int
+    baseline_rows: int
+    importance_rows: int
+    untried_fields: int
+    targets: list[Target]
+    history: list[Epoch]
+    labels: list[Coverage]
+    overflow: list[Overflow]
+
+
+Comparisons = Mapping[str, Mapping[str, pa.Table]]
+
+
+def measure(model: rf.Model, source: Rows, rows: int, preprocess: Any, seed: int) -> tuple[Figures, Comparisons]:
+    """The figures, and for each target the tables that its datatype's `compare` gives."""
+    sample = source.take(drawn(source.count, rows, seed))
+    try:
+        scores = model.evaluate(sample, preprocess=preprocess)
+    except rf.DataError as error:
+        if len(sample) == source.count:
+            raise
+        raise rf.DataError(f"Among {len(sample):,} rows drawn at random, and numbered anew: {error}") from error
+    table, labels = _prepared(model, sample, preprocess)
+    answers = max(int(each["count"]) for each in scores.values())
+    if not answers:
+        raise rf.DataError(f"The data has no values of {', '.join(scores)} to judge by. Give rows with known answers.")
+    most = min(_BASELINE_ROWS, max(1, _BASELINE_ANSWERS * len(table) // answers))
+    fitted_on = table.take(drawn(len(table), most, seed))
+    constant, shuffled = baseline(model, fitted_on, table), shuffles(model, table, seed)
+    records = paths.as_records(table)
+    comparisons = _comparisons(model, records)
+    targets = [
+        Target(
+            address,
+            metrics,
+            constant[address],
+            _gain(metrics, constant[address]),
+            _binned(comparisons.get(address, {}).get("calibration")),
+            shuffled.targets[address],
+        )
+        for address, metrics in scores.items()
+    ]
+    history = [Epoch(each.get("train_loss"), each.get("validate_loss")) for each in model.history]
+    overflow = [_overflow(records, branch) for branch in model.schema.branches.values() if _is_read_list(branch)]
+    counts = source.count, len(sample), len(fitted_on), shuffled.rows, shuffled.untried
+    return Figures(*counts, targets, history, labels, overflow), comparisons
+
+
+def _prepared(model: rf.Model, sample: pa.Table, preprocess: Any) -> tuple[pa.Table, list[Coverage]]:
+    tables, values, unknown = [], Counter[str](), Counter[str]()
+    for table, batch in encoded(model, sample, rf.Strata.test, preprocess):
+        tables.append(table)
+        for leaf in model.schema.leaves:
+            if (unseen := batch[leaf.address].unseen) is not None:
+                values[str(leaf.address)] += int((batch[leaf.address].state == rf.Tokens.valued).sum())
+                unknown[str(leaf.address)] += int(unseen.sum())
+    labels = [Coverage(address, count, unknown[address]) for address, count in values.items() if count]
+    return pa.concat_tables(tables, promote_options="permissive"), labels
+
+
+def _gain(metrics: Mapping[str, float], constant: Mapping[str, float]) -> float | None:
+    if not np.isfinite([metrics.get("loss", np.nan), constant.get("loss", np.nan)]).all():
+        return None
+    return (constant["loss"] - metrics["loss"]) / max(abs(constant["loss"]), 1e-9)
+
+
+def _comparisons(model: rf.Model, records: pa.Array) -> Comparisons:
+    leaves = [leaf for leaf in model.schema.targets if "compare" in leaf.extension.components]
+    if not leaves:
+        return {}
+    predictions = paths.as_records(model.predict(paths.as_table(records), preprocess=already_run(model)))
+    found = {}
+    for leaf in leaves:
+        output, items = paths.outputs_of(leaf, predictions, records)
+        truth = paths.values_at(items, leaf.source_keys)
+        judged = pc.and_(pc.invert(truth.is_null(nan_is_null=True)), paths.values_at(output, ("inferred",)))
+        if pc.any(judged).as_py():
+            found[str(leaf.address)] = leaf.extension.components["compare"](truth.filter(judged), output.filter(judged))
+    return found
+
+
+def _binned(pairs: pa.Table | None) -> list[Bin]:
+    """Groups of about equal size. Equal predictions stay together."""
+    if pairs is None or not len(pairs):
+        return []
+    predicted, actual = (pairs[name].to_numpy().astype(np.float64) for name in ("predicted", "actual"))
+    count = int(np.clip(len(pairs) // _ANSWERS_IN_A_BIN, 1, _BINS))
+    group = np.searchsorted(np.quantile(predicted, np.arange(1, count) / count), predicted)
+    members = (group == each for each in np.unique(group))
+    return [Bin(float(predicted[at].mean()), float(actual[at].mean()), int(at.sum())) for at in members]
+
+
+def _is_read_list(branch: rf.Branch) -> bool:
+    return branch.length is not None and any(getattr(node, "active", False) for node in branch.walk())
+
+
+def _overflow(records: pa.Array, branch: rf.Branch) -> Overflow:
+    sizes, length = paths.unnest(paths.values_at(records, paths.path_to(branch)))[1], branch.length or 0
+    excess = (sizes - length).clip(min=0)
+    counts = len(sizes), (excess > 0).sum(), sizes.sum(), excess.sum(), sizes.max(initial=0)
+    return Overflow(str(branch.address), length, *map(int, counts))

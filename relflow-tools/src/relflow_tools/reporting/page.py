@@ -1,0 +1,106 @@
+"""Measures a model, judges it, and writes the page."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.explaining.samples import Rows, loaded, without_repeats
+from relflow_tools.outputs import check_writable, replacing
+from relflow_tools.reporting import plots
+from relflow_tools.reporting.figures import Figures, Target, measure
+from relflow_tools.reporting.verdict import Verdict, judge
+
+#: Metrics whose names are common knowledge. Any other is shown under its own name.
+_MEANINGS = {
+    "accuracy": ("Accuracy", "The share of right answers. Higher is better."),
+    "auc": ("AUC", "How well it ranks: 0.5 is chance, 1 is perfect."),
+    "average_precision": ("Average precision", "How well it finds the true cases. Higher is better."),
+    "log_loss": ("Log loss", "The error of its probabilities. Lower is better."),
+    "brier": ("Brier score", "The squared error of its probabilities. Lower is better."),
+    "base_rate": ("Base rate", "The share of true answers in the data."),
+    "mae": ("Mean absolute error", "The usual miss, in the data's units. Lower is better."),
+    "rmse": ("Root mean squared error", "Counts large misses for more. Lower is better."),
+    "coverage": ("Coverage", "The share of answers that training met."),
+    "loss": ("Loss", "The error that training minimises. Lower is better."),
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    figures: Figures
+
+
+@without_repeats()
+def report(
+    model: "rf.Model | str | os.PathLike[str]",
+    data: Any,
+    out: str | os.PathLike[str],
+    *,
+    preprocess: Any = None,
+    dialect: Dialect | None = None,
+    rows: int = 10_000,
+    seed: int = 0,
+) -> Report:
+    """Write one self-contained HTML page on how far a model can be trusted, and return what it says.
+
+    Args:
+        model: A model, or the path of a saved one. It is not changed.
+        data: A file or any data that the model takes, with the answers, and which it was not trained on.
+        out: The file to write.
+        preprocess: The steps that the model was trained with.
+        dialect: How a text file is written.
+        rows: The most rows to judge by, drawn at random.
+        seed: Decides those rows, and the shuffles.
+    """
+    path = Path(out).expanduser()
+    check_writable(path, model, data)
+    if rows < 1:
+        raise rf.SchemaError(f"rows={rows} leaves nothing to judge by. Ask for 1 or more.")
+    names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
+    model = loaded(model)
+    source = Rows(data, model.input_schema(targets=True), dialect)
+    figures, comparisons = measure(model, source, rows, preprocess, seed)
+    found = Report(judge(figures), figures)
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    pages.filters.update(number=_number, count="{:,.0f}".format, share=_share)
+    text = pages.get_template("page.html").render(
+        model_name=names[0],
+        data_name=names[1],
+        verdict=found.verdict,
+        figures=figures,
+        metrics=_metrics,
+        curves=plots.of_history(figures.history),
+        plots={
+            each.address: list(plots.of_target(each, comparisons.get(each.address, {}))) for each in figures.targets
+        },
+    )
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+    return found
+
+
+def _metrics(target: Target) -> list[tuple[str, str, str]]:
+    """The key, title and meaning of each metric over all rows, the familiar ones first."""
+    others = [name for name in target.metrics if not name.startswith(("known_", "unseen_", "state_", "count"))]
+    names = [name for name in dict.fromkeys([*_MEANINGS, *others]) if name in target.metrics]
+    return [(name, *_MEANINGS.get(name, (name, ""))) for name in names]
+
+
+def _number(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return "n/a"
+    digits = math.floor(math.log10(abs(value))) + 1 if value else 0
+    return f"{value:,.{max(0, min(4 - digits, 3 if digits >= 0 else 4))}f}" if -3 <= digits <= 12 else f"{value:.1e}"
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole if whole else 0:.1%}"

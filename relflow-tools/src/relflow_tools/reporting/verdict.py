@@ -1,0 +1,113 @@
+"""From the figures to plain words."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from relflow_tools.reporting.figures import Figures, Target
+
+_LEAST_GAIN = 0.02
+_FEW_ANSWERS = 200
+_MISCALIBRATED = 0.05
+_OVERFITTED = 0.2
+_DOMINANT, _FIELDS_TO_DOMINATE = 0.9, 3
+_UNKNOWN = 0.1
+_DROPPED = 0.2
+
+
+@dataclass(frozen=True)
+class Concern:
+    kind: str
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    level: Literal["good", "caution", "poor"]
+    headline: str
+    summary: list[str]
+    concerns: list[Concern]
+
+
+def judge(figures: Figures) -> Verdict:
+    concerns = [concern for target in figures.targets for concern in _of_target(target)]
+    concerns += [*_of_training(figures), *_of_data(figures)]
+    summary = [
+        f"{target.address}: its loss, a measure of error, is {abs(target.gain):.0%} {'lower' if target.gain >= 0 else 'higher'} than that "
+        f"of the best constant guess, over {target.metrics['count']:,.0f} answers."
+        for target in figures.targets
+        if target.gain is not None
+    ]
+    useful = [(target.gain or 0) >= _LEAST_GAIN for target in figures.targets]
+    if not any(useful):
+        return Verdict("poor", "Do not rely on this model: it does no better than a guess.", summary, concerns)
+    if concerns:
+        beats = "beats a guess" if all(useful) else "beats a guess on only some targets"
+        return Verdict("caution", f"This model {beats}. Read the warnings before you rely on it.", summary, concerns)
+    return Verdict("good", "This model beats a guess, and no check raised a warning.", summary, concerns)
+
+
+def _of_target(target: Target) -> Iterator[Concern]:
+    name, count = target.address, target.metrics["count"]
+    if target.gain is not None and target.gain < _LEAST_GAIN:
+        text = (
+            f"For {name}, one answer for every row does about as well, or better. Add rows, or fields that tell more."
+        )
+        yield Concern("baseline", "No better than the baseline", text)
+    if count < _FEW_ANSWERS:
+        text = f"{name} has only {count:,.0f} answers here, so its figures may be luck. Judge it on more rows."
+        yield Concern("few_rows", "Few rows", text)
+    if total := sum(each.count for each in target.calibration):
+        gap = sum(each.count * abs(each.predicted - each.actual) for each in target.calibration) / total
+        chance = sum(math.sqrt(each.count * each.predicted * (1 - each.predicted)) for each in target.calibration)
+        if gap > max(_MISCALIBRATED, 1.5 * chance / total):
+            text = (
+                f"The probabilities of {name} are off by {100 * gap:.0f} percentage points on average. "
+                "Use them to rank, not as chances, or train on rows more like these."
+            )
+            yield Concern("calibration", "Miscalibrated", text)
+    fields = [each for each in target.importance if not each.branch]
+    if len(fields) >= _FIELDS_TO_DOMINATE and (target.gain or 0) >= _LEAST_GAIN:
+        first, whole = fields[0], sum(max(each.rise, 0) for each in fields)
+        # A branch may matter by its number of items, while all of its fields are noise.
+        if first.rise > _DOMINANT * whole > 0 and first.rise > target.importance[0].rise / 2:
+            text = (
+                f"{first.address} has {first.rise / whole:.0%} of the importance for {name}. "
+                "Check that it is known before the answer is, and does not give it away."
+            )
+            yield Concern("one_field", "One field carries everything", text)
+    if (unknown := 1 - target.metrics.get("coverage", 1)) > _UNKNOWN:
+        text = f"{unknown:.0%} of the answers of {name} are labels that training never met. The loss leaves them out."
+        yield Concern("unknown_labels", "Many unknown answers", text)
+
+
+def _of_training(figures: Figures) -> Iterator[Concern]:
+    epochs = [(each.validate, each.train) for each in figures.history if each.validate and each.train]
+    if epochs:
+        validate, train = min(epochs)
+        # Against the loss at the start as well, since the ratio of two tiny losses means little.
+        if validate - train > _OVERFITTED * max(abs(validate), abs(epochs[0][1]) / 2):
+            text = (
+                f"At its best epoch the loss was {train:.3g} on training rows and {validate:.3g} on held-out ones. "
+                "It has partly memorised them: add rows, or drop fields that identify a row."
+            )
+            yield Concern("overfitting", "Overfitting", text)
+
+
+def _of_data(figures: Figures) -> Iterator[Concern]:
+    for field in figures.labels:
+        if field.unknown > _UNKNOWN * field.count:
+            text = (
+                f"{field.unknown / field.count:.0%} of the values of {field.address} never came up in training, "
+                "so they tell the model nothing. Check their spelling, or train on newer rows."
+            )
+            yield Concern("unknown_labels", "Many unknown labels", text)
+    for branch in figures.overflow:
+        if branch.dropped > _DROPPED * branch.total:
+            text = (
+                f"{branch.dropped / branch.total:.0%} of the items of {branch.address} are not read, since it keeps "
+                f"{branch.length:,} of each list. A greater length may help."
+            )
+            yield Concern("overflow", "Much overflow", text)

@@ -1,0 +1,169 @@
+import base64
+import json
+import re
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pytest
+import typer
+from sklearn.metrics import log_loss
+from typer.testing import CliRunner
+
+import relflow as rf
+from relflow_tools import report
+from relflow_tools.commands import relflow_commands
+from relflow_tools.reporting.figures import Bin, Epoch
+from relflow_tools.reporting.verdict import judge
+
+LABELS = ["<script>", "$5 or $9", "東京\x07"]
+SIZE = "<i>size</i> $x$"
+
+
+def records(count, seed, shift=0.0):
+    random = np.random.default_rng(seed)
+    size = random.normal(shift, size=count)
+    lines = [
+        [{"price": price, "dear": price > 0} for price in random.normal(size=n % 5).tolist()] for n in range(count)
+    ]
+    return pa.table(
+        {
+            SIZE: size,
+            "shop": random.choice(["a", "b", "c", "new"][: 4 if shift else 3], count),
+            "lines": lines,
+            "big": size > 0,
+            "amount": 100 + 30 * size,
+            "kind": np.array(LABELS)[np.digitize(size, [-0.5, 0.5])],
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = rf.Model.xs(
+        d_model=16,
+        fields={SIZE: rf.Number},
+        shop=rf.Category,
+        lines=rf.Branch(length=2, price=rf.Number, dear=rf.Boolean(mask=True)),
+        big=rf.Boolean(mask=True),
+        amount=rf.Number(mask=True),
+        kind=rf.Category(mask=True),
+    )
+    return model.fit(records(1200, 0), max_epochs=12, average=None, enable_progress_bar=False)
+
+
+@pytest.fixture(scope="module")
+def data():
+    return records(400, 1, shift=0.5)
+
+
+@pytest.fixture(scope="module")
+def written(model, data, tmp_path_factory):
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    before = model.predict(data)
+    found = report(model, data, path)
+    assert model.predict(data).equals(before)
+    return found, {target.address: target for target in found.figures.targets}, path.read_text(encoding="utf-8")
+
+
+def test_baseline_is_the_best_constant(written, data):
+    targets = written[1]
+    for name in "big", "kind":
+        shares = np.unique(data[name].to_numpy(), return_counts=True)[1] / len(data)
+        assert targets[f"/{name}"].baseline["log_loss"] == pytest.approx(-shares @ np.log(shares), rel=1e-3)
+    assert targets["/amount"].baseline["rmse"] == pytest.approx(data["amount"].to_numpy().std(), rel=1e-3)
+
+
+def test_gain_compares_losses_in_the_same_units(written, model, data):
+    predicted, amount = model.predict(data).flatten(), data["amount"].to_numpy()
+    explained = 1 - np.mean((predicted["amount.value"].to_numpy() - amount) ** 2) / amount.var()
+    assert written[1]["/amount"].gain == pytest.approx(explained, abs=2e-3)
+    expected = log_loss(data["big"].to_numpy(), predicted["big.probability"].to_numpy())
+    assert written[1]["/big"].metrics["log_loss"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_planted_field_is_the_most_important(written):
+    for address in "/big", "/amount", "/kind":
+        assert written[1][address].importance[0].address == rf.Address(SIZE)
+    assert {each.address for each in written[1]["/lines/dear"].importance[:2]} == {"/lines", "/lines/price"}
+
+
+def test_nested_answers_meet_their_own_predictions(written, model, data):
+    pairs = sorted(
+        (output["dear"]["probability"], line["dear"])
+        for lines, outputs in zip(data["lines"].to_pylist(), model.predict(data)["lines"].to_pylist(), strict=True)
+        for line, output in zip(lines, outputs, strict=True)
+        if output
+    )
+    bins = written[1]["/lines/dear"].calibration
+    assert sum(each.count for each in bins) == len(pairs)
+    assert bins[4].actual == pytest.approx(np.mean([dear for _, dear in pairs[sum(b.count for b in bins[:4]) :]][:56]))
+
+
+def test_unknown_labels_and_overflow_are_counted(written, data):
+    [shop], [lines] = written[0].figures.labels, written[0].figures.overflow
+    assert (shop.count, shop.unknown) == (400, data["shop"].to_pylist().count("new"))
+    assert (lines.too_long, lines.total, lines.dropped, lines.longest) == (160, 800, 240, 4)
+    assert {"unknown_labels", "overflow", "one_field"} <= {each.kind for each in written[0].verdict.concerns}
+
+
+def test_page_is_self_contained_and_text_stays_text(written):
+    page = written[2]
+    assert not re.search(r"<script|<link|<i>|https?:|url\(", page)
+    assert "&lt;i&gt;size" in page
+    pictures = [base64.b64decode(source.split(",")[1]) for source in re.findall(r'src="(.*?)"', page)]
+    texts = {text.strip() for picture in pictures for text in ElementTree.fromstring(picture).itertext()}
+    assert {"<script>", "$5 or $9", "東京", "Epoch", "Predicted chance", "Actual minus predicted"} <= texts
+
+
+@pytest.mark.parametrize(
+    ("kinds", "level", "target", "history"),
+    [
+        ([], "good", {}, []),
+        ([], "good", {"calibration": [Bin(0.5, 0.4, 20)]}, [Epoch(0.7, None)]),
+        (["baseline"], "poor", {"gain": 0.001}, []),
+        (["few_rows"], "caution", {"metrics": {"count": 30}}, []),
+        (["calibration"], "caution", {"calibration": [Bin(0.5, 0.4, 2000)]}, []),
+        (["overfitting"], "caution", {}, [Epoch(0.7, 0.7), Epoch(0.2, 0.6)]),
+    ],
+)
+def test_verdict_follows_the_figures(written, kinds, level, target, history):
+    sound = replace(written[1]["/big"], gain=0.3, calibration=[], importance=[])
+    verdict = judge(
+        replace(written[0].figures, targets=[replace(sound, **target)], history=history, labels=[], overflow=[])
+    )
+    assert (verdict.level, [each.kind for each in verdict.concerns]) == (level, kinds)
+
+
+def test_output_of_steps_is_what_gets_shuffled(tmp_path):
+    def doubled(table):
+        return table.append_column("twice", pc.multiply(table["x"], 2))
+
+    x = np.random.default_rng(0).normal(size=600)
+    table = pa.table({"x": x, "y": x > 0})
+    model = rf.Model.xs(d_model=16, twice=rf.Number, y=rf.Boolean(mask=True))
+    model.fit(table, None, preprocess=doubled, max_epochs=6, average=None, enable_progress_bar=False)
+    figures = report(model, table, tmp_path / "r.html", preprocess=doubled, rows=300).figures
+    [field] = figures.targets[0].importance
+    assert (figures.rows, figures.all_rows, field.address) == (300, 600, "/twice")
+    assert field.rise > 0.1
+    with pytest.raises(rf.SchemaError, match="doubled"):
+        report(model, table, tmp_path / "r.html")
+
+
+def test_command_judges_an_untrained_model_poor(tmp_path):
+    random, app = np.random.default_rng(0), typer.Typer()
+    relflow_commands(app)
+    table = pa.table({"x": random.normal(size=300), "y": random.normal(size=300)})
+    files = {name: str(tmp_path / name) for name in ("m", "d.csv", "bare.csv", "r.html")}
+    rf.Model.xs(x=rf.Number, y=rf.Number(mask=True)).save(files["m"])
+    pyarrow.csv.write_csv(table, files["d.csv"])
+    pyarrow.csv.write_csv(table.select(["x"]), files["bare.csv"])
+    refused = CliRunner().invoke(app, ["report", files["m"], files["bare.csv"], "--out", files["r.html"]])
+    assert refused.exit_code == 3
+    assert not (tmp_path / "r.html").exists()
+    result = CliRunner().invoke(app, ["report", files["m"], files["d.csv"], "--out", files["r.html"], "--json"])
+    assert json.loads(result.stdout)["verdict"]["level"] == "poor"
