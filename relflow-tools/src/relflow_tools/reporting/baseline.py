@@ -36,7 +36,7 @@ def baseline(model: rf.Model, fitted_on: pa.Table, table: pa.Table) -> dict[str,
         blind.tracker.discard(rf.Strata.test)
         return total
 
-    optimizer.step(loss)  # type: ignore[no-untyped-call]
+    optimizer.step(loss)
     return blind.evaluate(table, preprocess=steps)
 
 

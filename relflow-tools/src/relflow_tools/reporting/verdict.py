@@ -35,8 +35,9 @@ def judge(figures: Figures) -> Verdict:
     concerns = [concern for target in figures.targets for concern in _of_target(target)]
     concerns += [*_of_training(figures), *_of_data(figures)]
     summary = [
-        f"{target.address}: its loss, a measure of error, is {abs(target.gain):.0%} {'lower' if target.gain >= 0 else 'higher'} than that "
-        f"of the best constant guess, over {target.metrics['count']:,.0f} answers."
+        f"{target.address}: its loss, a measure of error, is {abs(target.gain):.0%} "
+        f"{'lower' if target.gain >= 0 else 'higher'} than that of the best constant guess, "
+        f"over {target.metrics['count']:,.0f} answers."
         for target in figures.targets
         if target.gain is not None
     ]
