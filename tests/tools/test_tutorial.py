@@ -28,7 +28,7 @@ def test_the_tutorial_leads_from_csv_files_to_an_answer(tmp_path, monkeypatch):
     model = rf.Model.load(serve[-1])
     assert set(model.schema.fields) == {"country", "orders", "buys_again"}
     test = pq.read_table("records/test.parquet").to_pylist()
-    recency = [-row["orders"][-1]["days_ago"] for row in test]
+    recency = [-min((order["days_ago"] for order in row["orders"]), default=999) for row in test]
     assert model.evaluate(test)["/buys_again"]["auc"] > roc_auc_score([row["buys_again"] for row in test], recency)
     scores = list(csv.DictReader(Path("scores.csv").read_text().splitlines()))
     assert [row["customer_id"] for row in scores[:2]] == ["0000", "0001"]
