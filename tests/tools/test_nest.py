@@ -20,7 +20,8 @@ FILES = {
     "4,7,,40\n5,007,2024-03-10,50\n",
     "lines.csv": "order_id,sku\n1,a\n1,b\n2,c\n",
     "products.csv": "sku,price\na,1\na,9\nb,2\n",
-    "asks.csv": "id,asked\n7,2024-02-01 12:00:00\n7,2024-02-02 00:00:00\n7,2024-02-02 00:00:00\n08,2024-02-02 00:00:00\n",
+    "asks.csv": "id,asked\n7,2024-02-01 12:00:00\n7,2024-02-02 00:00:00\n7,2024-02-02 00:00:00\n"
+    "08,2024-02-02 00:00:00\n",
 }
 GRID = "cutoffs: {from: 2024-02-01, to: 2024-03-01, every: 1 month}"
 TARGETS = "targets: {spend: {table: orders, window: 30 days, value: sum(amount), default: 0}}"
