@@ -44,9 +44,9 @@ def plan_records(database: Database, at: datetime | None) -> Records:
     kept = present(root.fields[name] for name in targets if spec.unknown_targets == "drop")
     database.note("unknown_targets", "targets", f"{table} WHERE NOT ({kept})", "records left out for a null target")
     table = database.store(f"SELECT *, {split} AS _rf_split FROM {table} WHERE {kept} ORDER BY _rf_id")
-    for name, target in wanted.items():
-        if splits and splits.timed and target.window:
-            stop = f"_rf_at + INTERVAL '{target.window}'"
+    for name, asked in wanted.items():
+        if splits and splits.timed and asked.window:
+            stop = f"_rf_at + INTERVAL '{asked.window}'"
             crossing = " OR ".join(f"_rf_at < '{edge}' AND {stop} > '{edge}'" for edge in splits.parts.values())
             message = f"records whose window for {name} reaches into the next split, which flatters its scores"
             database.note("crossing_windows", "splits", f"{table} WHERE {crossing}", message)
