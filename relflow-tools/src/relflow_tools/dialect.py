@@ -13,6 +13,7 @@ class Dialect:
         date_format: How dates and times are spelled, as for `strptime`.
         encoding: The text's encoding, if it is not UTF-8.
         null: Further spellings of a missing value.
+        text: Columns to keep as they are written, such as codes. A nested one is named as `orders/sku`.
     """
 
     separator: str | None = None
@@ -20,3 +21,4 @@ class Dialect:
     date_format: str | None = None
     encoding: str | None = None
     null: tuple[str, ...] = ()
+    text: tuple[str, ...] = ()

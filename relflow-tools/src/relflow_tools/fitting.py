@@ -1,6 +1,7 @@
 """From a file and a target to a saved model."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 from collections import defaultdict
@@ -16,7 +17,7 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.inferring import infer, load_schema
 from relflow_tools.interrupting import CHECKPOINT, SaveOnInterrupt
 from relflow_tools.outputs import check_writable
-from relflow_tools.reading import open_data
+from relflow_tools.reading import leaf_types, open_data
 
 logger = logging.getLogger("relflow")
 
@@ -66,7 +67,8 @@ def fit(
         raise rf.ModelFileError(f"There is no checkpoint in {folder}. Give the same --out, or leave out --resume.")
     check_writable(path, data, validate, schema)
     declared = load_schema(schema) if isinstance(schema, str | os.PathLike) else schema
-    train = open_data(data, dialect=dialect)
+    # Steps may turn a column into anything, so the schema then says nothing about the file.
+    train = open_data(data, dialect=dialect) if declared is None or preprocess else _read_for(declared, data, dialect)
     if declared is None:
         shown = _preprocessed(train, preprocess) if preprocess else train
         proposal = infer(shown, target, keep=keep, drop=[*drop, *([sample_weight] if sample_weight else [])])
@@ -87,6 +89,42 @@ def fit(
     with contextlib.suppress(OSError):  # It stays if the user keeps anything else there.
         folder.rmdir()
     return model
+
+
+def _read_for(schema: rf.Schema, data: Any, dialect: Dialect | None) -> Any:
+    """The data, with text wherever a field's datatype takes that and refuses the type that the values suggest."""
+    held: list[logging.LogRecord] = []
+    notes = logging.getLogger("relflow_tools.reading.numbers")  # A second reading makes its notes untrue.
+    notes.addFilter(held.append)  # type: ignore[arg-type]
+    try:
+        guessed = open_data(data, dialect=dialect)
+    finally:
+        notes.removeFilter(held.append)  # type: ignore[arg-type]
+    if guessed is data:
+        return data
+    types, text = dict(leaf_types(pa.struct(guessed.schema))), []
+    for leaf in schema.leaves:
+        name = "/".join(str(key) for node in (*reversed(leaf.ancestors[:-1]), leaf) for key in node.source_keys)
+        if name in types and leaf.extension.accepts(pa.string()) and _refuses(leaf, types[name]):
+            text.append(name)
+    if text:
+        dialect = dialect or Dialect()
+        return open_data(data, dialect=dataclasses.replace(dialect, text=(*dialect.text, *text)))
+    for record in held:
+        notes.handle(record)
+    return guessed
+
+
+def _refuses(leaf: rf.RequestBase, guessed: pa.DataType) -> bool:
+    """A datatype may take floats only if they are whole, and a column of a text file is floats only if some are not."""
+    if not leaf.extension.accepts(guessed):
+        return True
+    if pa.types.is_floating(guessed):
+        try:
+            rf.Model.xs(value=type(leaf)).encode([{"value": 0.5}], rf.Strata.train)
+        except rf.RelflowError as error:
+            return isinstance(error, rf.DataError)
+    return False
 
 
 def _dataset(data: Any) -> Any:

@@ -1,6 +1,9 @@
 """A saved model's metrics and predictions on a file."""
 
+import contextlib
+import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +13,15 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.outputs import replacing
-from relflow_tools.reading import open_data
+from relflow_tools.reading import first_rows, open_data
 from relflow_tools.writing import writer_for
 
 Steps = Sequence[Callable[..., Any]]
+
+logger = logging.getLogger("relflow")
+
+_SAMPLE_ROWS = 1_000
+_NOTABLE_SHARE = 0.1
 
 
 def opened(model: "rf.Model | str | os.PathLike[str]") -> rf.Model:
@@ -31,7 +39,14 @@ def evaluate(
     """Each target's metrics by its address. A text file is read in the types that the model was trained on."""
     loaded = opened(model)
     rows = open_data(data, types=loaded.input_schema(targets=True), dialect=dialect)
-    return loaded.evaluate(rows, preprocess=list(preprocess), sample_weight=sample_weight)
+    scores = loaded.evaluate(rows, preprocess=list(preprocess), sample_weight=sample_weight)
+    for address, metrics in scores.items():
+        if (unknown := 1 - metrics.get("coverage", 1)) > _NOTABLE_SHARE:
+            logger.warning(
+                f"{address}: {unknown:.0%} of the answers are labels that training never met. The loss leaves them "
+                "out, so do not judge the model by it. Check their spelling and letter case."
+            )
+    return scores
 
 
 def predict(
@@ -68,4 +83,28 @@ def predict(
             rows, retain=retain, preprocess=list(preprocess), postprocess=list(postprocess)
         )
         write(counted(batches), partial)
+    # The sample only advises: a step may refuse it although it took the real batches.
+    with contextlib.suppress(rf.RelflowError):
+        _note_unknown_labels(loaded, rows, preprocess)
     return written
+
+
+def _note_unknown_labels(model: rf.Model, rows: Any, preprocess: Steps) -> None:
+    if isinstance(rows, str | os.PathLike):
+        rows = first_rows(rows, _SAMPLE_ROWS)
+    if not isinstance(rows, pa.Table | list) or not len(rows):
+        return
+    values, unknown = Counter[str](), Counter[str]()
+    sample, size = rows[:_SAMPLE_ROWS], model.schema.batch_size
+    for start in range(0, len(sample), size):
+        batch = model.encode(sample[start : start + size], preprocess=list(preprocess))
+        for leaf in model.schema.leaves:
+            if (unseen := batch[leaf.address].unseen) is not None:
+                values[leaf.address] += int((batch[leaf.address].state == rf.Tokens.valued).sum())
+                unknown[leaf.address] += int(unseen.sum())
+    for address, count in values.items():
+        if unknown[address] > _NOTABLE_SHARE * count > 0:
+            logger.warning(
+                f"{address}: {unknown[address] / count:.0%} of its values in the first {len(sample):,} rows never came "
+                "up in training, so they tell the model nothing. Check their spelling, letter case and leading zeros."
+            )

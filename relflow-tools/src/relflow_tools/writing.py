@@ -1,11 +1,8 @@
 """Tables to Parquet, JSON Lines or CSV, as they come."""
 
-import base64
 import csv
-import datetime
 import itertools
 import json
-import math
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic_core import to_jsonable_python
 
 import relflow as rf
 
@@ -84,17 +82,8 @@ def _json(value: Any) -> str:
 
 
 def jsonable(value: Any) -> Any:
-    """A value as JSON can hold it: NaN is null, times are ISO 8601, durations are seconds and bytes are Base64."""
-    if isinstance(value, dict):
-        return {str(name): jsonable(member) for name, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [jsonable(member) for member in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    if isinstance(value, datetime.timedelta):
-        return value.total_seconds()
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value if value is None or isinstance(value, str | int) else str(value)
+    """The form of a value in files and in the server's answers.
+
+    NaN is null, times are ISO 8601, durations are seconds and bytes are URL-safe Base64.
+    """
+    return to_jsonable_python(value, timedelta_mode="float", bytes_mode="base64", inf_nan_mode="null", fallback=str)

@@ -1,9 +1,6 @@
 """`relflow fit`, `evaluate`, `predict` and `inspect`."""
 
-import logging
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,22 +41,21 @@ def fit(
     """Train a model and save it."""
     if sum(each is not None for each in (validate, holdout_by, holdout_time)) > 1:
         raise rf.SchemaError("Give only one of --validate, --holdout-by and --holdout-time.")
-    with _without_repeats():
-        model = tools.fit(
-            data,
-            out,
-            target=target or (),
-            schema=schema,
-            validate=validate or rf.Holdout(by=holdout_by, time=holdout_time),
-            keep=keep or (),
-            drop=drop or (),
-            preprocess=steps(preprocess),
-            sample_weight=sample_weight,
-            seed=seed,
-            resume=resume,
-            dialect=dialect,
-            **({} if epochs is None else {"max_epochs": epochs}),
-        )
+    model = tools.fit(
+        data,
+        out,
+        target=target or (),
+        schema=schema,
+        validate=validate or rf.Holdout(by=holdout_by, time=holdout_time),
+        keep=keep or (),
+        drop=drop or (),
+        preprocess=steps(preprocess),
+        sample_weight=sample_weight,
+        seed=seed,
+        resume=resume,
+        dialect=dialect,
+        **({} if epochs is None else {"max_epochs": epochs}),
+    )
     facts = tools.inspect(model)
     if json:
         print_json({"model": out, **{name: facts[name] for name in ("targets", "columns", "epochs", "best_epoch")}})
@@ -150,21 +146,3 @@ def _print_scores(scores: Mapping[str, Mapping[str, float]]) -> None:
             values = (named.get(prefix + name) for prefix in groups.values())
             cells = ("" if v is None else f"{v:,}" if isinstance(v, int) else f"{v:.4g}" for v in values)
             print(f"  {name:<22}", *(f"{cell:>12}" for cell in cells))
-
-
-@contextmanager
-def _without_repeats() -> Iterator[None]:
-    """A fit repeats some warnings at every validation, with other counts."""
-    said = set()
-
-    def fresh(record: logging.LogRecord) -> bool:
-        subject, _, rest = record.getMessage().partition(": ")
-        before = len(said)
-        said.add((subject, re.sub(r"[\d,]+", "", rest)))
-        return len(said) > before
-
-    logging.getLogger("relflow").addFilter(fresh)
-    try:
-        yield
-    finally:
-        logging.getLogger("relflow").removeFilter(fresh)

@@ -5,8 +5,10 @@ import functools
 import importlib
 import inspect
 import json
+import logging
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,6 +34,21 @@ _DIALECT = {
     "date_format": "How dates are spelled, such as %d/%m/%Y.",
     "encoding": "The text's encoding, if not UTF-8.",
     "null": "A spelling of a missing value. Repeat it for several.",
+    "text": "A column to keep as it is written, such as codes. Repeat it for several.",
+}
+_REPEATED = ("null", "text")
+#: The library's advice for Python, and the same advice for a command.
+_REWORDED = {
+    r'retain=\{"(.*?)": "(.*?)"\}': r"--retain \1=\2",
+    r", or pass validate=None|, or None(?=\.)": "",
+    r"or a larger fraction as validate=": "as validate=",
+    r"\bsample_weight=": "--sample-weight",
+    r"\b(retain|preprocess|postprocess|validate)=(?=[ .,]|$)": r"--\1",
+    r"or cast to string": "or fit with --text COLUMN if the file is text",
+    r"Add it, or name another with query=": "Add it, as null or empty if it is not known",
+    r"^(rows|top)=": r"--\1 ",
+    r"that Model\.save was given": "that relflow fit was given as --out",
+    r"A file from Model\.save is opened with Model\.load": "A saved model cannot be resumed",
 }
 
 
@@ -41,7 +58,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     parameters = [each for each in signature.parameters.values() if each.name != "dialect"]
     reads = "dialect" in signature.parameters
     for name, text in _DIALECT.items() if reads else ():
-        kind: Any = list[str] | None if name == "null" else str | None
+        kind: Any = list[str] | None if name in _REPEATED else str | None
         annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Reading text files")]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
 
@@ -50,10 +67,11 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         try:
             if reads:
                 chosen = {name: given.pop(name) for name in _DIALECT}
-                given["dialect"] = Dialect(**chosen | {"null": tuple(chosen["null"] or ())})
-            function(**given)
+                given["dialect"] = Dialect(**chosen | {name: tuple(chosen[name] or ()) for name in _REPEATED})
+            with _without_repeats(training=function.__name__ == "fit"):
+                function(**given)
         except (rf.RelflowError, OSError) as error:
-            print(error, file=sys.stderr)
+            print(_reworded(str(error)), file=sys.stderr)
             raise typer.Exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)) from None
         except KeyboardInterrupt:
             raise typer.Exit(130) from None
@@ -61,6 +79,32 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
+
+
+def _reworded(message: str) -> str:
+    for python, flag in _REWORDED.items():
+        message = re.sub(python, flag, message)
+    return message
+
+
+@contextlib.contextmanager
+def _without_repeats(training: bool) -> Iterator[None]:
+    """A model repeats some warnings at every pass, with other counts. Rare labels are for training alone to tell."""
+    said = set()
+
+    def fresh(record: logging.LogRecord) -> bool:
+        subject, _, rest = record.getMessage().partition(": ")
+        if not training and re.search(r"labels have fewer than \d+ training observations", rest):
+            return False
+        before = len(said)
+        said.add((subject, re.sub(r"[\d,]+", "", rest)))
+        return len(said) > before
+
+    logging.getLogger("relflow").addFilter(fresh)
+    try:
+        yield
+    finally:
+        logging.getLogger("relflow").removeFilter(fresh)
 
 
 def steps(names: list[str] | None) -> list[Callable[..., Any]]:

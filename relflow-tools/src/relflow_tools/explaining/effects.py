@@ -144,10 +144,13 @@ def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str]) -> l
 
 
 def _value(record: Record, node: Any) -> Any:
-    if isinstance(node, rf.Branch):
-        return None if node.length is None else {"items": len(record.owner[node.address])}
+    if isinstance(node, rf.Branch) and node.length is not None:
+        return {"items": len(record.owner.get(node.address, ()))}
     path = paths.path_to(node)
     values = paths.values_at(record.values, path)
+    if isinstance(node, rf.Branch):
+        read = [child for child in (*node.leaves, *node.branches) if paths.inputs_of(child)]
+        return {child.name: _value(record, child) for child in read} if values.null_count < len(values) else None
     return {"values": len(values), "last": values[-_SHOWN_VALUES:].to_pylist()} if None in path else values[0].as_py()
 
 

@@ -16,6 +16,9 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.nesting.expressions import column, parse, quote
 from relflow_tools.nesting.spec import Spec, Table, closest
 from relflow_tools.reading import relation
+from relflow_tools.reading.columns import DATE
+from relflow_tools.reading.engine import literal
+from relflow_tools.reading.files import COLUMNAR, located
 
 _NUMBERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT", "FLOAT", "DOUBLE", "DECIMAL")
 
@@ -32,7 +35,10 @@ class Note:
 
 @dataclass(frozen=True)
 class Source:
-    """A loaded table. Beside `columns` (names and types) it has `_rf_row`, the position in its file."""
+    """A loaded table. Beside `columns` (names and types) it has `_rf_row`, the position in its file.
+
+    `bare` has the timestamps that are made from a column with a date among its times, and where that date is.
+    """
 
     name: str
     sql: str
@@ -40,6 +46,7 @@ class Source:
     columns: dict[str, str]
     spec: Table
     file: Path
+    bare: dict[str, str]
 
 
 @contextmanager
@@ -142,7 +149,7 @@ class Database:
         if not file.exists():
             raise rf.DataError(f"{place}: {file} does not exist. Correct it, or pass --table {name}=FILE.")
         dialect = dataclasses.replace(self.dialect, null=(*self.dialect.null, *table.missing))
-        read = relation(self.connection, file, dialect=dialect)
+        read = relation(self.connection, file, dialect=dialect, alone=False)
         if any(each.lower().startswith("_rf_") for each in (*read.columns, *table.derive)):
             raise rf.DataError(f"{place}: column names that start with _rf_ are reserved. Rename the column.")
         text = [column(each, read.columns, f"{place}.text") for each in table.text]
@@ -153,17 +160,22 @@ class Database:
         read.create_view("_rf_file")
         chosen = ", ".join(f"{quote(each)}{'::VARCHAR' * (each in text)} AS {quote(each)}" for each in read.columns)
         rows = self.store(f"SELECT {chosen}, row_number() OVER () AS _rf_row FROM _rf_file")
+        bare = self._bare_dates(rows, file, dialect) if self.spec.cutoffs and located(file)[1] not in COLUMNAR else {}
 
         def source() -> Source:
-            return Source(name, rows, rows, self.columns(rows), table, file.resolve())
+            return Source(name, rows, rows, self.columns(rows), table, file.resolve(), bare)
 
         late = [other for other, by in table.lookup.items() if by.keys() & table.derive.keys()]
         for other in table.lookup:
             rows = rows if other in late else self._look_up(source(), other, f"{place}.lookup.{other}")
         for derived, given in table.derive.items():
             with blaming(at := f"{place}.derive.{derived}"):
-                sql = parse(self.connection, given, self.columns(rows), at).sql
-                rows = self._with(f"{rows} a", self.columns(rows), derived, sql)
+                parsed = parse(self.connection, given, self.columns(rows), at)
+                rows = self._with(f"{rows} a", self.columns(rows), derived, parsed.sql)
+            inherited = [bare[each] for each in sorted(parsed.columns) if each in bare]
+            bare.pop(derived, None)
+            if inherited and self.columns(rows)[derived].startswith("TIMESTAMP"):
+                bare[derived] = inherited[0]
         for other in late:
             rows = self._look_up(source(), other, f"{place}.lookup.{other}")
         rows = self.store(f"FROM {rows}") if table.derive or table.lookup else rows
@@ -179,6 +191,26 @@ class Database:
             time = f"{quote(column(table.time, whole.columns, f'{place}.time'))}, " if table.time else ""
             rows = self.unique(rows, name, key, f"{time}_rf_row", place)
         return dataclasses.replace(whole, sql=rows)
+
+    def _bare_dates(self, rows: str, file: Path, dialect: Dialect) -> dict[str, str]:
+        """The first date without a time in each column of timestamps. Only the text tells it from midnight."""
+        names = [
+            name
+            for name, kind in self.columns(rows).items()
+            if kind == "TIMESTAMP" and self.value(f"SELECT bool_or({quote(name)}::TIME = TIME '00:00') FROM {rows}")
+        ]
+        if not names:
+            return {}
+        types = pa.schema(dict.fromkeys(names, pa.string()))
+        relation(self.connection, file, types=types, dialect=dialect).create_view("_rf_text")
+        found = {}
+        for name in names:
+            for row, text in self.connection.execute(
+                f"FROM (SELECT row_number() OVER () n, trim({quote(name)}) s FROM _rf_text) "
+                f"WHERE NOT contains(s, ':') AND regexp_full_match(s, {literal(DATE)}) ORDER BY n LIMIT 1"
+            ).fetchall():
+                found[name] = f"{file}, row {row:,}, column {name!r}: {text!r}"
+        return found
 
     def _with(self, rows: str, columns: Iterable[str], name: str, sql: str) -> str:
         """Adds a column to the table called `a`, or replaces one."""

@@ -1,12 +1,14 @@
 """Targets: a record's own value, or an aggregate of the window that starts at its cutoff."""
 
+from datetime import UTC, datetime, timedelta
+
 import duckdb
 
 import relflow as rf
 from relflow_tools.nesting.expressions import parse
 from relflow_tools.nesting.levels import Node, attach
 from relflow_tools.nesting.spec import Target
-from relflow_tools.nesting.tables import Database, blaming
+from relflow_tools.nesting.tables import Database, Note, Source, blaming
 from relflow_tools.nesting.timelines import ALWAYS, NEVER, times
 
 
@@ -28,17 +30,44 @@ def plan_target(database: Database, root: Node, target: Target, place: str) -> N
     return node
 
 
+def _end(database: Database, source: Source, known: str, window: str, place: str) -> str:
+    """SQL for the end of a table that has no `until`. One stray time would make unobserved windows look empty."""
+    # Filters are left aside: a month with no row that passes them has still been observed.
+    moments = f"(SELECT {known} AS t FROM {source.unfiltered})"
+    last = f"(SELECT max(t) FROM {moments})"
+    if (shown := database.value(f"SELECT date_trunc('second', {last})::VARCHAR")) is None:
+        return last
+    remedy = f"Give tables.{source.name} an until:, the time at which its data ends"
+    # The margin is for local times, and for today's bare date.
+    soon = datetime.now(UTC).replace(tzinfo=None) + timedelta(days=2)
+    if database.value(f"SELECT {last} > TIMESTAMP '{soon}'"):
+        raise rf.DataError(f"{place}: the last time of {source.name}, {shown}, is in the future. {remedy}.")
+    notes = [
+        Note("assumed_end", place, 1, f"{source.name} is taken to end at its last time, {shown}. {remedy}, if not")
+    ]
+    low, high = (f"(SELECT quantile_disc(t, {share}) FROM {moments} WHERE t < {last})" for share in (0.01, 0.99))
+    gap = f"epoch({last}) - epoch({high})"
+    if database.value(f"SELECT {gap} > greatest(epoch(INTERVAL '{window}'), (epoch({high}) - epoch({low})) / 4)"):
+        message = (
+            f"the last time of {source.name}, {shown}, lies far after the rest, which thin out at "
+            f"{database.value(f'SELECT {high}::DATE::VARCHAR')}. Windows in between count as empty, not as unknown. "
+        )
+        count = database.value(f"SELECT count(*) FROM {moments} WHERE t > {high}")
+        notes.append(Note("outlying_end", place, count, message + remedy))
+    database.notes += [note for note in notes if all(note.message != each.message for each in database.notes)]
+    return f"{last} + INTERVAL 1 MICROSECOND"
+
+
 def add_target(database: Database, records: str, node: Node, target: Target, name: str) -> str:
     """`records` with the aggregate as the column `name`."""
     line, value = node.line, node.values["_rf_target"]
     start, stop, complete = ALWAYS, NEVER, "true"
     if target.window:
         start, stop = "_rf_at", f"_rf_at + INTERVAL '{target.window}'"
-        # Filters are left aside: a month with no row that passes them has still been observed.
         _, known = times(line.source, line.link.time, node.place)
-        end = f"(SELECT max({known}) + INTERVAL 1 MICROSECOND FROM {line.source.unfiltered})"
         until = line.source.spec.until
-        complete = f"{stop} <= " + (f"TIMESTAMP '{until}'" if until else end)
+        end = f"TIMESTAMP '{until}'" if until else _end(database, line.source, known, target.window, node.place)
+        complete = f"{stop} <= {end}"
     spread = (
         "SELECT p._rf_id, p._rf_own, unnest(range(coalesce(s._rf_high + 1, e._rf_low), e._rf_high + 1)) AS _rf_member "
         f"FROM (SELECT *, {start} AS _rf_start, {stop} AS _rf_stop FROM {records}) p "

@@ -29,6 +29,12 @@ def times(source: Source, time: str | None, place: str) -> tuple[str, str]:
             f"{place}: the time {source.name}.{name} is {kind}, not a date or a timestamp. "
             "Pass --date-format, or convert it under derive: with strptime or to_timestamp."
         )
+    # As a cutoff, a bare date is the start of its day anyway.
+    if name in source.bare and place != "cutoffs":
+        raise rf.DataError(
+            f"{place}: {source.bare[name]} has no time of day, though others have, so it would be seen too early. "
+            "Write its time, or 23:59:59 if that is not known, or make the column a date with ::DATE under derive:."
+        )
     return sql, f"({sql} + INTERVAL 1 DAY - INTERVAL 1 MICROSECOND)" if kind == "DATE" else sql
 
 

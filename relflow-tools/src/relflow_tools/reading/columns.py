@@ -79,6 +79,11 @@ class Column:
     place: Callable[[int], str]
     dialect: Dialect
 
+    @property
+    def verbatim(self) -> bool:
+        """Whether --text names it."""
+        return any(name.removeprefix("/").casefold() == self.name.casefold() for name in self.dialect.text)
+
     def text(self, value: str) -> str:
         """SQL for a value as it is written, unless --null names it."""
         if not self.dialect.null:
@@ -122,9 +127,9 @@ class Column:
         shown = found.value if len(found.value) <= 60 else found.value[:60] + "..."
         return rf.DataError(f"{self.place(found.row)}, column {self.name!r}: {shown!r} {problem}")
 
-    def misfit(self, found: Spelling, noun: str) -> rf.DataError:
+    def misfit(self, found: Spelling, noun: str, remedy: str = "") -> rf.DataError:
         return self.refusal(
-            found, f"is not {noun}. Correct it, or pass --null {found.value!r:.60} if it means missing."
+            found, f"is not {noun}. Correct it, or pass --null {found.value!r:.60} if it means missing.{remedy}"
         )
 
 

@@ -17,6 +17,7 @@ from relflow_tools.reading.layout import Layout, Row, layout, rows
 from relflow_tools.reading.types import is_text, typed
 
 _VALUE = re.compile(rf"{DATE}|[-+]?\d[\d.,]*|true|false")
+_YEAR = re.compile(r"(19|20)\d\d")
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt)( ?[:(].*)?|\(?\d+ rows?( affected| selected)?\)?\.?")
 
 
@@ -25,7 +26,7 @@ def query(connection: Connection, path: Path, usual: str, types: pa.Schema | Non
     with files.opened(path, dialect.encoding) as text:
         head = files.beginning(text, path, dialect.encoding)
         found = layout(head, path, dialect.separator, usual)
-        names = _names(found, path, types)
+        names = _names(found, path, types, dialect)
         with files.staged("".join(head.split("\n", found.lines)[found.lines :]), text) as copy:
             table = _load(connection, copy, path, found, dialect)
 
@@ -51,7 +52,7 @@ def query(connection: Connection, path: Path, usual: str, types: pa.Schema | Non
     return f"SELECT {', '.join(selected)} FROM {table} ORDER BY {table}.rowid"
 
 
-def _names(found: Layout, path: Path, types: pa.Schema | None) -> list[str]:
+def _names(found: Layout, path: Path, types: pa.Schema | None, dialect: Dialect) -> list[str]:
     given = [cell.strip() for cell in found.header]
     names = matched([name or f"column{index + 1}" for index, name in enumerate(given)], types)
     wanted = set(names if types is None else types.names)
@@ -59,7 +60,7 @@ def _names(found: Layout, path: Path, types: pa.Schema | None) -> list[str]:
     # Years, months and positions are names: they rise, and there are several.
     series = len(values) > 2 and all(name.isdigit() for name in values)
     series = series and all(int(b[:18]) - int(a[:18]) == 1 for a, b in itertools.pairwise(values))
-    if values and not series and (types is None or wanted.isdisjoint(names)):
+    if values and not series and not _are_years(found, path, dialect) and (types is None or wanted.isdisjoint(names)):
         raise rf.DataError(
             f"{path}, line {found.lines}: {values[0]!r:.60} is a value, so the header seems to be missing. "
             "Start the file with a line of column names, each with a letter in it."
@@ -76,6 +77,17 @@ def _names(found: Layout, path: Path, types: pa.Schema | None) -> list[str]:
         spare = other if name in wanted else index
         names[spare] = f"{names[spare]}_{spare + 1}"
     return names
+
+
+def _are_years(found: Layout, path: Path, dialect: Dialect) -> bool:
+    """Whether the header's values are all years that head columns of something else."""
+    below = [row.cells for row in itertools.islice(_body(path, found, dialect), 50)]
+    for index, name in enumerate(map(str.strip, found.header)):
+        if _VALUE.fullmatch(name):
+            cells = [cell.strip() for row in below for cell in row[index : index + 1] if cell.strip()]
+            if not _YEAR.fullmatch(name) or 2 * sum(bool(_YEAR.fullmatch(cell)) for cell in cells) > len(cells):
+                return False
+    return True
 
 
 def _load(connection: Connection, copy: Path, path: Path, found: Layout, dialect: Dialect) -> str:

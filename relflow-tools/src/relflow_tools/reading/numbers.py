@@ -1,5 +1,6 @@
 """Numbers, with either decimal mark."""
 
+import logging
 import re
 from collections.abc import Collection
 
@@ -36,7 +37,7 @@ def number(column: Column, value: str, marks: Collection[str]) -> str:
             raise column.refusal(
                 wrong, f"is not a number with the decimal mark {mark!r}. Correct it, or set --decimal."
             )
-        raise column.misfit(wrong, "a number")
+        raise column.misfit(wrong, "a number", f" If the column holds codes, {_as_codes(column)}")
     if priced := column.first(f"regexp_matches(s, '{CURRENCY}')"):
         symbol = next(each for each in priced.value if each in CURRENCY)
         if other := column.first(f"regexp_matches(s, '{CURRENCY}') AND NOT contains(s, '{symbol}')"):
@@ -44,6 +45,20 @@ def number(column: Column, value: str, marks: Collection[str]) -> str:
     if not column.first(f"{parsed('s')} % 1 != 0 OR NOT abs({parsed('s')}) < 2 ** 53"):
         return f"CAST({parsed(value)} AS BIGINT)"
     return parsed(value)
+
+
+def note_codes(column: Column) -> None:
+    """Warns of 1.1 beside 1.10. Quantities are written with all their trailing zeros, or with none."""
+    if "." not in column.spellings:
+        return
+    fractions = rf"SELECT s FROM {column.values} WHERE regexp_full_match(s, '\d+\.\d*[1-9]')"
+    if found := column.first(f"ends_with(s, '0') AND rtrim(s, '0') IN ({fractions})"):
+        problem = f"is the same number as {found.value.rstrip('0')!r:.60}. If they are codes, {_as_codes(column)}"
+        logging.getLogger(__name__).warning("%s", column.refusal(found, problem))
+
+
+def _as_codes(column: Column) -> str:
+    return f"fit the model with --text {column.name!r}."
 
 
 def _mark(column: Column, marks: Collection[str]) -> str:

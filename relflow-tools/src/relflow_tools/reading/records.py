@@ -14,6 +14,7 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
+from relflow_tools.misspelling import misspells
 from relflow_tools.reading import dates, files, numbers
 from relflow_tools.reading.columns import Column, Spelling, matched
 from relflow_tools.reading.engine import Connection, identifier, literal, reason, stored
@@ -49,7 +50,8 @@ def query(connection: Connection, path: Path, lines: bool, types: pa.Schema | No
             f"{path} has empty or clashing keys ({reason(error)}). Give each key one spelling."
         ) from None
     root = Column(connection, "", f"SELECT rowid r, v FROM {table}", place, dialect)
-    members = _Node(root, "v", shape, pa.null() if types is None else pa.struct(types)).members()
+    wanted = pa.null() if types is None else pa.struct(types)
+    members = _Node(root, "v", shape, wanted, f"SELECT rowid r, json j FROM {raw}").members()
     selected = ", ".join(f"{value} AS {identifier(name)}" for name, value in members)
     return f"SELECT {selected} FROM {table} ORDER BY {table}.rowid"
 
@@ -136,12 +138,16 @@ def _as_text(shape: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class _Node:
-    """A place in the records. `wanted` is None where the model does not read it, and null where its type is unknown."""
+    """A place in the records. `wanted` is None where the model does not read it, and null where its type is unknown.
+
+    `written` is a query for the JSON `j` at this place, in which an absent key is not yet null.
+    """
 
     column: Column
     value: str
     shape: Shape
     wanted: pa.DataType | None
+    written: str
     depth: int = 0
 
     def sql(self) -> str:
@@ -157,30 +163,71 @@ class _Node:
                     found or Spelling(0, 0, 0, ""), f"is not {self.wanted}, which the model reads. Write it as that."
                 )
         if isinstance(self.shape, dict):
-            members = ", ".join(f"{identifier(name)} := {value}" for name, value in self.members())
-            return f"CASE WHEN {self.value} IS NOT NULL THEN struct_pack({members}) END"
+            return self._packed(self.members())
         item = f"item{self.depth}"
         column = replace(self.column, query=f"SELECT r, unnest(v) v FROM ({self.column.query})")
-        inner = _Node(column, item, self.shape[0], getattr(self.wanted, "value_type", self.wanted), self.depth + 1)
+        written = f"SELECT r, unnest(json_extract(j, '$[*]')) j FROM ({self.written})"
+        wanted = getattr(self.wanted, "value_type", self.wanted)
+        inner = _Node(column, item, self.shape[0], wanted, written, self.depth + 1)
         return f"list_transform({self.value}, lambda {item}: {inner.sql()})"
 
     def members(self) -> list[tuple[str, str]]:
         known = self.wanted if self.wanted is not None and pa.types.is_struct(self.wanted) else None
         types = {field.name: field.type for field in known or ()}
         found = []
-        for index, (name, shape) in enumerate(zip(matched(list(self.shape), known), self.shape.values(), strict=True)):
+        keys = dict(zip(self.shape, matched(list(self.shape), known), strict=True))
+        if self.column.name:
+            self._check_spelling(keys, list(types))
+        for index, (key, name) in enumerate(keys.items()):
             column = replace(
                 self.column,
                 name=f"{self.column.name}/{name}".removeprefix("/"),
                 query=f"SELECT r, struct_extract_at(v, {index + 1}) v FROM ({self.column.query})",
             )
             wanted = types.get(name) if known is not None or self.wanted is None else pa.null()
-            node = _Node(column, f"struct_extract_at({self.value}, {index + 1})", shape, wanted, self.depth)
+            pointer = literal("/" + key.replace("~", "~0").replace("/", "~1"))
+            written = f"SELECT r, json_extract(j, {pointer}) j FROM ({self.written})"
+            value = f"struct_extract_at({self.value}, {index + 1})"
+            node = _Node(column, value, self.shape[key], wanted, written, self.depth)
             found.append((name or f"column{index + 1}", node.sql()))
         return found
 
+    def _packed(self, members: list[tuple[str, str]]) -> str:
+        """SQL for an object, with null for the members that the model reads and no object has."""
+        named = dict(members)
+        if isinstance(self.wanted, pa.StructType):
+            named |= {field.name: self._null(field.type) for field in self.wanted if field.name not in named}
+        packed = ", ".join(f"{identifier(name)} := {value}" for name, value in named.items())
+        return f"CASE WHEN {self.value} IS NOT NULL THEN struct_pack({packed}) END"
+
+    def _null(self, datatype: pa.DataType) -> str:
+        [name] = self.column.connection.from_arrow(pa.table({"v": pa.nulls(0, datatype)})).types
+        return "CAST(NULL AS {})".format(str(name).replace('"NULL"', "VARCHAR"))
+
+    def _check_spelling(self, keys: dict[str, str], wanted: list[str]) -> None:
+        spelled = {name: key for key, name in keys.items()}
+        for key, name in itertools.product([key for key, name in keys.items() if name not in wanted], wanted):
+            if not misspells(key, name):
+                continue
+            [(row,)] = self.column.connection.execute(
+                f"SELECT min(r) FROM ({self.written}) "
+                "WHERE list_contains(json_keys(j), ?) AND NOT list_contains(json_keys(j), ?)",
+                [key, spelled.get(name, name)],
+            ).fetchall()
+            if row is not None:
+                raise self.column.refusal(
+                    Spelling(1, 1, row, key),
+                    f"looks like a misspelling of the absent key {name!r}. Correct it, or give {name!r} as null.",
+                )
+
     def _leaf(self) -> str:
         column, value = self.column, self.value
+        if self.wanted is not None and pa.types.is_nested(self.wanted):
+            # Nothing but null and {} is written here, or else what follows refuses it.
+            if not column.first("s != '{}'"):
+                return self._packed([]) if pa.types.is_struct(self.wanted) else self._null(self.wanted)
+        elif column.verbatim and self.shape != "JSON":
+            return typed(column, value, pa.null() if self.wanted is None else self.wanted, ".")
         if self.shape not in ("VARCHAR", "JSON"):
             column = replace(column, dialect=Dialect(decimal=".", null=column.dialect.null))
         unknown = self.wanted is None or pa.types.is_null(self.wanted)

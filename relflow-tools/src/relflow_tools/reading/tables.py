@@ -24,8 +24,9 @@ def relation(
     *,
     types: pa.Schema | None = None,
     dialect: Dialect | None = None,
+    alone: bool = True,
 ) -> Relation:
-    """A file's rows in order, out of core. The arguments are those of `read_table`."""
+    """A file's rows in order, out of core, as for `read_table`. Unless it is `alone`, --text may be for other files."""
     file, kind = files.located(path)
     with _reading(file):
         if kind == "parquet" and file.is_file():
@@ -40,7 +41,10 @@ def relation(
             else:
                 query = records.query(connection, file, kind == "jsonl", types, dialect)
             kept.append(stored(connection, query))
-        return connection.table(kept[-1])
+        rows = connection.table(kept[-1])
+        if alone and types is None and dialect.text:
+            _check_text(dialect, pa.table(rows.limit(0)).schema, file)
+        return rows
 
 
 def read_table(
@@ -61,6 +65,31 @@ def read_table(
         with connect() as connection:
             table = pa.table(relation(connection, file, types=types, dialect=dialect))
         return table if types is None else table.cast(pa.schema(_zoned(pa.struct(table.schema), pa.struct(types))))
+
+
+def first_rows(path: str | os.PathLike[str], count: int) -> pa.Table:
+    """The beginning of a Parquet file or folder."""
+    file, kind = files.located(path)
+    with _reading(file):
+        return _dataset(file, kind).head(count)
+
+
+def leaf_types(datatype: pa.DataType, name: str = "") -> Iterator[tuple[str, pa.DataType]]:
+    """The innermost types, each with its name for --text."""
+    if pa.types.is_struct(datatype):
+        for field in datatype:
+            yield from leaf_types(field.type, f"{name}/{field.name}")
+    elif pa.types.is_list(datatype):
+        yield from leaf_types(datatype.value_type, name)
+    else:
+        yield name.removeprefix("/"), datatype
+
+
+def _check_text(dialect: Dialect, schema: pa.Schema, path: Path) -> None:
+    names = {name.casefold() for name, _ in leaf_types(pa.struct(schema))}
+    for name in dialect.text:
+        if name.removeprefix("/").casefold() not in names:
+            raise rf.SchemaError(f"--text {name!r}: {path} has no such column. Name a nested one as orders/sku.")
 
 
 def open_data(data: Any, *, types: pa.Schema | None = None, dialect: Dialect | None = None) -> Any:
@@ -118,11 +147,13 @@ def _checked(connection: Connection, dialect: Dialect) -> Dialect:
 
 
 def _zoned(found: pa.DataType, wanted: pa.DataType | None) -> pa.DataType:
-    """`found`, with the time zones of `wanted`: DuckDB has one zone for all columns."""
+    """`found`, with the time zones of `wanted`: DuckDB has one zone for all columns, and no durations."""
     if wanted is None:
         return found
     if pa.types.is_timestamp(found) and pa.types.is_timestamp(wanted):
         return pa.timestamp(found.unit, wanted.tz)
+    if pa.types.is_int64(found) and pa.types.is_duration(wanted):
+        return pa.duration("us")
     if pa.types.is_struct(found) and pa.types.is_struct(wanted):
         members = {field.name: field.type for field in wanted}
         return pa.struct([field.with_type(_zoned(field.type, members.get(field.name))) for field in found])

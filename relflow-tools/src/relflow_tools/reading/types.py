@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 import pyarrow as pa
 
-from relflow_tools.reading import dates, numbers
+import relflow as rf
+from relflow_tools.reading import dates, durations, numbers
 from relflow_tools.reading.columns import Column
 
 _FEW_LABELS = 10
@@ -20,8 +21,18 @@ def typed(column: Column, value: str, wanted: pa.DataType, marks: Collection[str
     """SQL that converts `value`, once every value is known to fit. The null type stands for one that is not known."""
     if pa.types.is_dictionary(wanted):
         wanted = wanted.value_type
-    if is_text(wanted):
+    if is_text(wanted) or (column.verbatim and pa.types.is_null(wanted)):
         return column.text(value)
+    if column.verbatim and not pa.types.is_nested(wanted):
+        raise rf.SchemaError(
+            f"--text {column.name!r}: the model learned this column as {wanted}. Fit it again with that flag."
+        )
+    if pa.types.is_duration(wanted):
+        return durations.microseconds(column, value)
+    if wanted in (pa.binary(), pa.large_binary()):
+        if found := column.first("try(from_base64(translate(s, '-_', '+/'))) IS NULL"):
+            raise column.misfit(found, "Base64")
+        return f"from_base64(translate({column.text(value)}, '-_', '+/'))"
     if pa.types.is_null(wanted):
         return _shown(column, value, marks)
     if pa.types.is_boolean(wanted):
@@ -63,6 +74,7 @@ def _shown(column: Column, value: str, marks: Collection[str]) -> str:
         return _boolean(column, value)
     # Whole numbers beside 85123A or 5+ are codes.
     if ("code" not in found or fractions) and _mostly(column, numbers.SPELLINGS):
+        numbers.note_codes(column)
         return numbers.number(column, value, marks)
     return column.text(value)
 

@@ -13,6 +13,7 @@ _MISCALIBRATED = 0.05
 _OVERFITTED = 0.2
 _DOMINANT, _FIELDS_TO_DOMINATE = 0.9, 3
 _UNKNOWN = 0.1
+_MOSTLY_UNKNOWN = 0.5
 _DROPPED = 0.2
 
 
@@ -39,8 +40,12 @@ def judge(figures: Figures) -> Verdict:
         f"{'lower' if target.gain >= 0 else 'higher'} than that of the best constant guess, "
         f"over {target.metrics['count']:,.0f} answers."
         for target in figures.targets
-        if target.gain is not None
+        if target.gain is not None and _unknown(target) < _MOSTLY_UNKNOWN
     ]
+    if unjudged := [target.address for target in figures.targets if _unknown(target) >= _MOSTLY_UNKNOWN]:
+        headline = f"This data cannot judge the model: training never met most answers of {', '.join(unjudged)}."
+        concerns.sort(key=lambda concern: concern.kind != "unknown_labels")
+        return Verdict("poor", headline, summary, concerns)
     useful = [(target.gain or 0) >= _LEAST_GAIN for target in figures.targets]
     if not any(useful):
         return Verdict("poor", "Do not rely on this model: it does no better than a guess.", summary, concerns)
@@ -50,8 +55,20 @@ def judge(figures: Figures) -> Verdict:
     return Verdict("good", "This model beats a guess, and no check raised a warning.", summary, concerns)
 
 
+def _unknown(target: Target) -> float:
+    return 1 - target.metrics.get("coverage", 1)
+
+
 def _of_target(target: Target) -> Iterator[Concern]:
     name, count = target.address, target.metrics["count"]
+    if (unknown := _unknown(target)) > _UNKNOWN:
+        text = (
+            f"{unknown:.0%} of the answers of {name} are labels that training never met. The loss leaves them out. "
+            "Check their spelling and letter case."
+        )
+        yield Concern("unknown_labels", "Many unknown answers", text)
+    if unknown >= _MOSTLY_UNKNOWN:
+        return
     if target.gain is not None and target.gain < _LEAST_GAIN:
         text = (
             f"For {name}, one answer for every row does about as well, or better. Add rows, or fields that tell more."
@@ -79,9 +96,6 @@ def _of_target(target: Target) -> Iterator[Concern]:
                 "Check that it is known before the answer is, and does not give it away."
             )
             yield Concern("one_field", "One field carries everything", text)
-    if (unknown := 1 - target.metrics.get("coverage", 1)) > _UNKNOWN:
-        text = f"{unknown:.0%} of the answers of {name} are labels that training never met. The loss leaves them out."
-        yield Concern("unknown_labels", "Many unknown answers", text)
 
 
 def _of_training(figures: Figures) -> Iterator[Concern]:

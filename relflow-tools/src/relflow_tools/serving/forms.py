@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pydantic_core import CoreSchema, SchemaValidator
+from pydantic_core import CoreSchema, PydanticCustomError, SchemaValidator
 from pydantic_core import core_schema as cs
+
+from relflow_tools.misspelling import misspells
 
 Keys = tuple[str, ...]
 
@@ -65,7 +67,7 @@ def example(datatype: pa.DataType, only: Collection[Keys] | None = None, keys: K
         pa.types.is_floating: 1.5,
         pa.types.is_date: "2024-01-31",
         pa.types.is_time: "12:00:00",
-        pa.types.is_duration: "PT90S",
+        pa.types.is_duration: 90,
         is_text: "text",
     }
     return next((sample for matches, sample in samples.items() if matches(datatype)), None)
@@ -75,9 +77,24 @@ def _form(datatype: pa.DataType) -> CoreSchema:
     return cs.none_schema() if pa.types.is_null(datatype) else cs.nullable_schema(_valued(datatype))
 
 
+def _nested_form(datatype: pa.StructType) -> CoreSchema:
+    """An absent member is null, unless another key looks like a misspelling of it."""
+    names = frozenset(datatype.names)
+
+    def checked(given: Any) -> Any:
+        if isinstance(given, dict) and (absent := names - given.keys()):
+            for key in (key for key in given if key not in names):
+                if meant := [name for name in absent if misspells(key, name)]:
+                    raise PydanticCustomError("misspelt", "misspelt", {"name": min(meant), "key": ascii(key)[:80]})
+        return given
+
+    members = {each.name: cs.typed_dict_field(_form(each.type), required=False) for each in datatype}
+    return cs.no_info_before_validator_function(checked, cs.typed_dict_schema(members, strict=True))
+
+
 def _valued(datatype: pa.DataType) -> CoreSchema:
     if pa.types.is_struct(datatype):
-        return record_form(datatype)
+        return _nested_form(datatype)
     if pa.types.is_map(datatype):
         key, item = _valued(datatype.key_type), _form(datatype.item_type)
         if is_text(datatype.key_type):
@@ -102,7 +119,7 @@ def _valued(datatype: pa.DataType) -> CoreSchema:
 
 def _spelled(datatype: pa.DataType) -> CoreSchema:
     """A type that JSON lacks, and that is written as text."""
-    spellings: dict[Callable[[pa.DataType], bool], tuple[str, Callable[[str], Any]]] = {
+    spellings: dict[Callable[[pa.DataType], bool], tuple[str, Callable[[Any], Any]]] = {
         pa.types.is_timestamp: ("date-time", datetime.datetime.fromisoformat),
         pa.types.is_date: ("date", datetime.date.fromisoformat),
         pa.types.is_time: ("time", datetime.time.fromisoformat),
@@ -112,7 +129,7 @@ def _spelled(datatype: pa.DataType) -> CoreSchema:
     name, parse = next((each for matches, each in spellings.items() if matches(datatype)), ("base64url", _bytes))
     zoned = getattr(datatype, "tz", None) is not None
 
-    def read(text: str) -> Any:
+    def read(text: str | float) -> Any:
         try:
             value = parse(text)
             pa.scalar(value, datatype)
@@ -123,7 +140,14 @@ def _spelled(datatype: pa.DataType) -> CoreSchema:
         return value
 
     described = {"pydantic_js_updates": {"format": name if name != "date-time" or zoned else "date-time-local"}}
-    return cs.no_info_after_validator_function(read, cs.str_schema(strict=True), metadata=described)
+    written: CoreSchema = cs.str_schema(strict=True)
+    if pa.types.is_duration(datatype):
+        written = cs.union_schema(
+            [written, cs.float_schema(allow_inf_nan=False, strict=True)],
+            custom_error_type="duration",
+            custom_error_message="Write a duration as seconds or as ISO 8601 text",
+        )
+    return cs.no_info_after_validator_function(read, written, metadata=described)
 
 
 def _bytes(text: str) -> bytes:

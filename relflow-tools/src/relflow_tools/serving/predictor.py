@@ -15,6 +15,7 @@ import relflow as rf
 from relflow_tools.serving import ipc, records
 from relflow_tools.serving.forms import Keys, example, plain
 from relflow_tools.serving.limits import Limits, RequestError
+from relflow_tools.writing import jsonable
 
 JSON = "application/json"
 
@@ -81,7 +82,7 @@ class Predictor:
         listed = output.to_pylist() if any(job.accept == JSON for job in jobs) else []
         for job, start, end in zip(jobs, [0, *ends], ends, strict=False):
             if job.accept == JSON:
-                yield to_json({"predictions": listed[start:end]}, inf_nan_mode="null", bytes_mode="base64")
+                yield to_json({"predictions": jsonable(listed[start:end])})
             else:
                 yield ipc.write(output[start:end], job.accept)
 

@@ -75,9 +75,12 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 def _explained(error: ErrorDetails) -> str:
     row, *keys = error["loc"]
+    keys += [error["ctx"]["name"]] if error["type"] == "misspelt" else []
     place = f"{rf.Address(*(str(key)[:200] for key in keys))}: record {row}" if keys else f"Record {row}"
     if error["type"] == "missing":
         return f"{place} lacks this field. Check its spelling, or send null if its value is not known."
+    if error["type"] == "misspelt":
+        return f"{place} lacks this field, but has {error['ctx']['key']}. Correct that key, or send this one as null."
     if error["type"] == "none_required":
         return f"{place} has a value, but the model never met one here. Send null."
     value = error["input"]
