@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid
 import relflow as rf
 import relflow_embed
 from relflow_embed import read_snapshot, run_embed_train
-from relflow_embed.engine import blocks, inputs, sgns, spool
+from relflow_embed.engine import blocks, draws, inputs, sgns, spool
 from relflow_embed.engine.vocabulary import Vocabulary
 from tests.embed.corpus import pair_table, planted, planted_spec, purity, spec_for
 
@@ -197,3 +197,34 @@ def test_ids_come_back_as_given_and_an_excluded_row_needs_none(tmp_path, ids):
 def test_an_input_without_rows_is_named(tmp_path):
     with pytest.raises(rf.DataError, match=r"pairs\.parquet has no rows"):
         run_embed_train(spec_for(tmp_path, pair_table([5], [-3], [9])[:0], COUNTS))
+
+
+@pytest.mark.parametrize("hashes", [2**63, 2**44])
+def test_merging_sums_equal_keys_in_an_order_that_follows_from_the_keys(hashes):
+    # Undoing the hash's multiplication makes keys with these hashes, of which the smaller crowd into four buckets.
+    random, inverse = np.random.default_rng(0), np.uint64(pow(0x9E3779B97F4A7C15, -1, 2**64))
+    records = np.empty(5000, spool.RECORD)
+    records["key"] = random.choice(random.integers(hashes, size=900, dtype=np.uint64) * inverse, 5000)
+    records["weight"] = random.integers(1, 9, 5000)
+    keys, places = np.unique(records["key"], return_inverse=True)
+    expected = list(zip(keys, np.bincount(places, records["weight"]), strict=True))
+    one, other = (each[: draws.merge(each, np.empty_like(each))] for each in (random.permutation(records), records))
+    assert sorted(one.tolist()) == expected
+    assert one.tolist() == other.tolist()
+
+
+@pytest.mark.parametrize("score", [-900, -17, -3, -0.2, 0, 1, 5, 17, 900])
+def test_a_step_and_its_loss_are_right_at_any_score(score):
+    table = sgns.initial_table(3, 16, seed=0)
+    table[:] = 0
+    table[:, 0], table[1, 1], table[2, 2] = (1, score, score), 1, 1
+    tally = sgns.step(table, sgns.PairBatch(np.array([[0, 1]]), np.array([[2] * 6 + [0, 1]]), 0.5, (1, 1)))
+    chance = np.exp(-np.logaddexp(0, -score))
+    assert (table[0, 1], table[0, 2] / 3) == pytest.approx((1 - chance, -chance), abs=1e-4)
+    assert tally.loss == pytest.approx(np.logaddexp(0, -score) + 3 * np.logaddexp(0, score), rel=1e-6)
+
+
+def test_a_batch_with_too_few_negatives_is_refused():
+    batch = sgns.PairBatch(np.zeros((33, 2), np.int32), np.zeros((1, 8), np.int32), 1, (1, 1))
+    with pytest.raises(ValueError, match="8 negatives for every 32 pairs"):
+        sgns.step(sgns.initial_table(3, 16, seed=0), batch)

@@ -1,9 +1,11 @@
-"""The compiled loops that deal, repeat, shuffle and draw rows. Each follows from its seed alone."""
+"""The compiled loops that deal, merge, repeat, shuffle and draw rows. Each follows from its seed alone."""
 
 from typing import Any
 
 import numba
 import numpy as np
+
+_DIGIT = 11  # bits
 
 
 @numba.njit(inline="always")
@@ -40,6 +42,43 @@ def deal(centres: Any, contexts: Any, counts: Any, survival: Any, parts: int, ke
             weights[places[part]] = counts[row] * survival[centres[row]] * survival[contexts[row]]
             places[part] += 1
     return places
+
+
+@numba.njit(inline="always")
+def _bucket(key: Any) -> Any:
+    return (key * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(64 - 2 * _DIGIT)
+
+
+@numba.njit(cache=True, nogil=True)
+def merge(records: Any, spare: Any) -> int:
+    """Sum the records that share a key, in place, and return how many are left. Their order follows from the keys.
+
+    A radix sort on a hash leaves few keys in a bucket, which an insertion sort then puts in order.
+    """
+    places, mask = np.zeros((2, 2**_DIGIT + 1), dtype=np.uint64), np.uint64(2**_DIGIT - 1)
+    one = np.uint64(1)
+    for record in records:
+        places[0, (_bucket(record.key) & mask) + one] += one
+        places[1, (_bucket(record.key) >> np.uint64(_DIGIT)) + one] += one
+    for turn, (source, target) in enumerate(((records, spare), (spare, records))):
+        starts = np.cumsum(places[turn])
+        for record in source:
+            digit = (_bucket(record.key) >> np.uint64(turn * _DIGIT)) & mask
+            target[starts[digit]] = record
+            starts[digit] += one
+    end = 0
+    for row in range(len(records)):
+        key, weight, place = records[row].key, records[row].weight, end
+        while place and _bucket(records[place - 1].key) == _bucket(key) and records[place - 1].key > key:
+            place -= 1
+        if place and records[place - 1].key == key:
+            records[place - 1].weight += weight
+            continue
+        for later in range(end, place, -1):
+            records[later] = records[later - 1]
+        records[place].key, records[place].weight = key, weight
+        end += 1
+    return end
 
 
 @numba.njit(cache=True, nogil=True)

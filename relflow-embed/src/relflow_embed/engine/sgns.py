@@ -8,17 +8,18 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from relflow_embed.engine.simd import LANES, fma, load, prefetch, splat, store, total
+from relflow_embed.engine import simd
+from relflow_embed.engine.simd import EACH, LANES, fma, load, prefetch, splat, store
 
 #: This many pairs in a row share this many negatives, which then stay in the nearest cache.
-GROUP, SHARED = 32, 8
+GROUP, SHARED = 32, EACH
 
 #: `(tokens, width)`, contiguous. The width is a multiple of LANES, and columns past the dimension stay zero.
 Table = NDArray[np.float32]
 Rows = NDArray[np.int32]
 
-_STEPS, _REACH, _AHEAD = 4096, 16.0, 6
-_SIGMOID = (1 / (1 + np.exp(-np.linspace(-_REACH, _REACH, _STEPS + 1)))).astype(np.float32)
+#: This many pairs are scored together and then moved together, while the rows of as many more are fetched.
+_TILE = EACH
 
 
 @dataclass(frozen=True)
@@ -75,83 +76,102 @@ def step(table: Table, batch: PairBatch) -> Tally:
     """Train `table` in place. Several processes may do so at once on shared memory, without locks."""
     if table.dtype != np.float32 or table.shape[1] % LANES or not table.flags.c_contiguous:
         raise ValueError(f"A table is contiguous float32, with a width that is a multiple of {LANES}.")
+    if batch.negatives.shape != (math.ceil(len(batch) / GROUP), SHARED):
+        raise ValueError(f"A batch has {SHARED} negatives for every {GROUP} pairs.")
     indices = (np.require(rows, np.int32, ["C", "W"]) for rows in (batch.pairs, batch.negatives))
-    scratch = aligned(2 * SHARED, table.shape[1])
-    sums = _train(table, *indices, batch.weight, *batch.rates, scratch, _SIGMOID)
+    scratch = aligned(SHARED, table.shape[1]), aligned(SHARED, table.shape[1]), aligned(_TILE, LANES)
+    sums = _train(table, *indices, batch.weight, *batch.rates, (*scratch, aligned(_TILE + 2, SHARED)))
     return Tally(len(batch), math.ceil(len(batch) / GROUP), *sums)
 
 
 @numba.njit(inline="always")
-def _sigmoid(values: Any, score: Any) -> Any:
-    # Written so that NaN, too, lands inside the table.
-    place = score * np.float32(_STEPS / 2 / _REACH) + np.float32(_STEPS / 2 + 0.5)
-    return values[np.uint32(min(place, np.float32(_STEPS)) if place > 0 else np.float32(0))]
-
-
-@numba.njit(cache=True, nogil=True)
-def _train(
-    table: Any, pairs: Any, negatives: Any, weight: float, first: float, last: float, scratch: Any, values: Any
-) -> tuple[float, float, float]:
-    width = table.shape[1]
-    changes = SHARED * width  # `scratch` holds the group's negatives, and then what it will add to them
-    scores = np.empty(SHARED, dtype=np.float32)
-    loss = positive = negative = 0.0
+def _score(table: Any, rows: Any, size: int, shared: Any, products: Any, steps: Any) -> None:
+    """Fill a row of `steps` with each centre's scores for the negatives, and the next with those for the contexts."""
     zero = splat(np.float32(0))
-    for group in range((len(pairs) + GROUP - 1) // GROUP):
-        rate = np.float32(first + (last - first) * group * GROUP / len(pairs))
+    for pair in range(size):
+        centre, context, soon = rows[pair, 0], rows[pair, 1], rows[pair + _TILE, 0]
+        product, sums = zero, (zero, zero, zero, zero, zero, zero, zero, zero)
+        for at in range(0, table.shape[1], LANES):
+            prefetch(table, soon + at)
+            c = load(table, centre + at)
+            product = fma(c, load(table, context + at), product)
+            sums = simd.fma_each(simd.load_each(shared, at * SHARED), c, sums)
+        simd.total_each(steps, pair * SHARED, sums)
+        store(products, pair * LANES, product)
+    simd.total_each(steps, _TILE * SHARED, simd.load_each(products, 0))
+
+
+@numba.njit(inline="always")
+def _move(table: Any, rows: Any, size: int, shared: Any, changes: Any, steps: Any, upcoming: Any) -> None:
+    """Take the steps a band of columns at a time, so that the negatives and their changes stay in registers."""
+    for at in range(0, table.shape[1], LANES):
+        prefetch(table, upcoming[0] + at)
+        prefetch(table, upcoming[1] + at)
+        others, sums = simd.load_each(shared, at * SHARED), simd.load_each(changes, at * SHARED)
+        for pair in range(size):
+            prefetch(table, rows[pair + _TILE, 1] + at)
+            centre, context = rows[pair, 0] + at, rows[pair, 1] + at
+            c, x = load(table, centre), load(table, context)
+            pull, pushes = splat(steps[_TILE, pair]), simd.splat_each(steps, pair * SHARED)
+            store(table, context, fma(pull, c, x))
+            # The centre is loaded again, since it may be its own context.
+            store(table, centre, simd.dot_each(pushes, others, fma(pull, x, load(table, centre))))
+            sums = simd.fma_each(pushes, c, sums)
+        simd.store_each(changes, at * SHARED, sums)
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def _train(
+    table: Any, pairs: Any, negatives: Any, weight: float, first: float, last: float, scratch: Any
+) -> tuple[float, float, float]:
+    # `shared` holds the group's negatives and `changes` what it will add to them, both as (bands, SHARED, LANES).
+    shared, changes, products, steps = scratch
+    width, count = table.shape[1], len(pairs)
+    rows = np.empty((2 * _TILE, 2), dtype=np.int64)  # where this tile's rows start in the table, and the next tile's
+    products[:], steps[:] = 0, 0
+    loss = positive = negative = 0.0
+    zero, one = splat(np.float32(0)), splat(np.float32(1))
+    for group in range(len(negatives)):
+        rate = np.float32(first + (last - first) * group * GROUP / count)
         for k in range(SHARED):
+            row = negatives[group, k] * width
             for at in range(0, width, LANES):
-                store(scratch, k * width + at, load(table, negatives[group, k] * width + at))
-                store(scratch, changes + k * width + at, zero)
+                store(shared, at * SHARED + k * LANES, load(table, row + at))
+                store(changes, at * SHARED + k * LANES, zero)
 
-        for pair in range(group * GROUP, min(len(pairs), (group + 1) * GROUP)):
-            centre, context = pairs[pair, 0], pairs[pair, 1]
-            soon, upcoming = (
-                min(pair + _AHEAD, len(pairs) - 1),
-                negatives[min(group + 1, len(negatives) - 1), pair % SHARED],
-            )
-            s = s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zero
-            for at in range(0, width, LANES):
-                prefetch(table, pairs[soon, 0] * width + at)
-                prefetch(table, pairs[soon, 1] * width + at)
-                prefetch(table, upcoming * width + at)
-                c = load(table, centre * width + at)
-                s = fma(c, load(table, context * width + at), s)
-                s0, s1 = fma(c, load(scratch, at), s0), fma(c, load(scratch, width + at), s1)
-                s2, s3 = fma(c, load(scratch, 2 * width + at), s2), fma(c, load(scratch, 3 * width + at), s3)
-                s4, s5 = fma(c, load(scratch, 4 * width + at), s4), fma(c, load(scratch, 5 * width + at), s5)
-                s6, s7 = fma(c, load(scratch, 6 * width + at), s6), fma(c, load(scratch, 7 * width + at), s7)
-            score = total(s)
-            scores[0], scores[1], scores[2], scores[3] = total(s0), total(s1), total(s2), total(s3)
-            scores[4], scores[5], scores[6], scores[7] = total(s4), total(s5), total(s6), total(s7)
+        for start in range(group * GROUP, min(count, (group + 1) * GROUP), _TILE):
+            size = min(_TILE, count - start)
+            for pair in range(2 * _TILE):
+                place = np.uint64(min(start + pair, count - 1))
+                rows[pair, 0], rows[pair, 1] = pairs[place, 0] * width, pairs[place, 1] * width
+            _score(table, rows, size, shared, products, steps)
 
-            if pair == group * GROUP:
-                positive += score
-                loss += np.logaddexp(0.0, -score)
+            if start == group * GROUP:
+                positive += steps[_TILE, 0]
+                loss += np.logaddexp(0.0, -steps[_TILE, 0])
+                odds = 1.0
                 for k in range(SHARED):
-                    if negatives[group, k] != centre and negatives[group, k] != context:
-                        negative += scores[k] / SHARED
-                        loss += weight * np.logaddexp(0.0, scores[k])
+                    if negatives[group, k] != pairs[start, 0] and negatives[group, k] != pairs[start, 1]:
+                        negative += steps[0, k] / SHARED
+                        # One logarithm serves all the negatives, and this form cannot overflow.
+                        loss += weight * max(steps[0, k], 0)
+                        odds *= 1 + np.exp(-abs(steps[0, k]))
+                loss += weight * np.log(odds)
 
-            # From here on, `scores` are the steps along each negative. A pair's own tokens are no negatives of it.
-            pull, push = splat(rate * (np.float32(1) - _sigmoid(values, score))), np.float32(-rate * weight)
-            for k in range(SHARED):
-                other = (negatives[group, k] != centre) & (negatives[group, k] != context)
-                scores[k] = push * _sigmoid(values, scores[k]) * np.float32(other)
-            steps = (splat(scores[0]), splat(scores[1]), splat(scores[2]), splat(scores[3]))
-            steps_after = (splat(scores[4]), splat(scores[5]), splat(scores[6]), splat(scores[7]))
-            for at in range(0, width, LANES):
-                c, x = load(table, centre * width + at), load(table, context * width + at)
-                store(table, context * width + at, fma(pull, c, x))
-                moved = fma(pull, x, load(table, centre * width + at))
-                for k in range(SHARED):
-                    along, row = steps[k] if k < 4 else steps_after[k - 4], k * width + at
-                    moved = fma(along, load(scratch, row), moved)
-                    store(scratch, changes + row, fma(along, c, load(scratch, changes + row)))
-                store(table, centre * width + at, moved)
+            # Scores become steps. A pair's own tokens are no negatives of it.
+            for at in range(0, _TILE * SHARED, LANES):
+                store(steps, at, fma(splat(np.float32(-rate * weight)), simd.sigmoid(load(steps, at)), zero))
+            store(steps, _TILE * SHARED, fma(splat(-rate), simd.sigmoid(load(steps, _TILE * SHARED)), splat(rate)))
+            for pair in range(size):
+                centre, context = pairs[np.uint64(start + pair), 0], pairs[np.uint64(start + pair), 1]
+                simd.clear_each(steps, pair * SHARED, negatives, group * SHARED, centre, context)
+
+            following, k = min(group + 1, len(negatives) - 1), start // _TILE * 2 % SHARED
+            upcoming = negatives[following, k] * width, negatives[following, k + 1] * width
+            _move(table, rows, size, shared, changes, steps, upcoming)
 
         for k in range(SHARED):
+            row = negatives[group, k] * width
             for at in range(0, width, LANES):
-                row = negatives[group, k] * width + at
-                store(table, row, fma(splat(np.float32(1)), load(scratch, changes + k * width + at), load(table, row)))
+                store(table, row + at, fma(one, load(changes, at * SHARED + k * LANES), load(table, row + at)))
     return loss, positive, negative

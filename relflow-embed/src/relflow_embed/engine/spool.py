@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_embed.engine.draws import deal
+from relflow_embed.engine.draws import deal, merge
 from relflow_embed.engine.inputs import Chunk, Input
 from relflow_embed.engine.vocabulary import Vocabulary
 from relflow_embed.spec import EmbedTrainModeSpec
@@ -114,7 +114,8 @@ def _sum_parts(spool: Spool, files: list[Path], workers: int) -> None:
         # In pieces, since one pair may fill any number of rows.
         with file.open("rb") as spilled:
             while len(more := np.fromfile(spilled, RECORD, count=2 * _ROWS_IN_A_PART)):
-                records = _summed(np.concatenate([records, more]) if len(records) else more)
+                records = np.concatenate([records, more]) if len(records) else more
+                records = records[: merge(records, np.empty_like(records))]
         heavy = records["weight"] > spool.weight / _MOST_HEAVY
         light = records.take(np.flatnonzero(~heavy))
         light.tofile(file)
@@ -126,14 +127,3 @@ def _sum_parts(spool: Spool, files: list[Path], workers: int) -> None:
             spool.parts[file] = weight
             spool.distinct += distinct
             spool.heavy_weight += float(heavy["weight"].sum())
-
-
-def _summed(records: NDArray[Any]) -> NDArray[Any]:
-    records = records.take(np.ascontiguousarray(records["key"]).argsort())
-    repeated = records["key"][1:] == records["key"][:-1]
-    if not repeated.any():
-        return records
-    starts = np.flatnonzero(np.append(True, ~repeated))
-    summed = records.take(starts)
-    summed["weight"] = np.add.reduceat(records["weight"], starts)
-    return summed
