@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -228,3 +229,10 @@ def test_a_batch_with_too_few_negatives_is_refused():
     batch = sgns.PairBatch(np.zeros((33, 2), np.int32), np.zeros((1, 8), np.int32), 1, (1, 1))
     with pytest.raises(ValueError, match="8 negatives for every 32 pairs"):
         sgns.step(sgns.initial_table(3, 16, seed=0), batch)
+
+
+def test_text_ids_find_the_rows_that_arrow_finds():
+    texts = pa.array(["cut", "", "\0", "é", "x" * 999, *map(str, range(6000)), "x" * 998, "\0\0"], pa.large_string())
+    vocabulary = Vocabulary(texts[1:4000], np.ones(3999), 3999, 1.0)
+    for asked in (texts, texts[::-1], texts[3:], texts[:0], pa.array(["", ""], texts.type), pa.nulls(2, texts.type)):
+        assert vocabulary.rows(asked).tolist() == pc.index_in(asked, vocabulary.ids).fill_null(-1).to_pylist()

@@ -1,6 +1,7 @@
 """The tokens that get a row."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 import relflow as rf
 from relflow_embed.engine.inputs import Input
+from relflow_embed.engine.texts import TextIndex
 from relflow_embed.spec import CountsInput
 
 
@@ -51,7 +53,13 @@ class Vocabulary:
             return np.asarray(np.append(self.rows(ids.dictionary), np.int32(-1))[np.asarray(ids.indices.fill_null(-1))])
         if ids.type != self.ids.type:
             raise rf.DataError(f"The pairs' tokens are {ids.type}, and the counts' are {self.ids.type}. Cast one.")
+        if pa.types.is_large_string(ids.type) and len(ids) and not ids.null_count:
+            return self._index.find(ids)
         return np.asarray(pc.index_in(ids, self.ids).fill_null(-1))
+
+    @cached_property
+    def _index(self) -> TextIndex:
+        return TextIndex(self.ids)
 
     def survival(self, threshold: float) -> NDArray[np.float64]:
         """The chance that subsampling keeps an occurrence of each token, by word2vec's rule."""
