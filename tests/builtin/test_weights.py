@@ -70,11 +70,15 @@ def test_the_training_loss_is_the_weighted_sum_over_the_count(name):
     model = rf.Model(d_model=8, n_heads=2, now=rf.DateParts, x=rf.Number, y=datatype(mask=True, **options))
     rows, weights = [{"now": DAY, "x": n, "y": value(n)} for n in range(1, 5)], [0.5, 0.0, 7.0, 0.5]
     model.encode(rows, "train")
-    alone = [float(model.training_step(weighted(model, [row], None, "validate")).detach()) for row in rows]
-    for strata in (rf.Strata.validate, rf.Strata.train):
+
+    def loss(rows, weights, strata):
         batch = weighted(model, rows, weights, "validate")
         batch.strata = strata
-        assert model.training_step(batch).item() == pytest.approx(np.dot(alone, weights) / 4, rel=1e-4)
+        return model.training_step(batch).item()
+
+    for strata in (rf.Strata.validate, rf.Strata.train):
+        alone = [loss([row], None, strata) for row in rows]
+        assert loss(rows, weights, strata) == pytest.approx(np.dot(alone, weights) / 4, rel=1e-4)
 
 
 def test_metrics_match_scikit_learn():

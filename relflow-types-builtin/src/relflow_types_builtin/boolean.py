@@ -30,8 +30,11 @@ class Request(rf.RequestBase):
 
 
 def _truths(field: rf.RaggedField) -> NDArray[np.int64]:
+    if not len(field.values):
+        return np.zeros(0, dtype=np.int64)
     values = field.scalars().to_numpy(zero_copy_only=False)
-    field.require((values == 0) | (values == 1), "but a Boolean is true, false, 1 or 0. Fix it, or use Category.")
+    if values.dtype != np.bool_:
+        field.require((values == 0) | (values == 1), "but a Boolean is true, false, 1 or 0. Fix it, or use Category.")
     return np.asarray(values, dtype=np.int64)
 
 
@@ -44,6 +47,7 @@ class TensorField(rf.ValueField):
 
 @boolean.register
 class Embedder(rf.ValueEmbedder):
+    pointwise = True
     counts: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
@@ -107,6 +111,7 @@ class Ranking(Metric):
 class Decoder(rf.DecoderBase):
     """Predicts how far the odds are from the base rate, so a rare answer is calibrated from the first step."""
 
+    normalized = False
     offset: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:

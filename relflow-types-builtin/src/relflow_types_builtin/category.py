@@ -50,6 +50,8 @@ class TensorField(labels.ScalarField):
 
 @category.register
 class Embedder(labels.ScalarEmbedder):
+    pointwise = True
+
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.table = self.vocabulary.table(schema.d_model, std=0.3)

@@ -110,7 +110,7 @@ class Embedder(numeric.QuantityEmbedder):
         aged: TensorField = field
         if strata == rf.Strata.train:
             ages = torch.cat([aged.content[aged.state == rf.Tokens.valued], aged.targets["content"][aged.answered]])
-            self.scale.learn(numeric.summarize(ages.cpu().numpy()))
+            self.learn(numeric.summarize(ages.cpu().numpy()))
         return aged
 
 

@@ -1,14 +1,18 @@
 """Number: an integer, a float, a decimal or a duration."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 import relflow as rf
 from relflow_types_builtin import numeric
 
 number = rf.Extension(name="number", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True, weighted=True)
+
+_CURVE = 0.5
+_STEEPEST = 12.0  # Past this, a sinh is far beyond any standardised value, and would soon overflow.
 
 
 @number.register
@@ -24,25 +28,55 @@ for component in numeric.INPUT:
 
 @number.register
 class Decoder(numeric.MeanDecoder):
+    """Its output passes through a sinh: linear near the mean, and able to reach a heavy tail in a few steps."""
+
+    normalized = False
+    curved: Tensor
+
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.rmse = numeric.RootMeanSquare()
+        self.register_buffer("curved", torch.tensor(True))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "head.weight" in state_dict:
+            state_dict.setdefault(prefix + "curved", torch.tensor(False))  # as in format 1
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _means(module: rf.Model, address: rf.Address, raw: Tensor) -> Tensor:
+    """Predictions in the user's units. Curved ones stay within the range that training has met."""
+    scale: numeric.Scale = module.embedder(address).scale
+    if not module.decoder(address).curved:
+        return scale.restore(raw)
+    means = scale.restore((_CURVE * raw.double()).clamp(-_STEEPEST, _STEEPEST).sinh() / _CURVE)
+    return means.clamp(scale.moments[3, 0], scale.moments[4, 0]) if scale.learned else means
+
+
+def _deviance(raw: Tensor, truths: Tensor) -> Tensor:
+    """The loss whose gradient is the error itself. As squared error is, it is least at the conditional mean."""
+    given, best = _CURVE * raw.double(), (_CURVE * truths).asinh()
+    within = given.clamp(-_STEEPEST, _STEEPEST)
+    potential = within.cosh() + within.sinh() * (given - within)
+    return 2 * (potential - best.cosh() - _CURVE * truths * (given - best)) / _CURVE**2
 
 
 @number.register
 def loss(module: rf.Model, prediction: rf.Prediction, batch: numeric.TensorField, strata: rf.Strata) -> Tensor:
-    """Squared error on a linear scale. Any other loss, or any curved scale, would not estimate the mean."""
+    """Squared error in standard deviations. Training takes its counterpart for the decoder's curve."""
     address, answered = prediction.address, batch.answered
     scale = module.embedder(address).scale
-    standard, truths = prediction.payload["standard"][answered], batch.targets["content"][answered]
+    raw, truths = prediction.payload["standard"][answered], batch.targets["content"][answered]
+    if strata == rf.Strata.train and module.decoder(address).curved:
+        return batch.weighted_mean(_deviance(raw, scale.standardize(truths)))[0]
+    errors = _means(module, address, raw) - truths
     if strata != rf.Strata.train:
-        errors = scale.restore(standard) - truths
         rmse = module.decoder(address).rmse
         rmse.update(*batch.weighted_mean(errors.square()))
         module.track((address, strata, "rmse", "content"), value=rmse)
         module.track((address, strata, "mae", "content"), *batch.weighted_mean(errors.abs()))
         module.track((address, strata, "bias", "content"), *batch.weighted_mean(errors))
-    return batch.weighted_mean((standard - scale.standardize(truths)).square())[0]
+    return batch.weighted_mean((errors / scale()[1][0]).square())[0]
 
 
 @number.register
@@ -52,7 +86,7 @@ def output(module: rf.Model, address: rf.Address) -> pa.StructType:
 
 @number.register
 def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
-    values = module.embedder(prediction.address).scale.restore(prediction.payload["standard"])
+    values = _means(module, prediction.address, prediction.payload["standard"])
     return pa.StructArray.from_arrays([numeric.in_unit(values, datatype[0].type)], fields=list(datatype))
 
 

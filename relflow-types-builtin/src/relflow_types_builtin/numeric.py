@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 import relflow as rf
+from relflow_types_builtin.waves import Waves, first_of
 
 TYPES = (bool | int | float | Decimal, datetime.timedelta)
 MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
 
+_PLAIN = (pa.float64(), pa.int64())
+
 #: Squares of larger values, summed over any data set, would leave the range of a double.
 LARGEST = 1e100
-#: Adam moves every weight at about one speed, so louder waves are learned sooner. A record's own values often have
-#: thresholds worth that detail; over a list's many values, it mostly memorises records.
-_RECORD_WAVES, _ITEM_WAVES = 4.0, 0.2
 #: The slope that a trend keeps outside the range that training has met.
 _BEYOND = 0.05
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -35,7 +35,9 @@ def quantities(field: rf.RaggedField, learned: pa.DataType | None) -> NDArray[np
         field.refuse(0, f"of type {values.type}, but this field learned {learned}. Cast the column to that.")
     if pa.types.is_duration(values.type):
         return np.asarray(values.cast(pa.int64()).to_numpy() / PER_SECOND[values.type.unit])
-    numbers = np.asarray(values.cast(pa.float64(), safe=False).to_numpy())
+    numbers = np.asarray(
+        values.to_numpy() if values.type in _PLAIN else values.cast(pa.float64(), safe=False), np.float64
+    )
     field.require(
         np.abs(numbers) <= LARGEST, f"but a number must be finite and within ±{LARGEST:g}. Fix it, or make it null."
     )
@@ -52,18 +54,22 @@ def moments(columns: NDArray[np.float64]) -> TensorDict:
 
 
 def summarize(numbers: NDArray[np.float64]) -> TensorDict:
-    """The moments of the numbers and of their asinh, which outliers barely move."""
-    return moments(np.stack([numbers, np.arcsinh(numbers)]))
+    """The moments of the numbers and of their asinh, which outliers barely move; and the first of the latter."""
+    asinh = np.arcsinh(numbers)
+    return moments(np.stack([numbers, asinh])).set("first", first_of(asinh))
 
 
 class Scale(nn.Module):
     """The running mean and spread of some columns: by default, of a field's values and of their asinh."""
 
     moments: Tensor
+    standard: Tensor  # (2, width) what `forward` gives, kept in step with the moments
 
     def __init__(self, width: int = 2) -> None:
         super().__init__()
         self.register_buffer("moments", moments(np.zeros((width, 0)))["moments"])
+        self.register_buffer("standard", torch.zeros(2, width, dtype=torch.float64), persistent=False)
+        self._derive()
 
     def learn(self, observation: TensorDict) -> None:
         count, mean, squares, least, greatest = self.moments.cpu().numpy()
@@ -73,16 +79,27 @@ class Scale(nn.Module):
             count, mean = count + more, mean + (other_mean - mean) * share
             least, greatest = np.minimum(least, low), np.maximum(greatest, high)
         self.moments.copy_(torch.from_numpy(np.stack([count, mean, squares, least, greatest])))
+        self._derive()
+
+    def _derive(self) -> None:
+        count, mean, squares = self.moments[:3].double().cpu().numpy()
+        deviation = np.sqrt(squares / np.maximum(count, 1))
+        deviation = np.where(deviation > 1e-14 * np.abs(mean), deviation, np.abs(mean) + (mean == 0))
+        self.standard.copy_(torch.from_numpy(np.stack([mean, deviation])))
+        self.learned = bool(count[0])
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._derive()
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """Each `(width,)`: the mean and the standard deviation. A constant field takes its size, or one, as that."""
-        count, mean, squares = self.moments[:3]
-        deviation = (squares / count.clamp(min=1)).sqrt()
-        return mean, torch.where(deviation > 1e-14 * mean.abs(), deviation, mean.abs() + (mean == 0))
+        mean, deviation = self.standard.unbind()
+        return mean, deviation
 
     def nearest(self, views: Tensor) -> Tensor:
         """`(values, 2)` views, moved into the range that training has met, if it has met any."""
-        return views.clamp(self.moments[3], self.moments[4]) if self.moments[0, 0] else views
+        return views.clamp(self.moments[3], self.moments[4]) if self.learned else views
 
     def standardize(self, numbers: Tensor) -> Tensor:
         mean, deviation = self()
@@ -98,14 +115,24 @@ class Scale(nn.Module):
 class QuantityEmbedder(rf.ValueEmbedder):
     """The standardised value and its asinh give the trend. Waves over the asinh, starting silent, add the detail."""
 
+    pointwise = True
+
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.scale = Scale()
-        self.gain = _ITEM_WAVES if any(branch.length for branch in self.request.ancestors) else _RECORD_WAVES
-        self.register_buffer("frequencies", 2.0 ** torch.arange(-2, 10), persistent=False)
-        self.project = nn.Linear(2 + 2 * 12, schema.d_model, bias=False)
+        self.waves = Waves(in_list=any(branch.length for branch in self.request.ancestors))
+        self.project = nn.Linear(2 + Waves.WIDTH, schema.d_model, bias=False)
         nn.init.normal_(self.project.weight, std=0.3)
         self.project.weight.data[:, 2:] = 0
+
+    def learn(self, summary: TensorDict) -> None:
+        self.scale.learn(summary)
+        self.waves.learn(summary["first"])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "project.weight" in state_dict and prefix + "waves.gains" not in state_dict:
+            state_dict.update({f"{prefix}waves.{name}": each for name, each in self.waves.as_in_format_1().items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def vectors(self, content: Tensor) -> Tensor:
         mean, deviation = self.scale()
@@ -113,10 +140,9 @@ class QuantityEmbedder(rf.ValueEmbedder):
         # Training says nothing of what lies beyond its range, so a value there acts much as the nearest one within.
         inside = views if self.training else self.scale.nearest(views)
         standard = ((inside - mean) / deviation).clamp(-20, 20)
-        if not self.training:
+        if not (self.training or (views.is_cpu and views.equal(inside))):
             standard = standard + _BEYOND * ((views - inside) / deviation).clamp(-1e6, 1e6).asinh()
-        angles = inside[:, 1:].float() * self.get_buffer("frequencies")
-        features = torch.cat([standard.float(), self.gain * angles.sin(), self.gain * angles.cos()], dim=1)
+        features = torch.cat([standard.float(), *self.waves(inside[:, 1:])], dim=1)
         vectors: Tensor = self.project(features.to(self.project.weight.dtype))
         return vectors
 
@@ -136,7 +162,7 @@ def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, st
 
 
 def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
-    module.embedder(address).scale.learn(observation)
+    module.embedder(address).learn(observation)
 
 
 #: All that a datatype needs to read a quantity.

@@ -63,7 +63,9 @@ def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, st
     return numeric.moments(_rows(field, schema.requests[address].width).T) if learn else None
 
 
-vector.register(numeric.learn)
+@vector.register
+def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
+    module.embedder(address).scale.learn(observation)
 
 
 @vector.register

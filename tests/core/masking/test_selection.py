@@ -82,7 +82,9 @@ def test_targets_at_any_depth_may_be_absent_at_prediction_only():
     full = [{"y": True, "outcome": {"spend": 3}, "items": [{"x": 1, "y": 2}]}]
     assert model.predict(bare).equals(model.predict(full))
     with pytest.raises(rf.DataError, match="/y: the data has no column 'y'"):
-        model.evaluate(bare)
+        model.evaluate([{**bare[0], "outcome": {"spend": 3}}])
+    with pytest.raises(rf.DataError, match="/outcome: the data has no column 'outcome'"):
+        model.evaluate([{**bare[0], "y": True}])
 
 
 def test_a_target_that_a_query_hides_everywhere_may_be_absent_beside_an_empty_batch():

@@ -42,6 +42,7 @@ class Families:
             raise ValueError("types must be a tuple with at least one family, such as (int | float,).")
         self._groups = [typing.get_args(family) or (family,) for family in types]
         self._matchers = {**_STANDARD, **custom}
+        self._verdicts: dict[pa.DataType, bool] = {}
         atoms = [atom for group in self._groups for atom in group]
         for atom in custom:
             if atom not in atoms:
@@ -60,6 +61,8 @@ class Families:
 
     def accept(self, datatype: pa.DataType) -> bool:
         """Whether one family covers every terminal type of `datatype`."""
+        if self._direct(datatype):
+            return True
         terminals = list(self._terminals(datatype))
         return any(all(self._within(group, terminal) for terminal in terminals) for group in self._groups)
 
@@ -68,6 +71,8 @@ class Families:
         datatype = array.type
         if pa.types.is_floating(datatype):
             array = array.cast(pa.float32()) if pa.types.is_float16(datatype) else array
+            if not array.null_count and not np.isnan(array.to_numpy()).any():
+                return array
             missing = pc.is_nan(array)
             return pc.if_else(missing, None, array) if missing.true_count else array
         if self._direct(datatype):
@@ -85,7 +90,11 @@ class Families:
         return any(self._matchers[atom](datatype) for atom in group)
 
     def _direct(self, datatype: pa.DataType) -> bool:
-        return any(self._within(group, datatype) for group in self._groups)
+        if datatype.num_fields or isinstance(datatype, pa.BaseExtensionType):
+            return any(self._within(group, datatype) for group in self._groups)
+        if datatype not in self._verdicts:
+            self._verdicts[datatype] = any(self._within(group, datatype) for group in self._groups)
+        return self._verdicts[datatype]
 
     def _terminals(self, datatype: pa.DataType) -> Iterator[pa.DataType]:
         # A pandas period is stored as an ordinal that depends on its frequency, and would be misread as a number.

@@ -7,6 +7,12 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
+_LISTS = {pa.list_(pa.null()).id, pa.large_list(pa.null()).id}
+_SINGLE = {
+    pa.type_for_alias(name).id
+    for name in ("null", "bool", "int32", "int64", "float", "double", "string", "large_string")
+}
+
 
 def is_view_list(datatype: pa.DataType) -> bool:
     return bool(pa.types.is_list_view(datatype) or pa.types.is_large_list_view(datatype))
@@ -14,6 +20,8 @@ def is_view_list(datatype: pa.DataType) -> bool:
 
 def is_list(datatype: pa.DataType) -> bool:
     """Whether this is any kind of list. A map is not."""
+    if datatype.id in _SINGLE:
+        return False
     kinds = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list, is_view_list)
     return any(kind(datatype) for kind in kinds)
 
@@ -45,6 +53,15 @@ def spans(lists: pa.Array, index: Indices) -> tuple[Indices, Indices]:
     return starts, sizes
 
 
+def ordinary(array: pa.Array) -> bool:
+    """Whether it is only lists, structs and single values, with no list or struct null. It needs no `plain`."""
+    if isinstance(array, pa.StructArray):
+        return not array.null_count and all(map(ordinary, map(array.field, range(array.type.num_fields))))
+    if array.type.id in _LISTS:
+        return not array.null_count and ordinary(array.values)
+    return array.type.id in _SINGLE
+
+
 def single(column: pa.ChunkedArray) -> pa.Array:
     """A column as one plain array."""
     chunks = [plain(chunk) for chunk in column.chunks or [pa.nulls(0, column.type)]]
@@ -54,6 +71,8 @@ def single(column: pa.ChunkedArray) -> pa.Array:
 def plain(array: pa.Array) -> pa.Array:
     """The same values without dictionaries, runs or views, and with a null struct's members null too."""
     datatype = array.type
+    if datatype.id in _SINGLE:
+        return array
     if pa.types.is_dictionary(datatype):
         return plain(array.dictionary).take(array.indices)
     if pa.types.is_run_end_encoded(datatype):

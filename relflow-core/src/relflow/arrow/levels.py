@@ -71,7 +71,11 @@ class Level:
     def column(self, keys: Keys, address: Address) -> pa.Array:
         """The value under `keys` in each item."""
         array, index = self._follow(keys, address)
-        return array.take(index)
+        return pc.call_function("take", [array, self._indices]) if index is self.index else array.take(index)
+
+    @cached_property
+    def _indices(self) -> pa.Array:
+        return pa.array(self.index)
 
     def selection(self, keys: Keys, address: Address) -> Flags:
         """The items whose Boolean under `keys` is true."""

@@ -31,10 +31,17 @@ class RaggedField:
         state = np.full(len(column), Tokens.valued, dtype=np.int8)
         if not column.null_count and not pa.types.is_union(column.type):
             return cls(column, state, np.arange(len(column)), state.shape, address, rows)
-        valued = flags(column.is_valid())
+        valued = np.zeros(len(column), np.bool_) if column.null_count == len(column) else flags(column.is_valid())
         state[~valued] = Tokens.null
         placement = np.flatnonzero(valued)
-        return cls(column.take(placement), state, placement, state.shape, address, rows[placement])
+        return cls(
+            column.take(placement) if len(placement) else column.slice(0, 0),
+            state,
+            placement,
+            state.shape,
+            address,
+            rows[placement],
+        )
 
     @property
     def dense(self) -> NDArray[np.int8]:
@@ -46,6 +53,8 @@ class RaggedField:
         encoded = np.asarray(rows)
         if encoded.shape[:1] != self.placement.shape:
             raise ValueError(f"place() takes one row for each of the {len(self.values)} values, not {encoded.shape}.")
+        if len(encoded) == len(self.state):
+            return encoded.reshape(*self.shape, *encoded.shape[1:]).copy()
         placed = np.full((len(self.state), *encoded.shape[1:]), fill, dtype=encoded.dtype)
         placed[self.placement] = encoded
         return placed.reshape(*self.shape, *encoded.shape[1:])
@@ -75,13 +84,10 @@ class RaggedField:
         if not hidden.any():
             return self
         keep = np.flatnonzero(~hidden[self.placement])
-        return replace(
-            self,
-            values=self.values.take(keep),
-            state=np.where(hidden, np.int8(Tokens.masked), self.state),
-            placement=self.placement[keep],
-            rows=None if self.rows is None else self.rows[keep],
-        )
+        values = self.values.take(keep) if len(keep) else self.values.slice(0, 0)
+        state = np.where(hidden, np.int8(Tokens.masked), self.state)
+        rows = None if self.rows is None else self.rows[keep]
+        return type(self)(values, state, self.placement[keep], self.shape, self.address, rows)
 
     def spread(self, slots: Indices, shape: tuple[int, ...]) -> Self:
         """This packed field in a padded geometry, with its positions at `slots`."""

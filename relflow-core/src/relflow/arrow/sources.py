@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import pyarrow as pa
 
 from relflow.arrow import files, objects
-from relflow.arrow.layouts import single
+from relflow.arrow.layouts import ordinary, single
 from relflow.errors import DataError
 
 if TYPE_CHECKING:
@@ -89,13 +89,17 @@ def records(table: pa.Table, wanted: Container[str]) -> pa.Array:
     if not table.num_columns:
         return pa.nulls(0)
     try:
-        columns = [single(table[name]) if name in wanted else pa.nulls(len(table)) for name in table.column_names]
+        columns = [_whole(table[name]) if name in wanted else pa.nulls(len(table)) for name in table.column_names]
     except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
         raise DataError(
             f"A column cannot be held as one Arrow array ({error}). "
             "Past 2 GiB of text or 2^31 items, cast it to large_string or large_list."
         ) from error
     return pa.StructArray.from_arrays(columns, table.column_names)
+
+
+def _whole(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 and ordinary(column.chunk(0)) else single(column)
 
 
 def _select(data: Data, wanted: Container[str]) -> tuple[pa.Table, list[str]]:

@@ -1,7 +1,5 @@
 """Checks on what a datatype returns, so that a mistake is reported with the plugin's name."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,19 +17,22 @@ def fault(leaf: RequestBase, problem: str) -> PluginError:
     return leaf.extension.fault(problem, leaf.address)
 
 
-@contextmanager
-def calling(leaf: RequestBase, component: str, *, reads_data: bool = False) -> Iterator[None]:
+class calling:  # noqa: N801
     """Name the plugin in whatever escapes it. A ValueError from a component that `reads_data` is a refusal of it."""
-    try:
-        yield
-    except RelflowError:
-        raise
-    except Exception as error:
-        if reads_data and isinstance(error, ValueError):
-            raise DataError(
-                f"{leaf.address}: {error} (from {component} of datatype {leaf.extension.name!r})"
-            ) from error
-        raise fault(leaf, f"{component} raised {type(error).__name__}: {error}") from error
+
+    def __init__(self, leaf: RequestBase, component: str, *, reads_data: bool = False) -> None:
+        self.leaf, self.component, self.reads_data = leaf, component, reads_data
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, RelflowError):
+            return
+        if self.reads_data and isinstance(error, ValueError):
+            origin = f"{self.component} of datatype {self.leaf.extension.name!r}"
+            raise DataError(f"{self.leaf.address}: {error} (from {origin})") from error
+        raise fault(self.leaf, f"{self.component} raised {type(error).__name__}: {error}") from error
 
 
 def _shape(value: Any) -> str:

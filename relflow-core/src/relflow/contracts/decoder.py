@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from relflow.address import Address
 from relflow.schema.tree import Schema
-from relflow.structs.blocks import GatedBlock
+from relflow.structs.blocks import RECORD_STRENGTH, GatedBlock
 from relflow.structs.packages import Prediction
+
+_SCALE = 0.25
 
 
 class DecoderBase(nn.Module, ABC):
@@ -18,6 +20,10 @@ class DecoderBase(nn.Module, ABC):
 
     The own item's token holds the leaf's siblings. `conditioned=False` leaves it out, unless it is the root's.
     """
+
+    #: False gives `decode` a small multiple of the pooled vector, and not one of fixed length. Evidence then adds up,
+    #: and weak evidence stays near zero, which suits a head of one number on few rows.
+    normalized: ClassVar[bool] = True
 
     def __init__(self, schema: Schema, address: Address, conditioned: bool = True) -> None:
         super().__init__()
@@ -29,7 +35,7 @@ class DecoderBase(nn.Module, ABC):
         #: How many of the nearest ancestors are left out.
         self.unconditioned_levels = 0 if conditioned or len(ancestors) == 1 else 1
         levels = len(ancestors) - self.unconditioned_levels
-        self.ancestor_pool = _Pool(width, levels, schema.n_heads, learned=self.request.pooling == "query")
+        self.ancestor_pool = _Pool(width, levels, schema.n_heads, self.request.pooling == "query", self.normalized)
 
     def attach(self, embedder: Any) -> None:
         """Called once with the leaf's embedder, so that a decoder can make tables from its vocabulary."""
@@ -51,15 +57,18 @@ class DecoderBase(nn.Module, ABC):
 
 
 class _Pool(nn.Module):
-    def __init__(self, width: int, levels: int, heads: int, learned: bool) -> None:
+    normalizes: Tensor
+
+    def __init__(self, width: int, levels: int, heads: int, learned: bool, normalizes: bool) -> None:
         super().__init__()
         self.heads = heads
         self.views = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width)) for _ in range(levels if levels > 1 else 0)
         )
         self.query = nn.Linear(width, heads) if learned and levels > 1 else None
-        self.block = GatedBlock(width, 2 * width)
+        self.block = GatedBlock(width, 2 * width, RECORD_STRENGTH)
         self.norm = nn.LayerNorm(width)
+        self.register_buffer("normalizes", torch.tensor(normalizes))
 
     def forward(self, tokens: Sequence[Tensor]) -> Tensor:
         pooled = tokens[0]
@@ -70,5 +79,13 @@ class _Pool(nn.Module):
             else:
                 weights = self.query(views).softmax(0)  # (levels, n, heads)
                 pooled = (views.unflatten(-1, (self.heads, -1)) * weights[..., None]).sum(0).flatten(1)
-        result: Tensor = self.norm(self.block(pooled))
+        pooled = self.block(pooled)
+        result: Tensor = (
+            self.norm(pooled) if self.normalizes else self.norm.bias.addcmul(pooled, self.norm.weight, value=_SCALE)
+        )
         return result
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "norm.weight" in state_dict:
+            state_dict.setdefault(prefix + "normalizes", torch.tensor(True))  # as in format 1
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

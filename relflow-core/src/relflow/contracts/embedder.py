@@ -1,7 +1,7 @@
 """From a leaf's encoded input to vectors of the model's width."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -14,6 +14,9 @@ from relflow.tokens import Strata
 
 class EmbedderBase(nn.Module, ABC):
     """The network adds an embedding of each position's state, so an embedder only has to express content."""
+
+    #: A vector follows from its own position's input alone, with no randomness. Equal inputs may then share one.
+    pointwise: ClassVar[bool] = False
 
     def __init__(self, schema: Schema, address: Address) -> None:
         super().__init__()
@@ -36,7 +39,7 @@ class EmbedderBase(nn.Module, ABC):
 
     def parcel(self, payload: Tensor) -> Parcel:
         """`payload` on its way to this leaf's parent, with every position present."""
-        present = payload.new_ones(len(payload), dtype=bool)  # type: ignore[call-overload]
+        present = payload.new_ones(payload.shape[:1], dtype=bool)  # type: ignore[call-overload]
         return Parcel(payload=payload, present=present, origin=self.origin, destination=self.destination)
 
     def embed(self, field: TensorFieldBase) -> Parcel:

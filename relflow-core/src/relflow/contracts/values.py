@@ -16,7 +16,7 @@ from relflow.contracts.embedder import EmbedderBase
 from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.schema.tree import Schema
 from relflow.structs.packages import Parcel, TensorInput
-from relflow.structs.trees import taken
+from relflow.structs.trees import mapped, taken
 from relflow.tokens import Strata, Tokens
 
 
@@ -51,26 +51,37 @@ class ValueField(TensorFieldBase):
                 return TensorDict({name: torch.from_numpy(field.place(rows[name])) for name in rows}, field.shape)
             return torch.from_numpy(field.place(rows))
 
+        given = content(input)
+        answers = content(target) if len(target.values) else mapped(given, torch.zeros_like, target.shape)
         return cls(
             state=states(input),
-            content=content(input),
+            content=given,
             present=present,
             trainable=trainable,
             inferred=inferred,
-            targets=TensorDict({"state": states(target), "content": content(target)}, target.shape),
+            targets=TensorDict({"state": states(target), "content": answers}, target.shape),
         )
 
 
 class ValueEmbedder(EmbedderBase):
     """An Embedder that is only asked about positions with a value. The others get zeros."""
 
+    def __init__(self, schema: Schema, address: Address) -> None:
+        super().__init__(schema, address)
+        self._d_model = schema.d_model
+
     @abstractmethod
     def vectors(self, content: Any) -> Tensor:
         """`(values, d_model)`, for content of the shape `(values, ...)`."""
 
     def forward(self, inputs: TensorInput) -> Parcel:
+        if inputs.state.is_cpu:
+            states = inputs.state.numpy()
+            count = np.count_nonzero(states == Tokens.valued.value)
+            if count == len(states):
+                return self.parcel(self.vectors(inputs.content))
+            if not count and not torch.is_grad_enabled():
+                return self.parcel(torch.zeros(len(states), self._d_model))
         valued = (inputs.state == Tokens.valued).nonzero()[:, 0]
-        if len(valued) == len(inputs.state):
-            return self.parcel(self.vectors(inputs.content))
         vectors = self.vectors(taken(inputs.content, valued, axes=1))
         return self.parcel(vectors.new_zeros(len(inputs.state), vectors.shape[-1]).index_copy(0, valued, vectors))

@@ -27,16 +27,24 @@ class Labels:
         filled = [field for field in (fields if exposed is None else (exposed,)) if len(field.values)]
         if not filled:
             return cls(fields[0].address, pa.nulls(0), np.zeros(0, dtype=np.int64), None)
-        encoded = pa.concat_arrays([_hashable(field.values) for field in filled]).dictionary_encode()
+        values = filled[0].values if len(filled) == 1 else pa.concat_arrays([field.values for field in filled])
+        encoded = _hashable(values).dictionary_encode()
         met = np.empty(0, dtype=np.int64) if exposed is None else encoded.indices.to_numpy()
         row = None if filled[0].rows is None else int(filled[0].rows[0])
-        return cls(filled[0].address, encoded.dictionary, np.bincount(met, minlength=len(encoded.dictionary)), row)
+        labels = cls(filled[0].address, encoded.dictionary, np.bincount(met, minlength=len(encoded.dictionary)), row)
+        vars(labels)["_numbered"] = values, encoded.indices
+        return labels
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_numbered"}
 
     def ids(self, values: pa.Array) -> Indices:
         """The place of each value in the dictionary."""
         if not len(values):
             return np.zeros(0, dtype=np.int64)
-        return np.asarray(pc.index_in(_hashable(values), self.dictionary).to_numpy(), dtype=np.int64).copy()
+        # Usually they are the very values that were collected, which need not be hashed twice.
+        collected, ids = vars(self).get("_numbered", (None, None))
+        return np.array(ids if values is collected else pc.index_in(_hashable(values), self.dictionary), np.int64)
 
 
 def _hashable(values: pa.Array) -> pa.Array:

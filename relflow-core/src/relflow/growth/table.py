@@ -42,6 +42,8 @@ class Table(nn.Module):
 
     def forward(self, slots: Tensor) -> Tensor:
         """The row of each slot, and zeros where it is -1, which stands for an unknown label."""
+        if self.size and not torch.is_grad_enabled():
+            return functional.embedding(slots.clamp(min=0), self.weight).masked_fill_(slots[..., None] < 0, 0)
         distinct, inverse = slots.flatten().unique(return_inverse=True)
         known = distinct[distinct >= 0]
         rows = functional.pad(self._lookup(known), (0, 0, len(distinct) - len(known), 0))

@@ -23,6 +23,14 @@ _FIRST_CAPACITY = 16
 _KINDS = {str: "string", int: "integer", bool: "Boolean"}
 
 
+def _values(labels: pa.Array) -> list[Any]:
+    """As `to_pylist`, which makes an Arrow scalar of each on the way."""
+    direct = (
+        pa.types.is_string(labels.type) or pa.types.is_large_string(labels.type) or pa.types.is_integer(labels.type)
+    )
+    return list(labels.to_numpy(zero_copy_only=False).tolist() if direct else labels.to_pylist())
+
+
 class Vocabulary(Stored):
     """Labels, their slots and their exposures. Slots are never reused or renumbered."""
 
@@ -78,7 +86,7 @@ class Vocabulary(Stored):
         One more -1 ends the result, so that `slots[ids]` also keeps an id of -1 as it is.
         """
         if strata != Strata.train:
-            slots = self._find(labels, labels.dictionary.to_pylist())
+            slots = self._find(labels, _values(labels.dictionary))
         elif ranks.size() == 1:
             slots = self.admit(labels)
         else:
@@ -87,7 +95,7 @@ class Vocabulary(Stored):
 
     def admit(self, labels: Labels) -> Indices:
         """Add the labels that are new, in this process alone, count the exposures, and give every label's slot."""
-        values = labels.dictionary.to_pylist()
+        values = _values(labels.dictionary)
         slots = self._find(labels, values)
         new = np.flatnonzero(slots < 0)
         if len(new):

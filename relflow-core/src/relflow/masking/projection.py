@@ -58,6 +58,11 @@ def aligned(field: RaggedField, home: Level, level: Level) -> RaggedField:
     )
 
 
+def _all_masked(field: RaggedField) -> RaggedField:
+    state, none = np.full_like(field.state, Tokens.masked), field.placement[:0]
+    return RaggedField(field.values.slice(0, 0), state, none, field.shape, field.address, none)
+
+
 def project(
     leaf: RequestBase, level: Level, selection: Selection, strata: Strata, learned: pa.DataType | None = None
 ) -> Projection:
@@ -70,7 +75,11 @@ def project(
         column = leaf.extension.prepare(level.column(leaf.source_keys, leaf.address), leaf.address)
     if learned is not None and pa.types.is_null(column.type):
         column = pa.nulls(len(level), learned)
-    pristine = RaggedField.packed(column, leaf.address, level.rows).hide(selection.removed)
+    pristine = RaggedField.packed(column, leaf.address, level.rows)
+    if not leaf.reaching_masks:
+        present, trainable, inferred = (np.full(len(level), flag) for flag in (True, False, False))
+        return Projection(pristine, pristine, _all_masked(pristine), present, trainable, inferred)
+    pristine = pristine.hide(selection.removed)
     trainable = np.zeros_like(selection.reconstructed) if predicting else selection.reconstructed.copy()
     visible, target = pristine.hide(selection.hidden), pristine.hide(~trainable)
     return Projection(pristine, visible, target, ~selection.skipped, trainable, selection.hidden.copy())

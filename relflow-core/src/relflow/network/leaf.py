@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,11 @@ from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.draws import derive
 from relflow.growth.stored import Stored, from_bytes, to_bytes
 from relflow.network.seeding import seeded
+from relflow.network.segments import WORTH_SHARING, Term
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Positions
-from relflow.structs.packages import Parcel, Prediction
+from relflow.structs.packages import Parcel, Prediction, TensorInput
 from relflow.tokens import Tokens
 
 
@@ -49,6 +51,29 @@ class StateHead(nn.Module):
         return functional.linear(pooled, self.weight) + (self.counts + 0.01).log()
 
 
+def _distinct(inputs: TensorInput) -> tuple[TensorInput, Tensor | None]:
+    """Each different input once, and every position's place among them, where that saves work."""
+    content = inputs.content
+    if len(inputs.state) < WORTH_SHARING or not (isinstance(content, Tensor) and content.ndim == 1 and content.is_cpu):
+        return inputs, None
+    encoded = pa.array(content.numpy()).dictionary_encode()
+    if 2 * len(encoded.dictionary) > len(content):
+        return inputs, None
+    keys = encoded.indices.to_numpy() * np.int64(len(Tokens)) + inputs.state.numpy()
+    holders = np.full(len(encoded.dictionary) * len(Tokens), -1)
+    holders[keys] = np.arange(len(keys))
+    chosen = torch.from_numpy(holders[holders >= 0])
+    places = torch.from_numpy((np.cumsum(holders >= 0) - 1)[keys])
+    return TensorInput(inputs.state[chosen], content[chosen], inputs.members), places
+
+
+def _state_vectors(vectors: Tensor, states: Tensor) -> Tensor:
+    if states.is_cpu and len(each := states.numpy()) and not np.count_nonzero(each != each[0]):
+        return vectors[int(each[0])]
+    # A product with one-hot rows has a much cheaper gradient than a lookup.
+    return (states[:, None] == torch.arange(len(Tokens), device=states.device)).to(vectors.dtype) @ vectors
+
+
 class LeafNetwork(nn.Module):
     def __init__(self, schema: Schema, leaf: RequestBase) -> None:
         super().__init__()
@@ -69,23 +94,27 @@ class LeafNetwork(nn.Module):
             self.decoder = decoder
         self.state_head = StateHead(schema.d_model) if leaf.reconstructed else None
 
-    def add_to(self, tokens: Tensor, field: TensorFieldBase, positions: Positions) -> Tensor:
-        """The parent's `(items, d_model)` tokens with this leaf's vectors added."""
+    def term(self, field: TensorFieldBase, positions: Positions, items: int) -> Term:
+        """What this leaf adds to each of its parent's items."""
         index = positions.present
         if positions.slots is not None:
             index = positions.slots if index is None else positions.slots[index]
-        inputs = field.inputs(index)
+        inputs, places = field.inputs(index), None
+        if self.embedder.pointwise:
+            inputs, places = _distinct(inputs)
         with checks.calling(self.leaf, "Embedder.forward"):
             parcel: Parcel = self.embedder(inputs)
         checks.parcel(self.leaf, parcel, len(inputs.state), len(self.gate))
-        # A product with one-hot rows has a much cheaper gradient than a lookup.
-        states = functional.one_hot(inputs.state.long(), len(Tokens)).to(self.states.dtype)
-        vectors = torch.addmm(parcel.payload.to(self.states.dtype), states, self.states)
-        if not parcel.present.all():
+        vectors = parcel.payload + _state_vectors(self.states, inputs.state)
+        if not (vectors.is_cpu and parcel.present.numpy().all()):
             vectors = torch.where(parcel.present[:, None], vectors, 0)
+        vectors = vectors * self.gate
         if positions.present is None:
-            return torch.addcmul(tokens, vectors, self.gate)
-        return tokens.index_add(0, positions.present, (vectors * self.gate).to(tokens.dtype))
+            return Term(vectors, places)
+        # Skipped positions take a last row of zeros.
+        rows = positions.present.new_full((items,), len(vectors))
+        rows[positions.present] = torch.arange(len(vectors), device=rows.device) if places is None else places
+        return Term(functional.pad(vectors, (0, 0, 0, 1)), rows)
 
     def decode(self, ancestors: Sequence[Tensor], positions: Positions) -> Prediction:
         """The prediction for the selected positions, from their ancestors' tokens, nearest first."""

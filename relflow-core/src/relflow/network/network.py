@@ -10,6 +10,7 @@ from relflow.draws import derive
 from relflow.network.branch import BranchNetwork
 from relflow.network.leaf import LeafNetwork
 from relflow.network.seeding import seeded
+from relflow.network.segments import total
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Items, Positions
@@ -42,14 +43,11 @@ class Network(nn.Module):
         tokens: dict[str, Tensor] = {}
         # Down: each item gets its ancestors' leaves, its position and its own leaves.
         for address, branch in self.schema.branches.items():
-            if branch.ancestors:
-                own = self.branches[address].start(tokens[branch.parent.address], items[address])
-            else:
-                like = self.branches[address].block.out.bias
-                own = like.new_zeros(len(items[address].owner), len(like))
+            module, count = self.branches[address], len(items[address].owner)
+            terms = module.start(tokens[branch.parent.address], items[address]) if branch.ancestors else []
             for leaf in branch.leaves:
-                own = self.leaves[leaf.address].add_to(own, fields[leaf.address], positions[leaf.address])
-            tokens[address] = own
+                terms.append(self.leaves[leaf.address].term(fields[leaf.address], positions[leaf.address], count))
+            tokens[address] = total(terms) if terms else module.block.out.bias.new_zeros(count, self.schema.d_model)
         # Up: children come after their parents, so in reverse each branch is complete when it is reached.
         for address, branch in reversed(list(self.schema.branches.items())):
             tokens[address] = self.branches[address].block(tokens[address])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,15 +31,19 @@ _CALIBRATION_ROWS = 250_000
 
 @contextmanager
 def frozen(model: Module) -> Iterator[None]:
-    learning = [module for module in model.modules() if module.training]
-    for module in learning:
-        module.training = False
+    # Not eval(), which would not restore a mixture of modes, and takes a tenth of the time of one prediction.
+    modules: list[Any] = [model]
+    for module in modules:
+        modules.extend([child for child in module._modules.values() if child is not None])
+    learning = [vars(module) for module in modules if module.training]
+    for attributes in learning:
+        attributes["training"] = False
     try:
         with torch.no_grad():
             yield
     finally:
-        for module in learning:
-            module.training = True
+        for attributes in learning:
+            attributes["training"] = True
 
 
 def _batches(model: Module, split: Split, feed: Feed, strata: Strata, chosen: Flags | None = None) -> Iterator[Batch]:

@@ -8,6 +8,7 @@ from relflow.errors import SchemaError, TrainingError
 from relflow.network.shelf import Shelf
 from relflow.network.transplant import Parts, forget_misfits, invalidated, open_gates, transplant
 from relflow.runtime.module import Module
+from relflow.runtime.steps import TrainedWith
 from relflow.schema import editing
 from relflow.schema.nodes import Node
 from relflow.schema.selecting import Selector, enclosed, matching, required
@@ -67,7 +68,11 @@ class Mutable(Module):
     def reset(self, selector: Selector, /) -> Self:
         """Discard the vocabularies, source types and weights of the selected nodes, and of everything in them."""
         self._require_settled("reset")
-        return self._become(self.schema, enclosed(required(self.schema, selector)))
+        discarded = enclosed(required(self.schema, selector))
+        self._become(self.schema, discarded)
+        if "/" in discarded:
+            self.trained_with = TrainedWith()
+        return self
 
     @contextmanager
     def override(self, selector: Selector, /, *, reset: bool | None = None, **options: Any) -> Iterator[Self]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
+import torch
 
 from relflow.arrow import sources
 from relflow.errors import DataError, SchemaError, closest
@@ -57,6 +58,8 @@ class Predictions:
 
     def table(self) -> pa.Table:
         tables = list(self)
+        if len(tables) == 1:
+            return tables[0].combine_chunks()
         try:
             return pa.concat_tables(tables, promote_options="default").combine_chunks()
         except pa.ArrowException as error:
@@ -84,8 +87,10 @@ class Predictions:
         prepared = feed.prepared(rows, Strata.predict, trace=True)
         batch = feed.encoded(prepared, encoder, Strata.predict, Draw.fixed(feed.schema))
         batch.placement = placement(rows, prepared) if feed.steps else None
-        with frozen(self.model):
+        with frozen(self.model), torch.inference_mode():
             output = self.model._written(batch, self.writer)
+        if not (self.retained or self.declared):
+            return output
         kept = {}
         available = {*given.column_names, *prepared.names}
         for name, source in ({each: each for each in sorted(self.declared & available)} | self.retained).items():

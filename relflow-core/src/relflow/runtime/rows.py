@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from relflow.arrow import sources
-from relflow.arrow.layouts import Flags, Indices
+from relflow.arrow.layouts import Flags, Indices, plain
 from relflow.arrow.levels import Level
 
 
@@ -61,5 +61,5 @@ class Rows:
     def fingerprint(self) -> dict[str, int]:
         """Enough to tell that a resumed fit has other data."""
         spread = self.index[:: len(self) // 16 + 1].tolist()
-        text = "".join(self.records.slice(row, 1).to_string() for row in spread)
+        text = "".join(plain(self.records.slice(row, 1)).to_string() for row in spread)
         return {"rows": len(self), "checksum": zlib.crc32(text.encode())}

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, overload
 import pyarrow as pa
 from torch import nn
 
+from relflow.arrow.layouts import plain
 from relflow.errors import DataError, RelflowError, SchemaError, closest
 from relflow.growth.stored import from_bytes, to_bytes
 
@@ -140,7 +141,8 @@ class TrainedWith(nn.Module):
             )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        described = self.columns.with_metadata({"steps": json.dumps(self.names)})
+        types = {column.name: plain(pa.nulls(0, column.type)).type for column in self.columns}
+        described = pa.schema(types, metadata={"steps": json.dumps(self.names)})
         destination[prefix + "schema"] = to_bytes(pa.Table.from_batches([], described))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:

@@ -1,20 +1,37 @@
 """The residual block that branches and decoders share."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+#: A block that runs once a record can memorise records. Damped, it learns only after the linear path has.
+RECORD_STRENGTH = 0.3
 
 
 class GatedBlock(nn.Module):
     """A gated MLP. Its product lets one field scale another, which a sum of their vectors cannot."""
 
-    def __init__(self, width: int, hidden: int) -> None:
+    strength: Tensor
+
+    def __init__(self, width: int, hidden: int, strength: float = 1.0) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.gate = nn.Linear(width, hidden)
         self.value = nn.Linear(width, hidden)
         self.out = nn.Linear(hidden, width)
+        self.register_buffer("strength", torch.tensor(strength))
 
     def forward(self, tokens: Tensor) -> Tensor:
         normed = self.norm(tokens)
-        change: Tensor = self.out(functional.silu(self.gate(normed)) * self.value(normed))
-        return tokens + change
+        if torch.is_grad_enabled():
+            hidden = functional.silu(self.gate(normed)) * self.value(normed)
+        else:  # In place, since filling a fresh tensor costs as much as the arithmetic.
+            hidden = functional.silu(self.gate(normed), inplace=True).mul_(self.value(normed))
+        return tokens.addcmul(self.out(hidden), self.strength)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if prefix + "out.weight" in state_dict:
+            state_dict.setdefault(prefix + "strength", torch.tensor(1.0))  # as in format 1
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -8,7 +8,9 @@ from torch import Tensor
 
 
 def tensors_in(content: Any) -> Iterator[Tensor]:
-    if isinstance(content, Mapping | TensorDictBase):
+    if isinstance(content, Tensor):
+        yield content
+    elif isinstance(content, Mapping | TensorDictBase):
         for member in content.values():
             yield from tensors_in(member)
     else:

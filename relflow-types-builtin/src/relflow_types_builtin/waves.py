@@ -1,0 +1,63 @@
+"""Sines and cosines of a quantity's asinh, which let a model learn thresholds and exact values."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+import relflow as rf
+
+#: How many of a field's first values decide its gains.
+_SAMPLE = 128
+_VACANT = 1024.0  # No double has so large an asinh.
+_FREQUENCIES = 2.0 ** np.arange(-2, 10)
+#: Adam moves every weight at about one speed, so louder waves are learned sooner. A record's own values often have
+#: thresholds worth that detail; over a list's many values, it mostly memorises records.
+_RECORD_GAIN, _ITEM_GAIN = 4.0, 0.2
+
+
+class Waves(nn.Module):
+    """Fine waves tell exact values apart. That pays where values repeat, and elsewhere memorises rows."""
+
+    WIDTH = 2 * len(_FREQUENCIES)
+    frequencies: Tensor
+    gains: Tensor
+    sample: Tensor
+
+    def __init__(self, in_list: bool) -> None:
+        super().__init__()
+        self.gain = _ITEM_GAIN if in_list else _RECORD_GAIN
+        self.register_buffer("frequencies", torch.from_numpy(_FREQUENCIES).float(), persistent=False)
+        self.register_buffer("gains", torch.full((len(_FREQUENCIES),), self.gain))
+        self.register_buffer("sample", torch.full((_SAMPLE,), _VACANT, dtype=torch.float64))
+
+    def forward(self, asinh: Tensor) -> tuple[Tensor, Tensor]:
+        angles = asinh.float() * self.frequencies  # (values, frequencies)
+        return self.gains * angles.sin(), self.gains * angles.cos()
+
+    def learn(self, first: Tensor) -> None:
+        """Take in a batch's `first_of`, until the sample is full. The gains then stay as they are."""
+        if float(self.sample[-1]) != _VACANT:
+            return
+        met = np.concatenate([self.sample.cpu().numpy(), *rf.gather(first.cpu().numpy())])
+        if len(sample := met[met != _VACANT][:_SAMPLE]):
+            self.sample.copy_(first_of(sample))
+            self.gains.copy_(torch.from_numpy(self.gain * np.minimum(_finest(sample) / _FREQUENCIES, 1)))
+
+    def as_in_format_1(self) -> dict[str, Any]:
+        return {"gains": torch.full_like(self.gains, self.gain), "sample": torch.zeros_like(self.sample)}
+
+
+def first_of(asinh: NDArray[np.float64]) -> Tensor:
+    """The first values, with vacant places up to the size of the sample."""
+    first = np.full(_SAMPLE, _VACANT)
+    first[: len(asinh)] = asinh[:_SAMPLE]
+    return torch.from_numpy(first)
+
+
+def _finest(sample: NDArray[np.float64]) -> float:
+    """The highest frequency at full gain: near one over the spread, and up to nine octaves more as values repeat."""
+    repeated = 1 - len(np.unique(sample)) / len(sample)
+    return float(max(1.0, 0.7 / max(sample.std(), 1e-9)) * 2 ** (9 * repeated**4))
