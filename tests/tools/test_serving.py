@@ -287,6 +287,16 @@ def test_description_has_the_real_fields_and_an_example_that_works(client):
     assert client.get("/docs").status_code == 404
 
 
+def test_description_has_durations_as_text_or_seconds_in_records_and_as_seconds_in_answers():
+    rows = [{"wait": datetime.timedelta(seconds=n), "trip": datetime.timedelta(minutes=n)} for n in range(8)]
+    model = rf.Model.xs(d_model=8, wait=rf.Number, trip=rf.Number(mask=True))
+    model.fit(rows, None, max_epochs=1, enable_progress_bar=False)
+    schemas = create_app(model).openapi_schema["components"]["schemas"]
+    text, number, null = {"type": "string", "format": "duration"}, {"type": "number"}, {"type": "null"}
+    assert schemas["Record"]["properties"]["wait"] == {"anyOf": [text, number, null]}
+    assert schemas["Prediction"]["properties"]["trip"]["anyOf"][0]["properties"]["value"] == {"anyOf": [number, null]}
+
+
 def test_schemathesis_finds_no_server_error(client):
     operation = schemathesis.openapi.from_dict(client.get("/openapi.json").json())["/predict"]["POST"]
     valid, invalid = (operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode)

@@ -67,7 +67,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         try:
             if reads:
                 chosen = {name: given.pop(name) for name in _DIALECT}
-                given["dialect"] = Dialect(**chosen | {name: tuple(chosen[name] or ()) for name in _REPEATED})
+                chosen.update({name: tuple(chosen[name] or ()) for name in _REPEATED})
+                given["dialect"] = Dialect(**chosen)
             with _without_repeats(training=function.__name__ == "fit"):
                 function(**given)
         except (rf.RelflowError, OSError) as error:
@@ -90,7 +91,7 @@ def _reworded(message: str) -> str:
 @contextlib.contextmanager
 def _without_repeats(training: bool) -> Iterator[None]:
     """A model repeats some warnings at every pass, with other counts. Rare labels are for training alone to tell."""
-    said = set()
+    said: set[tuple[str, str]] = set()
 
     def fresh(record: logging.LogRecord) -> bool:
         subject, _, rest = record.getMessage().partition(": ")

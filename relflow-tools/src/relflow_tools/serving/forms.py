@@ -14,6 +14,8 @@ from pydantic_core import core_schema as cs
 from relflow_tools.misspelling import misspells
 
 Keys = tuple[str, ...]
+#: The name of a format, and its parser.
+_Spelling = tuple[str, Callable[[Any], Any]]
 
 _DURATION = SchemaValidator(cs.timedelta_schema())
 
@@ -119,14 +121,15 @@ def _valued(datatype: pa.DataType) -> CoreSchema:
 
 def _spelled(datatype: pa.DataType) -> CoreSchema:
     """A type that JSON lacks, and that is written as text."""
-    spellings: dict[Callable[[pa.DataType], bool], tuple[str, Callable[[Any], Any]]] = {
+    spellings: dict[Callable[[pa.DataType], bool], _Spelling] = {
         pa.types.is_timestamp: ("date-time", datetime.datetime.fromisoformat),
         pa.types.is_date: ("date", datetime.date.fromisoformat),
         pa.types.is_time: ("time", datetime.time.fromisoformat),
         pa.types.is_duration: ("duration", _DURATION.validate_python),
         pa.types.is_decimal: ("decimal", decimal.Decimal),
     }
-    name, parse = next((each for matches, each in spellings.items() if matches(datatype)), ("base64url", _bytes))
+    otherwise: _Spelling = ("base64url", _bytes)
+    name, parse = next((each for matches, each in spellings.items() if matches(datatype)), otherwise)
     zoned = getattr(datatype, "tz", None) is not None
 
     def read(text: str | float) -> Any:
@@ -140,14 +143,14 @@ def _spelled(datatype: pa.DataType) -> CoreSchema:
         return value
 
     described = {"pydantic_js_updates": {"format": name if name != "date-time" or zoned else "date-time-local"}}
-    written: CoreSchema = cs.str_schema(strict=True)
+    written: CoreSchema = cs.str_schema(strict=True, metadata=described)
     if pa.types.is_duration(datatype):
         written = cs.union_schema(
             [written, cs.float_schema(allow_inf_nan=False, strict=True)],
             custom_error_type="duration",
             custom_error_message="Write a duration as seconds or as ISO 8601 text",
         )
-    return cs.no_info_after_validator_function(read, written, metadata=described)
+    return cs.no_info_after_validator_function(read, written)
 
 
 def _bytes(text: str) -> bytes:

@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 import relflow as rf
 from relflow_tools.serving import ipc
-from relflow_tools.serving.forms import example, plain, record_form
+from relflow_tools.serving.forms import example, is_list, plain, record_form
 from relflow_tools.serving.predictor import JSON, Predictor
 
 _REFUSALS = {
@@ -35,7 +35,7 @@ def describe(predictor: Predictor, guarded: bool) -> dict[str, Any]:
             **{str(status): {"description": text, "content": refusal} for status, text in _REFUSALS.items()},
         },
     }
-    forms = {"Record": predictor.reader.form, "Prediction": record_form(plain(pa.struct(output)))}
+    forms = {"Record": predictor.reader.form, "Prediction": record_form(_in_seconds(plain(pa.struct(output))))}
     return {
         "openapi": "3.1.0",
         "info": {"title": "relflow", "version": rf.__version__},
@@ -69,6 +69,17 @@ def _trial(predictor: Predictor) -> tuple[dict[str, Any], pa.Schema]:
                 raise
     # Steps may need values that only their author knows.
     return filled, pa.schema([])
+
+
+def _in_seconds(datatype: pa.DataType) -> pa.DataType:
+    """A plain type as answers have it. A request may spell a duration as text, but an answer never does."""
+    if pa.types.is_struct(datatype):
+        return pa.struct({each.name: _in_seconds(each.type) for each in datatype})
+    if pa.types.is_map(datatype):
+        return pa.map_(_in_seconds(datatype.key_type), _in_seconds(datatype.item_type))
+    if is_list(datatype):
+        return pa.list_(_in_seconds(datatype.value_type), getattr(datatype, "list_size", -1))
+    return pa.float64() if pa.types.is_duration(datatype) else datatype
 
 
 def _named(name: str) -> dict[str, Any]:
