@@ -147,7 +147,7 @@ def test_an_expression_sees_only_its_row(run, tmp_path, expression, message):
     [
         ("fields: [amount]", "feilds: [amount]", "records.lists.orders: unknown key feilds. Did you mean fields"),
         ("table: customers", "table: customer", "Did you mean customers"),
-        ("key: id", "key: id, key: id", "repeats the key"),
+        ("key: id", "key: id, key: id", r"line \d+: 'key' appears twice"),
         ("30 days", "soon", "targets.spend.window"),
         ("products.csv", "!!python/name:len", "cannot be read"),
         ("products.csv", "[" * 1000, "levels"),

@@ -13,7 +13,7 @@ from relflow_tools.nesting import nest
 
 START, HOUR = datetime(2024, 1, 1), timedelta(hours=1)
 SCHEMA = pa.schema({"who": pa.int64(), "cart": pa.int64(), "t": pa.timestamp("us"), "x": pa.int64()})
-few = settings(max_examples=5, deadline=None, derandomize=True, database=None)
+few = settings(max_examples=15, deadline=None, derandomize=True, database=None)
 
 GRID = """
 tables: {sales: {file: sales.parquet, time: t}, refunds: {file: refunds.parquet, time: t}}

@@ -7,23 +7,10 @@ from typing import Any
 import yaml
 
 import relflow as rf
+from relflow_tools.strict_yaml import read_yaml
 
 MAX_BYTES = 4 * 2**20
 _MAX_NESTING = 80
-
-
-class _Loader(yaml.SafeLoader):
-    """Keys are text as written, so that a column called `no` or `2024` needs no quotes, and each appears once."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise rf.SchemaError(f"line {key.start_mark.line + 1}: a key is a name. Put it in quotes.")
-            if key.value in mapping:
-                raise rf.SchemaError(f"line {key.start_mark.line + 1}: {key.value!r} appears twice. Remove one.")
-            mapping[key.value] = self.construct_object(value, deep=True)
-        return mapping
 
 
 def load_schema(path: str | os.PathLike[str]) -> rf.Schema:
@@ -44,13 +31,7 @@ def load_schema(path: str | os.PathLike[str]) -> rf.Schema:
 
 
 def parse(text: str | bytes) -> rf.Schema:
-    depth = 0
-    for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _MAX_NESTING or isinstance(event, yaml.AliasEvent):
-            line = event.start_mark.line + 1 if event.start_mark else 1
-            raise rf.SchemaError(f"line {line}: a schema has no aliases, and nests at most {_MAX_NESTING} deep.")
-    given = yaml.load(text, _Loader)
+    given = read_yaml(text, _MAX_NESTING)
     given = given if isinstance(given, dict) else {}
     return rf.Schema(**given | {"fields": _fields(given.get("fields"), rf.Address())})
 

@@ -12,6 +12,7 @@ import yaml
 from pydantic import BeforeValidator, Field, model_validator
 
 import relflow as rf
+from relflow_tools.strict_yaml import read_yaml
 
 MAX_BYTES = 1_000_000
 #: Levels of YAML. A list of records takes two.
@@ -176,35 +177,18 @@ class Spec(Part, frozen=True):
     splits: Splits | None = None
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses what plain YAML lets pass: a repeated key would lose a filter without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
-            seen.add(str(key.value))
-            if isinstance(key, yaml.ScalarNode):
-                key.tag = "tag:yaml.org,2002:str"  # A column may be called `no` or `2024`.
-        return super().construct_mapping(node, deep)
-
-
 def _parse(text: bytes) -> Any:
     if len(text) > MAX_BYTES:
         raise ValueError(f"it has more than {MAX_BYTES:,} bytes")
-    depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if isinstance(event, yaml.AliasEvent) or depth > MAX_DEPTH:
-            raise ValueError(f"it has an alias (*name) or more than {MAX_DEPTH} levels")
-    return yaml.load(text, _Loader)
+    return read_yaml(text, MAX_DEPTH)
 
 
 def load(path: Path) -> Spec:
     try:
         with path.open("rb") as file:
             given = _parse(file.read(MAX_BYTES + 1))
+    except rf.SchemaError as error:
+        raise rf.SchemaError(f"{path} cannot be read: {error}") from error
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise rf.SchemaError(f"{path} cannot be read: {error}. Give a YAML file with tables and records.") from error
     try:
