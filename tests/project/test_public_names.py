@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -72,8 +73,18 @@ def test_the_tools_public_names_are_pinned_and_resolve():
     assert all(callable(getattr(relflow_tools, name)) for name in relflow_tools.__all__)
 
 
-def test_every_public_name_resolves():
-    assert [name for name in PUBLIC if not hasattr(rf, name)] == []
+def test_every_public_name_resolves_to_what_editors_see():
+    body = ast.parse((CORE / "__init__.pyi").read_text()).body
+    imports = [node for node in body if isinstance(node, ast.ImportFrom) and node.module.startswith("relflow")]
+    homes = {alias.name: node.module for node in imports for alias in node.names}
+    assert sorted(homes) == PUBLIC
+    for name, module in homes.items():
+        assert getattr(rf, name) is getattr(import_module(module), name)
+
+
+def test_every_public_error_is_a_relflow_error():
+    errors = [getattr(rf, name) for name in PUBLIC if name.endswith("Error")]
+    assert {issubclass(error, rf.RelflowError) for error in errors} == {True}
 
 
 def test_stub_lists_the_public_names_and_the_builtin_datatypes():

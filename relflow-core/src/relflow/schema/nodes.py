@@ -142,14 +142,11 @@ class Branch(Node):
     descending: pydantic.StrictBool = False
     fields: dict[str, pydantic.SerializeAsAny[Node]]
 
+    _takes_fields: ClassVar[bool] = True
+
     def __init__(self, /, *unnamed: Never, **given: Any) -> None:
         fields, options = split(given)
         Options.__init__(self, *unnamed, **options, fields=fields)
-
-    @classmethod
-    def _explain(cls, problem: Any) -> str:
-        hint = " A field's value is a datatype or a Branch." if problem["type"] == "extra_forbidden" else ""
-        return super()._explain(problem) + hint
 
     @pydantic.model_validator(mode="after")
     def check_order(self) -> Self:

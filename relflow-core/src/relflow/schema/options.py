@@ -1,6 +1,6 @@
 """The base of everything that a user declares: frozen, strict about names, and plain about mistakes."""
 
-from typing import Annotated, Any, Never, Self
+from typing import Annotated, Any, ClassVar, Never, Self
 
 import pydantic
 from pydantic_core import PydanticKnownError
@@ -27,6 +27,9 @@ def keys_of(query: Query) -> tuple[str | int, ...]:
 class Options(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
+    #: Whether keywords also declare fields, so that an unknown one may be a field with the wrong kind of value.
+    _takes_fields: ClassVar[bool] = False
+
     def __init__(self, /, *unnamed: Never, **options: Any) -> None:
         if unnamed:
             raise SchemaError(f"{self._title()} takes keywords only. Say which option {unnamed[0]!r:.80} is.")
@@ -48,7 +51,8 @@ class Options(pydantic.BaseModel):
     def _explain(cls, problem: Any) -> str:
         name = str(problem["loc"][0]) if problem["loc"] else ""
         if problem["type"] == "extra_forbidden":
-            return f"{name!r} is not an option.{closest(name, set(cls.model_fields) - {'type'})}"
+            hint = " A field's value is a datatype or a Branch." if cls._takes_fields else ""
+            return f"{name!r} is not an option.{closest(name, set(cls.model_fields) - {'type'})}{hint}"
         if problem["type"] == "missing" and len(problem["loc"]) == 1:
             return f"{name}= is required."
         if problem["type"] == "value_error":

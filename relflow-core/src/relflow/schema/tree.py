@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
@@ -45,6 +45,8 @@ class Schema(Options):
     embed: bool = False
     fields: dict[str, pydantic.SerializeAsAny[Node]]
 
+    _takes_fields: ClassVar[bool] = True
+
     def __init__(self, /, **given: Any) -> None:
         fields, options = split(given)
         super().__init__(**options, fields=fields)
@@ -54,11 +56,6 @@ class Schema(Options):
     @classmethod
     def _title(cls) -> str:
         return "Model"
-
-    @classmethod
-    def _explain(cls, problem: Any) -> str:
-        hint = " A field's value is a datatype or a Branch." if problem["type"] == "extra_forbidden" else ""
-        return super()._explain(problem) + hint
 
     @cached_property
     def root(self) -> Branch:
