@@ -106,3 +106,26 @@ def test_a_value_beyond_the_training_range_acts_much_as_its_edge(line):
     edge, beyond, far = values(line[0], [{"x": 10.0}, {"x": 20.0}, {"x": 30.0}])
     assert beyond == pytest.approx(edge, abs=25)
     assert beyond != far
+
+
+def test_a_prediction_stays_within_the_training_range():
+    rows = [{"x": n, "y": 10.0 + n} for n in range(32)]
+    model = regression().fit(rows, None, max_epochs=1, **QUIET)
+    head = model.decoder("/y").head.weight.data
+    steep = []
+    for factor in (1e6, -1):
+        head.mul_(factor)
+        steep += values(model, rows).tolist()
+    assert (min(steep), max(steep)) == (10, 41)
+
+
+def test_sharing_the_vectors_of_equal_values_changes_no_prediction():
+    rows = [{"items": [{"x": None if k == n else float(k * n % 7)} for k in range(64)], "y": n} for n in range(16)]
+    model = rf.Model.xs(items=rf.Branch(length=64, x=rf.Number), y=rf.Number(mask=True))
+    model.fit(rows, None, max_epochs=2, **QUIET)
+    embedder, sizes = model.embedder("/items/x"), []
+    embedder.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0].state)))
+    shared = values(model, rows)
+    embedder.pointwise = False
+    assert values(model, rows) == pytest.approx(shared, abs=1e-4)
+    assert sizes == [8, 16 * 64]

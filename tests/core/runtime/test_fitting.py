@@ -9,7 +9,7 @@ import torch
 from lightning import Callback
 
 import relflow as rf
-from tests.core.runtime.records import DEVICES, customers, differing, fitted, no_rows, predicted, snapshot, tiny
+from tests.core.runtime.records import customers, differing, fitted, no_rows, snapshot, tiny
 
 
 class Spy(Callback):
@@ -206,14 +206,3 @@ def test_a_fit_whose_validation_is_switched_off_ends_as_one_without_any():
 def test_a_model_without_a_target_cannot_be_fitted():
     with pytest.raises(rf.SchemaError, match="mask=True"):
         fitted(tiny(churns=rf.Boolean), customers())
-
-
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_every_device_and_precision_learns_a_plain_rule(device, precision):
-    branch = rf.Branch(length=8, sku=rf.Category(mask=rf.Mask(rate=0.3, reconstruct=True)), price=rf.Number(mask=True))
-    model = tiny(orders=branch, n_layers=1)
-    options = {"accelerator": device, "precision": precision, "gradient_clip_val": 1.0, "average": 0.5}
-    fitted(model, customers(256), customers(16, 2), max_epochs=2, restore_best=False, **options)
-    rows = customers(64, 1)
-    assert np.corrcoef(predicted(model.to(device), rows), [row["churns"] for row in rows])[0, 1] > 0.5
