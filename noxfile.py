@@ -87,6 +87,15 @@ def check(session: nox.Session) -> None:
 
 
 @nox.session
+def bench(session: nox.Session) -> None:
+    """Run every comparison on `-- DATA`, and write the tables and plots of docs/performance.md."""
+    prepare(session, "bench")
+    # Paths are the caller's, so this runs from the caller's folder.
+    session.chdir(session.invoked_from)
+    session.run(PYTHON, "-m", "benchmarks", *session.posargs, env={"PYTHONPATH": str(ROOT)})
+
+
+@nox.session
 def conformance(session: nox.Session) -> None:
     """Run the conformance suite on the built-in datatypes, or with `-- PATH` on the package in that folder."""
     python, tests, options = PYTHON, ROOT / "tests" / "builtin", ["-n", "2", "--dist", "loadfile", *session.posargs]

@@ -18,7 +18,11 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from benchmarks.spine import show
+from benchmarks.page import measures
+from benchmarks.processes import trial
+
+#: In the kernel's matrix products, at 128 dimensions.
+FLOPS_PER_PAIR = 54 * 128
 
 GENSIM = """
 import json, sys, time
@@ -94,6 +98,9 @@ def measure(corpus: Path, folder: Path, parts: list[str]) -> dict[str, str]:
         result = timed(TRAIN, folder / "manifest.drtml", *settings, cores=cores)
         name = f"`{result['backend']}`, {workers} worker{'s' * (workers > 1)}, {cores} core{'s' * (cores > 1)}"
         rows[name] = f"{result['seconds']:.1f} s; {described(scores(result['snapshot']))}"
+        if backend == "inprocess":
+            rate = FLOPS_PER_PAIR * result["pairs_trained"] / result["seconds"]
+            rows["Its share of the matrix rate"] = f"{rate / trial('matrix_rate', folder)['flops']:.0%}"
         print(name, rows[name], file=sys.stderr, flush=True)
         return float(result["seconds"])
 
@@ -126,4 +133,4 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=choices, default=choices)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        show(measure(options.data / "text" / "dictionaries.txt.xz", Path(scratch), options.only))
+        print(measures(measure(options.data / "text" / "dictionaries.txt.xz", Path(scratch), options.only)))

@@ -1,6 +1,6 @@
 """Times `relflow nest` on the retail lines, and checks its records against the three retail tables.
 
-    python benchmarks/nesting.py DATA
+    python -m benchmarks.nesting DATA
 
 DATA is the folder that has retail/flat.parquet, and train, validate and test.parquet beside it.
 """
@@ -48,7 +48,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as out:
         command = Path(sys.executable).with_name("relflow")
         start = time.perf_counter()
-        subprocess.run([command, "nest", SPEC, "--table", f"lines={retail / 'flat.parquet'}", "--out", out], check=True)
+        subprocess.run(
+            [command, "nest", SPEC, "--table", f"lines={retail / 'flat.parquet'}", "--out", out],
+            check=True,
+            stdout=sys.stderr,
+        )
         seconds = time.perf_counter() - start
         wrong = []
         for split in ("train", "validate", "test"):

@@ -15,7 +15,7 @@ import torch
 
 import relflow as rf
 from benchmarks.datasets import load
-from benchmarks.spine import show
+from benchmarks.page import measures
 from relflow_embed import compile_manifest, make_pairs, run_embed_train
 
 SEEDS = range(5)
@@ -114,4 +114,4 @@ if __name__ == "__main__":
     train, scored = splits.train, getattr(splits, arguments.split)
     with tempfile.TemporaryDirectory() as scratch:
         arms = measure(train, scored, None) | measure(train, scored, embed_products(train, scratch))
-    show({name: summarize(runs, arms["From scratch"]) for name, runs in arms.items()})
+    print(measures({name: summarize(runs, arms["From scratch"]) for name, runs in arms.items()}))

@@ -1,14 +1,15 @@
-"""One measurement in a process of its own, on one thread. The last line of its output is the result, as JSON.
+"""One measurement in a process of its own. The last line of its output is the result, as JSON.
 
 The peer has our import name, so this same file measures it when its environment's Python runs it.
 """
 
 import argparse
-import importlib.metadata
 import json
 import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,62 +18,94 @@ import pyarrow.parquet as pq
 import torch
 
 import relflow as rf
-from benchmarks.datasets import adult_model, load, retail_model
+from benchmarks.datasets import TASKS, load, model_for, retail_model
 
 PEER_ROWS = 1024
+SINGLE_ROWS = 100
 
 
-def spread(table: pa.Table) -> pa.Table:
-    return table.take(np.linspace(0, len(table) - 1, PEER_ROWS).astype(int))
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def spread(table: pa.Table, rows: int) -> pa.Table:
+    return table.take(np.linspace(0, len(table) - 1, rows).astype(int))
+
+
+def single_rows(model: Any, test: pa.Table) -> float:
+    """Rows a second, from the median time of one row's prediction."""
+    rows = spread(test, SINGLE_ROWS)
+    return 1 / median(seconds(lambda at=at: model.predict(rows.slice(at, 1))) for at in range(SINGLE_ROWS))
 
 
 def peer_speed(data: Path, precision: str | None = None) -> dict[str, Any]:
     splits, model = load(data, "retail"), retail_model(rf)
-    train, test = spread(splits.train), spread(splits.test)
+    train, test = spread(splits.train, PEER_ROWS), spread(splits.test, PEER_ROWS)
     options = {"early_stopping": False, "rollback": False, "limit_val_batches": 0, "max_epochs": 1}
-    start = time.perf_counter()
-    model.fit(rf.ArrowDataModule(model, train=train), **options, **({"precision": precision} if precision else {}))
-    fitted = time.perf_counter()
-    for first in range(0, PEER_ROWS, 128):
-        model.predict(test.slice(first, 128))
+    options |= {"precision": precision} if precision else {}
     return {
-        "fit": PEER_ROWS / (fitted - start),
-        "predict": PEER_ROWS / (time.perf_counter() - fitted),
-        "version": importlib.metadata.version("relflow"),
+        "fit": PEER_ROWS / seconds(lambda: model.fit(rf.ArrowDataModule(model, train=train), **options)),
+        "predict": PEER_ROWS / seconds(lambda: [model.predict(test.slice(at, 128)) for at in range(0, PEER_ROWS, 128)]),
+        "one": single_rows(model, splits.test),
     }
 
 
-def speed(data: Path, stretch: int = 1) -> dict[str, Any]:
+def speed(data: Path, stretch: int = 1, arithmetic: bool = False) -> dict[str, Any]:
     """The first epoch of a new model, from Arrow, and prediction from Arrow to Arrow."""
     splits, model = load(data, "retail"), retail_model(rf, stretch)
-    start = time.perf_counter()
-    model.fit(splits.train, None, max_epochs=1)
-    fitted = time.perf_counter()
-    model.predict(splits.test)
-    return {
-        "fit": len(splits.train) / (fitted - start),
-        "predict": len(splits.test) / (time.perf_counter() - fitted),
+    result = {
+        "fit": len(splits.train) / seconds(lambda: model.fit(splits.train, None, max_epochs=1)),
+        "predict": len(splits.test) / seconds(lambda: model.predict(splits.test)),
+        "one": single_rows(model, splits.test),
         "peak_mb": peak_megabytes(),
     }
+    if arithmetic:
+        train, test = spread(splits.train, PEER_ROWS), spread(splits.test, PEER_ROWS)
+        result["fit_flops"] = flops(lambda: model.fit(train, None, max_epochs=1)) / PEER_ROWS
+        result["predict_flops"] = result["one_flops"] = flops(lambda: model.predict(test)) / PEER_ROWS
+    return result
+
+
+def flops(work: Callable[[], Any]) -> float:
+    """The floating-point operations of its matrix products."""
+    with torch.profiler.profile(with_flops=True) as profile:
+        work()
+    return sum(event.flops for event in profile.key_averages() if event.key.endswith("mm"))
+
+
+def matrix_rate(data: Path) -> dict[str, Any]:
+    """The best rate of a large single-precision product, by torch or by NumPy."""
+    square = torch.randn(1024, 1024)
+    fastest = min(seconds(lambda each=each: each @ each) for each in (square, square.numpy()) * 20)
+    return {"flops": 2 * 1024**3 / fastest}
+
+
+def cores(data: Path, threads: int = 1, devices: int = 1) -> dict[str, Any]:
+    train, model = load(data, "retail").train, retail_model(rf)
+    torch.set_num_threads(threads)
+    return {"fit": 3 * len(train) / seconds(lambda: model.fit(train, None, max_epochs=3, devices=devices))}
 
 
 def epoch(data: Path, folder: str, in_memory: bool = False) -> dict[str, Any]:
     """One epoch of retail from a folder of Parquet files, or from a table that has been read from it already."""
     model, train = retail_model(rf), pq.read_table(folder) if in_memory else folder
-    start = time.perf_counter()
-    model.fit(train, None, max_epochs=1)
-    return {"seconds": time.perf_counter() - start, "peak_mb": peak_megabytes()}
+    return {"seconds": seconds(lambda: model.fit(train, None, max_epochs=1)), "peak_mb": peak_megabytes()}
 
 
-def quality(data: Path, name: str, seed: int = 0) -> dict[str, Any]:
-    """A whole fit with the defaults, scored on the test split."""
-    splits = load(data, name)
-    model = retail_model(rf, seed=seed) if name == "retail" else adult_model(rf, splits.train.schema, seed=seed)
-    start = time.perf_counter()
-    model.fit(splits.train, splits.validate)
-    seconds, peak = time.perf_counter() - start, peak_megabytes()
-    (scores,) = model.evaluate(splits.test).values()
-    return {**scores, "seconds": seconds, "epochs": len(model.history), "peak_mb": peak}
+def quality(data: Path, task: str, seed: int, rows: int | None = None) -> dict[str, Any]:
+    """A whole fit with the defaults, and LightGBM on the same rows, each scored on the test split."""
+    name, target = TASKS[task]
+    splits = load(data, name) if rows is None else load(data, name).sample(rows, seed)
+    model = model_for(rf, task, splits, seed=seed)
+    spent, peak = seconds(lambda: model.fit(splits.train, splits.validate)), peak_megabytes()
+    scores = model.evaluate(splits.test)[f"/{target}"]
+
+    from benchmarks import boosting, features  # The peer's environment has neither pandas nor LightGBM.
+
+    frames, answers = [getattr(features, name)(part) for part in splits], [part[target].to_numpy() for part in splits]
+    return {"ours": scores, "boosted": boosting.boosted(frames, answers, seed), "seconds": spent, "peak_mb": peak}
 
 
 def peak_megabytes() -> float:
@@ -80,7 +113,7 @@ def peak_megabytes() -> float:
 
 
 if __name__ == "__main__":
-    trials = {trial.__name__: trial for trial in (peer_speed, speed, epoch, quality)}
+    trials = {trial.__name__: trial for trial in (peer_speed, speed, matrix_rate, cores, epoch, quality)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
     parser.add_argument("data", type=Path)

@@ -15,7 +15,7 @@ from lightning import Callback
 
 import relflow as rf
 from benchmarks.baskets import next_basket
-from benchmarks.spine import show
+from benchmarks.page import measures
 from benchmarks.trial import peak_megabytes
 
 FEW, MANY = 1_000, 1_000_000
@@ -162,4 +162,4 @@ if __name__ == "__main__":
         start = time.process_time()
         results |= (result := parts[name]())
         print(name, result, f"{time.process_time() - start:.0f} CPU seconds", file=sys.stderr, flush=True)
-    show(results)
+    print(measures(results))

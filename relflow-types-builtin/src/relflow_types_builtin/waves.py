@@ -43,7 +43,8 @@ class Waves(nn.Module):
             return
         met = np.concatenate([self.sample.cpu().numpy(), *rf.gather(first.cpu().numpy())])
         if len(sample := met[met != _VACANT][:_SAMPLE]):
-            self.sample.copy_(first_of(sample))
+            # A full sample is blanked, so that a saved model does not give training values away.
+            self.sample.copy_(first_of(sample if len(sample) < _SAMPLE else np.zeros(_SAMPLE)))
             self.gains.copy_(torch.from_numpy(self.gain * np.minimum(_finest(sample) / _FREQUENCIES, 1)))
 
     def as_in_format_1(self) -> dict[str, Any]:

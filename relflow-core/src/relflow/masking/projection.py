@@ -77,8 +77,8 @@ def project(
         column = pa.nulls(len(level), learned)
     pristine = RaggedField.packed(column, leaf.address, level.rows)
     if not leaf.reaching_masks:
-        present, trainable, inferred = (np.full(len(level), flag) for flag in (True, False, False))
-        return Projection(pristine, pristine, _all_masked(pristine), present, trainable, inferred)
+        none = selection.hidden
+        return Projection(pristine, pristine, _all_masked(pristine), ~none, none.copy(), none.copy())
     pristine = pristine.hide(selection.removed)
     trainable = np.zeros_like(selection.reconstructed) if predicting else selection.reconstructed.copy()
     visible, target = pristine.hide(selection.hidden), pristine.hide(~trainable)

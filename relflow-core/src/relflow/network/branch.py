@@ -29,6 +29,15 @@ def _features(size: int, device: torch.device) -> Tensor:
         return torch.cat([place.log1p() / 2, decays, torch.sin(place) / 2, torch.cos(place) / 2], dim=1).float()
 
 
+def _asinh(values: Tensor) -> Tensor:
+    """torch's own is not vectorised, and takes as long as a layer."""
+    if values.numel() < 4096:
+        return values.asinh()
+    sign = torch.ones_like(values).copysign(values.detach())
+    size = sign * values
+    return sign * (size + (size * size + 1).sqrt()).log()
+
+
 class ItemPool(nn.Module):
     """Attention and a mean say what the items are like. A sum and the count say how many, which those cannot."""
 
@@ -42,11 +51,12 @@ class ItemPool(nn.Module):
         # Bounded scores need no running maximum, and the least weight stays far above zero.
         weights = torch.exp(12 * torch.tanh(self.score(tokens) / 12))  # (items, heads)
         segments = Segments(owner, counts)
-        weighted = (tokens.unflatten(1, (weights.shape[1], -1)) * weights[..., None]).flatten(1)
+        heads = weights.shape[1], tokens.shape[1] // weights.shape[1]
+        weighted = (tokens.view(-1, *heads) * weights.unsqueeze(2)).flatten(1)
         mass = segments.sum(weights).clamp(min=1e-6)  # (parents, heads)
-        attended = (segments.sum(weighted).unflatten(1, (mass.shape[1], -1)) / mass[..., None]).flatten(1)
+        attended = (segments.sum(weighted).view(-1, *heads) / mass.unsqueeze(2)).flatten(1)
         total = segments.sum(tokens)  # (parents, d_model)
-        summary = torch.cat([attended, total / counts.clamp(min=1)[:, None], torch.asinh(total / 8)], dim=1)
+        summary = torch.cat([attended, total / counts.clamp(min=1).unsqueeze(1), _asinh(total / 8)], dim=1)
         pooled: Tensor = self.out(summary) + self.count(
             _describe(counts).index_select(0, counts).to(self.count.weight.dtype)
         )

@@ -54,7 +54,9 @@ class StateHead(nn.Module):
 def _distinct(inputs: TensorInput) -> tuple[TensorInput, Tensor | None]:
     """Each different input once, and every position's place among them, where that saves work."""
     content = inputs.content
-    if len(inputs.state) < WORTH_SHARING or not (isinstance(content, Tensor) and content.ndim == 1 and content.is_cpu):
+    if inputs.state.shape[0] < WORTH_SHARING or not (
+        isinstance(content, Tensor) and content.ndim == 1 and content.is_cpu
+    ):
         return inputs, None
     encoded = pa.array(content.numpy()).dictionary_encode()
     if 2 * len(encoded.dictionary) > len(content):
@@ -104,11 +106,12 @@ class LeafNetwork(nn.Module):
             inputs, places = _distinct(inputs)
         with checks.calling(self.leaf, "Embedder.forward"):
             parcel: Parcel = self.embedder(inputs)
-        checks.parcel(self.leaf, parcel, len(inputs.state), len(self.gate))
+        gate = self.gate
+        checks.parcel(self.leaf, parcel, inputs.state.shape[0], gate.shape[0])
         vectors = parcel.payload + _state_vectors(self.states, inputs.state)
         if not (vectors.is_cpu and parcel.present.numpy().all()):
             vectors = torch.where(parcel.present[:, None], vectors, 0)
-        vectors = vectors * self.gate
+        vectors = vectors * gate
         if positions.present is None:
             return Term(vectors, places)
         # Skipped positions take a last row of zeros.

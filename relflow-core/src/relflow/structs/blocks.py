@@ -21,15 +21,16 @@ class GatedBlock(nn.Module):
         self.gate = nn.Linear(width, hidden)
         self.value = nn.Linear(width, hidden)
         self.out = nn.Linear(hidden, width)
+        self.damped = strength != 1
         self.register_buffer("strength", torch.tensor(strength))
 
     def forward(self, tokens: Tensor) -> Tensor:
         normed = self.norm(tokens)
-        if torch.is_grad_enabled():
-            hidden = functional.silu(self.gate(normed)) * self.value(normed)
-        else:  # In place, since filling a fresh tensor costs as much as the arithmetic.
-            hidden = functional.silu(self.gate(normed), inplace=True).mul_(self.value(normed))
-        return tokens.addcmul(self.out(hidden), self.strength)
+        gate, value = self.gate(normed), self.value(normed)
+        # In place where it can be, since filling a fresh tensor costs as much as the arithmetic.
+        hidden = functional.silu(gate) * value if torch.is_grad_enabled() else functional.silu(gate, True).mul_(value)
+        change: Tensor = self.out(hidden)
+        return tokens.addcmul(change, self.strength) if self.damped else tokens + change
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if prefix + "out.weight" in state_dict:
