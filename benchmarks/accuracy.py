@@ -37,7 +37,7 @@ def measure(data: Path) -> str:
         aucs = [f"{mean(run[who]['auc'] for run in runs):.4f}" for who in ("ours", "boosted") if metric != "rmse"]
         ratios[label] = 100 * (ours / theirs - 1)
         seeds = " ".join(shown(run["ours"][metric]) for run in runs)
-        cost = f"{mean(run['seconds'] for run in runs):.0f} s, {max(run['peak_mb'] for run in runs):,.0f} MB"
+        cost = f"{mean(run['seconds'] for run in runs):.0f} s"
         lines.append((label, shown(ours), shown(theirs), f"{ratios[label]:+.1f}%", " / ".join(aucs), seeds, cost))
     header = ("Task", "Test loss", "LightGBM's", "Difference", "AUC / LightGBM's", "By seed", "A fit")
     return f"{table(header, lines)}\n\n{bars('accuracy', 'Test loss against LightGBM, in % (lower is better)', ratios)}"

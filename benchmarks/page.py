@@ -38,8 +38,9 @@ def bars(name: str, title: str, values: Mapping[str, float]) -> str:
 def hardware() -> str:
     described = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     named = re.search(r"model name\s*: (.*)", described)
+    processor = (named[1] if named else platform.machine()) + " with AVX-512" * ("avx512f" in described)
     return (
-        f"{named[1] if named else platform.machine()}{' with AVX-512' * ('avx512f' in described)}, {os.cpu_count()} cores, "
+        f"{processor}, {os.cpu_count()} cores, "
         f"Python {platform.python_version()}, torch {importlib.metadata.version('torch')}, {datetime.date.today()}"
     )
 

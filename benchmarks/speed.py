@@ -47,6 +47,7 @@ def measure(data: Path, peer: Path) -> str:
     }
     others = [
         ("The machine's matrix-product rate", f"{rate / 1e9:.0f} GFLOP/s"),
+        ("Peak memory of an epoch and a prediction", f"{ours['peak_mb']:,.0f} MB"),
         ("`fit` on two cores against one, by two threads", f"{threads / alone:.2f} times"),
         ("The same by `devices=2`", f"{ranks / alone:.2f} times"),
         (
