@@ -104,7 +104,7 @@ def quality(data: Path, task: str, seed: int, rows: int | None = None) -> dict[s
     from benchmarks import boosting, features  # The peer's environment has neither pandas nor LightGBM.
 
     frames, answers = [getattr(features, name)(part) for part in splits], [part[target].to_numpy() for part in splits]
-    return {"ours": scores, "boosted": boosting.boosted(frames, answers, seed), "seconds": spent, "peak_mb": 0}
+    return {"ours": scores, "boosted": boosting.boosted(frames, answers, seed), "seconds": spent}
 
 
 def peak_megabytes() -> float:
