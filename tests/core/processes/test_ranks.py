@@ -1,6 +1,8 @@
-"""Two gloo ranks, forked by `fit(devices=2)`."""
+"""Ranks, forked by `fit(devices=2)`."""
 
 import logging
+import os
+import signal
 from collections import Counter
 
 import numpy as np
@@ -55,6 +57,13 @@ def test_two_ranks_equal_one_device_with_twice_the_batch(optimizer):
     assert two.history[0]["validate"]["/next"] == pytest.approx(one.history[0]["validate"]["/next"], rel=1e-4)
 
 
+@pytest.mark.parametrize(("devices", "width"), [(3, 16), (4, 16), (2, 256)], ids=["three", "four", "wide"])
+def test_more_ranks_and_gradients_too_large_for_pipes_equal_one_device_too(devices, width):
+    many = on_two(small(d_model=width), visits(), devices=devices, optimizer=momentum)
+    one = fitted(small(d_model=width, batch_size=4 * devices), visits(), None, optimizer=momentum, shuffle=False)
+    assert_close(learned(many), learned(one), rtol=1e-4, atol=1e-4)
+
+
 def test_a_rank_without_rows_neither_hangs_nor_counts_a_row_twice(tmp_path):
     rows, witness = visits(129), Witness(tmp_path)
     model = on_two(small(batch_size=64), rows, rows[:1], callbacks=[witness])
@@ -106,6 +115,17 @@ def test_any_other_error_on_one_rank_is_reported_and_not_the_loss_of_that_rank()
 
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="KeyError: 'a fault in a callback'"):
         on_two(small(), visits(), callbacks=[Faulty()])
+
+
+@pytest.mark.parametrize(("rank", "sent"), [(1, signal.SIGKILL), (0, signal.SIGTERM), (1, signal.SIGTERM)])
+def test_a_killed_rank_ends_the_fit_with_an_error(rank, sent):
+    class Killer(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_rank == rank and trainer.global_step == 1:
+                os.kill(os.getpid(), sent)
+
+    with pytest.raises(rf.TrainingError, match="rank has stopped"):
+        on_two(small(), visits(), callbacks=[Killer()])
 
 
 class PowerCut(Callback):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from relflow.errors import TrainingError
+from relflow.growth.pipes import Pipes
 
 Value = TypeVar("Value")
 
@@ -19,6 +20,13 @@ _FIRST_BYTES = 4096
 _LENGTH_BYTES = 8
 
 _size = 1
+_pipes: Pipes | None = None
+
+
+def connect(pipes: Pipes | None) -> None:
+    """Talk through `pipes`, and not through the process group, until `leave`."""
+    global _pipes  # noqa: PLW0603
+    _pipes = pipes
 
 
 def join(size: int) -> None:
@@ -28,6 +36,7 @@ def join(size: int) -> None:
 
 def leave() -> None:
     join(1)
+    connect(None)
 
 
 def size() -> int:
@@ -38,14 +47,23 @@ def gather(value: Value) -> list[Value]:
     """Every rank's `value`, in rank order; `[value]` in one process. All ranks must call it together."""
     if _size == 1:
         return [value]
+    try:
+        messages = (_through_group if _pipes is None else _pipes.exchange)(pickle.dumps(value, 5))
+    except (RuntimeError, EOFError, OSError) as error:
+        raise TrainingError(
+            f"Another rank has stopped or cannot be reached. Look for its error. ({error!r})"
+        ) from error
+    return [pickle.loads(message) for message in messages]
+
+
+def _through_group(pickled: bytes) -> list[bytes]:
     # A step gathers once for each field. torch would send the lengths first; here most values fit beside theirs.
-    pickled = pickle.dumps(value)
     message = len(pickled).to_bytes(_LENGTH_BYTES) + pickled
     parts = _exchange(message[:_FIRST_BYTES], _FIRST_BYTES)
     left = _LENGTH_BYTES + max(int.from_bytes(part[:_LENGTH_BYTES]) for part in parts) - _FIRST_BYTES
     if left > 0:
         parts = [part + rest for part, rest in zip(parts, _exchange(message[_FIRST_BYTES:], left), strict=True)]
-    return [pickle.loads(part[_LENGTH_BYTES:]) for part in parts]
+    return [part[_LENGTH_BYTES:] for part in parts]
 
 
 def _exchange(message: bytes, length: int) -> list[bytes]:
@@ -53,15 +71,14 @@ def _exchange(message: bytes, length: int) -> list[bytes]:
     own = torch.frombuffer(bytearray(message.ljust(length)), dtype=torch.uint8)
     own = own.cuda() if dist.get_backend() == "nccl" else own
     parts = [torch.empty_like(own) for _ in range(_size)]
-    try:
-        dist.all_gather(parts, own)
-    except RuntimeError as error:
-        raise TrainingError(f"Another rank has stopped or cannot be reached. Look for its error. ({error})") from error
+    dist.all_gather(parts, own)
     return [part.cpu().numpy().tobytes() for part in parts]
 
 
 def concatenate(rows: Tensor, sizes: list[int]) -> Tensor:
     """Every rank's `rows`, in rank order, where `sizes` says how many each has."""
+    if _pipes is not None:
+        return torch.cat([torch.from_numpy(part) for part in gather(rows.numpy())])
     padded = rows.new_zeros(max(sizes), *rows.shape[1:])
     padded[: len(rows)] = rows
     parts = [torch.empty_like(padded) for _ in sizes]

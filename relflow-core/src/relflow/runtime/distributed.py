@@ -21,6 +21,8 @@ from lightning.pytorch.strategies import (
 )
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from relflow.errors import TrainingError, logger
@@ -28,6 +30,7 @@ from relflow.growth import ranks
 from relflow.growth.table import Table, extended, tables_in
 
 _FIXED_SHAPE_OPTIONS = ("static_graph", "mixed_precision", "delay_all_reduce_named_params")
+_PIPED_BYTES = 2**22
 
 
 def _said_once(record: logging.LogRecord) -> bool:
@@ -110,6 +113,17 @@ def touching(loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
     return touched.requires_grad_()  # A wholly frozen model still takes its steps, and admits labels.
 
 
+def mean_through_pipes(group: dist.ProcessGroup, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
+    """Average a bucket of gradients. Through pipes each rank reads all the others', so a large one is left to gloo."""
+    own = bucket.buffer()
+    if own.is_sparse or own.dtype != torch.float32 or own.nbytes * ranks.size() > _PIPED_BYTES:
+        return allreduce_hook(group, bucket)
+    first, *rest = ranks.gather(own.numpy())
+    mean: Future[Tensor] = Future()
+    mean.set_result(torch.from_numpy(sum(rest, first)).div_(ranks.size()))
+    return mean
+
+
 def reduce_tables(tables: list[Table]) -> None:
     """Average the tables' gradients over the ranks. A table that no rank used keeps none."""
     sizes = []
@@ -126,7 +140,7 @@ def reduce_tables(tables: list[Table]) -> None:
             shares = [max(count, 0) for count in counts]
             slots = empty.new_zeros(0, dtype=torch.int64) if gradient is None else gradient.indices()[0]
             values = ranks.concatenate(empty if gradient is None else gradient.values(), shares)
-            table.weight.grad = table.sparse(ranks.concatenate(slots, shares), values / ranks.size()).coalesce()
+            table.weight.grad = table.sparse(ranks.concatenate(slots, shares), values.div_(ranks.size())).coalesce()
         else:
             table.weight.grad = extended(empty, len(table.weight)) if gradient is None else gradient
             dist.all_reduce(table.weight.grad[: table.size].div_(ranks.size()))

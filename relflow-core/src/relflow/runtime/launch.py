@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import traceback
@@ -18,9 +19,12 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
+from torch.nn.parallel import DistributedDataParallel
 
-from relflow.errors import RelflowError
-from relflow.runtime.distributed import refuse_sharding
+from relflow.errors import RelflowError, TrainingError
+from relflow.growth import ranks
+from relflow.growth.pipes import Pipes
+from relflow.runtime.distributed import mean_through_pipes, refuse_sharding
 
 
 class _Courier(Callback):
@@ -63,7 +67,7 @@ class _Launcher(_MultiProcessingLauncher):
 
 
 class _LocalDDP(DDPStrategy):
-    """Ranks that meet through a file and talk over loopback. torch's usual store listens on every interface."""
+    """Ranks that meet through a file, since torch's usual store listens on every interface, and talk over pipes."""
 
     def __init__(self, courier: _Courier) -> None:
         start = "fork" if sys.platform == "linux" else "spawn"
@@ -85,6 +89,19 @@ class _LocalDDP(DDPStrategy):
         meeting = (self.courier.folder / "store").as_uri()
         dist.init_process_group("gloo", meeting, world_size=self.world_size, rank=self.global_rank)
         super().setup_distributed()
+        if sys.platform != "win32":
+            ranks.connect(Pipes(self.courier.folder, self.global_rank, self.world_size, dist.barrier))
+
+    def _register_ddp_hooks(self) -> None:
+        assert isinstance(self.model, DistributedDataParallel)
+        if sys.platform != "win32":
+            self.model.register_comm_hook(dist.group.WORLD, mean_through_pipes)
+
+    def on_train_start(self) -> None:
+        # Lightning's way with SIGTERM costs a broadcast in every step, and can hang a rank. The parent sees one end.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        module: Any = self.lightning_module
+        module.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 
 @contextmanager
@@ -102,6 +119,10 @@ def launching(model: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
             options["strategy"] = _LocalDDP(courier)
         try:
             yield options
-        except (ProcessRaisedException, ProcessExitedException) as failure:
+        except ProcessRaisedException as failure:
             raise courier.receive("error") or failure from None
+        except ProcessExitedException as failure:
+            raise courier.receive("error") or TrainingError(
+                f"A rank has stopped: {failure}. If nobody stopped it, lower batch_size or devices to save memory."
+            ) from None
         model.history = courier.receive("history") or model.history
