@@ -2,11 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
-import torch
 
 from relflow.arrow import sources
 from relflow.arrow.layouts import Flags
@@ -18,6 +15,7 @@ from relflow.runtime.diagnostics import warn_of_rare_labels
 from relflow.runtime.encoder import Draw, Encoder
 from relflow.runtime.feed import Feed
 from relflow.runtime.metrics import Scores
+from relflow.runtime.modes import frozen
 from relflow.runtime.module import Module
 from relflow.runtime.objective import decoded_part
 from relflow.runtime.stream import Split, open_split
@@ -27,23 +25,6 @@ from relflow.structs.packages import Prediction
 from relflow.tokens import Strata
 
 _CALIBRATION_ROWS = 250_000
-
-
-@contextmanager
-def frozen(model: Module) -> Iterator[None]:
-    # Not eval(), which would not restore a mixture of modes, and takes a tenth of the time of one prediction.
-    modules: list[Any] = [model]
-    for module in modules:
-        modules.extend([child for child in module._modules.values() if child is not None])
-    learning = [vars(module) for module in modules if module.training]
-    for attributes in learning:
-        attributes["training"] = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for attributes in learning:
-            attributes["training"] = True
 
 
 def _batches(model: Module, split: Split, feed: Feed, strata: Strata, chosen: Flags | None = None) -> Iterator[Batch]:

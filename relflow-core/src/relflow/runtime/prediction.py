@@ -12,7 +12,7 @@ from relflow.errors import DataError, SchemaError, closest
 from relflow.runtime import archive
 from relflow.runtime.encoder import Draw, Encoder
 from relflow.runtime.feed import Feed, known_labels, placement
-from relflow.runtime.inference import frozen
+from relflow.runtime.modes import frozen
 from relflow.runtime.module import Module
 from relflow.runtime.output import Writer
 from relflow.runtime.rows import Rows

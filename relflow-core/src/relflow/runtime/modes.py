@@ -1,0 +1,38 @@
+"""Takes a model out of training for a while, one thread at a time."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+#: Kept off the models, which must stay picklable.
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    # Not eval(), which would not restore a mixture of modes, and takes a tenth of the time of one prediction.
+    with _LOCKS.setdefault(model, threading.RLock()), torch.no_grad():
+        modules: list[Any] = [model]
+        for module in modules:
+            modules.extend([child for child in module._modules.values() if child is not None])
+        learning = [module for module in modules if module.training]
+        try:
+            _switch(learning, training=False)
+            yield
+        finally:
+            _switch(learning, training=True)
+
+
+def _switch(modules: list[nn.Module], *, training: bool) -> None:
+    for module in modules:
+        if type(module).train is not nn.Module.train:
+            module.train(training)
+        elif "training" in (attributes := vars(module)):
+            attributes["training"] = training
+        else:  # TorchScript keeps it elsewhere.
+            module.training = training
