@@ -54,6 +54,13 @@ def shifted_by_targets(field, given):
     return {"content": field.content + field.targets["content"].sum()}
 
 
+class Noisy(Line):
+    pointwise = True
+
+    def vectors(self, content):
+        return functional.dropout(super().vectors(content), training=self.training)
+
+
 class Unsaved(Options):
     unit: float = pydantic.Field(10.0, exclude=True)
 
@@ -162,6 +169,7 @@ FAULTS = {
         {"embedder": embedding(lambda _, v, x: 0 * v)},
     ),
     "a decoder that ignores its context": ("loss_falls_when_an_input_tells_the_value", {"decoder": Deaf}),
+    "dropout in a pointwise embedder": ("pointwise_vectors_follow_their_own_input", {"embedder": Noisy}),
     "learning in every stage": ("evaluation_changes_no_state", {"embedder": Restless}),
     "state in a plain attribute": (
         "saved_model_predicts_the_same",
@@ -207,7 +215,7 @@ def test_a_fault_is_caught_by_its_rule(rule, parts):
 
 
 def test_every_rule_that_a_plugin_can_break_on_a_cpu_has_a_fault():
-    with defined(embedder=Restless, packed=True, suggested=repr, compared=max):
+    with defined(embedder=type("Both", (Restless,), {"pointwise": True}), packed=True, suggested=repr, compared=max):
         rules = rules_of(suite(processes=("fork", "spawn", "ddp")))
     assert rules == {rule for rule, _ in FAULTS.values()}
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 
 from relflow.testing.cases import SHAPES, Case, Item, arrow
-from relflow.testing.comparing import require, same_output
+from relflow.testing.comparing import ROUNDING, require, same_output
 from relflow.testing.rules import rule
 from relflow.testing.subject import WIDTH, Subject
 from relflow.tokens import Tokens
@@ -62,6 +62,20 @@ def embeddings_are_compact_and_finite(subject: Subject, case: Case) -> None:
     expected = (len(index), WIDTH)
     require(payload.shape == expected, f"The payload has the shape {tuple(payload.shape)}, not {expected}.")
     require(payload.isfinite().all(), "The payload holds NaN or an infinity.")
+
+
+@rule(applies=lambda subject: subject.extension.components["Embedder"].pointwise)
+def pointwise_vectors_follow_their_own_input(subject: Subject, case: Case) -> None:
+    """With pointwise=True, a position has the same vector alone as among others, in training too."""
+    model = subject.awake(case).train()
+    field, embedder = model.encode(subject.table(case), "train")[case.address], model.embedder(case.address)
+    index = field.present.flatten().nonzero()[:, 0]
+    for place, together in zip(index, embedder(field.inputs(index)).payload, strict=True):
+        alone = embedder(field.inputs(place[None])).payload[0]
+        require(
+            torch.allclose(alone, together, rtol=ROUNDING, atol=ROUNDING),
+            "A vector depends on chance or on other positions. Set pointwise = False.",
+        )
 
 
 def _large(datatype: pa.DataType) -> pa.DataType:
