@@ -128,6 +128,11 @@ def test_a_killed_rank_ends_the_fit_with_an_error(rank, sent):
         on_two(small(), visits(), callbacks=[Killer()])
 
 
+def test_a_wholly_frozen_model_is_refused_several_devices():
+    with pytest.raises(rf.TrainingError, match=r"frozen.*devices=1"):
+        on_two(small().freeze("/"), visits())
+
+
 class PowerCut(Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 2:

@@ -111,6 +111,8 @@ def launching(model: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield options
         return
     refuse_sharding(options.get("strategy"), model)
+    if options["devices"] != 1 and not any(parameter.requires_grad for parameter in model.parameters()):
+        raise TrainingError("Every weight is frozen, so several devices have nothing to share. Pass devices=1.")
     with tempfile.TemporaryDirectory() as folder:
         courier = _Courier(Path(folder))
         options = {**options, "callbacks": [*options["callbacks"], courier]}
