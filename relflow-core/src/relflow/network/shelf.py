@@ -23,6 +23,11 @@ def state_of(module: LeafNetwork) -> State:
     return {**module.state_dict(), **sizes, VERSION: torch.tensor(module.leaf.extension.version)}
 
 
+def state_at(address: str, leaves: dict[str, LeafNetwork], spare: dict[str, State]) -> State:
+    """All that is held for a leaf, in its module or beside it."""
+    return spare.get(address, {}) | (state_of(leaves[address]) if address in leaves else {})
+
+
 class Shelf(nn.Module):
     """Holds inactive leaves, and the decoders of former targets. They are in `state_dict()`, and never train."""
 
@@ -35,13 +40,9 @@ class Shelf(nn.Module):
         #: The names of each leaf's frozen parameters. Like `requires_grad`, this is not saved.
         self.frozen: dict[str, set[str]] = {}
 
-    def state(self, address: str) -> State:
-        module = self.leaves.get(address)
-        return self.spare.get(address, {}) | ({} if module is None else state_of(module))
-
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for address in sorted({*self.leaves, *self.spare}):
-            state = self.state(address)
+            state = state_at(address, self.leaves, self.spare)
             destination.update({f"{prefix}{key_of(address)}.{name}": state[name] for name in sorted(state)})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
