@@ -17,7 +17,7 @@ SIZE = ".size"
 VERSION = "version"
 
 
-def state_of(module: LeafNetwork) -> State:
+def _state_of(module: LeafNetwork) -> State:
     """A leaf's state, which shares the module's memory."""
     sizes = {name + SIZE: torch.tensor(each.size) for name, each in module.named_modules() if isinstance(each, Table)}
     return {**module.state_dict(), **sizes, VERSION: torch.tensor(module.leaf.extension.version)}
@@ -25,7 +25,7 @@ def state_of(module: LeafNetwork) -> State:
 
 def state_at(address: str, leaves: dict[str, LeafNetwork], spare: dict[str, State]) -> State:
     """All that is held for a leaf, in its module or beside it."""
-    return spare.get(address, {}) | (state_of(leaves[address]) if address in leaves else {})
+    return spare.get(address, {}) | (_state_of(leaves[address]) if address in leaves else {})
 
 
 class Shelf(nn.Module):

@@ -14,7 +14,7 @@ from relflow.network.branch import BranchNetwork
 from relflow.network.leaf import LeafNetwork
 from relflow.network.network import Network, key_of
 from relflow.network.seeding import seeded
-from relflow.network.shelf import SIZE, Shelf, State, state_of
+from relflow.network.shelf import SIZE, Shelf, State, state_at
 from relflow.schema.editing import options_of
 from relflow.schema.nodes import Node, RequestBase
 from relflow.schema.selecting import enclosed, nodes_of
@@ -54,8 +54,7 @@ class Parts:
         return replace(self, **restored)
 
     def state(self, address: str) -> State:
-        module = self.leaves.get(address)
-        return self.spare.get(address, {}) | ({} if module is None else state_of(module))
+        return state_at(address, self.leaves, self.spare)
 
 
 def _omit(held: dict[str, Any], addresses: Collection[str]) -> dict[str, Any]:
