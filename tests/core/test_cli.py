@@ -13,6 +13,10 @@ def relflow_commands(app):
     @app.command()
     def greet():
         raise rf.DataError("a plain message")
+
+    @app.command()
+    def openmp():
+        import torch
 """
 
 
@@ -28,9 +32,9 @@ def relflow(tmp_path_factory):
     (site / "shaky_broken.py").write_text("raise ImportError('no [red]wheel')")
     (site / "shaky_hook.py").write_text(HOOK)
 
-    def run(*arguments):
+    def run(*arguments, **variables):
         command = [sys.executable, "-X", "importtime", "-c", "from relflow.cli.main import main; main()", *arguments]
-        environment = os.environ | {"PYTHONPATH": str(site)}
+        environment = os.environ | {"PYTHONPATH": str(site)} | variables
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
     return run
@@ -57,3 +61,10 @@ def test_a_users_mistake_is_a_message_and_not_a_traceback(relflow):
     done = relflow("greet")
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "a plain message")
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("chosen", "spins"), [({}, 3000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)]
+)
+def test_threads_spin_briefly_unless_the_user_chose_otherwise(relflow, chosen, spins):
+    assert f"GOMP_SPINCOUNT = '{spins}'" in relflow("openmp", OMP_DISPLAY_ENV="VERBOSE", **chosen).stderr

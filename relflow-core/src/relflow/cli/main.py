@@ -1,5 +1,6 @@
 """The entry point. It imports neither torch nor a datatype until a command needs one."""
 
+import os
 import sys
 
 import importlib_metadata
@@ -38,6 +39,9 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    # Read as torch loads. By default its threads spin so long for one another that a busy core stalls a fit.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         build()(prog_name="relflow")
     except RelflowError as error:
