@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -15,7 +16,7 @@ from torch.nn.functional import logsigmoid
 import relflow as rf
 import relflow_embed
 from relflow_embed import read_snapshot, run_embed_train
-from relflow_embed.engine import blocks, draws, inputs, sgns, spool
+from relflow_embed.engine import blocks, draws, inputs, sgns, simd, spool
 from relflow_embed.engine.vocabulary import Vocabulary
 from tests.embed.corpus import pair_table, planted, planted_spec, purity, spec_for
 
@@ -223,6 +224,19 @@ def test_a_step_and_its_loss_are_right_at_any_score(score):
     chance = np.exp(-np.logaddexp(0, -score))
     assert (table[0, 1], table[0, 2] / 3) == pytest.approx((1 - chance, -chance), abs=1e-4)
     assert tally.loss == pytest.approx(np.logaddexp(0, -score) + 3 * np.logaddexp(0, score), rel=1e-6)
+
+
+def test_a_step_is_right_with_the_vectors_of_the_other_kind_of_cpu(tmp_path):
+    features, lanes = ("", 8) if simd.LANES == 16 else ("+avx512f", 16)
+    program = f"""
+from unittest import mock
+import pytest
+with mock.patch("numba.core.codegen.get_host_cpu_features", return_value={features!r}):
+    from relflow_embed.engine import simd
+assert simd.LANES == {lanes}
+raise SystemExit(pytest.main([{__file__!r}, "-k", "autograd or any_score"]))
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, check=True)
 
 
 def test_a_batch_with_too_few_negatives_is_refused():

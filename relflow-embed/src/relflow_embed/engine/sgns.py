@@ -14,7 +14,10 @@ from relflow_embed.engine.simd import EACH, LANES, fma, load, prefetch, splat, s
 #: This many pairs in a row share this many negatives, which then stay in the nearest cache.
 GROUP, SHARED = 32, EACH
 
-#: `(tokens, width)`, contiguous. The width is a multiple of LANES, and columns past the dimension stay zero.
+#: The floats in a cache line. Tables are laid out by it and not by LANES, so that unlike CPUs can share one.
+LINE = 16
+
+#: `(tokens, width)`, contiguous. The width is a multiple of LINE, and columns past the dimension stay zero.
 Table = NDArray[np.float32]
 Rows = NDArray[np.int32]
 
@@ -57,7 +60,7 @@ class PairBatch:
 
 
 def initial_table(tokens: int, dim: int, seed: int) -> Table:
-    table = aligned(tokens, math.ceil(dim / LANES) * LANES)
+    table = aligned(tokens, math.ceil(dim / LINE) * LINE)
     np.random.default_rng([seed, 0]).random(dtype=np.float32, out=table)
     table -= 0.5
     table /= dim
@@ -67,19 +70,19 @@ def initial_table(tokens: int, dim: int, seed: int) -> Table:
 
 def aligned(tokens: int, width: int) -> Table:
     """An empty table whose rows start on cache lines, which a load then never straddles."""
-    memory = np.empty(tokens * width + LANES, dtype=np.float32)
-    start = -memory.ctypes.data // 4 % LANES
+    memory = np.empty(tokens * width + LINE, dtype=np.float32)
+    start = -memory.ctypes.data // 4 % LINE
     return memory[start : start + tokens * width].reshape(tokens, width)
 
 
 def step(table: Table, batch: PairBatch) -> Tally:
     """Train `table` in place. Several processes may do so at once on shared memory, without locks."""
-    if table.dtype != np.float32 or table.shape[1] % LANES or not table.flags.c_contiguous:
-        raise ValueError(f"A table is contiguous float32, with a width that is a multiple of {LANES}.")
+    if table.dtype != np.float32 or table.shape[1] % LINE or not table.flags.c_contiguous:
+        raise ValueError(f"A table is contiguous float32, with a width that is a multiple of {LINE}.")
     if batch.negatives.shape != (math.ceil(len(batch) / GROUP), SHARED):
         raise ValueError(f"A batch has {SHARED} negatives for every {GROUP} pairs.")
     indices = (np.require(rows, np.int32, ["C", "W"]) for rows in (batch.pairs, batch.negatives))
-    scratch = aligned(SHARED, table.shape[1]), aligned(SHARED, table.shape[1]), aligned(_TILE, LANES)
+    scratch = aligned(SHARED, table.shape[1]), aligned(SHARED, table.shape[1]), aligned(_TILE, LINE)
     sums = _train(table, *indices, batch.weight, *batch.rates, (*scratch, aligned(_TILE + 2, SHARED)))
     return Tally(len(batch), math.ceil(len(batch) / GROUP), *sums)
 
@@ -102,7 +105,17 @@ def _score(table: Any, rows: Any, size: int, shared: Any, products: Any, steps: 
 
 
 @numba.njit(inline="always")
-def _move(table: Any, rows: Any, size: int, shared: Any, changes: Any, steps: Any, upcoming: Any) -> None:
+def _move_pair(table: Any, centre: int, context: int, pull: Any, pushes: Any, others: Any) -> Any:
+    """Move one band of a centre and its context, and return the centre's as it was."""
+    c, x = load(table, centre), load(table, context)
+    store(table, context, fma(pull, c, x))
+    # The centre is loaded again, since it may be its own context.
+    store(table, centre, simd.dot_each(pushes, others, fma(pull, x, load(table, centre))))
+    return c
+
+
+@numba.njit(inline="always")
+def _move_at_once(table: Any, rows: Any, size: int, shared: Any, changes: Any, steps: Any, upcoming: Any) -> None:
     """Take the steps a band of columns at a time, so that the negatives and their changes stay in registers."""
     for at in range(0, table.shape[1], LANES):
         prefetch(table, upcoming[0] + at)
@@ -110,14 +123,32 @@ def _move(table: Any, rows: Any, size: int, shared: Any, changes: Any, steps: An
         others, sums = simd.load_each(shared, at * SHARED), simd.load_each(changes, at * SHARED)
         for pair in range(size):
             prefetch(table, rows[pair + _TILE, 1] + at)
-            centre, context = rows[pair, 0] + at, rows[pair, 1] + at
-            c, x = load(table, centre), load(table, context)
             pull, pushes = splat(steps[_TILE, pair]), simd.splat_each(steps, pair * SHARED)
-            store(table, context, fma(pull, c, x))
-            # The centre is loaded again, since it may be its own context.
-            store(table, centre, simd.dot_each(pushes, others, fma(pull, x, load(table, centre))))
+            c = _move_pair(table, rows[pair, 0] + at, rows[pair, 1] + at, pull, pushes, others)
             sums = simd.fma_each(pushes, c, sums)
         simd.store_each(changes, at * SHARED, sums)
+
+
+@numba.njit(inline="always")
+def _move_in_turn(table: Any, rows: Any, size: int, shared: Any, changes: Any, steps: Any, upcoming: Any) -> None:
+    """Sum the negatives' changes and then move the pairs, which needs half as many registers."""
+    for at in range(0, table.shape[1], LANES):
+        prefetch(table, upcoming[0] + at)
+        prefetch(table, upcoming[1] + at)
+        sums = simd.load_each(changes, at * SHARED)
+        for pair in range(size):
+            sums = simd.fma_each(simd.splat_each(steps, pair * SHARED), load(table, rows[pair, 0] + at), sums)
+        simd.store_each(changes, at * SHARED, sums)
+    for pair in range(size):
+        centre, context, soon = rows[pair, 0], rows[pair, 1], rows[pair + _TILE, 1]
+        pull, pushes = splat(steps[_TILE, pair]), simd.splat_each(steps, pair * SHARED)
+        for at in range(0, table.shape[1], LANES):
+            prefetch(table, soon + at)
+            _move_pair(table, centre + at, context + at, pull, pushes, simd.load_each(shared, at * SHARED))
+
+
+# AVX-512 has 32 registers, and AVX2 has 16.
+_move = _move_at_once if LANES == LINE else _move_in_turn
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")

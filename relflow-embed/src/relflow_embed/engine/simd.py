@@ -1,4 +1,4 @@
-"""Sixteen floats at a time, for Numba. LLVM maps them onto whatever registers the CPU has.
+"""A register of floats at a time, for Numba. LLVM maps the vectors onto whatever instructions the CPU has.
 
 Numba's own vectoriser gives up on a loop that writes to rows which might overlap.
 """
@@ -7,10 +7,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, register_model
 
-LANES = 16
+#: Vectors wider than the registers spill onto the stack.
+LANES = 16 if "+avx512f" in codegen.get_host_cpu_features() else 8
 
 #: The functions that end in `_each` work on this many vectors at once.
 EACH = 8
@@ -153,7 +154,9 @@ def total_each(typing: Any, array: Any, at: Any, values: Any) -> Any:
         def fold(left: Any, right: Any, places: list[int], apart: int) -> Any:
             return builder.fadd(pick(left, right, places), pick(left, right, [place + apart for place in places]))
 
-        sums = [fold(each, each, list(range(8)), 8) for each in cgutils.unpack_tuple(builder, arguments[2])]
+        sums = cgutils.unpack_tuple(builder, arguments[2])
+        if LANES > EACH:
+            sums = [fold(each, each, list(range(EACH)), EACH) for each in sums]
         # Each round adds halves of two vectors at once, with shuffles that are single instructions.
         for places, apart in (
             ([0, 8, 1, 9, 4, 12, 5, 13], 2),
