@@ -28,11 +28,11 @@ from relflow.plugins.hookspecs import hookimpl as hookimpl
 from relflow.plugins.registry import datatype as datatype
 from relflow.plugins.registry import datatypes as datatypes
 from relflow.plugins.suggestion import Suggestion as Suggestion
-from relflow.runtime.datamodule import ArrowDataModule as ArrowDataModule
-from relflow.runtime.holdout import Holdout as Holdout
+from relflow.runtime.data.holdout import Holdout as Holdout
+from relflow.runtime.data.steps import postprocess as postprocess
+from relflow.runtime.data.steps import preprocess as preprocess
 from relflow.runtime.model import Model as Model
-from relflow.runtime.steps import postprocess as postprocess
-from relflow.runtime.steps import preprocess as preprocess
+from relflow.runtime.training.datamodule import ArrowDataModule as ArrowDataModule
 from relflow.schema.mask import Mask as Mask
 from relflow.schema.nodes import Branch as Branch
 from relflow.schema.nodes import RequestBase as RequestBase

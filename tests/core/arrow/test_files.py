@@ -6,7 +6,7 @@ import json
 import pytest
 
 import relflow as rf
-from relflow.arrow import sources
+from relflow.runtime.data import sources
 
 
 def lines(tmp_path, rows):

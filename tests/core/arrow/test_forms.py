@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
-from relflow.arrow import sources
+from relflow.runtime.data import sources
 from tests.core.masking.models import awake
 
 

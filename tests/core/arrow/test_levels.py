@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import relflow as rf
-from relflow.arrow import sources
 from relflow.arrow.levels import Level
+from relflow.runtime.data import sources
 from tests.core.masking.models import awake, close, quick
 
 

@@ -6,7 +6,7 @@ import torch
 from torchmetrics import MeanMetric
 
 import relflow as rf
-from relflow.runtime.objective import decoded_part
+from relflow.runtime.scoring.loss import decoded_part
 from tests.core.testing.specimen import defined, squared_error
 
 ADDRESS = "/items/y"

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from lightning import Callback
 
 import relflow as rf
-from relflow.runtime import encoder, stream
+from relflow.runtime.batching import encoder
+from relflow.runtime.data import stream
 from tests.core.masking.models import awake, close, quick
 from tests.core.processes.conftest import deadline  # noqa: F401
 from tests.core.processes.visits import learned, momentum

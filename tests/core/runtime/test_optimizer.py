@@ -4,7 +4,7 @@ from lightning import Callback
 from torch import nn
 
 import relflow as rf
-from relflow.runtime.optimizer import LazyAdamW, clip_gradients
+from relflow.runtime.training.optimizer import LazyAdamW, clip_gradients
 from tests.core.runtime.records import customers, fitted, tiny
 
 

@@ -7,23 +7,25 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from relflow.arrow.sources import Data
 from relflow.errors import ModelFileError, RelflowError, SchemaError
-from relflow.runtime import archive, checkpoints, fitting, inference, saving
-from relflow.runtime.batch import Batch
-from relflow.runtime.binding import bind
-from relflow.runtime.datamodule import ArrowDataModule
-from relflow.runtime.description import describe
-from relflow.runtime.diagnostics import broken_weights
-from relflow.runtime.encoder import Draw, Encoder
-from relflow.runtime.feed import Feed
-from relflow.runtime.holdout import Holdout
-from relflow.runtime.inputs import input_schema
-from relflow.runtime.mutation import Mutable
-from relflow.runtime.prediction import Predictions, Retain
-from relflow.runtime.rows import Rows
-from relflow.runtime.steps import Steps
-from relflow.runtime.stream import BUFFER_MB
+from relflow.runtime.batching.batch import Batch
+from relflow.runtime.batching.binding import bind
+from relflow.runtime.batching.encoder import Draw, Encoder
+from relflow.runtime.batching.pipeline import Feed
+from relflow.runtime.data.holdout import Holdout
+from relflow.runtime.data.rows import Rows
+from relflow.runtime.data.sources import Data
+from relflow.runtime.data.steps import Steps
+from relflow.runtime.data.stream import BUFFER_MB
+from relflow.runtime.inference import evaluation
+from relflow.runtime.inference.input_schema import input_schema
+from relflow.runtime.inference.prediction import Predictions, Retain
+from relflow.runtime.mutation.changes import Mutable
+from relflow.runtime.network.description import describe
+from relflow.runtime.scoring.diagnostics import broken_weights
+from relflow.runtime.storage import archive, header
+from relflow.runtime.training import checkpoints, fitting
+from relflow.runtime.training.datamodule import ArrowDataModule
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
 
@@ -129,7 +131,7 @@ class Model(Mutable):
         self, data: Data, *, preprocess: Steps = None, sample_weight: str | None = None
     ) -> dict[str, dict[str, float]]:
         """Each target's metrics, by its address."""
-        return inference.evaluate(self, data, Feed.of(self.schema, preprocess, sample_weight))
+        return evaluation.evaluate(self, data, Feed.of(self.schema, preprocess, sample_weight))
 
     def predict(
         self, data: Data, *, retain: Retain = (), preprocess: Steps = None, postprocess: Steps = None
@@ -184,14 +186,14 @@ class Model(Mutable):
         """Write the schema, the learned state and the history to one file."""
         if problem := broken_weights(self.network):
             raise ModelFileError(f"{path} was not written. {problem}")
-        archive.write(Path(path).expanduser(), saving.header(self), self.state_dict())
+        archive.write(Path(path).expanduser(), header.header(self), self.state_dict())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The model that `save` wrote, on the CPU. No code from the file is run."""
         file = Path(path).expanduser()
         try:
-            return cls._restored(*saving.interpret(*archive.read(file)))
+            return cls._restored(*header.interpret(*archive.read(file)))
         except RelflowError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -200,10 +202,10 @@ class Model(Mutable):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | os.PathLike[str]) -> Self:  # type: ignore[override]
         """The model at the last step of a checkpoint, on the CPU, with its weights not averaged."""
-        return cls._restored(*saving.from_checkpoint(checkpoints.read(checkpoint_path)))
+        return cls._restored(*header.from_checkpoint(checkpoints.read(checkpoint_path)))
 
     @classmethod
-    def _restored(cls, schema: Schema, state: saving.State, history: saving.History) -> Self:
+    def _restored(cls, schema: Schema, state: header.State, history: header.History) -> Self:
         model = cls(schema)
         model.load_state_dict(state)
         model.history = history

@@ -6,8 +6,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from relflow.runtime.encoder import Draw, Encoder
-from relflow.runtime.rows import Rows
+from relflow.runtime.batching.encoder import Draw, Encoder
+from relflow.runtime.data.rows import Rows
 from relflow.testing.cases import SHAPES, Case, arrow
 from relflow.testing.comparing import close, require, same_output
 from relflow.testing.rules import rule

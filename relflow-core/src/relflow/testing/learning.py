@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from relflow.runtime.batch import Batch
+from relflow.runtime.batching.batch import Batch
 from relflow.runtime.model import Model
-from relflow.runtime.objective import decoded_part, objective
-from relflow.runtime.weighting import narrowed, position_weights
+from relflow.runtime.scoring.loss import decoded_part, objective
+from relflow.runtime.scoring.weights import narrowed, position_weights
 from relflow.structs.trees import tensors_in
 from relflow.testing.cases import SHAPES, Case, Item
 from relflow.testing.comparing import ROUNDING, require

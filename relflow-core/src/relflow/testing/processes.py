@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from relflow.runtime.datamodule import ArrowDataModule
 from relflow.runtime.model import Model
+from relflow.runtime.training.datamodule import ArrowDataModule
 from relflow.schema.tree import Schema
 from relflow.testing.cases import SHAPES, Case
 from relflow.testing.comparing import close, fingerprints, require, same_output, same_state

@@ -1,0 +1,1 @@
+"""The one pipeline from rows to a bound batch."""

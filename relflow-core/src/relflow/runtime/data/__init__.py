@@ -1,0 +1,1 @@
+"""The user's data as rows: sources, files, streams, holdouts and preprocess steps."""

@@ -1,0 +1,1 @@
+"""Running a model without a Trainer: evaluating, predicting and writing the output."""

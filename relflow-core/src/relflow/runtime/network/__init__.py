@@ -1,0 +1,1 @@
+"""The layers that turn a batch into tokens, and tokens into predictions."""

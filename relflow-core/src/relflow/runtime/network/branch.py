@@ -1,0 +1,102 @@
+"""One branch: a token for each item, and their summary for each parent."""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from relflow.runtime.network.attention import Buckets, ItemAttention
+from relflow.runtime.network.segments import Segments, Term
+from relflow.schema.nodes import Branch
+from relflow.schema.tree import Schema
+from relflow.structs.blocks import RECORD_STRENGTH, GatedBlock
+from relflow.structs.geometry import Items
+
+_POSITION_FEATURES = 8
+
+
+def _describe(places: Tensor) -> Tensor:
+    """`(n, 8)` features of each count or position up to the largest of `places`. None depends on a branch's length."""
+    size = int(places.max()) + 1 if len(places) else 0
+    return _features(1 << size.bit_length(), places.device)[:size]
+
+
+@cache
+def _features(size: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # Training may use them later.
+        place = torch.arange(size, device=device, dtype=torch.float64)[:, None]
+        decays = torch.exp(-place / place.new_tensor([0.25, 1.0, 4.0, 16.0, 64.0]))
+        return torch.cat([place.log1p() / 2, decays, torch.sin(place) / 2, torch.cos(place) / 2], dim=1).float()
+
+
+def _asinh(values: Tensor) -> Tensor:
+    """torch's own is not vectorised, and takes as long as a layer."""
+    if values.numel() < 4096:
+        return values.asinh()
+    sign = torch.ones_like(values).copysign(values.detach())
+    size = sign * values
+    return sign * (size + (size * size + 1).sqrt()).log()
+
+
+class ItemPool(nn.Module):
+    """Attention and a mean say what the items are like. A sum and the count say how many, which those cannot."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.score = nn.Linear(width, heads)
+        self.out = nn.Linear(3 * width, width, bias=False)
+        self.count = nn.Linear(_POSITION_FEATURES, width, bias=False)
+
+    def forward(self, tokens: Tensor, owner: Tensor, counts: Tensor) -> Tensor:
+        # Bounded scores need no running maximum, and the least weight stays far above zero.
+        weights = torch.exp(12 * torch.tanh(self.score(tokens) / 12))  # (items, heads)
+        segments = Segments(owner, counts)
+        heads = weights.shape[1], tokens.shape[1] // weights.shape[1]
+        weighted = (tokens.view(-1, *heads) * weights.unsqueeze(2)).flatten(1)
+        mass = segments.sum(weights).clamp(min=1e-6)  # (parents, heads)
+        attended = (segments.sum(weighted).view(-1, *heads) / mass.unsqueeze(2)).flatten(1)
+        total = segments.sum(tokens)  # (parents, d_model)
+        summary = torch.cat([attended, total / counts.clamp(min=1).unsqueeze(1), _asinh(total / 8)], dim=1)
+        pooled: Tensor = self.out(summary) + self.count(
+            _describe(counts).index_select(0, counts).to(self.count.weight.dtype)
+        )
+        return pooled
+
+
+class BranchNetwork(nn.Module):
+    def __init__(self, schema: Schema, branch: Branch) -> None:
+        super().__init__()
+        width, repeated = schema.d_model, branch.length is not None
+        self.block = GatedBlock(width, width) if repeated else GatedBlock(width, 2 * width, RECORD_STRENGTH)
+        if not branch.ancestors:
+            return
+        self.gate = nn.Parameter(torch.ones(width))
+        self.inherit = nn.Linear(width, width, bias=False)
+        self.position = nn.Linear(2 * _POSITION_FEATURES, width, bias=False) if repeated else None
+        self.pool = ItemPool(width, schema.n_heads) if repeated else None
+        self.layers = nn.ModuleList(ItemAttention(width, schema.n_heads) for _ in range(schema.n_layers * repeated))
+
+    def start(self, above: Tensor, items: Items) -> list[Term]:
+        """What an item knows before its own fields: its ancestors' leaves, and its position."""
+        if self.position is None:
+            return [Term(self.inherit(above))]
+        features = _describe(items.counts).to(self.position.weight.dtype)  # (places, 8)
+        before, after = self.position.weight.T.chunk(2)
+        return [
+            Term(self.inherit(above), items.owner),
+            Term(features @ before, items.before),
+            Term(features @ after, items.after),
+        ]
+
+    def summarize(self, tokens: Tensor, items: Items) -> tuple[Tensor, Tensor]:
+        """The items' final tokens, and what they add to each parent's."""
+        kept, owner = tokens, items.owner
+        if items.unskipped is not None:
+            kept, owner = tokens[items.unskipped], owner[items.unskipped]
+        if self.layers and len(kept):
+            buckets = Buckets.of(items.counts)
+            for layer in self.layers:
+                kept = layer(kept, buckets)
+            tokens = kept if items.unskipped is None else tokens.index_copy(0, items.unskipped, kept)
+        summary = Segments(owner, items.counts).sum(kept) if self.pool is None else self.pool(kept, owner, items.counts)
+        return tokens, self.gate * summary

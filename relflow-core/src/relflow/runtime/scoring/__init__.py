@@ -1,0 +1,1 @@
+"""Losses, sample weights, metrics and diagnostics."""

@@ -1,0 +1,57 @@
+"""Spreads each record's sample weight over a target's positions, and divides a target by weight."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from relflow.contracts.tensorfield import TensorFieldBase
+from relflow.runtime.batching.batch import Batch
+from relflow.schema.nodes import RequestBase
+from relflow.structs.packages import Prediction
+from relflow.structs.trees import taken
+from relflow.tokens import Tokens
+
+
+def position_weights(leaf: RequestBase, batch: Batch) -> Tensor:
+    """The weight of each position's record, with the leading shape of the leaf's prediction."""
+    positions = batch.positions[leaf.address]
+    weights = torch.tensor(batch.weights, dtype=torch.float64, device=positions.selected.device)  # (rows,)
+    if not leaf.extension.packed:
+        return weights.view(-1, *(1 for _ in positions.shape[1:])).expand(positions.shape)
+    index = positions.selected
+    for branch in leaf.ancestors[:-1]:
+        index = batch.items[branch.address].owner[index]
+    return weights[index]
+
+
+def narrowed(field: TensorFieldBase, chosen: Tensor) -> TensorFieldBase:
+    """The field as if its masks had selected only the `chosen` of its positions."""
+    dropped = field.trainable & ~chosen
+    if not dropped.any():
+        return field
+    targets = field.targets.copy()
+    targets["state"] = targets["state"].masked_fill(dropped, Tokens.masked)
+    return field.replace(trainable=field.trainable & chosen, targets=targets)
+
+
+def answers_in(field: TensorFieldBase) -> Tensor:
+    """The positions that a datatype's loss is a mean over."""
+    answers: Tensor = field.trainable & (field.targets["state"] != Tokens.null)
+    return answers
+
+
+def by_weight(
+    leaf: RequestBase, prediction: Prediction, field: TensorFieldBase, weights: Tensor
+) -> Iterator[tuple[float, Prediction, TensorFieldBase]]:
+    """Each distinct weight among the answers, with a prediction and a field that select only its positions."""
+    for weight in weights[answers_in(field)].unique().tolist():
+        chosen = weights == weight
+        if leaf.extension.packed:
+            index = chosen.nonzero()[:, 0]
+            parts = {name: getattr(prediction, name) for name in ("payload", "state", "embedding")}
+            parts = {name: taken(part, index, axes=1) for name, part in parts.items() if part is not None}
+            yield weight, replace(prediction, **parts), field.take(index)
+        else:
+            yield weight, prediction, narrowed(field, chosen)

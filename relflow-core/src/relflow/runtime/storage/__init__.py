@@ -1,0 +1,1 @@
+"""The model's file, and the upgrade of earlier formats."""

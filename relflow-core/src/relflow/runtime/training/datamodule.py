@@ -1,0 +1,112 @@
+"""Arrow data for a Lightning Trainer."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lightning import LightningDataModule
+
+from relflow.errors import DataError, SchemaError, logger
+from relflow.runtime.batching.loader import Loader, Loading
+from relflow.runtime.batching.pipeline import Feed
+from relflow.runtime.batching.precheck import check_splits
+from relflow.runtime.data.holdout import Holdout
+from relflow.runtime.data.sources import Data
+from relflow.runtime.data.steps import Steps
+from relflow.runtime.data.stream import BUFFER_MB, open_split
+from relflow.tokens import Strata
+
+if TYPE_CHECKING:
+    from relflow.runtime.training.module import Module
+
+
+class ArrowDataModule(LightningDataModule):
+    """Batches for `Trainer.fit`, `validate`, `test` and `predict`.
+
+    Args:
+        model: Gives the schema and the batch size.
+        train: Data in any form that `Model.fit` takes; so are `test` and `predict`.
+        validate: Data, a `Holdout`, or the fraction of `train` to hold out.
+        preprocess: A step or a list of them, which run on each batch of every split.
+        sample_weight: The column that has each row's weight, in every split but `predict`.
+        seed: Decides the split, the order and the masks. By default, the model's seed.
+        shuffle: Whether training rows come in a new order every epoch.
+        buffer_mb: Files with more data than this are streamed, and shuffled this much at a time.
+        num_workers: Processes that encode batches ahead of the model.
+        multiprocessing_context: How workers start: "fork", "spawn" or "forkserver".
+    """
+
+    def __init__(
+        self,
+        model: "Module",
+        train: Data | None = None,
+        validate: Data | Holdout | float | None = None,
+        test: Data | None = None,
+        predict: Data | None = None,
+        *,
+        preprocess: Steps = None,
+        sample_weight: str | None = None,
+        seed: int | None = None,
+        shuffle: bool = True,
+        buffer_mb: float = BUFFER_MB,
+        num_workers: int = 0,
+        multiprocessing_context: str | None = None,
+    ) -> None:
+        super().__init__()
+        schema = model.schema
+        self.model = model
+        seed = schema.seed if seed is None else seed
+        self._loading = Loading(schema.batch_size, seed, shuffle, num_workers, multiprocessing_context)
+        if not isinstance(buffer_mb, int | float) or not buffer_mb > 0:
+            raise SchemaError(f"buffer_mb={buffer_mb!r} leaves no room for a batch. Pass a size in megabytes.")
+        holdout = _holdout(validate)
+        if holdout is not None and train is None:
+            raise SchemaError(f"validate={validate!r} is a fraction of the training data. Pass train= too.")
+        self._feed = Feed.of(schema, preprocess, sample_weight, also=holdout.columns if holdout else ())
+        given = zip(Strata, (train, None if holdout else validate, test, predict), strict=True)
+        self._splits = {
+            strata: open_split(data, self._feed.columns, buffer_mb) for strata, data in given if data is not None
+        }
+        if holdout is not None:
+            self._splits[Strata.train], self._splits[Strata.validate] = holdout.split(self._splits[Strata.train], seed)
+        for strata in (Strata.validate, Strata.test):
+            if strata in self._splits and not len(self._splits[strata]):
+                raise DataError(f"The data to {strata} has no rows. Check the path or the filter that produced it.")
+        if Strata.train in self._splits:
+            feed = self._feed.knowing(model.network)
+            mean = check_splits(feed, self._splits[Strata.train], self._splits.get(Strata.validate))
+            self._feed = replace(self._feed, mean_weight=mean)
+            if model.trained_with.lacking(feed.steps):
+                logger.warning(
+                    f"The model was trained with the preprocess steps {list(model.trained_with.names)}. This fit has "
+                    f"{[step.name for step in feed.steps] or 'none'}, and the model will ask for those from now on."
+                )
+
+    def _loader(self, strata: Strata) -> Loader:
+        if strata not in self._splits:
+            raise DataError(f"This ArrowDataModule has no data to {strata}. Pass {strata}= when you create it.")
+        for name in self.model.schema.columns - self._feed.schema.columns:
+            raise SchemaError(f"The model now reads {name!r}, which this ArrowDataModule has not. Make a new one.")
+        if strata != Strata.train and self.trainer is not None and self.trainer.state.fn != "fit":
+            self.model.trained_with.require(self._feed.steps)
+        feed = replace(self._feed, schema=self.model.schema, weight=None if strata == "predict" else self._feed.weight)
+        return Loader(self.model, self._splits[strata], feed, strata, self._loading, self.trainer)
+
+    def train_dataloader(self) -> Loader:
+        return self._loader(Strata.train)
+
+    def val_dataloader(self) -> Loader | list[Loader]:
+        return self._loader(Strata.validate) if Strata.validate in self._splits else []
+
+    def test_dataloader(self) -> Loader:
+        return self._loader(Strata.test)
+
+    def predict_dataloader(self) -> Loader:
+        return self._loader(Strata.predict)
+
+
+def _holdout(validate: object) -> Holdout | None:
+    if not isinstance(validate, float | int):
+        return validate if isinstance(validate, Holdout) else None
+    if not 0 < validate < 1:
+        raise SchemaError(f"validate={validate!r} is not a fraction between 0 and 1. For no validation, pass None.")
+    return Holdout(fraction=validate)

@@ -1,0 +1,130 @@
+"""Makes `fit(devices=2)` work as written: starts ranks on this machine, and brings their outcome back."""
+
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning import Callback, Trainer
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
+from torch.nn.parallel import DistributedDataParallel
+
+from relflow.errors import RelflowError, TrainingError
+from relflow.growth import ranks
+from relflow.growth.pipes import Pipes
+from relflow.runtime.training.distributed import mean_through_pipes, refuse_sharding
+
+
+class _Courier(Callback):
+    """Lightning brings back a child process's state_dict. This brings back its history, or its error."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.parent = os.getpid()
+
+    def _send(self, name: str, value: object) -> None:
+        if os.getpid() != self.parent:
+            unfinished = self.folder / f"partial-{os.getpid()}"
+            unfinished.write_bytes(pickle.dumps(value))
+            unfinished.replace(self.folder / name)
+
+    def receive(self, name: str) -> Any:
+        path = self.folder / name
+        return pickle.loads(path.read_bytes()) if path.exists() else None
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._send("history", pl_module.history)
+
+    def escort(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run a child's work. Lightning calls `on_exception` only in the parent, which has just the traceback."""
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            # The first error is the cause. The other ranks fail only because this one has gone.
+            if not (self.folder / "error").exists():
+                report = ProcessRaisedException(traceback.format_exc(), int(os.environ["LOCAL_RANK"]), os.getpid())
+                self._send("error", error if isinstance(error, RelflowError) else report)
+            raise
+
+
+class _Launcher(_MultiProcessingLauncher):
+    courier: _Courier
+
+    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return super().launch(partial(self.courier.escort, function), *args, **kwargs)
+
+
+class _LocalDDP(DDPStrategy):
+    """Ranks that meet through a file, since torch's usual store listens on every interface, and talk over pipes."""
+
+    def __init__(self, courier: _Courier) -> None:
+        start = "fork" if sys.platform == "linux" else "spawn"
+        super().__init__(start_method=start, cluster_environment=LightningEnvironment())  # type: ignore[arg-type]
+        self.courier = courier
+
+    def _configure_launcher(self) -> None:
+        launcher = _Launcher(self, "fork" if self._start_method == "fork" else "spawn")
+        launcher.courier = self.courier
+        self._launcher = launcher
+
+    def setup_distributed(self) -> None:
+        if self._start_method == "fork":
+            # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+            torch.set_num_threads(1)
+        self.set_world_ranks()
+        if sys.platform != "win32":
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        meeting = (self.courier.folder / "store").as_uri()
+        dist.init_process_group("gloo", meeting, world_size=self.world_size, rank=self.global_rank)
+        super().setup_distributed()
+        if sys.platform != "win32":
+            ranks.connect(Pipes(self.courier.folder, self.global_rank, self.world_size, dist.barrier))
+
+    def _register_ddp_hooks(self) -> None:
+        assert isinstance(self.model, DistributedDataParallel)
+        if sys.platform != "win32":
+            self.model.register_comm_hook(dist.group.WORLD, mean_through_pipes)
+
+    def on_train_start(self) -> None:
+        # Lightning's way with SIGTERM costs a broadcast in every step, and can hang a rank. The parent sees one end.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        module: Any = self.lightning_module
+        module.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+
+@contextmanager
+def launching(model: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The Trainer's options, completed for ranks in child processes if they ask for any."""
+    if options["devices"] == 1 and "strategy" not in options:
+        yield options
+        return
+    refuse_sharding(options.get("strategy"), model)
+    if options["devices"] != 1 and not any(parameter.requires_grad for parameter in model.parameters()):
+        raise TrainingError("Every weight is frozen, so several devices have nothing to share. Pass devices=1.")
+    with tempfile.TemporaryDirectory() as folder:
+        courier = _Courier(Path(folder))
+        options = {**options, "callbacks": [*options["callbacks"], courier]}
+        alone = "LOCAL_RANK" not in os.environ and "SLURM_NTASKS" not in os.environ and options.get("num_nodes", 1) == 1
+        if alone and options["accelerator"] == "cpu" and "strategy" not in options:
+            options["strategy"] = _LocalDDP(courier)
+        try:
+            yield options
+        except ProcessRaisedException as failure:
+            raise courier.receive("error") or failure from None
+        except ProcessExitedException as failure:
+            raise courier.receive("error") or TrainingError(
+                f"A rank has stopped: {failure}. If nobody stopped it, lower batch_size or devices to save memory."
+            ) from None
+        model.history = courier.receive("history") or model.history

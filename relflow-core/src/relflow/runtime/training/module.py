@@ -1,0 +1,233 @@
+"""The model as Lightning and datatypes see it: the steps, the hooks, and the little that a plugin may use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+from torchmetrics import Metric
+
+from relflow.errors import SchemaError, TrainingError
+from relflow.growth import ranks
+from relflow.growth.table import Table, tables_in
+from relflow.runtime.batching.batch import Batch
+from relflow.runtime.batching.binding import bind
+from relflow.runtime.data.steps import TrainedWith
+from relflow.runtime.inference.output import Writer
+from relflow.runtime.network.network import Network
+from relflow.runtime.network.seeding import seeded
+from relflow.runtime.scoring import diagnostics
+from relflow.runtime.scoring.loss import objective
+from relflow.runtime.scoring.metrics import Scores, Tracker, total_loss
+from relflow.runtime.storage import header
+from relflow.runtime.training import distributed, microbatches
+from relflow.runtime.training.optimizer import clip_gradients, default_optimizer, extend_history
+from relflow.schema.tree import Schema
+from relflow.structs.packages import Prediction
+from relflow.tokens import Strata
+
+_LOGGED_AS = {Strata.train: "train", Strata.validate: "val", Strata.test: "test"}
+
+
+class Module(LightningModule):
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        self.network = Network(schema)
+        self.trained_with = TrainedWith()
+        self.tracker = Tracker()
+        #: One entry for each epoch of every fit so far.
+        self.history: list[dict[str, Any]] = []
+        self._optimizer_factory: Callable[..., Any] | None = None
+        #: False while no logger, callback or scheduler could read logged values, which are slow to log.
+        self._watched = True
+        self._tables: list[Table] = []
+        self._epoch: dict[str, Any] = {}
+        self._writer: Writer | None = None
+
+    @property
+    def schema(self) -> Schema:
+        return self.network.schema
+
+    @property
+    def idle(self) -> bool:
+        """Whether no Trainer is running this model."""
+        return self._trainer is None or self._trainer.state.status != "running"
+
+    def embedder(self, address: str) -> Any:
+        """The datatype's embedder for the leaf at `address`."""
+        return self.network.leaves[self.schema.leaf(address).address].embedder
+
+    def decoder(self, address: str) -> Any:
+        """The datatype's decoder for the leaf at `address`."""
+        decoder = self.network.leaves[self.schema.leaf(address).address].decoder
+        if decoder is None:
+            raise SchemaError(f"{address} has no decoder, since it is neither a target nor embed=True.")
+        return decoder
+
+    def source_type(self, address: str) -> pa.DataType | None:
+        """The Arrow type that the leaf at `address` was first trained on, if it has been."""
+        return self.network.leaves[self.schema.leaf(address).address].source.datatype
+
+    def track(
+        self, key: tuple[str, Strata, str, str], value: Tensor | float | Metric, count: float | None = None
+    ) -> Any:
+        """Record a metric under `(address, strata, metric, component)`, and return `value`.
+
+        A scalar is a mean over `count` things. A Metric has been updated already; the runtime reduces and resets it.
+        The name is `metric` for the component "content", and `component_metric` for any other.
+        """
+        address, strata, metric, component = key
+        name = str(metric) if component == "content" else f"{component}_{metric}"
+        self.tracker.track(Strata(strata), address, name, value, count)
+        return value
+
+    def forward(self, batch: Batch) -> dict[str, Prediction]:
+        """The prediction of each leaf that has selected positions."""
+        return self._run(batch)[1]
+
+    def _run(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Prediction]]:
+        bind(self, batch)
+        tokens = self.network(batch.fields, batch.positions, batch.items)
+        return tokens, {
+            leaf.address: self.network.decode(leaf, tokens, positions, batch.items)
+            for leaf in self.schema.leaves
+            if len((positions := batch.positions[leaf.address]).selected)
+        }
+
+    def _loss(self, batch: Batch) -> Tensor:
+        with seeded(batch.seed, self.device):
+            return microbatches.summed(lambda part: objective(self, part, self(part)), batch, self.parameters())
+
+    def _written(self, batch: Batch, writer: Writer) -> pa.Table:
+        with seeded(batch.seed, self.device):
+            table = pa.concat_tables([writer(part, *self._run(part)) for part in batch.parts])
+        return table if batch.placement is None else table.take(batch.placement)
+
+    def _close(self, strata: Strata) -> tuple[float | None, Scores]:
+        scores = self.tracker.close(strata)
+        return total_loss(self.schema, scores), scores
+
+    def _log(self, strata: Strata, loss: float | None, scores: Scores) -> None:
+        stage = _LOGGED_AS[strata]
+        values = {f"{stage}{address}/{name}": value for address in scores for name, value in scores[address].items()}
+        if loss is not None and self._watched:
+            # Already reduced; saying so with sync_dist spares the user Lightning's advice to do it.
+            self.log_dict(
+                {name: float(value) for name, value in {f"{stage}_loss": loss, **values}.items()}, sync_dist=True
+            )
+
+    # Lightning's steps.
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if batch.columns is not None:
+            self.trained_with.names, self.trained_with.columns = batch.steps, batch.columns
+        microbatches.level_with_other_ranks(self.network, batch)
+        for part in batch.parts:
+            bind(self, part)
+        extend_history(self.trainer.optimizers, self._tables)
+
+    def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        loss = self._loss(batch)
+        if ranks.size() > 1 or not loss.requires_grad:
+            return distributed.touching(loss, self.parameters())
+        return loss
+
+    def on_after_backward(self) -> None:
+        if (
+            ranks.size() > 1
+            and self._tables
+            and getattr(self.trainer.strategy.model, "require_backward_grad_sync", False)
+        ):
+            distributed.reduce_tables(self._tables)
+
+    def validation_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        return self._loss(batch)
+
+    def test_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        return self._loss(batch)
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> pa.Table:
+        return self._written(batch, self._writer or Writer(self))
+
+    # Lightning's loops.
+
+    def configure_callbacks(self) -> list[Callback]:
+        # The first hook that Lightning calls, before a strategy can fail in a way of its own.
+        if self.trainer.state.fn == "fit":
+            distributed.refuse_what_cannot_grow(self.trainer, self)
+        extensions = dict.fromkeys(leaf.extension for leaf in self.schema.leaves)
+        return [_Cleanup(), *(factory() for extension in extensions for factory in extension.callbacks)]
+
+    def setup(self, stage: str) -> None:
+        self._tables, self._epoch, self.tracker = tables_in(self), {}, Tracker()
+        ranks.join(self.trainer.world_size)
+        distributed.exempt_from_ddp(self)
+
+    def configure_optimizers(self) -> Any:
+        if self._optimizer_factory is None:
+            return default_optimizer(self)
+        return self._optimizer_factory(list(self.parameters()))
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        if gradient_clip_val:
+            clip_gradients(self.parameters(), gradient_clip_val, gradient_clip_algorithm == "value")
+
+    def _start_evaluating(self) -> None:
+        if self.trainer.is_global_zero:
+            diagnostics.warn_of_rare_labels(self.network)
+
+    def on_validation_start(self) -> None:
+        # A datatype may update one Metric in every stage, so training's share is taken out first.
+        self.tracker.set_aside(Strata.train)
+        self._start_evaluating()
+
+    def on_test_start(self) -> None:
+        self._start_evaluating()
+
+    def on_predict_start(self) -> None:
+        self._start_evaluating()
+        self._writer = Writer(self)
+
+    def on_validation_epoch_end(self) -> None:
+        loss, scores = self._close(Strata.validate)
+        if self.trainer.state.fn == "fit" and (problem := diagnostics.unjudgeable(self.network, scores)):
+            raise TrainingError(problem)
+        self._log(Strata.validate, loss, scores)
+        if not self.trainer.sanity_checking:
+            self._epoch = {"validate_loss": loss, "validate": scores}
+
+    def on_test_epoch_end(self) -> None:
+        self._log(Strata.test, *self._close(Strata.test))
+
+    def on_train_epoch_end(self) -> None:
+        if problem := diagnostics.broken_weights(self.network):
+            raise TrainingError(problem)
+        loss, scores = self._close(Strata.train)
+        self._log(Strata.train, loss, scores)
+        self.history.append({"epoch": len(self.history), "train_loss": loss, "train": scores, **self._epoch})
+        self._epoch = {}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["relflow"] = {"header": header.header(self), "tracker": self.tracker.state(), "epoch": self._epoch}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        schema, checkpoint["state_dict"], self.history = header.from_checkpoint(checkpoint)
+        header.require_same_schema(schema, self.schema)
+        self._epoch = checkpoint["relflow"]["epoch"]
+        if self.global_rank == 0:
+            self.tracker.restore(checkpoint["relflow"]["tracker"])
+
+    def teardown(self, stage: str) -> None:
+        ranks.leave()
+        self._writer = None
+        for table in self._tables:
+            table.lazy = False
+        self.zero_grad()
+
+
+class _Cleanup(Callback):
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        pl_module.teardown("")
