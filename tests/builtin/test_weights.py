@@ -27,9 +27,7 @@ TARGETS = {
 
 
 def weighted(model, data, weights, strata="test"):
-    batch = model.encode(data, strata)
-    batch.weights = None if weights is None else np.asarray(weights, dtype=np.float64)
-    return batch
+    return model.encode(data, strata).changed(weights=None if weights is None else np.asarray(weights, np.float64))
 
 
 def scores(model, *batches):
@@ -72,9 +70,7 @@ def test_the_training_loss_is_the_weighted_sum_over_the_count(name):
     model.encode(rows, "train")
 
     def loss(rows, weights, strata):
-        batch = weighted(model, rows, weights, "validate")
-        batch.strata = strata
-        return model.training_step(batch).item()
+        return model.training_step(weighted(model, rows, weights, "validate").changed(strata=strata)).item()
 
     for strata in (rf.Strata.validate, rf.Strata.train):
         alone = [loss([row], None, strata) for row in rows]
@@ -118,7 +114,7 @@ def test_probabilities_are_calibrated_to_the_weighted_rate():
     model.encode(table, "train")
     batches = [weighted(model, table[at : at + 1000], weights[at : at + 1000], "validate") for at in (0, 1000)]
     with torch.no_grad():
-        pairs = [(model.eval()(batch)["/y"], decoded_part(model.schema.leaf("/y"), batch)) for batch in batches]
+        pairs = [(model.eval()(batch)["/y"], decoded_part(model.schema.leaf("/y"), *batch.parts)) for batch in batches]
         model.decoder("/y").calibrate(model, pairs)
     chance = model.predict(table).flatten()["y.probability"].to_numpy()
     assert np.average(chance, weights=weights) == pytest.approx(np.average(truth, weights=weights), rel=0.05)

@@ -6,10 +6,13 @@ from relflow.arrow.ragged import RaggedField as RaggedField
 from relflow.contracts.context import Context as Context
 from relflow.contracts.decoder import DecoderBase as DecoderBase
 from relflow.contracts.embedder import EmbedderBase as EmbedderBase
+from relflow.contracts.groups import LinearGroup as LinearGroup
+from relflow.contracts.groups import TableGroup as TableGroup
 from relflow.contracts.labelled import LabelEmbedder as LabelEmbedder
 from relflow.contracts.labelled import LabelField as LabelField
 from relflow.contracts.linear import LinearDecoder as LinearDecoder
 from relflow.contracts.linear import LinearEmbedder as LinearEmbedder
+from relflow.contracts.model import ModelView as ModelView
 from relflow.contracts.tensorfield import TensorFieldBase as TensorFieldBase
 from relflow.contracts.values import ValueEmbedder as ValueEmbedder
 from relflow.contracts.values import ValueField as ValueField

@@ -60,6 +60,15 @@ class Embedder(rf.ValueEmbedder):
 
 
 @boolean.register
+class Group(rf.LinearGroup):
+    def features(self, content: Tensor) -> Tensor:
+        return 2 * content[..., None] - 1
+
+    def weights(self) -> Tensor:
+        return torch.stack([embedder.direction for embedder in self.embedders])[:, None]
+
+
+@boolean.register
 def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, state: Any, learn: bool) -> Any:
     if not learn or not schema.requests[address].reconstructed:
         return None
@@ -67,12 +76,12 @@ def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, st
 
 
 @boolean.register
-def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
+def learn(module: rf.ModelView, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
     counts = module.embedder(address).counts
     counts += counts.new_tensor(rf.gather(observation["counts"].tolist())).sum(0)
 
 
-def _answers(module: rf.Model, prediction: rf.Prediction, batch: TensorField) -> tuple[Tensor, Tensor]:
+def _answers(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField) -> tuple[Tensor, Tensor]:
     answered = batch.answered
     return _logits(module, prediction)[answered], batch.targets["content"][answered]
 
@@ -124,7 +133,7 @@ class Decoder(rf.DecoderBase):
     def decode(self, pooled: Tensor) -> TensorDict:
         return TensorDict({"shift": self.head(pooled)[..., 0] + self.offset}, pooled.shape[:-1])
 
-    def calibrate(self, module: rf.Model, decoded: Iterable[tuple[rf.Prediction, TensorField]]) -> None:
+    def calibrate(self, module: rf.ModelView, decoded: Iterable[tuple[rf.Prediction, TensorField]]) -> None:
         """Refit the intercept. Adam predicts a rare answer too seldom, and the base rate knows nothing of weights."""
         counts, rest = module.embedder(self.address).counts, iter(decoded)
         first = next(rest, None)
@@ -142,14 +151,14 @@ class Decoder(rf.DecoderBase):
         self.offset += shift.to(self.offset.dtype)
 
 
-def _logits(module: rf.Model, prediction: rf.Prediction) -> Tensor:
+def _logits(module: rf.ModelView, prediction: rf.Prediction) -> Tensor:
     false, true = (module.embedder(prediction.address).counts + 0.5).log()
     logits: Tensor = prediction.payload["shift"].float() + (true - false)
     return logits
 
 
 @boolean.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
     address = prediction.address
     logits, truths = _answers(module, prediction, batch)
     losses = functional.binary_cross_entropy_with_logits(logits, truths.float(), reduction="none")
@@ -166,12 +175,12 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata
 
 
 @boolean.register
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     return pa.struct({"probability": pa.float32()})
 
 
 @boolean.register
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     probabilities = _logits(module, prediction).sigmoid().flatten()
     return pa.StructArray.from_arrays([probabilities.cpu().numpy()], fields=list(datatype))
 

@@ -1,9 +1,12 @@
 """Category: one label out of a vocabulary that grows as training meets new ones."""
 
+from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 import relflow as rf
@@ -59,6 +62,16 @@ class Embedder(labels.ScalarEmbedder):
     def vectors(self, content: Tensor) -> Tensor:
         vectors: Tensor = self.table(content)  # An unknown label gets zeros.
         return vectors
+
+
+@category.register
+class Group(rf.TableGroup):
+    def bind(self, found: Sequence[rf.Labels], strata: rf.Strata) -> list[NDArray[np.int64]]:
+        totals = [embedder.vocabulary.total for embedder in self.embedders]
+        slots = super().bind(found, strata)
+        for embedder, before in zip(self.embedders, totals, strict=True):
+            labels.warn_of_identifiers(embedder, before)
+        return slots
 
 
 @category.register

@@ -10,7 +10,7 @@ import relflow as rf
 from relflow_types_builtin.scoring import GROUP, Best, Scorer, entries, entry_type, ranking_metrics
 
 
-def _scorer(module: rf.Model, address: rf.Address) -> Scorer:
+def _scorer(module: rf.ModelView, address: rf.Address) -> Scorer:
     return Scorer(module.embedder(address).vocabulary, module.decoder(address).keys, lambda counts: (counts + 1).log())
 
 
@@ -23,7 +23,7 @@ def _survey(scorer: Scorer, queries: Tensor, k: int) -> tuple[Tensor, Best]:
     return normalizer, best
 
 
-def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata) -> Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata) -> Tensor:
     """Cross-entropy. A target that the vocabulary lacks adds nothing to it, and lowers `coverage`."""
     address, answered = prediction.address, batch.answered
     scorer, truths = _scorer(module, address), batch.targets["content"][answered]
@@ -59,12 +59,12 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase,
     return log_loss * (count / total)
 
 
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     entry = entry_type(module.embedder(address).vocabulary)
     return pa.struct([*entry, pa.field("topk", pa.list_(entry))])
 
 
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     scorer, queries = _scorer(module, prediction.address), prediction.payload["query"].flatten(0, -2)
     normalizer, best = _survey(scorer, queries, module.schema.requests[prediction.address].topk)
     probabilities = (best.logits - normalizer[:, None]).exp()

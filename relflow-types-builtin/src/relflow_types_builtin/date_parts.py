@@ -160,7 +160,7 @@ class Decoder(rf.DecoderBase):
 
 
 @date_parts.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
     """The mean of the parts' cross-entropies. A mean angle would put a shop open at 9 and at 21 at neither."""
     address, answered = prediction.address, batch.answered
     losses = []
@@ -176,13 +176,13 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata
 
 
 @date_parts.register
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     entry = pa.struct({"value": pa.int64(), "probability": pa.float32()})
     return pa.struct(dict.fromkeys(module.schema.requests[address].parts, entry))
 
 
 @date_parts.register
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     entries = []
     for part in datatype:
         probabilities, places = prediction.payload[part.name].flatten(0, -2).float().softmax(1).cpu().max(1)

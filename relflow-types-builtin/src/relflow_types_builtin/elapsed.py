@@ -120,7 +120,7 @@ class Decoder(numeric.MeanDecoder):
 
 
 @elapsed.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
     """Squared error. A target with no age adds nothing to it."""
     address, answered = prediction.address, batch.answered
     scale = module.embedder(address).scale
@@ -135,11 +135,11 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata
 
 
 @elapsed.register
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     return pa.struct({"value": pa.duration("us")})
 
 
 @elapsed.register
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     ages = module.embedder(prediction.address).scale.restore(prediction.payload["standard"])
     return pa.StructArray.from_arrays([numeric.in_unit(ages, datatype[0].type)], fields=list(datatype))

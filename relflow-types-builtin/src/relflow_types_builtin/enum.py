@@ -89,7 +89,7 @@ class Decoder(rf.DecoderBase):
 
 
 @enum.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
     logits, truths = prediction.payload["logits"][batch.answered], batch.targets["content"][batch.answered]
     log_loss, count = batch.weighted_mean(functional.cross_entropy(logits, truths, reduction="none"))
     for name, value in {"log_loss": log_loss, "accuracy": batch.weighted_mean(logits.argmax(1) == truths)[0]}.items():
@@ -98,13 +98,13 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata
 
 
 @enum.register
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     entry = pa.struct({"value": module.schema.requests[address].choices.type, "probability": pa.float32()})
     return pa.struct([*entry, pa.field("topk", pa.list_(entry))])
 
 
 @enum.register
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     request = module.schema.requests[prediction.address]
     k = min(request.topk, len(request.labels))
     probabilities, places = (part.flatten().cpu().numpy() for part in prediction.payload["logits"].softmax(-1).topk(k))

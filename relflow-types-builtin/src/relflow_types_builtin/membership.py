@@ -21,7 +21,7 @@ def expand(spans: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:
     return flat[starts[owners] + within], owners
 
 
-def _scorer(module: rf.Model, address: rf.Address) -> Scorer:
+def _scorer(module: rf.ModelView, address: rf.Address) -> Scorer:
     embedder = module.embedder(address)
     sets = int(embedder.sets)
     return Scorer(
@@ -29,7 +29,7 @@ def _scorer(module: rf.Model, address: rf.Address) -> Scorer:
     )
 
 
-def loss(module: rf.Model, prediction: rf.Prediction, batch: Any, strata: rf.Strata) -> Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: Any, strata: rf.Strata) -> Tensor:
     """Each set's log loss, summed over all known labels. An unknown member only lowers `coverage`."""
     address, answered = prediction.address, batch.answered
     scorer, request = _scorer(module, address), module.schema.requests[address]
@@ -66,11 +66,11 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: Any, strata: rf.Str
     return log_loss
 
 
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     return pa.struct({"members": pa.list_(entry_type(module.embedder(address).vocabulary))})
 
 
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     scorer, queries = _scorer(module, prediction.address), prediction.payload["query"].flatten(0, -2)
     request = module.schema.requests[prediction.address]
     best = Best(queries, request.topk or _USUAL_K)

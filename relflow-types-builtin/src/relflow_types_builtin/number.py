@@ -8,6 +8,7 @@ from torch import Tensor
 
 import relflow as rf
 from relflow_types_builtin import numeric
+from relflow_types_builtin.scale import Scale
 
 number = rf.Extension(name="number", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True, weighted=True)
 
@@ -44,13 +45,13 @@ class Decoder(numeric.MeanDecoder):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _means(module: rf.Model, address: rf.Address, raw: Tensor) -> Tensor:
+def _means(module: rf.ModelView, address: rf.Address, raw: Tensor) -> Tensor:
     """Predictions in the user's units. Curved ones stay within the range that training has met."""
-    scale: numeric.Scale = module.embedder(address).scale
+    scale: Scale = module.embedder(address).scale
     if not module.decoder(address).curved:
         return scale.restore(raw)
     means = scale.restore((_CURVE * raw.double()).clamp(-_STEEPEST, _STEEPEST).sinh() / _CURVE)
-    return means.clamp(scale.moments[3, 0], scale.moments[4, 0]) if scale.learned else means
+    return means.clamp(scale.standard[2, 0], scale.standard[3, 0])
 
 
 def _deviance(raw: Tensor, truths: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ def _deviance(raw: Tensor, truths: Tensor) -> Tensor:
 
 
 @number.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: numeric.TensorField, strata: rf.Strata) -> Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: numeric.TensorField, strata: rf.Strata) -> Tensor:
     """Squared error in standard deviations. Training takes its counterpart for the decoder's curve."""
     address, answered = prediction.address, batch.answered
     scale = module.embedder(address).scale
@@ -80,12 +81,12 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: numeric.TensorField
 
 
 @number.register
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     return pa.struct({"value": numeric.unit_of(module, address)})
 
 
 @number.register
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     values = _means(module, prediction.address, prediction.payload["standard"])
     return pa.StructArray.from_arrays([numeric.in_unit(values, datatype[0].type)], fields=list(datatype))
 

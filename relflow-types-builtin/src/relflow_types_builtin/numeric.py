@@ -1,4 +1,4 @@
-"""What the datatypes that hold quantities share: reading them, their running scale, and their embedding."""
+"""What the datatypes that hold quantities share: reading them, embedding them and writing them."""
 
 import datetime
 from collections.abc import Callable
@@ -14,15 +14,14 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 import relflow as rf
-from relflow_types_builtin.waves import Waves, first_of
+from relflow_types_builtin.scale import LARGEST, Scale, learn_scales, moments, observed
+from relflow_types_builtin.waves import Waves, first_of, learn_gains, waves
 
 TYPES = (bool | int | float | Decimal, datetime.timedelta)
 MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
 
 _PLAIN = (pa.float64(), pa.int64())
 
-#: Squares of larger values, summed over any data set, would leave the range of a double.
-LARGEST = 1e100
 #: The slope that a trend keeps outside the range that training has met.
 _BEYOND = 0.05
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -44,72 +43,10 @@ def quantities(field: rf.RaggedField, learned: pa.DataType | None) -> NDArray[np
     return numbers
 
 
-def moments(columns: NDArray[np.float64]) -> TensorDict:
-    """The count, mean, sum of squared deviations, least and greatest of each of `(width, values)` columns."""
-    width, count = columns.shape
-    mean = columns.sum(axis=1) / max(count, 1)
-    squares = np.square(columns - mean[:, None]).sum(axis=1)
-    ends = columns.min(axis=1, initial=LARGEST), columns.max(axis=1, initial=-LARGEST)
-    return TensorDict({"moments": torch.from_numpy(np.stack([np.full(width, float(count)), mean, squares, *ends]))})
-
-
 def summarize(numbers: NDArray[np.float64]) -> TensorDict:
     """The moments of the numbers and of their asinh, which outliers barely move; and the first of the latter."""
     asinh = np.arcsinh(numbers)
-    return moments(np.stack([numbers, asinh])).set("first", first_of(asinh))
-
-
-class Scale(nn.Module):
-    """The running mean and spread of some columns: by default, of a field's values and of their asinh."""
-
-    moments: Tensor
-    standard: Tensor  # (2, width) what `forward` gives, kept in step with the moments
-
-    def __init__(self, width: int = 2) -> None:
-        super().__init__()
-        self.register_buffer("moments", moments(np.zeros((width, 0)))["moments"])
-        self.register_buffer("standard", torch.zeros(2, width, dtype=torch.float64), persistent=False)
-        self._derive()
-
-    def learn(self, observation: TensorDict) -> None:
-        count, mean, squares, least, greatest = self.moments.cpu().numpy()
-        for more, other_mean, other_squares, low, high in rf.gather(observation["moments"].cpu().numpy()):
-            share = more / np.maximum(count + more, 1)
-            squares = squares + other_squares + np.square(other_mean - mean) * count * share
-            count, mean = count + more, mean + (other_mean - mean) * share
-            least, greatest = np.minimum(least, low), np.maximum(greatest, high)
-        self.moments.copy_(torch.from_numpy(np.stack([count, mean, squares, least, greatest])))
-        self._derive()
-
-    def _derive(self) -> None:
-        count, mean, squares = self.moments[:3].double().cpu().numpy()
-        deviation = np.sqrt(squares / np.maximum(count, 1))
-        deviation = np.where(deviation > 1e-14 * np.abs(mean), deviation, np.abs(mean) + (mean == 0))
-        self.standard.copy_(torch.from_numpy(np.stack([mean, deviation])))
-        self.learned = bool(count[0])
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._derive()
-
-    def forward(self) -> tuple[Tensor, Tensor]:
-        """Each `(width,)`: the mean and the standard deviation. A constant field takes its size, or one, as that."""
-        mean, deviation = self.standard.unbind()
-        return mean, deviation
-
-    def nearest(self, views: Tensor) -> Tensor:
-        """`(values, 2)` views, moved into the range that training has met, if it has met any."""
-        return views.clamp(self.moments[3], self.moments[4]) if self.learned else views
-
-    def standardize(self, numbers: Tensor) -> Tensor:
-        mean, deviation = self()
-        standard: Tensor = (numbers - mean[0]) / deviation[0]
-        return standard
-
-    def restore(self, standard: Tensor) -> Tensor:
-        mean, deviation = self()
-        numbers: Tensor = standard.double() * deviation[0] + mean[0]
-        return numbers
+    return observed(np.stack([numbers, asinh])).set("first", first_of(asinh))
 
 
 class QuantityEmbedder(rf.ValueEmbedder):
@@ -127,7 +64,7 @@ class QuantityEmbedder(rf.ValueEmbedder):
 
     def learn(self, summary: TensorDict) -> None:
         self.scale.learn(summary)
-        self.waves.learn(summary["first"])
+        learn_gains([self.waves], lambda _: summary["first"])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if prefix + "project.weight" in state_dict and prefix + "waves.gains" not in state_dict:
@@ -135,16 +72,32 @@ class QuantityEmbedder(rf.ValueEmbedder):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def vectors(self, content: Tensor) -> Tensor:
-        mean, deviation = self.scale()
-        views = torch.stack([content, content.asinh()], dim=1)  # (values, 2) in double precision
-        # Training says nothing of what lies beyond its range, so a value there acts much as the nearest one within.
-        inside = views if self.training else self.scale.nearest(views)
-        standard = ((inside - mean) / deviation).clamp(-20, 20)
-        if not (self.training or (views.is_cpu and views.equal(inside))):
-            standard = standard + _BEYOND * ((views - inside) / deviation).clamp(-1e6, 1e6).asinh()
-        features = torch.cat([standard.float(), *self.waves(inside[:, 1:])], dim=1)
+        features = Group([self]).features(content[:, None])[:, 0]
         vectors: Tensor = self.project(features.to(self.project.weight.dtype))
         return vectors
+
+
+class Group(rf.LinearGroup):
+    def learn(self, content: NDArray[np.float64], valued: NDArray[np.bool_]) -> None:
+        numbers = np.ascontiguousarray(content.T)  # (fields, items)
+        views = np.stack([numbers, np.arcsinh(numbers)], axis=1)
+        batch = moments(views, True if valued.all() else valued.T[:, None])
+        learn_scales([embedder.scale for embedder in self.embedders], batch)
+        learn_gains([embedder.waves for embedder in self.embedders], lambda at: first_of(views[at, 1, valued[:, at]]))
+
+    def features(self, content: Tensor) -> Tensor:
+        mean, deviation, least, greatest = torch.stack([each.scale.standard for each in self.embedders], dim=1).unbind()
+        views = torch.stack([content, content.asinh()], dim=2)  # (values, fields, 2) in double precision
+        # Training says nothing of what lies beyond its range, so a value there acts much as the nearest one within.
+        training = self.embedders[0].training
+        inside = views if training else views.clamp(least, greatest)
+        standard = ((inside - mean) / deviation).clamp(-20, 20)
+        if not training:
+            standard = standard.add(((views - inside) / deviation).clamp(-1e6, 1e6).asinh(), alpha=_BEYOND)
+        return torch.cat([standard.float(), *waves([each.waves for each in self.embedders], inside[..., 1:])], dim=2)
+
+    def weights(self) -> Tensor:
+        return torch.stack([embedder.project.weight for embedder in self.embedders]).transpose(1, 2)
 
 
 class TensorField(rf.ValueField):
@@ -161,12 +114,12 @@ def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, st
     return summarize(quantities(field, None)) if learn else None
 
 
-def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
+def learn(module: rf.ModelView, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
     module.embedder(address).learn(observation)
 
 
 #: All that a datatype needs to read a quantity.
-INPUT: tuple[Callable[..., Any], ...] = (TensorField, Embedder, observe, learn)
+INPUT: tuple[Callable[..., Any], ...] = (TensorField, Embedder, Group, observe, learn)
 
 
 class MeanDecoder(rf.DecoderBase):
@@ -197,7 +150,7 @@ class RootMeanSquare(Metric):
         return (self.sums[0] / self.sums[1]).sqrt()
 
 
-def unit_of(module: rf.Model, address: rf.Address) -> pa.DataType:
+def unit_of(module: rf.ModelView, address: rf.Address) -> pa.DataType:
     """The type that predictions are written in: the learned duration type, or double."""
     learned = module.source_type(address)
     return learned if learned is not None and pa.types.is_duration(learned) else pa.float64()

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import relflow as rf
 from relflow_types_builtin import numeric
+from relflow_types_builtin.scale import LARGEST
 
 quantile = rf.Extension(name="quantile", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True, weighted=True)
 
@@ -55,10 +56,10 @@ class Decoder(rf.DecoderBase):
         return TensorDict({"standard": steps.cumsum(-1)}, pooled.shape[:-1])
 
 
-def _values(module: rf.Model, prediction: rf.Prediction) -> Tensor:
+def _values(module: rf.ModelView, prediction: rf.Prediction) -> Tensor:
     mean, deviation = module.embedder(prediction.address).scale()
     values: Tensor = (prediction.payload["standard"] * deviation[1] + mean[1]).sinh()
-    return values.clamp(-numeric.LARGEST, numeric.LARGEST)
+    return values.clamp(-LARGEST, LARGEST)
 
 
 def _pinball(shortfall: Tensor, levels: tuple[float, ...]) -> Tensor:
@@ -66,7 +67,7 @@ def _pinball(shortfall: Tensor, levels: tuple[float, ...]) -> Tensor:
 
 
 @quantile.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: numeric.TensorField, strata: rf.Strata) -> Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: numeric.TensorField, strata: rf.Strata) -> Tensor:
     address, answered = prediction.address, batch.answered
     levels, truths = module.schema.requests[address].quantiles, batch.targets["content"][answered][:, None]
     if strata != rf.Strata.train:
@@ -80,13 +81,13 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: numeric.TensorField
 
 
 @quantile.register
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     entry = pa.struct({"quantile": pa.float64(), "value": numeric.unit_of(module, address)})
     return pa.struct({"quantiles": pa.list_(entry)})
 
 
 @quantile.register
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     levels, entry = module.schema.requests[prediction.address].quantiles, datatype[0].type.value_type
     values = numeric.in_unit(_values(module, prediction), entry[1].type)
     entries = pa.StructArray.from_arrays([np.resize(levels, len(values)), values], fields=list(entry))

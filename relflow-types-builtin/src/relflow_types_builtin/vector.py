@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import relflow as rf
 from relflow_types_builtin import numeric
+from relflow_types_builtin.scale import LARGEST, Scale, observed
 
 vector = rf.Extension(name="vector", types=(int | float,), packed=True, weighted=True)
 
@@ -32,7 +33,7 @@ def _rows(field: rf.RaggedField, width: int) -> NDArray[np.float64]:
     widths = pc.list_value_length(field.values).to_numpy()
     field.require(widths == width, f"which is not of width {width}. Fix it, or use a Branch for lists of any length.")
     rows = field.values.flatten().cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False).reshape(-1, width)
-    finite = (np.abs(rows) <= numeric.LARGEST).all(axis=1)
+    finite = (np.abs(rows) <= LARGEST).all(axis=1)
     field.require(finite, "but each element must be a finite number. Fix it, or make the whole vector null.")
     return np.asarray(rows)
 
@@ -48,7 +49,7 @@ class TensorField(rf.ValueField):
 class Embedder(rf.ValueEmbedder):
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
-        self.scale = numeric.Scale(self.request.width)
+        self.scale = Scale(self.request.width)
         self.project = nn.Linear(self.request.width, schema.d_model, bias=False)
         nn.init.normal_(self.project.weight, std=0.3 / self.request.width**0.5)
 
@@ -60,11 +61,11 @@ class Embedder(rf.ValueEmbedder):
 
 @vector.register
 def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, state: Any, learn: bool) -> Any:
-    return numeric.moments(_rows(field, schema.requests[address].width).T) if learn else None
+    return observed(_rows(field, schema.requests[address].width).T) if learn else None
 
 
 @vector.register
-def learn(module: rf.Model, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
+def learn(module: rf.ModelView, observation: TensorDict, *, address: rf.Address, strata: rf.Strata) -> None:
     module.embedder(address).scale.learn(observation)
 
 
@@ -81,7 +82,7 @@ class Decoder(rf.DecoderBase):
 
 
 @vector.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
     address = prediction.address
     mean, deviation = module.embedder(address).scale()
     errors: Tensor = (prediction.payload["standard"] - (batch.targets["content"] - mean) / deviation)[batch.answered]
@@ -92,12 +93,12 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata
 
 
 @vector.register
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     return pa.struct({"value": pa.list_(pa.float64(), module.schema.requests[address].width)})
 
 
 @vector.register
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     mean, deviation = module.embedder(prediction.address).scale()
     values = (prediction.payload["standard"] * deviation + mean).flatten().cpu().numpy()
     return pa.StructArray.from_arrays([pa.FixedSizeListArray.from_arrays(values, len(mean))], fields=list(datatype))

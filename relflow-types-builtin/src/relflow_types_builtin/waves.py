@@ -1,5 +1,6 @@
 """Sines and cosines of a quantity's asinh, which let a model learn thresholds and exact values."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,15 +34,9 @@ class Waves(nn.Module):
         self.register_buffer("gains", torch.full((len(_FREQUENCIES),), self.gain))
         self.register_buffer("sample", torch.full((_SAMPLE,), _VACANT, dtype=torch.float64))
 
-    def forward(self, asinh: Tensor) -> tuple[Tensor, Tensor]:
-        angles = asinh.float() * self.frequencies  # (values, frequencies)
-        return self.gains * angles.sin(), self.gains * angles.cos()
-
-    def learn(self, first: Tensor) -> None:
-        """Take in a batch's `first_of`, until the sample is full. The gains then stay as they are."""
-        if float(self.sample[-1]) != _VACANT:
-            return
-        met = np.concatenate([self.sample.cpu().numpy(), *rf.gather(first.cpu().numpy())])
+    def learn(self, firsts: Sequence[NDArray[np.float64]]) -> None:
+        """Take in each rank's `first_of` a batch."""
+        met = np.concatenate([self.sample.cpu().numpy(), *firsts])
         if len(sample := met[met != _VACANT][:_SAMPLE]):
             # A full sample is blanked, so that a saved model does not give training values away.
             self.sample.copy_(first_of(sample if len(sample) < _SAMPLE else np.zeros(_SAMPLE)))
@@ -49,6 +44,20 @@ class Waves(nn.Module):
 
     def as_in_format_1(self) -> dict[str, Any]:
         return {"gains": torch.full_like(self.gains, self.gain), "sample": torch.zeros_like(self.sample)}
+
+
+def waves(fields: Sequence[Waves], asinh: Tensor) -> tuple[Tensor, Tensor]:
+    """The sines and the cosines of `(values, fields, 1)`, each `(values, fields, frequencies)`."""
+    gains, angles = torch.stack([each.gains for each in fields]), asinh.float() * fields[0].frequencies
+    return gains * angles.sin(), gains * angles.cos()
+
+
+def learn_gains(fields: Sequence[Waves], first: Callable[[int], Tensor]) -> None:
+    """Give each field the `first` of its values in a batch, until its sample is full. Its gains then stay."""
+    filling = np.flatnonzero(torch.stack([each.sample for each in fields]).cpu().numpy()[:, -1] == _VACANT).tolist()
+    if filling:
+        for at, *firsts in zip(filling, *rf.gather([first(at).cpu().numpy() for at in filling]), strict=True):
+            fields[at].learn(firsts)
 
 
 def first_of(asinh: NDArray[np.float64]) -> Tensor:

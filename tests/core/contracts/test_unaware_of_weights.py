@@ -33,8 +33,7 @@ def model(request):
 
 
 def step(model, rows, weights=None):
-    batch = model.encode(rows, "test")
-    batch.weights = weights
+    batch = model.encode(rows, "test").changed(weights=weights)
     return model.test_step(batch), model.tracker.close(rf.Strata.test)[ADDRESS]
 
 
@@ -57,7 +56,6 @@ def test_the_gradient_is_the_weighted_sum_over_the_count(model):
 def test_calibrating_without_the_weights_is_not_silent(caplog):
     with defined():
         model = rf.Model(d_model=8, n_heads=2, unaware=rf.datatype("specimen")(mask=True))
-        batch = model.encode([{"unaware": 1}], "validate")
-        batch.weights = np.ones(1)
-        decoded_part(model.schema.leaf("/unaware"), batch)
+        batch = model.encode([{"unaware": 1}], "validate").changed(weights=np.ones(1))
+        decoded_part(model.schema.leaf("/unaware"), *batch.parts)
     assert "/unaware: the datatype 'specimen' calibrates without the sample weights" in caplog.text

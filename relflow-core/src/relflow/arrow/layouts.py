@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
@@ -29,6 +30,11 @@ def is_list(datatype: pa.DataType) -> bool:
 def flags(array: pa.Array) -> Flags:
     """A Boolean Arrow array as NumPy, with null as false."""
     return np.asarray(array.fill_null(False).to_numpy(zero_copy_only=False), dtype=np.bool_)
+
+
+def take(array: pa.Array, indices: pa.Array) -> pa.Array:
+    """As `array.take`, which spends longer on its options than on a few values."""
+    return pc.call_function("array_take", [array, indices])
 
 
 def ranks_within(sizes: Indices) -> Indices:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from relflow.address import Address
-from relflow.arrow.layouts import Flags, Indices, flags, is_list, plain, ranks_within, spans
+from relflow.arrow.layouts import Flags, Indices, flags, is_list, plain, ranks_within, spans, take
 from relflow.arrow.ordering import SortKey
 from relflow.draws import scramble
 from relflow.errors import DataError, closest
@@ -71,7 +71,7 @@ class Level:
     def column(self, keys: Keys, address: Address) -> pa.Array:
         """The value under `keys` in each item."""
         array, index = self._follow(keys, address)
-        return pc.call_function("take", [array, self._indices]) if index is self.index else array.take(index)
+        return take(array, self._indices) if index is self.index else array.take(index)
 
     @cached_property
     def _indices(self) -> pa.Array:

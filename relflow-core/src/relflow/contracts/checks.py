@@ -58,6 +58,13 @@ def tensorfield(leaf: RequestBase, field: Any, shape: tuple[int, ...], component
     leading(leaf, f"targets['content'] from {component}", field.targets["content"], shape)
 
 
+def linear_group(leaf: RequestBase, features: Any, weights: Any, shape: tuple[int, ...], width: int) -> None:
+    if not isinstance(features, Tensor) or features.shape[:-1] != shape:
+        raise fault(leaf, f"Group.features gave {_shape(features)}. Return a row for each of {tuple(shape)} values.")
+    if not isinstance(weights, Tensor) or weights.shape != (*features.shape[1:], width):
+        raise fault(leaf, f"Group.weights gave {_shape(weights)}. Return the shape {(*features.shape[1:], width)}.")
+
+
 def parcel(leaf: RequestBase, result: Any, count: int, width: int) -> None:
     if not isinstance(result, Parcel):
         raise fault(leaf, f"Embedder.forward returned {type(result).__name__}. Return a Parcel.")

@@ -75,13 +75,10 @@ class ValueEmbedder(EmbedderBase):
         """`(values, d_model)`, for content of the shape `(values, ...)`."""
 
     def forward(self, inputs: TensorInput) -> Parcel:
-        if inputs.state.is_cpu:
-            states = inputs.state.numpy()
-            count = np.count_nonzero(states == Tokens.valued.value)
-            if count == len(states):
-                return self.parcel(self.vectors(inputs.content))
-            if not count and not torch.is_grad_enabled():
-                return self.parcel(torch.zeros(len(states), self._d_model))
-        valued = (inputs.state == Tokens.valued).nonzero()[:, 0]
+        valued = (inputs.state == Tokens.valued).nonzero()[:, 0] if inputs.valued is None else inputs.valued
+        if len(valued) == len(inputs.state):
+            return self.parcel(self.vectors(inputs.content))
+        if not len(valued) and (self.pointwise or not torch.is_grad_enabled()):
+            return self.parcel(torch.zeros(len(inputs.state), self._d_model, device=valued.device))
         vectors = self.vectors(taken(inputs.content, valued, axes=1))
         return self.parcel(vectors.new_zeros(len(inputs.state), vectors.shape[-1]).index_copy(0, valued, vectors))

@@ -43,6 +43,11 @@ def size() -> int:
     return _size
 
 
+def own() -> int:
+    """This process's place in what `gather` returns."""
+    return dist.get_rank() if _size > 1 else 0
+
+
 def gather(value: Value) -> list[Value]:
     """Every rank's `value`, in rank order; `[value]` in one process. All ranks must call it together."""
     if _size == 1:

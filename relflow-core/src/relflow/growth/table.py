@@ -1,6 +1,7 @@
 """A parameter with one row for each label of a vocabulary."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,37 @@ class Table(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.size} x {self.weight.shape[1]}"
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tables: Sequence[Table], slots: Sequence[Tensor], *weights: Tensor) -> Tensor:
+        ctx.tables, ctx.slots = tables, slots
+        return torch.cat([weight.index_select(0, own) for weight, own in zip(weights, slots, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        parts = zip(ctx.tables, ctx.slots, gradient.split([len(own) for own in ctx.slots]), strict=True)
+        sparse = [(table.sparse(slots, values), table.lazy) for table, slots, values in parts]
+        return None, None, *(each if lazy else each.to_dense() for each, lazy in sparse)
+
+
+def rows_of(tables: Sequence[Table], slots: Tensor, sizes: list[int]) -> Tensor:
+    """The rows of several tables, joined. `sizes` says how many of the known `slots` belong to each."""
+    weights = [table.weight for table in tables]
+    rows: Tensor = _Rows.apply(tables, slots.split(sizes), *weights)  # type: ignore[no-untyped-call]
+    return rows
+
+
+def touched(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows of a weight's sparse gradient, and their values."""
+    gradient = weight.grad
+    assert gradient is not None
+    if not gradient.is_coalesced():
+        # Autograd forgets that rows are in order, and looking is several times cheaper than sorting.
+        ascending = gradient.is_cpu and ((rows := gradient._indices().numpy()[0])[1:] > rows[:-1]).all()
+        weight.grad = gradient = gradient._coalesced_(True) if ascending else gradient.coalesce()
+    return gradient._indices()[0], gradient._values()
 
 
 def tables_in(module: nn.Module) -> list[Table]:

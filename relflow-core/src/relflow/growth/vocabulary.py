@@ -1,7 +1,7 @@
 """One field's labels, in the order that training met them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -85,13 +85,11 @@ class Vocabulary(Stored):
 
         One more -1 ends the result, so that `slots[ids]` also keeps an id of -1 as it is.
         """
-        if strata != Strata.train:
-            slots = self._find(labels, _values(labels.dictionary))
-        elif ranks.size() == 1:
-            slots = self.admit(labels)
-        else:
-            slots = [self.admit(each) for each in ranks.gather(labels)][torch.distributed.get_rank()]
-        return torch.from_numpy(np.append(slots, -1))
+        return torch.from_numpy(np.append(bind_together([self], [labels], strata)[0], -1))
+
+    def find(self, labels: Labels) -> Indices:
+        """Every label's slot, or -1."""
+        return self._find(labels, _values(labels.dictionary))
 
     def admit(self, labels: Labels) -> Indices:
         """Add the labels that are new, in this process alone, count the exposures, and give every label's slot."""
@@ -171,3 +169,13 @@ class Vocabulary(Stored):
                     f"or discard its labels with model.reset({labels.address!r})."
                 ) from error
         self._chunks.append(added)
+
+
+def bind_together(vocabularies: Sequence[Vocabulary], labels: Sequence[Labels], strata: Strata) -> list[Indices]:
+    """For each vocabulary, the slots of its labels. In training, the ranks agree on all of them in one exchange."""
+    if strata != Strata.train:
+        return [vocabulary.find(each) for vocabulary, each in zip(vocabularies, labels, strict=True)]
+    return [
+        [vocabulary.admit(each) for vocabulary, each in zip(vocabularies, theirs, strict=True)]
+        for theirs in ranks.gather(labels)
+    ][ranks.own()]

@@ -63,18 +63,20 @@ def _all_masked(field: RaggedField) -> RaggedField:
     return RaggedField(field.values.slice(0, 0), state, none, field.shape, field.address, none)
 
 
+def column_of(leaf: RequestBase, level: Level, learned: pa.DataType | None) -> pa.Array:
+    """The leaf's prepared value in each item. `learned` is the type to give a column that has none of its own."""
+    column = leaf.extension.prepare(level.column(leaf.source_keys, leaf.address), leaf.address)
+    return pa.nulls(len(level), learned) if learned is not None and pa.types.is_null(column.type) else column
+
+
 def project(
     leaf: RequestBase, level: Level, selection: Selection, strata: Strata, learned: pa.DataType | None = None
 ) -> Projection:
-    """The packed projections of a leaf. `learned` is the type to give a column that has none of its own."""
+    """The packed projections of a leaf."""
     predicting = strata == Strata.predict
     queried = any(mask.query is not None for mask in leaf.reaching_masks)
-    if predicting and (leaf.always_hidden or (queried and selection.hidden.all())):
-        column = pa.nulls(len(level))
-    else:
-        column = leaf.extension.prepare(level.column(leaf.source_keys, leaf.address), leaf.address)
-    if learned is not None and pa.types.is_null(column.type):
-        column = pa.nulls(len(level), learned)
+    unread = predicting and (leaf.always_hidden or (queried and selection.hidden.all()))
+    column = pa.nulls(len(level), learned) if unread else column_of(leaf, level, learned)
     pristine = RaggedField.packed(column, leaf.address, level.rows)
     if not leaf.reaching_masks:
         none = selection.hidden

@@ -38,6 +38,7 @@ CLASSES: dict[str, tuple[str, dict[str, Call]]] = {
         "EmbedderBase",
         {"__init__": _CONSTRUCTOR, "forward": Call(("self", "inputs")), "bind": Call(("self", "field", "strata"))},
     ),
+    "Group": ("LinearGroup or TableGroup", {}),
     "Decoder": ("DecoderBase", {"__init__": _CONSTRUCTOR, "decode": Call(("self", "pooled"))}),
 }
 FUNCTIONS: dict[str, Call] = {
@@ -60,7 +61,9 @@ def fault(name: str, component: Any) -> str | None:
     base, methods = CLASSES[name]
     # The bases live in lower layers that import torch, so they are recognised by name.
     ancestors = component.__mro__ if inspect.isclass(component) else ()
-    if not any(parent.__name__ == base and parent.__module__.startswith("relflow.") for parent in ancestors):
+    if not any(
+        parent.__name__ in base.split(" or ") and parent.__module__.startswith("relflow.") for parent in ancestors
+    ):
         return f"{name} must be a subclass of relflow.{base}."
     if inspect.isabstract(component):
         return f"{name} is incomplete. Define {', '.join(sorted(component.__abstractmethods__))}."

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from relflow.errors import ModelFileError, RelflowError, SchemaError
 from relflow.runtime.batching.batch import Batch
-from relflow.runtime.batching.binding import bind
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.batching.pipeline import Feed
 from relflow.runtime.data.holdout import Holdout
@@ -157,7 +156,7 @@ class Model(Mutable):
         """Write the rows of `predict` to a Parquet file as they come. It appears only once it is whole."""
         Predictions(self, data, retain, preprocess, postprocess).write(path)
 
-    def encode(self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: Steps = None) -> Batch:
+    def encode(self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: Steps = None) -> Batch[Any]:
         """All of `data` as one batch of tensors. With `strata="train"`, its labels are admitted and counted."""
         if strata not in tuple(Strata):
             raise SchemaError(f"strata={strata!r} is not a stage. Pass one of {[each.value for each in Strata]}.")
@@ -167,8 +166,10 @@ class Model(Mutable):
         if strata == Strata.train:
             draw = Draw.training(self.schema.seed, self._encoded, step=0)
             self._encoded += 1
-        rows = feed.prepared(Rows.read(data, feed.columns), strata)
-        return bind(self, Encoder.of(self.network)(rows.level(), strata, draw))
+        rows = Rows.read(data, feed.columns)
+        return self._bound(
+            feed.encoded(rows, feed.prepared(rows, strata), Encoder.of(self.network), strata, draw, whole=True)
+        )
 
     def input_schema(self, *, targets: bool = False) -> pa.Schema:
         """The columns that `predict` reads, or with `targets` those of `evaluate`, in the types that were trained on.

@@ -171,6 +171,23 @@ class Branch(Node):
         return tuple(node for node in self.fields.values() if isinstance(node, RequestBase) and node.active)
 
     @cached_property
+    def groups(self) -> tuple[tuple[RequestBase, ...], ...]:
+        """The leaves that are embedded together, by datatype: inputs that no mask reaches and nothing else reads."""
+        below = (node for node in self.walk() if isinstance(node, RequestBase) and node.active)
+        referred = {address for leaf in below for address in leaf.references()}
+        groups: dict[str, list[RequestBase]] = {}
+        for leaf in self.leaves:
+            plain = not (leaf.reaching_masks or leaf.embed or leaf.references() or leaf.address in referred)
+            if plain and leaf.extension.packed and "Group" in leaf.extension.components:
+                groups.setdefault(leaf.type, []).append(leaf)
+        return tuple(map(tuple, groups.values()))
+
+    @cached_property
+    def ungrouped(self) -> tuple[RequestBase, ...]:
+        grouped = {leaf.address for group in self.groups for leaf in group}
+        return tuple(leaf for leaf in self.leaves if leaf.address not in grouped)
+
+    @cached_property
     def branches(self) -> "tuple[Branch, ...]":
         return tuple(node for node in self.fields.values() if isinstance(node, Branch))
 

@@ -17,6 +17,7 @@ class TensorInput:
     state: Tensor  # (present,) Tokens values
     content: Any  # a Tensor or a TensorDict, (present, ...)
     members: Tensor | None = None  # the flat values that `content` points into, for values of varying size
+    valued: Tensor | None = None  # the indices of the positions that have a value, if they have been worked out
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ def nested_axes_follow_the_schema(subject: Subject, case: Case) -> None:
     found = tuple(field.state.shape)
     require([n for n in found if n != 1] == [n for n in shape if n != 1], f"state has the shape {found}, not {shape}.")
     padding = torch.ones(field.state.numel(), dtype=torch.bool)
-    padding[batch.positions[case.address].slots] = False
+    padding[batch.parts[0].positions[case.address].slots] = False
     require((field.state.flatten()[padding] == Tokens.padded).all(), "A position without an item is not padded.")
     for name in ("present", "trainable"):
         require(not getattr(field, name).flatten()[padding].any(), f"A padded position is {name}.")
@@ -33,7 +33,7 @@ def nested_axes_follow_the_schema(subject: Subject, case: Case) -> None:
 def positions_keep_their_states(subject: Subject, case: Case) -> None:
     """Null, masked and skipped positions keep the state and the bits that the runtime gave them."""
     batch = subject.model(case.shape).encode(subject.table(case), "test")
-    slots = batch.positions[case.address].slots
+    slots = batch.parts[0].positions[case.address].slots
     field = batch[case.address] if slots is None else batch[case.address].take(slots)
     for place, (row, item) in enumerate(case.kept()):
         selected = item.hide and not item.skip and subject.reconstructs

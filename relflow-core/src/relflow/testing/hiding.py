@@ -6,6 +6,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from relflow.runtime.batching.batch import Batch
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.data.rows import Rows
 from relflow.testing.cases import SHAPES, Case, arrow
@@ -19,10 +20,10 @@ def _tokens(subject: Subject, case: Case, strata: Strata) -> Tensor:
     """Every token, from a batch that is encoded for `strata` but teaches the model nothing."""
     model = subject.model(case.shape)
     level = Rows.read(subject.table(case), model.schema.columns).level()
-    batch = Encoder.of(model.network)(level, strata, Draw.fixed(model.schema))
-    batch.strata, batch.observations = Strata.test, {}
+    part = Encoder.of(model.network)(level, strata, Draw.fixed(model.schema))
+    (bound,) = model._bound(Batch([replace(part, strata=Strata.test, observations={})])).parts
     with torch.no_grad():
-        return torch.cat(list(model._run(batch)[0].values()))
+        return torch.cat(list(model._run(bound)[0].values()))
 
 
 @rule()

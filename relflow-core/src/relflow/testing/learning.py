@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from relflow.runtime.batching.batch import Batch
+from relflow.runtime.batching.batch import Batch, Bound
 from relflow.runtime.model import Model
-from relflow.runtime.scoring.loss import decoded_part, objective
+from relflow.runtime.scoring.loss import Objective, decoded_part
 from relflow.runtime.scoring.weights import narrowed, position_weights
 from relflow.structs.trees import tensors_in
 from relflow.testing.cases import SHAPES, Case, Item
@@ -45,7 +45,7 @@ def loss_reads_only_selected_targets(subject: Subject, case: Case) -> None:
     """A prediction at a position that is not trainable, or whose target is null, adds nothing to the loss."""
     model = subject.model(case.shape)
     batch = model.encode(subject.table(case), "test")
-    field = decoded_part(model.schema.leaf(case.address), batch)
+    field = decoded_part(model.schema.leaf(case.address), batch.parts[0])
     wanted = field.trainable & (field.targets["state"] != Tokens.null)
     if not wanted.any():
         return
@@ -64,20 +64,21 @@ def loss_reads_only_selected_targets(subject: Subject, case: Case) -> None:
 
 
 @torch.no_grad()
-def _weighted_and_repeated(model: Model, batch: Batch, address: str) -> list[dict[str, float]]:
+def _weighted_and_repeated(model: Model, batch: Batch[Bound], address: str) -> list[dict[str, float]]:
     """Both score one prediction. Copies in the data would round differently, and so break ties in a ranking."""
     leaf, prediction = model.schema.leaf(address), model(batch).get(address)
     if prediction is None:
         return [{}, {}]
-    field = decoded_part(leaf, batch)
+    (part,), objective = batch.parts, Objective(model, model.network, model.tracker)
+    field, weighted_part = (
+        decoded_part(leaf, part),
+        replace(part, weights=np.resize(np.double(_COPIES), len(part.rows))),
+    )
     try:
-        batch.weights = np.resize(_COPIES, len(batch.rows)).astype(np.float64)
-        objective(model, batch, {address: prediction})
-        weighted = model.tracker.close(Strata.test)
-        copies, batch.weights = position_weights(leaf, batch), None
+        objective(weighted_part, {address: prediction})
+        weighted, copies = model.tracker.close(Strata.test), position_weights(leaf, weighted_part)
         for copy in range(max(_COPIES)):
-            batch.fields[address] = narrowed(field, copies > copy)
-            objective(model, batch, {address: prediction})
+            objective(replace(part, fields={address: narrowed(field, copies > copy)}), {address: prediction})
         return [scores.get(address, {}) for scores in (weighted, model.tracker.close(Strata.test))]
     finally:
         model.tracker.discard(Strata.test)
@@ -125,7 +126,7 @@ def _task(subject: Subject, *, hide: bool) -> list[Case]:
     return [replace(case, rows=tuple(rows) * 4)]
 
 
-def _train(model: Model, batch: Batch) -> float:
+def _train(model: Model, batch: Batch[Bound]) -> float:
     """Steps on one batch, so with one salt: a datatype that hashes its values can tell them apart too."""
     optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=0.01)
     losses = []

@@ -1,7 +1,7 @@
-"""From Arrow rows to a Batch. It holds no module, so a data worker can run it."""
+"""From Arrow rows to encoded microbatches. It holds no module, so a data worker can run it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,16 +9,19 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from relflow.address import Address
 from relflow.arrow.layouts import Flags, ranks_within
 from relflow.arrow.levels import Level
 from relflow.arrow.ragged import RaggedField
 from relflow.contracts import checks
 from relflow.contracts.context import Context
+from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.draws import derive
 from relflow.errors import DataError
 from relflow.masking.projection import Projection, aligned, project
 from relflow.masking.selection import Selection, select
-from relflow.runtime.batching.batch import Batch, Nesting
+from relflow.runtime.batching.batch import Encoded, Nesting
+from relflow.runtime.batching.columns import GroupColumns, Kept, encode_group
 from relflow.runtime.network.network import Network
 from relflow.schema.nodes import Branch, RequestBase
 from relflow.schema.tree import Schema
@@ -49,93 +52,134 @@ class Draw:
 @dataclass(frozen=True, eq=False)
 class Encoder:
     schema: Schema
-    resources: Mapping[str, Any]
+    resources: Mapping[Address, Any]
     sources: Mapping[str, pa.DataType | None]
 
     @classmethod
     def of(cls, network: Network) -> Self:
-        resources = {address: leaf.embedder.context for address, leaf in network.leaves.items()}
+        ungrouped = (leaf.address for branch in network.schema.branches.values() for leaf in branch.ungrouped)
+        resources = {address: network.leaves[address].embedder.context for address in ungrouped}
         return cls(
             network.schema, resources, {address: leaf.source.datatype for address, leaf in network.leaves.items()}
         )
 
-    def __call__(self, root: Level, strata: Strata, draw: Draw) -> Batch:
-        return self._encode(list(select(self.schema.root, root, strata, draw.masks)), strata, draw)
+    def __call__(self, root: Level, strata: Strata, draw: Draw, kept: Kept | None = None) -> Encoded:
+        """All the records as one microbatch. `kept` has the grouped fields of the records that they are among."""
+        return self._encode(list(select(self.schema.root, root, strata, draw.masks)), strata, draw, kept)
 
-    def bounded(self, root: Level, strata: Strata, draw: Draw) -> Batch:
-        """A batch in as many parts as keep each within `batch_items`. A larger record is a part of its own."""
+    def bounded(self, root: Level, strata: Strata, draw: Draw, kept: Kept | None = None) -> list[Encoded]:
+        """As many microbatches as keep each within `batch_items`. A larger record is one of its own."""
         selected = list(select(self.schema.root, root, strata, draw.masks))
         if sum(len(level) for _, level, _ in selected if level.length) <= self.schema.batch_items:
-            return self._encode(selected, strata, draw)
+            return [self._encode(selected, strata, draw, kept)]
         runs = _runs(root, [level for _, level, _ in selected], self.schema.batch_items)
-        batch, *rest = (self(Level.root(root.source, root.index[run], root.rows[run]), strata, draw) for run in runs)
-        batch.rest = rest
-        for leaf in self.schema.targets:
-            counts = [len(part.positions[leaf.address].selected) for part in batch.parts]
-            for part, count in zip(batch.parts, counts, strict=True):
-                part.shares[leaf.address] = count / max(sum(counts), 1)
-        return batch
+        parts = [self(Level.root(root.source, root.index[run], root.rows[run]), strata, draw, kept) for run in runs]
+        counts = [
+            {leaf.address: len(part.positions[leaf.address].selected) for leaf in self.schema.targets} for part in parts
+        ]
+        totals = {address: max(sum(each[address] for each in counts), 1) for address in counts[0]}
+        return [
+            replace(part, shares={address: count / totals[address] for address, count in own.items()})
+            for part, own in zip(parts, counts, strict=True)
+        ]
 
-    def _encode(self, selected: list[tuple[Branch, Level, Selection]], strata: Strata, draw: Draw) -> Batch:
-        batch = Batch(strata, derive(draw.salt, draw.rank))
+    def _encode(
+        self, selected: list[tuple[Branch, Level, Selection]], strata: Strata, draw: Draw, kept: Kept | None
+    ) -> Encoded:
+        seed, training = derive(draw.salt, draw.rank), strata == Strata.train
         inputs: dict[str, tuple[RaggedField, Level]] = {}
+        fields, positions, observations, sources = {}, {}, {}, {}
         for branch, level, selection in selected:
-            batch.items[branch.address] = _items(level, selection)
-            batch.nesting[branch.address] = Nesting(level.rows, level.owner, level.origin, level.sizes)
             # Every leaf is projected first, since one may refer to a sibling that is declared after it.
             projections = []
-            for leaf in branch.leaves:
+            for leaf in branch.ungrouped:
                 own = selection.masked(leaf, level, strata, draw.masks)
                 projection = project(leaf, level, own, strata, self.sources[leaf.address])
-                batch.positions[leaf.address] = _positions(leaf, level, projection, strata)
+                positions[leaf.address] = _positions(leaf, level, projection, strata)
                 inputs[leaf.address] = projection.input, level
                 projections.append(projection)
-            for leaf, projection in zip(branch.leaves, projections, strict=True):
-                references = {address: aligned(*inputs[address], level) for address in leaf.references()}
-                if leaf.extension.packed:
-                    self._tensorize(leaf, projection, references, batch, draw)
-                else:
-                    padded = projection.padded(level)
-                    spread = {address: field.spread(level.slots, level.shape) for address, field in references.items()}
-                    self._tensorize(leaf, padded, spread, batch, draw)
-        return batch
+            for leaf, packed in zip(branch.ungrouped, projections, strict=True):
+                projection, references = packed, {each: aligned(*inputs[each], level) for each in leaf.references()}
+                if not leaf.extension.packed:
+                    projection = packed.padded(level)
+                    references = {each: field.spread(level.slots, level.shape) for each, field in references.items()}
+                if (observation := self._observe(leaf, projection, strata)) is not None and training:
+                    observations[leaf.address] = observation
+                if training and len(projection.pristine.values):
+                    sources[leaf.address] = projection.pristine.values.type
+                fields[leaf.address] = self._tensorize(leaf, projection, references, strata, draw.salt, seed)
+        groups = self._groups(selected, kept, derive(seed, "groups") if training else None)
+        for group in groups if training else ():
+            sources.update(group.sources())
+        return Encoded(
+            strata=strata,
+            seed=seed,
+            fields=fields,
+            groups=groups,
+            positions=positions,
+            items={branch.address: _items(level, selection) for branch, level, selection in selected},
+            nesting={
+                b.address: Nesting(level.rows, level.owner, level.origin, level.sizes) for b, level, _ in selected
+            },
+            observations=observations,
+            sources=sources,
+        )
+
+    def _groups(
+        self, selected: list[tuple[Branch, Level, Selection]], kept: Kept | None, seed: int | None
+    ) -> tuple[GroupColumns, ...]:
+        """With a `seed`, they are for training."""
+        context, groups = None if seed is None else Context(seed=seed), []
+        for branch, level, _ in selected:
+            for leaves in branch.groups:
+                whole = kept and kept.columns(leaves, self.sources)
+                own = whole.take(kept.places(level)) if kept and whole else encode_group(leaves, level, self.sources)
+                groups.append(own.in_batch(leaves, level.rows, context))
+        return tuple(groups)
+
+    def _observe(self, leaf: RequestBase, projection: Projection, strata: Strata) -> Any:
+        if "observe" not in leaf.extension.components or strata == Strata.predict:
+            return None
+        with checks.calling(leaf, "observe", reads_data=True):
+            return leaf.extension.components["observe"](
+                projection.pristine,
+                address=leaf.address,
+                schema=self.schema,
+                state=self.resources[leaf.address],
+                learn=strata == Strata.train,
+            )
 
     def _tensorize(
-        self, leaf: RequestBase, projection: Projection, references: Mapping[str, RaggedField], batch: Batch, draw: Draw
-    ) -> None:
-        address, components, resource = leaf.address, leaf.extension.components, self.resources[leaf.address]
-        training = batch.strata == Strata.train
-        if "observe" in components and batch.strata != Strata.predict:
-            with checks.calling(leaf, "observe", reads_data=True):
-                observation = components["observe"](
-                    projection.pristine, address=address, schema=self.schema, state=resource, learn=training
-                )
-            if training and observation is not None:
-                batch.observations[address] = observation
-        if training and len(projection.pristine.values):
-            batch.sources[address] = projection.pristine.values.type
+        self,
+        leaf: RequestBase,
+        projection: Projection,
+        references: Mapping[str, RaggedField],
+        strata: Strata,
+        salt: int,
+        seed: int,
+    ) -> TensorFieldBase:
         context = Context(
-            state=resource,
-            salt=draw.salt,
-            pristine=projection.pristine if training else None,
-            source_type=self.sources[address],
-            seed=derive(batch.seed, address),
+            state=self.resources[leaf.address],
+            salt=salt,
+            pristine=projection.pristine if strata == Strata.train else None,
+            source_type=self.sources[leaf.address],
+            seed=derive(seed, leaf.address),
             references=references,
         )
         with checks.calling(leaf, "TensorField.new", reads_data=True):
-            field = components["TensorField"].new(
+            field: TensorFieldBase = leaf.extension.components["TensorField"].new(
                 input=projection.input,
                 target=projection.target,
                 present=torch.from_numpy(projection.present),
                 trainable=torch.from_numpy(projection.trainable),
                 inferred=torch.from_numpy(projection.inferred),
-                address=address,
+                address=leaf.address,
                 schema=self.schema,
-                strata=batch.strata,
+                strata=strata,
                 context=context,
             )
         checks.tensorfield(leaf, field, projection.input.shape, "TensorField.new")
-        batch.fields[address] = field
+        return field
 
 
 def _runs(root: Level, levels: list[Level], most: int) -> Iterator[slice]:
@@ -173,6 +217,8 @@ def _items(level: Level, selection: Selection) -> Items:
     return Items(
         torch.from_numpy(level.owner),
         torch.from_numpy(counts),
+        torch.from_numpy(np.cumsum(counts) - counts),
+        int(counts.max(initial=0)),
         torch.from_numpy(before),
         torch.from_numpy(after),
         index,

@@ -1,4 +1,4 @@
-"""From the user's rows to a Batch: preprocess steps, sample weights, encoding. A data worker can run it."""
+"""The one way from the user's rows to an encoded batch: preprocess steps, sample weights, encoding."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 
 from relflow.arrow.layouts import Indices
 from relflow.errors import DataError, SchemaError, closest
+from relflow.growth import ranks
 from relflow.growth.vocabulary import Vocabulary
-from relflow.runtime.batching.batch import Batch
+from relflow.runtime.batching.batch import Batch, Encoded, Origin
+from relflow.runtime.batching.columns import Kept
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.data import sources
 from relflow.runtime.data.rows import Rows
@@ -26,14 +28,37 @@ from relflow.tokens import Strata
 Known = Mapping[str, tuple[Any, ...]]
 
 
+class _Memory:
+    """The encoding of the last records that batches were drawn from. It stays in its own process."""
+
+    def __init__(self) -> None:
+        self.schema: Schema | None = None
+        self.kept: list[Kept] = []
+
+    def __reduce__(self) -> Any:
+        return _Memory, ()
+
+    def of(self, rows: Rows, schema: Schema) -> Kept | None:
+        if len(rows) == len(rows.records):  # Nothing says that these will come again.
+            return None
+        if schema is not self.schema:
+            self.schema, self.kept = schema, []
+        if all(each.records is not rows.records for each in self.kept):
+            self.kept = [*self.kept[-1:], Kept(rows.records)]  # A fit takes turns between two splits.
+        return next(each for each in self.kept if each.records is rows.records)
+
+
 @dataclass(frozen=True, eq=False)
 class Feed:
+    """A data worker can run it."""
+
     schema: Schema
     steps: tuple[Step, ...] = ()
     weight: str | None = None  # the column of sample weights
     also: frozenset[str] = frozenset()  # further columns that the caller needs
     mean_weight: float = 1.0
     known: Known = field(default_factory=dict)
+    memory: _Memory = field(default_factory=_Memory)
 
     @classmethod
     def of(cls, schema: Schema, preprocess: Steps, weight: str | None = None, also: Any = ()) -> Self:
@@ -106,30 +131,43 @@ class Feed:
             )
         return weights / self.mean_weight
 
-    def encoded(self, prepared: Rows, encoder: Encoder, strata: Strata, draw: Draw) -> Batch:
-        weights, batch = self.weights(prepared), encoder.bounded(prepared.level(), strata, draw)
-        if weights is not None:
-            ends = np.cumsum([len(part.nesting["/"].rows) for part in batch.parts])
-            for part, own in zip(batch.parts, np.split(weights, ends[:-1]), strict=True):
-                part.weights = own
-        return batch
+    def batch(self, rows: Rows, encoder: Encoder, strata: Strata, draw: Draw) -> Batch[Encoded]:
+        """The rows, through the steps, as a batch."""
+        prepared = self.prepared(rows, strata, trace=strata == Strata.predict)
+        return self.encoded(rows, prepared, encoder, strata, draw)
 
-    def batch(self, rows: Rows, encoder: Encoder, strata: Strata, draw: Draw) -> Batch:
-        predicting = strata == Strata.predict
-        prepared = self.prepared(rows, strata, trace=predicting)
+    def encoded(
+        self, rows: Rows, prepared: Rows, encoder: Encoder, strata: Strata, draw: Draw, *, whole: bool = False
+    ) -> Batch[Encoded]:
+        """The second half of `batch`, for a caller that needs the prepared rows too. `whole` is one microbatch."""
         try:
-            batch = self.encoded(prepared, encoder, strata, draw)
+            parts = self._parts(prepared, encoder, strata, draw, whole)
         except DataError:
-            if self.steps and not predicting:
+            if self.steps and strata != Strata.predict:
                 # Once more, so that the error has the row's number in the user's data.
-                self.encoded(self.prepared(rows, strata, trace=True), encoder, strata, draw)
+                self._parts(self.prepared(rows, strata, trace=True), encoder, strata, draw, whole)
             raise
+        placed = strata == Strata.predict and self.steps and not whole
         if strata == Strata.train:
-            batch.steps = tuple(step.name for step in self.steps)
-            batch.columns = pa.schema([rows.records.type[name] for name in rows.names if name in self._shown])
-        if predicting and self.steps:
-            batch.placement = placement(rows, prepared)
+            columns = pa.schema([column for column in rows.fields if column.name in self._shown])
+            return Batch(parts, Origin(tuple(step.name for step in self.steps), columns))
+        return Batch(parts, Origin(placement=placement(rows, prepared) if placed else None))
+
+    def _parts(self, rows: Rows, encoder: Encoder, strata: Strata, draw: Draw, whole: bool) -> list[Encoded]:
+        weights, kept = self.weights(rows), None if self.steps else self.memory.of(rows, encoder.schema)
+        parts = [encoder(rows.level(), strata, draw)] if whole else encoder.bounded(rows.level(), strata, draw, kept)
+        if weights is None:
+            return parts
+        divided = np.split(weights, np.cumsum([len(part.rows) for part in parts[:-1]], dtype=np.int64))
+        return [replace(part, weights=own) for part, own in zip(parts, divided, strict=True)]
+
+
+def levelled(network: Network, batch: Batch[Encoded]) -> Batch[Encoded]:
+    """With empty microbatches until every rank has as many, since ranks bind each one together."""
+    if not (lacking := max(ranks.gather(len(batch.parts))) - len(batch.parts)):
         return batch
+    empty = Encoder.of(network)(Rows.none().level(), batch.strata, Draw(0, 0))
+    return Batch([*batch.parts, *[empty] * lacking], batch.origin)
 
 
 def known_labels(network: Network, sizes: Mapping[str, int] | None = None) -> Known:

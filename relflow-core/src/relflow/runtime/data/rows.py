@@ -49,6 +49,10 @@ class Rows:
         """The columns of the data, read or not."""
         return self.records.type.names if pa.types.is_struct(self.records.type) else []
 
+    @property
+    def fields(self) -> list[pa.Field]:
+        return list(self.records.type) if pa.types.is_struct(self.records.type) else []
+
     def column(self, name: str) -> pa.Array:
         return self.records.field(name).take(self.index)
 

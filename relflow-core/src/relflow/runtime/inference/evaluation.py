@@ -9,16 +9,16 @@ from relflow.arrow.layouts import Flags
 from relflow.contracts import checks
 from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.errors import DataError, SchemaError
-from relflow.runtime.batching.batch import Batch
+from relflow.runtime.batching.batch import Batch, Bound
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.batching.pipeline import Feed
 from relflow.runtime.data import sources
 from relflow.runtime.data.stream import Split, open_split
+from relflow.runtime.inference.executor import Executor
 from relflow.runtime.inference.modes import frozen
 from relflow.runtime.scoring.diagnostics import warn_of_rare_labels
 from relflow.runtime.scoring.loss import decoded_part
 from relflow.runtime.scoring.metrics import Scores
-from relflow.runtime.training.module import Module
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.packages import Prediction
@@ -27,21 +27,21 @@ from relflow.tokens import Strata
 _CALIBRATION_ROWS = 250_000
 
 
-def _batches(model: Module, split: Split, feed: Feed, strata: Strata, chosen: Flags | None = None) -> Iterator[Batch]:
+def _batches(
+    model: Executor, split: Split, feed: Feed, strata: Strata, chosen: Flags | None = None
+) -> Iterator[Batch[Bound]]:
     """The rows in order. `chosen` picks among them as they are after preprocessing."""
     encoder, draw, done = Encoder.of(model.network), Draw.fixed(model.schema), 0
     if chosen is not None and not feed.steps:
         split, chosen = split.only(chosen), None
     for rows in split.dealt(model.schema.batch_size):
-        if chosen is None:
-            yield feed.batch(rows, encoder, strata, draw)
-        else:
-            prepared = feed.prepared(rows, strata)
-            yield feed.encoded(prepared.only(np.flatnonzero(chosen[done:][: len(prepared)])), encoder, strata, draw)
-            done += len(prepared)
+        prepared = feed.prepared(rows, strata)
+        if chosen is not None:
+            prepared, done = prepared.only(np.flatnonzero(chosen[done:][: len(prepared)])), done + len(prepared)
+        yield model._bound(feed.encoded(rows, prepared, encoder, strata, draw))
 
 
-def evaluate(model: Module, data: sources.Data, feed: Feed) -> Scores:
+def evaluate(model: Executor, data: sources.Data, feed: Feed) -> Scores:
     if not model.schema.targets:
         raise SchemaError("The model has no target to evaluate. Give a field mask=True.")
     model.trained_with.require(feed.steps)
@@ -59,13 +59,13 @@ def evaluate(model: Module, data: sources.Data, feed: Feed) -> Scores:
     return scores
 
 
-def _score(model: Module, batches: Iterator[Batch]) -> tuple[Scores, Flags]:
+def _score(model: Executor, batches: Iterator[Batch[Bound]]) -> tuple[Scores, Flags]:
     """The targets' metrics, and for each row whether some input has a label that training never met."""
     unseen = [np.zeros(0, dtype=np.bool_)]
     try:
         with frozen(model):
             for batch in batches:
-                model.test_step(batch)
+                model._loss(batch)
                 unseen += [_unseen(model.schema, part) for part in batch.parts]
         scores = model.tracker.close(Strata.test)
     finally:
@@ -74,19 +74,24 @@ def _score(model: Module, batches: Iterator[Batch]) -> tuple[Scores, Flags]:
     return targets, np.concatenate(unseen)
 
 
-def _unseen(schema: Schema, batch: Batch) -> Flags:
-    unseen = np.zeros(len(batch.nesting["/"].rows), dtype=np.bool_)
-    for leaf in schema.leaves:
-        if (flags := batch.fields[leaf.address].unseen) is not None:
-            slots = batch.positions[leaf.address].slots
-            index = np.flatnonzero((flags if slots is None else flags.flatten()[slots]).cpu().numpy())
-            for branch in leaf.ancestors:
-                index = batch.nesting[branch.address].owner[index]
-            unseen[index] = True
-    return unseen if batch.weights is None else unseen & (batch.weights > 0)
+def _unseen(schema: Schema, part: Bound) -> Flags:
+    found = {
+        group.addresses[0]: (group.valued & (group.content < 0)).any(axis=1) for group in part.groups if group.labels
+    }
+    for address, field in part.fields.items():
+        if (flags := field.unseen) is not None:
+            slots = part.positions[address].slots
+            found[address] = (flags if slots is None else flags.flatten()[slots]).cpu().numpy()
+    unseen = np.zeros(len(part.rows), dtype=np.bool_)
+    for address, items in found.items():
+        index = np.flatnonzero(items)
+        for branch in schema.requests[address].ancestors:
+            index = part.nesting[branch.address].owner[index]
+        unseen[index] = True
+    return unseen if part.weights is None else unseen & (part.weights > 0)
 
 
-def calibrate(model: Module, train: Split, feed: Feed) -> None:
+def calibrate(model: Executor, train: Split, feed: Feed) -> None:
     """Offer each target's decoder its predictions on the training rows, or on an even spread of them."""
     spread = np.zeros(len(train), dtype=np.bool_)
     spread[:: math.ceil(len(train) / _CALIBRATION_ROWS)] = True
@@ -94,7 +99,7 @@ def calibrate(model: Module, train: Split, feed: Feed) -> None:
     def decoded(leaf: RequestBase) -> Iterator[tuple[Prediction, TensorFieldBase]]:
         for batch in _batches(model, train.only(spread), feed.knowing(model.network), Strata.validate):
             for part in batch.parts:
-                if prediction := model(part).get(leaf.address):
+                if prediction := model._run(part)[1].get(leaf.address):
                     yield prediction, decoded_part(leaf, part)
 
     with frozen(model):

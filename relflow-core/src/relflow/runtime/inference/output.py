@@ -1,7 +1,6 @@
 """Predictions as an Arrow table that nests as the input does."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from relflow.contracts import checks
+from relflow.contracts.model import ModelView
 from relflow.errors import SchemaError
-from relflow.runtime.batching.batch import Batch, Nesting
+from relflow.runtime.batching.batch import Bound, Nesting
 from relflow.schema.nodes import Branch, RequestBase
 from relflow.schema.tree import writes
 from relflow.structs.packages import Prediction
 from relflow.tokens import Tokens
-
-if TYPE_CHECKING:
-    from relflow.runtime.training.module import Module
 
 _RESERVED = ("state", "inferred", "embedding")
 _STATES = [token.name for token in Tokens]
@@ -27,13 +24,13 @@ _STATES = [token.name for token in Tokens]
 class Writer:
     """Writes the batches of one prediction run. Each datatype's output type is compiled once, here."""
 
-    def __init__(self, model: "Module") -> None:
+    def __init__(self, model: ModelView) -> None:
         if not writes(model.schema.root):
             raise SchemaError("The model has nothing to predict. Give a field mask=True, or a node embed=True.")
         self.model = model
         self.types = {leaf.address: self._compile(leaf) for leaf in model.schema.targets}
 
-    def __call__(self, batch: Batch, tokens: Mapping[str, Tensor], predictions: Mapping[str, Prediction]) -> pa.Table:
+    def __call__(self, batch: Bound, tokens: Mapping[str, Tensor], predictions: Mapping[str, Prediction]) -> pa.Table:
         def members(branch: Branch) -> dict[str, pa.Array]:
             columns = {
                 name: _nested(_struct(members(node)), node, batch.nesting[node.address])
@@ -60,7 +57,7 @@ class Writer:
                 raise checks.fault(leaf, f"output declares {member.name!r}, which the runtime adds itself. Rename it.")
         return datatype
 
-    def _leaf(self, leaf: RequestBase, batch: Batch, prediction: Prediction | None) -> pa.Array:
+    def _leaf(self, leaf: RequestBase, batch: Bound, prediction: Prediction | None) -> pa.Array:
         """One struct for each of the parent's items. There is no prediction if it has none."""
         slots = batch.positions[leaf.address].slots
 

@@ -9,14 +9,14 @@ import torch
 
 from relflow.errors import DataError, SchemaError, closest
 from relflow.runtime.batching.encoder import Draw, Encoder
-from relflow.runtime.batching.pipeline import Feed, known_labels, placement
+from relflow.runtime.batching.pipeline import Feed, known_labels
 from relflow.runtime.data import sources
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.steps import Steps, steps_of
+from relflow.runtime.inference.executor import Executor
 from relflow.runtime.inference.modes import frozen
 from relflow.runtime.inference.output import Writer
 from relflow.runtime.storage import archive
-from relflow.runtime.training.module import Module
 from relflow.schema.tree import writes
 from relflow.tokens import Strata
 
@@ -28,7 +28,7 @@ _ROW_GROUP_BYTES = 2**24
 class Predictions:
     """An iterable of output tables. The arguments are checked at once, and the data as it is read."""
 
-    def __init__(self, model: Module, data: sources.Data, retain: Retain, before: Steps, after: Steps) -> None:
+    def __init__(self, model: Executor, data: sources.Data, retain: Retain, before: Steps, after: Steps) -> None:
         self.model, self.data = model, data
         self.after = steps_of(after, "postprocess")
         self.outputs = {name for name, node in model.schema.fields.items() if writes(node)}
@@ -85,8 +85,7 @@ class Predictions:
 
     def _output(self, given: pa.Table, rows: Rows, feed: Feed, encoder: Encoder) -> pa.Table:
         prepared = feed.prepared(rows, Strata.predict, trace=True)
-        batch = feed.encoded(prepared, encoder, Strata.predict, Draw.fixed(feed.schema))
-        batch.placement = placement(rows, prepared) if feed.steps else None
+        batch = feed.encoded(rows, prepared, encoder, Strata.predict, Draw.fixed(feed.schema))
         with frozen(self.model), torch.inference_mode():
             output = self.model._written(batch, self.writer)
         if not (self.retained or self.declared):
@@ -97,7 +96,7 @@ class Predictions:
             if source in given.column_names:
                 kept[name] = given[source]
             elif source in prepared.names:
-                kept[name] = prepared.column(source).take(batch.placement)
+                kept[name] = prepared.column(source).take(batch.origin.placement)
             elif len(prepared) or (given.num_columns and not feed.steps):
                 raise DataError(
                     f"retain= names {source!r}, but the data has no such column.{closest(source, available)}"

@@ -8,14 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from relflow.structs.blocks import GatedBlock
+from relflow.structs.geometry import Movable
 
 
 @dataclass(frozen=True, eq=False)
-class Buckets:
+class Buckets(Movable):
     """Parents grouped by their count of items to within a factor of two, which bounds the padding."""
 
     index: Tensor  # (padded items,) the item at each place of each bucket
-    real: list[Tensor]  # for each bucket, (parents, longest) bool
+    real: tuple[Tensor, ...]  # for each bucket, (parents, longest) bool
     back: Tensor  # (items,) each item's place in `index`
 
     @classmethod
@@ -29,7 +30,7 @@ class Buckets:
             real.append(places < sizes)
             index.append((first + torch.minimum(places, sizes - 1)).flatten())
         items, places = torch.cat(index), torch.cat([bits.flatten() for bits in real]).nonzero()[:, 0]
-        return cls(items, real, places[items[places].argsort()])
+        return cls(items, tuple(real), places[items[places].argsort()])
 
 
 class ItemAttention(nn.Module):

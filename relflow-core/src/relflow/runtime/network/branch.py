@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from relflow.runtime.network.attention import Buckets, ItemAttention
-from relflow.runtime.network.segments import Segments, Term
+from relflow.runtime.network.segments import Segments
 from relflow.schema.nodes import Branch
 from relflow.schema.tree import Schema
 from relflow.structs.blocks import RECORD_STRENGTH, GatedBlock
@@ -15,10 +15,9 @@ from relflow.structs.geometry import Items
 _POSITION_FEATURES = 8
 
 
-def _describe(places: Tensor) -> Tensor:
-    """`(n, 8)` features of each count or position up to the largest of `places`. None depends on a branch's length."""
-    size = int(places.max()) + 1 if len(places) else 0
-    return _features(1 << size.bit_length(), places.device)[:size]
+def _describe(longest: int, like: Tensor) -> Tensor:
+    """`(longest + 1, 8)` features of each count or position. None depends on a branch's length."""
+    return _features(1 << (longest + 1).bit_length(), like.device)[: longest + 1].to(like.dtype)
 
 
 @cache
@@ -47,19 +46,17 @@ class ItemPool(nn.Module):
         self.out = nn.Linear(3 * width, width, bias=False)
         self.count = nn.Linear(_POSITION_FEATURES, width, bias=False)
 
-    def forward(self, tokens: Tensor, owner: Tensor, counts: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, segments: Segments, items: Items) -> Tensor:
         # Bounded scores need no running maximum, and the least weight stays far above zero.
         weights = torch.exp(12 * torch.tanh(self.score(tokens) / 12))  # (items, heads)
-        segments = Segments(owner, counts)
         heads = weights.shape[1], tokens.shape[1] // weights.shape[1]
         weighted = (tokens.view(-1, *heads) * weights.unsqueeze(2)).flatten(1)
         mass = segments.sum(weights).clamp(min=1e-6)  # (parents, heads)
         attended = (segments.sum(weighted).view(-1, *heads) / mass.unsqueeze(2)).flatten(1)
         total = segments.sum(tokens)  # (parents, d_model)
-        summary = torch.cat([attended, total / counts.clamp(min=1).unsqueeze(1), _asinh(total / 8)], dim=1)
-        pooled: Tensor = self.out(summary) + self.count(
-            _describe(counts).index_select(0, counts).to(self.count.weight.dtype)
-        )
+        summary = torch.cat([attended, total / items.counts.clamp(min=1).unsqueeze(1), _asinh(total / 8)], dim=1)
+        counted = _describe(items.longest, self.count.weight).index_select(0, items.counts)
+        pooled: Tensor = self.out(summary) + self.count(counted)
         return pooled
 
 
@@ -76,27 +73,23 @@ class BranchNetwork(nn.Module):
         self.pool = ItemPool(width, schema.n_heads) if repeated else None
         self.layers = nn.ModuleList(ItemAttention(width, schema.n_heads) for _ in range(schema.n_layers * repeated))
 
-    def start(self, above: Tensor, items: Items) -> list[Term]:
-        """What an item knows before its own fields: its ancestors' leaves, and its position."""
+    def inherited(self, above: Tensor, items: Items) -> list[Tensor]:
+        """What items know before their own fields: rows for their parents, and in a list for their positions."""
         if self.position is None:
-            return [Term(self.inherit(above))]
-        features = _describe(items.counts).to(self.position.weight.dtype)  # (places, 8)
+            return [self.inherit(above)]
+        features = _describe(items.longest, self.position.weight)  # (places, 8)
         before, after = self.position.weight.T.chunk(2)
-        return [
-            Term(self.inherit(above), items.owner),
-            Term(features @ before, items.before),
-            Term(features @ after, items.after),
-        ]
+        return [self.inherit(above), features @ before, features @ after]
 
-    def summarize(self, tokens: Tensor, items: Items) -> tuple[Tensor, Tensor]:
+    def summarize(self, tokens: Tensor, items: Items, buckets: Buckets | None) -> tuple[Tensor, Tensor]:
         """The items' final tokens, and what they add to each parent's."""
         kept, owner = tokens, items.owner
         if items.unskipped is not None:
             kept, owner = tokens[items.unskipped], owner[items.unskipped]
-        if self.layers and len(kept):
-            buckets = Buckets.of(items.counts)
+        if buckets is not None:
             for layer in self.layers:
                 kept = layer(kept, buckets)
             tokens = kept if items.unskipped is None else tokens.index_copy(0, items.unskipped, kept)
-        summary = Segments(owner, items.counts).sum(kept) if self.pool is None else self.pool(kept, owner, items.counts)
+        segments = Segments(owner, items.starts)
+        summary = segments.sum(kept) if self.pool is None else self.pool(kept, segments, items)
         return tokens, self.gate * summary

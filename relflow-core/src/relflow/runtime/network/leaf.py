@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
@@ -12,15 +11,14 @@ from torch.nn import functional
 from relflow.contracts import checks
 from relflow.contracts.decoder import DecoderBase
 from relflow.contracts.embedder import EmbedderBase
-from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.draws import derive
 from relflow.growth.stored import Stored, from_bytes, to_bytes
+from relflow.runtime.network.layout import LeafInput
 from relflow.runtime.network.seeding import seeded
-from relflow.runtime.network.segments import WORTH_SHARING, Term
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Positions
-from relflow.structs.packages import Parcel, Prediction, TensorInput
+from relflow.structs.packages import Parcel, Prediction
 from relflow.tokens import Tokens
 
 
@@ -51,31 +49,6 @@ class StateHead(nn.Module):
         return functional.linear(pooled, self.weight) + (self.counts + 0.01).log()
 
 
-def _distinct(inputs: TensorInput) -> tuple[TensorInput, Tensor | None]:
-    """Each different input once, and every position's place among them, where that saves work."""
-    content = inputs.content
-    if inputs.state.shape[0] < WORTH_SHARING or not (
-        isinstance(content, Tensor) and content.ndim == 1 and content.is_cpu
-    ):
-        return inputs, None
-    encoded = pa.array(content.numpy()).dictionary_encode()
-    if 2 * len(encoded.dictionary) > len(content):
-        return inputs, None
-    keys = encoded.indices.to_numpy() * np.int64(len(Tokens)) + inputs.state.numpy()
-    holders = np.full(len(encoded.dictionary) * len(Tokens), -1)
-    holders[keys] = np.arange(len(keys))
-    chosen = torch.from_numpy(holders[holders >= 0])
-    places = torch.from_numpy((np.cumsum(holders >= 0) - 1)[keys])
-    return TensorInput(inputs.state[chosen], content[chosen], inputs.members), places
-
-
-def _state_vectors(vectors: Tensor, states: Tensor) -> Tensor:
-    if states.is_cpu and len(each := states.numpy()) and not np.count_nonzero(each != each[0]):
-        return vectors[int(each[0])]
-    # A product with one-hot rows has a much cheaper gradient than a lookup.
-    return (states[:, None] == torch.arange(len(Tokens), device=states.device)).to(vectors.dtype) @ vectors
-
-
 class LeafNetwork(nn.Module):
     def __init__(self, schema: Schema, leaf: RequestBase) -> None:
         super().__init__()
@@ -96,28 +69,19 @@ class LeafNetwork(nn.Module):
             self.decoder = decoder
         self.state_head = StateHead(schema.d_model) if leaf.reconstructed else None
 
-    def term(self, field: TensorFieldBase, positions: Positions, items: int) -> Term:
-        """What this leaf adds to each of its parent's items."""
-        index = positions.present
-        if positions.slots is not None:
-            index = positions.slots if index is None else positions.slots[index]
-        inputs, places = field.inputs(index), None
-        if self.embedder.pointwise:
-            inputs, places = _distinct(inputs)
+    def forward(self, given: LeafInput) -> Tensor:
+        """What this leaf adds to its parent's items."""
+        inputs, gate, states = given.inputs, self.gate, self.states
         with checks.calling(self.leaf, "Embedder.forward"):
             parcel: Parcel = self.embedder(inputs)
-        gate = self.gate
         checks.parcel(self.leaf, parcel, inputs.state.shape[0], gate.shape[0])
-        vectors = parcel.payload + _state_vectors(self.states, inputs.state)
-        if not (vectors.is_cpu and parcel.present.numpy().all()):
-            vectors = torch.where(parcel.present[:, None], vectors, 0)
-        vectors = vectors * gate
-        if positions.present is None:
-            return Term(vectors, places)
-        # Skipped positions take a last row of zeros.
-        rows = positions.present.new_full((items,), len(vectors))
-        rows[positions.present] = torch.arange(len(vectors), device=rows.device) if places is None else places
-        return Term(functional.pad(vectors, (0, 0, 0, 1)), rows)
+        if given.state is None:
+            # A product with one-hot rows has a much cheaper gradient than a lookup.
+            states = (inputs.state[:, None] == torch.arange(len(Tokens), device=gate.device)).to(gate.dtype) @ states
+        else:
+            states = states[given.state]
+        vectors = torch.where(parcel.present[:, None], parcel.payload + states, 0) * gate
+        return functional.pad(vectors, (0, 0, 0, 1)) if given.shared else vectors
 
     def decode(self, ancestors: Sequence[Tensor], positions: Positions) -> Prediction:
         """The prediction for the selected positions, from their ancestors' tokens, nearest first."""

@@ -1,16 +1,17 @@
 """The passes over a schema's tree."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.draws import derive
 from relflow.runtime.network.branch import BranchNetwork
+from relflow.runtime.network.groups import label_rows, value_vectors
+from relflow.runtime.network.layout import Layout, LeafInput, ValueInput
 from relflow.runtime.network.leaf import LeafNetwork
 from relflow.runtime.network.seeding import seeded
-from relflow.runtime.network.segments import total
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Items, Positions
@@ -36,31 +37,53 @@ class Network(nn.Module):
         for address, module in (*self.branches.items(), *self.leaves.items()):
             self.add_module(key_of(address), module)
 
-    def forward(
-        self, fields: Mapping[str, TensorFieldBase], positions: Mapping[str, Positions], items: Mapping[str, Items]
-    ) -> dict[str, Tensor]:
+    @property
+    def device(self) -> torch.device:
+        return self.branches["/"].block.strength.device
+
+    def forward(self, layouts: Mapping[str, Layout]) -> dict[str, Tensor]:
         """Every branch's `(items, d_model)` tokens."""
         tokens: dict[str, Tensor] = {}
         # Down: each item gets its ancestors' leaves, its position and its own leaves.
         for address, branch in self.schema.branches.items():
-            module, count = self.branches[address], len(items[address].owner)
-            terms = module.start(tokens[branch.parent.address], items[address]) if branch.ancestors else []
-            for leaf in branch.leaves:
-                terms.append(self.leaves[leaf.address].term(fields[leaf.address], positions[leaf.address], count))
-            tokens[address] = total(terms) if terms else module.block.out.bias.new_zeros(count, self.schema.d_model)
+            module, layout = self.branches[address], layouts[address]
+            above = module.inherited(tokens[branch.parent.address], layout.items) if branch.ancestors else []
+            whole, shared = self._embedded(layout)
+            if layout.lookup is not None:
+                whole.append(layout.lookup(torch.cat(above + shared)))
+            if not whole:
+                whole.append(module.block.out.bias.new_zeros(len(layout.items.owner), self.schema.d_model))
+            tokens[address] = sum(whole[1:], whole[0])
         # Up: children come after their parents, so in reverse each branch is complete when it is reached.
         for address, branch in reversed(list(self.schema.branches.items())):
             tokens[address] = self.branches[address].block(tokens[address])
             if branch.ancestors:
-                tokens[address], summary = self.branches[address].summarize(tokens[address], items[address])
+                items, buckets = layouts[address].items, layouts[address].buckets
+                tokens[address], summary = self.branches[address].summarize(tokens[address], items, buckets)
                 tokens[branch.parent.address] = tokens[branch.parent.address] + summary
         return tokens
+
+    def _embedded(self, layout: Layout) -> tuple[list[Tensor], list[Tensor]]:
+        """The vectors of a branch's fields: those with a row for each item, and the rows for its lookup."""
+        whole: list[Tensor] = []
+        shared: list[Tensor] = []
+        for given in layout.inputs:
+            if isinstance(given, LeafInput):
+                (shared if given.shared else whole).append(self.leaves[given.address](given))
+                continue
+            leaves = [self.leaves[address] for address in given.addresses]
+            if isinstance(given, ValueInput):
+                (shared if given.shared else whole).append(value_vectors(leaves, given))
+            else:
+                shared += label_rows(leaves, given)
+        return whole, shared
 
     def decode(
         self, leaf: RequestBase, tokens: Mapping[str, Tensor], positions: Positions, items: Mapping[str, Items]
     ) -> Prediction:
-        index, ancestors = positions.selected, []
-        for branch in leaf.ancestors:
-            ancestors.append(torch.index_select(tokens[branch.address], 0, index))
-            index = items[branch.address].owner[index]
+        index, own = positions.selected, tokens[leaf.parent.address]
+        ancestors = [own if len(index) == len(own) else own.index_select(0, index)]
+        for child, branch in pairwise(leaf.ancestors):
+            index = items[child.address].owner[index]
+            ancestors.append(tokens[branch.address].index_select(0, index))
         return self.leaves[leaf.address].decode(ancestors, positions)

@@ -1,48 +1,34 @@
 """Sums over runs of rows, and sums of looked-up rows. Each is the other's gradient."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-#: With fewer items than this, finding what they share costs more than it saves.
-WORTH_SHARING = 512
-
-
-@dataclass(frozen=True, eq=False)
-class Term:
-    """A vector for each item, stored once for all the items that share it."""
-
-    rows: Tensor  # (distinct, d_model)
-    index: Tensor | None = None  # (items,) each item's row; None if they are the rows themselves
+from relflow.arrow.layouts import Indices
+from relflow.structs.geometry import Movable
 
 
-def _bags(rows: Tensor, index: Tensor, starts: Tensor) -> Tensor:
+def bags(rows: Tensor, index: Tensor, starts: Tensor) -> Tensor:
+    """The sum of `rows[index]` over each run of `index`, without a gradient."""
     # Several times faster than index_add on a CPU, and deterministic on a GPU.
     return torch.embedding_bag(rows.detach().contiguous(), index, starts)[0]
 
 
-def _order(index: Tensor, limit: int) -> Tensor:
-    if index.is_cpu and limit <= 2**16:  # NumPy sorts short integers by radix, which is ten times as fast.
-        return torch.from_numpy(np.argsort(index.numpy().astype(np.uint16), kind="stable"))
-    return index.argsort(stable=True)
-
-
 class Segments:
-    """Runs of rows, where `owner` ascends and `counts` tallies it."""
+    """Runs of rows, where `owner` ascends and `starts` says where each run begins."""
 
-    def __init__(self, owner: Tensor, counts: Tensor) -> None:
-        self.owner = owner
-        self.index, self.starts = torch.arange(len(owner), device=owner.device), counts.cumsum(0) - counts
+    def __init__(self, owner: Tensor, starts: Tensor) -> None:
+        self.owner, self.starts = owner, starts
+        self.index = torch.arange(len(owner), device=owner.device)
 
     def sum(self, rows: Tensor) -> Tensor:
         """`(parents, width)` sums of `(items, width)` rows."""
         if not rows.requires_grad:
-            return _bags(rows, self.index, self.starts)
+            return bags(rows, self.index, self.starts)
         summed: Tensor = _Sum.apply(rows, self)  # type: ignore[no-untyped-call]
         return summed
 
@@ -51,37 +37,57 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, segments: Segments) -> Tensor:
         ctx.owner = segments.owner
-        return _bags(rows, segments.index, segments.starts)
+        return bags(rows, segments.index, segments.starts)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient.contiguous().index_select(0, ctx.owner), None
 
 
+@dataclass(frozen=True, eq=False)
+class Lookup(Movable):
+    """Gives each item the sum of a few rows. A vector that many items share is then computed once."""
+
+    index: Tensor  # (items * terms,) the rows of one item after another
+    starts: Tensor  # (items,)
+    readers: tuple[Tensor, Tensor] | None  # the same for the gradient: the items of one row after another, and starts
+
+    @classmethod
+    def of(cls, terms: Sequence[tuple[Indices, int]], learning: bool) -> Self:
+        """From each term's `(items,)` or `(items, n)` rows, and how many it has. Their rows are joined in order."""
+        shifted, size = [], 0
+        for rows, count in terms:
+            shifted.append((rows if rows.ndim == 2 else rows[:, None]) + size)
+            size += count
+        index = np.concatenate(shifted, axis=1)
+        flat, width = index.ravel(), index.shape[1]
+        starts = torch.from_numpy(np.arange(0, len(flat), width))
+        return cls(torch.from_numpy(flat), starts, _readers(flat, width, size) if learning else None)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        if not rows.requires_grad:
+            return bags(rows, self.index, self.starts)
+        summed: Tensor = _Lookup.apply(rows, self)  # type: ignore[no-untyped-call]
+        return summed
+
+
+def _readers(flat: Indices, width: int, size: int) -> tuple[Tensor, Tensor]:
+    # NumPy sorts short integers by radix, which is ten times as fast.
+    order = np.argsort(flat.astype(np.uint16) if size <= 2**16 else flat, kind="stable")
+    counts = np.bincount(flat, minlength=size)
+    return torch.from_numpy(order // width), torch.from_numpy(np.cumsum(counts) - counts)
+
+
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.rows = len(rows)
-        return functional.embedding_bag(index, rows.detach(), mode="sum")
+    def forward(ctx: Any, rows: Tensor, lookup: Lookup) -> Tensor:
+        ctx.lookup, ctx.size = lookup, len(rows)
+        return bags(rows, lookup.index, lookup.starts)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (index,) = ctx.saved_tensors
-        flat = index.flatten()
-        items = torch.arange(len(index), device=index.device)[:, None].expand_as(index).flatten()
-        counts = flat.bincount(minlength=ctx.rows)
-        return _bags(gradient, items.index_select(0, _order(flat, ctx.rows)), counts.cumsum(0) - counts), None
-
-
-def total(terms: list[Term]) -> Tensor:
-    """`(items, d_model)`: the sum of all terms, with one pass over the items for all that have an index."""
-    whole = [term.rows for term in terms if term.index is None]
-    shared = [(term.rows, term.index) for term in terms if term.index is not None]
-    if shared and not torch.is_grad_enabled() and shared[0][1].shape[0] < WORTH_SHARING:
-        whole += [rows.index_select(0, index) for rows, index in shared]
-    elif shared:
-        firsts = accumulate((len(rows) for rows, _ in shared), initial=0)
-        index = torch.stack([index + first for (_, index), first in zip(shared, firsts, strict=False)], dim=1)
-        whole.append(_Lookup.apply(torch.cat([rows for rows, _ in shared]), index))  # type: ignore[no-untyped-call]
-    return sum(whole[1:], whole[0])
+        lookup = ctx.lookup
+        if lookup.readers is not None:
+            return bags(gradient, *lookup.readers), None
+        spread = gradient.repeat_interleave(len(lookup.index) // max(len(gradient), 1), dim=0)
+        return gradient.new_zeros(ctx.size, gradient.shape[1]).index_add_(0, lookup.index, spread), None

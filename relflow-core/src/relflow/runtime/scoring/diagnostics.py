@@ -6,7 +6,7 @@ import torch
 
 from relflow.errors import logger
 from relflow.growth.vocabulary import Vocabulary
-from relflow.runtime.batching.batch import Batch
+from relflow.runtime.batching.batch import Bound
 from relflow.runtime.network.network import Network
 from relflow.runtime.scoring.metrics import Scores
 from relflow.schema.nodes import RequestBase
@@ -50,12 +50,12 @@ def unjudgeable(network: Network, scores: Scores) -> str | None:
     return None
 
 
-def diverged(network: Network, batch: Batch, target: RequestBase) -> str:
+def diverged(network: Network, part: Bound, target: RequestBase) -> str:
     """Why the loss of `target` is not finite, traced to the field where that began."""
     stopped = f"The fit stopped, because the loss of {target.address} is not finite."
     if weights := broken_weights(network):
         return f"{stopped} {weights}"
     for address, leaf in network.leaves.items():
-        if not leaf.embedder.embed(batch.fields[address]).payload.isfinite().all():
+        if not leaf.embedder.embed(part[address]).payload.isfinite().all():
             return f"{address}: the embedding is not finite. {stopped} {_REMEDY}"
     return f"{target.address}: the fit stopped, because its loss is not finite. {_REMEDY}"

@@ -3,26 +3,28 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from relflow.contracts.tensorfield import TensorFieldBase
-from relflow.runtime.batching.batch import Batch
+from relflow.runtime.batching.batch import Bound
 from relflow.schema.nodes import RequestBase
 from relflow.structs.packages import Prediction
 from relflow.structs.trees import taken
 from relflow.tokens import Tokens
 
 
-def position_weights(leaf: RequestBase, batch: Batch) -> Tensor:
-    """The weight of each position's record, with the leading shape of the leaf's prediction."""
-    positions = batch.positions[leaf.address]
-    weights = torch.tensor(batch.weights, dtype=torch.float64, device=positions.selected.device)  # (rows,)
+def position_weights(leaf: RequestBase, part: Bound) -> Tensor:
+    """The weight of each position's record, which is one by default, with the leading shape of the prediction."""
+    positions = part.positions[leaf.address]
+    weights = torch.from_numpy(np.ones(len(part.rows)) if part.weights is None else part.weights)  # (rows,)
+    weights = weights.to(positions.selected.device)
     if not leaf.extension.packed:
         return weights.view(-1, *(1 for _ in positions.shape[1:])).expand(positions.shape)
     index = positions.selected
     for branch in leaf.ancestors[:-1]:
-        index = batch.items[branch.address].owner[index]
+        index = part.items[branch.address].owner[index]
     return weights[index]
 
 
@@ -48,7 +50,9 @@ def by_weight(
     """Each distinct weight among the answers, with a prediction and a field that select only its positions."""
     for weight in weights[answers_in(field)].unique().tolist():
         chosen = weights == weight
-        if leaf.extension.packed:
+        if chosen.all():
+            yield weight, prediction, field
+        elif leaf.extension.packed:
             index = chosen.nonzero()[:, 0]
             parts = {name: getattr(prediction, name) for name in ("payload", "state", "embedding")}
             parts = {name: taken(part, index, axes=1) for name, part in parts.items() if part is not None}

@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from relflow.growth.table import Table, extended, tables_in
+from relflow.growth.table import Table, extended, tables_in, touched
+
+#: A table with no more values than this is averaged whole, which is faster than picking its rows.
+_SMALL = 2**16
 
 
 class Average:
@@ -22,6 +25,7 @@ class Average:
         self.rows_since: dict[str, Tensor] = {}  # (capacity,) the step that each row's mean stands at
         self._dense: dict[str, Tensor] = {}
         self._tables: dict[str, Table] = {}
+        self._whole: dict[str, int] = {}  # for each small table, how many rows' means stand at `dense_since`
 
     def follow(self, model: nn.Module) -> None:
         tables = {id(table.weight): table for table in tables_in(model)}
@@ -31,9 +35,10 @@ class Average:
             self.means[name] = self.means.get(name, torch.zeros_like(parameter)).to(parameter.device)
             if id(parameter) in tables:
                 self._tables[name] = tables[id(parameter)]
-                self.rows_since[name] = self.rows_since.get(name, torch.zeros(0, dtype=torch.float64)).to(
-                    parameter.device
-                )
+                since = self.rows_since.get(name, torch.zeros(0, dtype=torch.float64)).to(parameter.device)
+                self.rows_since[name], begun = since, int(since.count_nonzero())
+                if name not in self._whole and (since[:begun] == self.dense_since).all():
+                    self._whole[name] = begun
             else:
                 self._dense[name] = parameter
 
@@ -57,11 +62,23 @@ class Average:
     def _catch_up(self, everything: bool) -> None:
         if not self.steps:
             return
-        if self._dense:
-            means = [self.means[name] for name in self._dense]
-            torch._foreach_lerp_(means, list(self._dense.values()), self._pull(self.dense_since))
+        means, weights = [self.means[name] for name in self._dense], list(self._dense.values())
+        for name, begun in list(self._whole.items()):
+            table = self._tables[name]
+            if (weight := table.weight).numel() > _SMALL:
+                self._write_since(name)
+                del self._whole[name]
+                continue
+            if begun < table.size or self.means[name].shape != weight.shape:
+                self.means[name] = extended(self.means[name], len(weight))
+                self.means[name][begun : table.size], self._whole[name] = weight[begun : table.size], table.size
+            means.append(self.means[name])
+            weights.append(weight)
+        if means:
+            torch._foreach_lerp_(means, weights, self._pull(self.dense_since))
         self.dense_since = self.steps
-        for name, table in self._tables.items():
+        for name in self._tables.keys() - self._whole.keys():
+            table = self._tables[name]
             weight, gradient = table.weight, table.weight.grad
             mean = self.means[name] = extended(self.means[name], len(weight))
             since = self.rows_since[name] = extended(self.rows_since[name], len(weight))
@@ -70,13 +87,18 @@ class Average:
                 mean[known].lerp_(weight[known], self._pull(since[known])[:, None].to(mean.dtype))
                 since[known] = self.steps
             elif gradient is not None:
-                weight.grad = gradient.coalesce()
-                rows = weight.grad.indices()[0]
+                rows = touched(weight)[0]
                 pull = self._pull(since[rows])[:, None].to(mean.dtype)
                 mean.index_copy_(0, rows, mean.index_select(0, rows).lerp_(weight.index_select(0, rows), pull))
                 since[rows] = self.steps
 
+    def _write_since(self, name: str) -> None:
+        since = self.rows_since[name] = extended(self.rows_since[name], len(self._tables[name].weight))
+        since[: self._whole[name]] = self.dense_since
+
     def state_dict(self) -> dict[str, Any]:
+        for name in self._whole:
+            self._write_since(name)
         return {name: getattr(self, name) for name in ("steps", "means", "dense_since", "rows_since")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The model as Lightning and datatypes see it: the steps, the hooks, and the little that a plugin may use."""
+"""The model as Lightning sees it: its steps and its hooks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,103 +6,40 @@ from typing import Any
 import pyarrow as pa
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
-from torchmetrics import Metric
 
-from relflow.errors import SchemaError, TrainingError
+from relflow.errors import TrainingError
 from relflow.growth import ranks
 from relflow.growth.table import Table, tables_in
-from relflow.runtime.batching.batch import Batch
-from relflow.runtime.batching.binding import bind
-from relflow.runtime.data.steps import TrainedWith
+from relflow.runtime.batching.batch import Batch, Bound
+from relflow.runtime.batching.pipeline import levelled
+from relflow.runtime.inference.executor import Executor
 from relflow.runtime.inference.output import Writer
-from relflow.runtime.network.network import Network
-from relflow.runtime.network.seeding import seeded
 from relflow.runtime.scoring import diagnostics
-from relflow.runtime.scoring.loss import objective
 from relflow.runtime.scoring.metrics import Scores, Tracker, total_loss
 from relflow.runtime.storage import header
-from relflow.runtime.training import distributed, microbatches
+from relflow.runtime.training import distributed
 from relflow.runtime.training.optimizer import clip_gradients, default_optimizer, extend_history
 from relflow.schema.tree import Schema
-from relflow.structs.packages import Prediction
 from relflow.tokens import Strata
 
 _LOGGED_AS = {Strata.train: "train", Strata.validate: "val", Strata.test: "test"}
 
 
-class Module(LightningModule):
+class Module(Executor, LightningModule):
     def __init__(self, schema: Schema) -> None:
-        super().__init__()
-        self.network = Network(schema)
-        self.trained_with = TrainedWith()
-        self.tracker = Tracker()
-        #: One entry for each epoch of every fit so far.
-        self.history: list[dict[str, Any]] = []
+        super().__init__(schema)
         self._optimizer_factory: Callable[..., Any] | None = None
         #: False while no logger, callback or scheduler could read logged values, which are slow to log.
         self._watched = True
         self._tables: list[Table] = []
         self._epoch: dict[str, Any] = {}
         self._writer: Writer | None = None
-
-    @property
-    def schema(self) -> Schema:
-        return self.network.schema
+        self._step: tuple[Batch[Any], Batch[Bound]] | None = None
 
     @property
     def idle(self) -> bool:
         """Whether no Trainer is running this model."""
         return self._trainer is None or self._trainer.state.status != "running"
-
-    def embedder(self, address: str) -> Any:
-        """The datatype's embedder for the leaf at `address`."""
-        return self.network.leaves[self.schema.leaf(address).address].embedder
-
-    def decoder(self, address: str) -> Any:
-        """The datatype's decoder for the leaf at `address`."""
-        decoder = self.network.leaves[self.schema.leaf(address).address].decoder
-        if decoder is None:
-            raise SchemaError(f"{address} has no decoder, since it is neither a target nor embed=True.")
-        return decoder
-
-    def source_type(self, address: str) -> pa.DataType | None:
-        """The Arrow type that the leaf at `address` was first trained on, if it has been."""
-        return self.network.leaves[self.schema.leaf(address).address].source.datatype
-
-    def track(
-        self, key: tuple[str, Strata, str, str], value: Tensor | float | Metric, count: float | None = None
-    ) -> Any:
-        """Record a metric under `(address, strata, metric, component)`, and return `value`.
-
-        A scalar is a mean over `count` things. A Metric has been updated already; the runtime reduces and resets it.
-        The name is `metric` for the component "content", and `component_metric` for any other.
-        """
-        address, strata, metric, component = key
-        name = str(metric) if component == "content" else f"{component}_{metric}"
-        self.tracker.track(Strata(strata), address, name, value, count)
-        return value
-
-    def forward(self, batch: Batch) -> dict[str, Prediction]:
-        """The prediction of each leaf that has selected positions."""
-        return self._run(batch)[1]
-
-    def _run(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Prediction]]:
-        bind(self, batch)
-        tokens = self.network(batch.fields, batch.positions, batch.items)
-        return tokens, {
-            leaf.address: self.network.decode(leaf, tokens, positions, batch.items)
-            for leaf in self.schema.leaves
-            if len((positions := batch.positions[leaf.address]).selected)
-        }
-
-    def _loss(self, batch: Batch) -> Tensor:
-        with seeded(batch.seed, self.device):
-            return microbatches.summed(lambda part: objective(self, part, self(part)), batch, self.parameters())
-
-    def _written(self, batch: Batch, writer: Writer) -> pa.Table:
-        with seeded(batch.seed, self.device):
-            table = pa.concat_tables([writer(part, *self._run(part)) for part in batch.parts])
-        return table if batch.placement is None else table.take(batch.placement)
 
     def _close(self, strata: Strata) -> tuple[float | None, Scores]:
         scores = self.tracker.close(strata)
@@ -119,16 +56,15 @@ class Module(LightningModule):
 
     # Lightning's steps.
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        if batch.columns is not None:
-            self.trained_with.names, self.trained_with.columns = batch.steps, batch.columns
-        microbatches.level_with_other_ranks(self.network, batch)
-        for part in batch.parts:
-            bind(self, part)
+    def on_train_batch_start(self, batch: Batch[Any], batch_idx: int) -> None:
+        """Binds the batch here, so that it teaches once however often an optimizer evaluates it."""
+        if batch.origin.columns is not None:
+            self.trained_with.names, self.trained_with.columns = batch.origin.steps, batch.origin.columns
+        self._step = batch, self._bound(levelled(self.network, batch))
         extend_history(self.trainer.optimizers, self._tables)
 
-    def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        loss = self._loss(batch)
+    def training_step(self, batch: Batch[Any], batch_idx: int = 0) -> Tensor:
+        loss = self._loss(self._step[1] if self._step and self._step[0] is batch else batch)
         if ranks.size() > 1 or not loss.requires_grad:
             return distributed.touching(loss, self.parameters())
         return loss
@@ -141,13 +77,13 @@ class Module(LightningModule):
         ):
             distributed.reduce_tables(self._tables)
 
-    def validation_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+    def validation_step(self, batch: Batch[Any], batch_idx: int = 0) -> Tensor:
         return self._loss(batch)
 
-    def test_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+    def test_step(self, batch: Batch[Any], batch_idx: int = 0) -> Tensor:
         return self._loss(batch)
 
-    def predict_step(self, batch: Batch, batch_idx: int = 0) -> pa.Table:
+    def predict_step(self, batch: Batch[Any], batch_idx: int = 0) -> pa.Table:
         return self._written(batch, self._writer or Writer(self))
 
     # Lightning's loops.
@@ -222,7 +158,7 @@ class Module(LightningModule):
 
     def teardown(self, stage: str) -> None:
         ranks.leave()
-        self._writer = None
+        self._writer = self._step = None
         for table in self._tables:
             table.lazy = False
         self.zero_grad()

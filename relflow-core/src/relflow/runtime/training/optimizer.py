@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-from relflow.growth.table import Table, extended, tables_in
+from relflow.growth.table import Table, extended, tables_in, touched
 
 LEARNING_RATE = 2e-3
 
@@ -25,12 +25,14 @@ class LazyAdamW(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            updates = [self._operands(parameter) for parameter in group["params"] if parameter.grad is not None]
-            if not updates:
+            operands: list[tuple[Tensor, ...]] = []
+            gathered: list[tuple[Tensor, Tensor, Tensor]] = []
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    operands.append(self._operands(parameter, gradient, gathered))
+            if not operands:
                 continue
-            weights, gradients, means, squares, steps = map(
-                list, zip(*(operands for operands, _ in updates), strict=True)
-            )
+            weights, gradients, means, squares, steps = map(list, zip(*operands, strict=True))
             adamw(
                 *(weights, gradients, means, squares, [], steps),
                 fused=True,
@@ -42,26 +44,26 @@ class LazyAdamW(Optimizer):
                 weight_decay=group["weight_decay"],
                 eps=group["eps"],
             )
-            for _, copies in updates:
-                for whole, rows, part in copies:
-                    whole.index_copy_(0, rows, part)
+            for whole, rows, part in gathered:
+                whole.index_copy_(0, rows, part)
         return loss
 
-    def _operands(self, parameter: Tensor) -> tuple[tuple[Tensor, ...], list[tuple[Tensor, Tensor, Tensor]]]:
-        """What AdamW updates, and where to copy those operands that are gathered rows."""
-        assert parameter.grad is not None
+    def _operands(
+        self, parameter: Tensor, gradient: Tensor, gathered: list[tuple[Tensor, Tensor, Tensor]]
+    ) -> tuple[Tensor, ...]:
+        """What AdamW updates. Operands that are copies of some rows are added to `gathered`, with their home."""
         state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
-        wholes = (parameter, state["exp_avg"], state["exp_avg_sq"])
-        if not parameter.grad.is_sparse:
-            return (parameter, parameter.grad, *wholes[1:], state["step"]), []
-        gradient = parameter.grad.coalesce()
-        rows = gradient.indices()[0]
-        parts = [whole.index_select(0, rows) for whole in wholes]
-        copies = [(whole, rows, part) for whole, part in zip(wholes, parts, strict=True)]
-        return (parts[0], gradient.values(), *parts[1:], state["step"]), copies
+        if not gradient.is_sparse:
+            return parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]
+        rows, values = touched(parameter)
+        copies = [
+            (each, rows, each.index_select(0, rows)) for each in (parameter, state["exp_avg"], state["exp_avg_sq"])
+        ]
+        gathered += copies
+        return copies[0][2], values.contiguous(), copies[1][2], copies[2][2], state["step"]
 
 
 def default_optimizer(model: nn.Module) -> Optimizer:
@@ -75,11 +77,12 @@ def extend_history(optimizers: Iterable[Optimizer], tables: Iterable[Table]) -> 
     """Give the rows that tables have gained a history of zeros. Step counters stay as they are."""
     for optimizer in optimizers:
         for table in tables:
-            state = optimizer.state.get(table.weight, {})
+            weight = table.weight
+            state = optimizer.state.get(weight, {})
             for name, value in state.items():
                 # A factored optimizer has one statistic for each row, and a single row of them for the columns.
-                if isinstance(value, Tensor) and value.ndim == 2 and len(value) != 1:
-                    state[name] = extended(value, len(table.weight))
+                if isinstance(value, Tensor) and value.ndim == 2 and value.shape[0] not in (1, weight.shape[0]):
+                    state[name] = extended(value, len(weight))
 
 
 def clip_gradients(parameters: Iterable[Tensor], limit: float, by_value: bool) -> None:

@@ -1,22 +1,12 @@
-"""Trains on a batch that has too many items to hold the activations of, one part after another."""
+"""Trains on a batch that has too many items to hold the activations of, one microbatch after another."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from relflow.growth import ranks
-from relflow.runtime.batching.batch import Batch
-from relflow.runtime.batching.encoder import Draw, Encoder
-from relflow.runtime.data.rows import Rows
-from relflow.runtime.network.network import Network
-
-
-def level_with_other_ranks(network: Network, batch: Batch) -> None:
-    """Add empty parts until every rank has as many, since ranks bind each part together."""
-    for _ in range(max(ranks.gather(len(batch.rest))) - len(batch.rest)):
-        batch.rest.append(Encoder.of(network)(Rows.none().level(), batch.strata, Draw(0, 0)))
+from relflow.runtime.batching.batch import Bound
 
 
 class _Carry(torch.autograd.Function):
@@ -32,14 +22,14 @@ class _Carry(torch.autograd.Function):
         return None, None, *(None if gradient is None else gradient * scale for gradient in ctx.gradients)
 
 
-def summed(loss_of: Callable[[Batch], Tensor], batch: Batch, parameters: Iterable[Tensor]) -> Tensor:
+def summed(loss_of: Callable[[Bound], Tensor], parts: Sequence[Bound], parameters: Iterable[Tensor]) -> Tensor:
     """The loss of all parts, with their gradient. Only one part's graph exists at a time."""
-    if not batch.rest:
-        return loss_of(batch)
+    if len(parts) == 1:
+        return loss_of(parts[0])
     learning = [parameter for parameter in parameters if parameter.requires_grad]
     gradients: list[Tensor | None] = [None] * len(learning)
     losses = []
-    for part in batch.parts:
+    for part in parts:
         loss = loss_of(part)
         if loss.requires_grad:
             more = torch.autograd.grad(loss, learning, allow_unused=True)

@@ -1,0 +1,51 @@
+"""How a datatype embeds all its plain inputs in one branch at once, so that a wide record costs few calls."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from relflow.growth.labels import Labels
+from relflow.growth.table import Table
+from relflow.growth.vocabulary import bind_together
+from relflow.tokens import Strata
+
+
+class GroupBase(ABC):  # noqa: B024
+    """Some fields of one datatype in one branch, none of them masked. It owns no state: that stays in `embedders`."""
+
+    def __init__(self, embedders: Sequence[Any]) -> None:
+        self.embedders = embedders
+
+
+class LinearGroup(GroupBase):
+    """For a `ValueField` that encodes a value as one number, whose vector is linear in features of that number.
+
+    `encode` may read only `context.source_type`, since its result is kept from one step to the next.
+    """
+
+    def learn(self, content: NDArray[Any], valued: NDArray[np.bool_]) -> None:
+        """Take in a training batch, as `observe` and `learn` do for one field. Both are `(items, fields)`."""
+
+    @abstractmethod
+    def features(self, content: Tensor) -> Tensor:
+        """`(items, fields, features)` for `(items, fields)` content. A null is given as zero, and must stay finite."""
+
+    @abstractmethod
+    def weights(self) -> Tensor:
+        """`(fields, features, d_model)`."""
+
+
+class TableGroup(GroupBase):
+    """For a `LabelField` and a `LabelEmbedder` whose vector is its label's row in a table, and zero if unknown."""
+
+    def bind(self, labels: Sequence[Labels], strata: Strata) -> list[NDArray[np.int64]]:
+        """For each field, the slots of its labels, with -1 for an unknown one."""
+        return bind_together([embedder.vocabulary for embedder in self.embedders], labels, strata)
+
+    def tables(self) -> list[Table]:
+        """Each field's table. By default, its embedder's `table`."""
+        return [embedder.table for embedder in self.embedders]

@@ -1,0 +1,32 @@
+"""All that a datatype may ask of the model that runs it."""
+
+from typing import Any, Protocol
+
+import pyarrow as pa
+from torch import Tensor
+
+from relflow.schema.tree import Schema
+from relflow.tokens import Strata
+
+
+class ModelView(Protocol):
+    """The `module` that `loss`, `learn`, `output`, `write` and `calibrate` are given."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def idle(self) -> bool:
+        """Whether no Trainer is running the model."""
+
+    def embedder(self, address: str) -> Any:
+        """The datatype's embedder for the leaf at `address`."""
+
+    def decoder(self, address: str) -> Any:
+        """The datatype's decoder for the leaf at `address`."""
+
+    def source_type(self, address: str) -> pa.DataType | None:
+        """The Arrow type that the leaf at `address` was first trained on, if it has been."""
+
+    def track(self, key: tuple[str, Strata, str, str], value: Tensor | float | Any, count: float | None = None) -> Any:
+        """Record a mean over `count` things, or a Metric, under `(address, strata, metric, component)`."""

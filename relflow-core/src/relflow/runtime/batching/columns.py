@@ -1,0 +1,157 @@
+"""Grouped fields as arrays with a column for each. Rows that come again and again are encoded only once."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from relflow.arrow.layouts import Flags, Indices, take
+from relflow.arrow.levels import Level
+from relflow.arrow.ragged import RaggedField
+from relflow.contracts import checks
+from relflow.contracts.context import Context
+from relflow.contracts.groups import TableGroup
+from relflow.errors import DataError
+from relflow.growth.labels import Labels
+from relflow.masking.projection import column_of
+from relflow.schema.nodes import Branch, RequestBase
+
+#: Records are encoded ahead only up to this size, and their encoding stays within it too.
+KEPT_BYTES = 2**28
+_BYTES_A_VALUE = 9
+
+Sources = Mapping[str, pa.DataType | None]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupColumns:
+    """One group's fields in one batch."""
+
+    addresses: tuple[str, ...]
+    #: `(items, fields)` encoded values, or ids into each field's `labels`, with -1 for none. Once bound, slots.
+    content: NDArray[Any]
+    valued: Flags  # (items, fields)
+    types: tuple[pa.DataType, ...]
+    labels: tuple[Labels, ...] | None
+
+    def sources(self) -> dict[str, pa.DataType]:
+        """The Arrow type of each field that has a value."""
+        met = self.valued.any(axis=0).tolist()
+        return {address: kind for address, kind, any_ in zip(self.addresses, self.types, met, strict=True) if any_}
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """All that follows from a group's data alone. Labels are numbered through one field's dictionary after another."""
+
+    content: NDArray[Any]  # (items, fields)
+    valued: Flags
+    types: tuple[pa.DataType, ...]
+    dictionaries: tuple[pa.Array, ...] | None
+
+    def take(self, items: Indices) -> Self:
+        return replace(self, content=self.content.take(items, axis=0), valued=self.valued.take(items, axis=0))
+
+    def in_batch(self, leaves: Sequence[RequestBase], rows: Indices, training: Context | None) -> GroupColumns:
+        """With labels numbered in the order that these items have them. Training counts and augments them."""
+        addresses = tuple(leaf.address for leaf in leaves)
+        if self.dictionaries is None:
+            return GroupColumns(addresses, self.content, self.valued, self.types, None)
+        valued = self.valued.T
+        met = pa.array(self.content.T[valued]).dictionary_encode()
+        ids, distinct = met.indices.to_numpy().astype(np.int64), met.dictionary.to_numpy()
+        exposures = np.bincount(ids, minlength=len(distinct)) * (training is not None)
+        firsts = np.cumsum([0, *map(len, self.dictionaries)])
+        fields = np.searchsorted(firsts, distinct, side="right") - 1
+        bounds = np.searchsorted(fields, np.arange(len(leaves) + 1)).tolist()
+        ends = [0, *np.cumsum(valued.sum(axis=1)).tolist()]
+        holders = rows[valued.argmax(axis=1)].tolist() if len(rows) else [None] * len(leaves)
+        places, labels = pa.array(distinct - firsts[fields]), []
+        for at, (leaf, dictionary) in enumerate(zip(leaves, self.dictionaries, strict=True)):
+            start, stop, own = bounds[at], bounds[at + 1], ids[ends[at] : ends[at + 1]]
+            found = take(dictionary, places.slice(start, stop - start))
+            labels.append(Labels(leaf.address, found, exposures[start:stop], holders[at]))
+            own -= start
+            if training is not None:
+                with checks.calling(leaf, "TensorField.augment"):
+                    own[:] = leaf.extension.components["TensorField"].augment(own, leaf, training)
+        content = np.full(valued.shape, -1)
+        content[valued] = ids
+        return GroupColumns(addresses, content.T, self.valued, self.types, tuple(labels))
+
+
+def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) -> Columns:
+    components = leaves[0].extension.components
+    labelled, codec = issubclass(components["Group"], TableGroup), components["TensorField"]
+    columns, types, dictionaries, first = [], [], [], 0
+    valued = np.zeros((len(level), len(leaves)), dtype=np.bool_)
+    for at, leaf in enumerate(leaves):
+        field = RaggedField.packed(column_of(leaf, level, sources[leaf.address]), leaf.address, level.rows)
+        types.append(field.values.type)
+        with checks.calling(leaf, "TensorField.new", reads_data=True):
+            if labelled:
+                field = codec.normalize(field, leaf)
+                labels = Labels.collect(field)
+                dictionaries.append(labels.dictionary)
+                values, first = labels.ids(field.values) + first, first + len(labels.dictionary)
+            else:
+                values = codec.encode(field, leaf, Context(source_type=sources[leaf.address]))
+            if not isinstance(values, np.ndarray) or values.ndim != 1:
+                raise checks.fault(leaf, "it has a Group, so TensorField.encode must give one number for each value.")
+            columns.append(field.place(values))
+        valued[field.placement, at] = True
+    return Columns(np.stack(columns, axis=1), valued, tuple(types), tuple(dictionaries) if labelled else None)
+
+
+class Kept:
+    """The grouped fields of all the items in some records, each encoded when a batch first needs it."""
+
+    def __init__(self, records: pa.Array) -> None:
+        self.records = records
+        self._room = KEPT_BYTES if records.nbytes <= KEPT_BYTES else 0
+        self._starts: dict[str, Indices] = {}  # for each list, where each parent's items begin
+        self._columns: dict[str, tuple[Columns | None, list[pa.DataType | None]]] = {}
+
+    def columns(self, leaves: Sequence[RequestBase], sources: Sources) -> Columns | None:
+        """None if there is no room, or some value is bad. A batch that has such a value then refuses it."""
+        known = [sources[leaf.address] for leaf in leaves]
+        columns, assumed = self._columns.get(leaves[0].address, (None, None))
+        # A fit learns the types in its first step, and they are those of the data.
+        if assumed is None or (columns and known != assumed and not _learned(known, assumed, columns.types)):
+            columns = self._encode(leaves, sources) if self._room else None
+        self._columns[leaves[0].address] = columns, known
+        return columns
+
+    def places(self, level: Level) -> Indices:
+        """Where the items of a batch are among all."""
+        if level.parent is None:
+            return level.index
+        parents = self.places(level.parent)
+        return parents if level.length is None else self._starts[level.address][parents][level.owner] + level.origin
+
+    def _encode(self, leaves: Sequence[RequestBase], sources: Sources) -> Columns | None:
+        try:
+            level = self._level(leaves[0].parent)
+            if (size := _BYTES_A_VALUE * len(level) * len(leaves)) > self._room:
+                return None
+            self._room -= size
+            return encode_group(leaves, level, sources)
+        except DataError:
+            return None
+
+    def _level(self, branch: Branch) -> Level:
+        if not branch.ancestors:
+            return Level.root(self.records, np.arange(len(self.records)))
+        parent = self._level(branch.parent)
+        if branch.length is None:
+            return parent.struct(branch.source_keys, branch.address)
+        level = parent.lists(branch.source_keys, branch.address, branch.length)
+        self._starts[branch.address] = np.cumsum(level.counts) - level.counts
+        return level
+
+
+def _learned(known: Iterable[Any], assumed: Iterable[Any], own: Iterable[pa.DataType]) -> bool:
+    return all(now in (before, kind) for now, before, kind in zip(known, assumed, own, strict=True))

@@ -1,0 +1,51 @@
+"""What the network is given: tensors on its device, with every choice that depends on their values made already."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from relflow.runtime.network.attention import Buckets
+from relflow.runtime.network.segments import Lookup
+from relflow.structs.geometry import Items, Movable
+from relflow.structs.packages import TensorInput
+
+
+@dataclass(frozen=True, eq=False)
+class LeafInput(Movable):
+    """A leaf that is embedded on its own."""
+
+    address: str
+    inputs: TensorInput
+    state: int | None  # the state of all the inputs, if they have the same
+    shared: bool  # its vectors are rows for the branch's lookup, followed by a row of zeros; otherwise one an item
+
+
+@dataclass(frozen=True, eq=False)
+class ValueInput(Movable):
+    """The fields of a LinearGroup."""
+
+    addresses: tuple[str, ...]
+    content: Tensor  # (values, fields)
+    states: Tensor  # (values, fields, 2) one-hot: valued or null
+    nulls: bool
+    shared: bool  # the values are each field's distinct ones, and become rows for the lookup, field by field
+
+
+@dataclass(frozen=True, eq=False)
+class LabelInput(Movable):
+    """The fields of a TableGroup. The lookup's rows are the known labels, then each field's unknown and null."""
+
+    addresses: tuple[str, ...]
+    slots: Tensor  # (labels,) the distinct known slots, field by field and ascending
+    sizes: list[int]  # how many each field has
+    fields: Tensor  # (labels,) the field of each
+
+
+@dataclass(frozen=True, eq=False)
+class Layout(Movable):
+    """One branch. The lookup's rows are those of the parents and the positions, then those of the shared inputs."""
+
+    items: Items
+    inputs: tuple[LeafInput | ValueInput | LabelInput, ...]
+    lookup: Lookup | None
+    buckets: Buckets | None  # if the items attend to each other
