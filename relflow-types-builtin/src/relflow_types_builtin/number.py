@@ -1,6 +1,6 @@
 """Number: an integer, a float, a decimal or a duration."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import pyarrow as pa
 import torch
@@ -37,11 +37,6 @@ class Decoder(numeric.MeanDecoder):
         super().__init__(schema, address)
         self.rmse = numeric.RootMeanSquare()
         self.register_buffer("curved", torch.tensor(True))
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "head.weight" in state_dict:
-            state_dict.setdefault(prefix + "curved", torch.tensor(False))  # as in format 1
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _means(module: rf.Model, address: rf.Address, raw: Tensor) -> Tensor:

@@ -129,11 +129,6 @@ class QuantityEmbedder(rf.ValueEmbedder):
         self.scale.learn(summary)
         self.waves.learn(summary["first"])
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "project.weight" in state_dict and prefix + "waves.gains" not in state_dict:
-            state_dict.update({f"{prefix}waves.{name}": each for name, each in self.waves.as_in_format_1().items()})
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
     def vectors(self, content: Tensor) -> Tensor:
         mean, deviation = self.scale()
         views = torch.stack([content, content.asinh()], dim=1)  # (values, 2) in double precision

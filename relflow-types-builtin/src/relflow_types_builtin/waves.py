@@ -1,7 +1,5 @@
 """Sines and cosines of a quantity's asinh, which let a model learn thresholds and exact values."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -46,9 +44,6 @@ class Waves(nn.Module):
             # A full sample is blanked, so that a saved model does not give training values away.
             self.sample.copy_(first_of(sample if len(sample) < _SAMPLE else np.zeros(_SAMPLE)))
             self.gains.copy_(torch.from_numpy(self.gain * np.minimum(_finest(sample) / _FREQUENCIES, 1)))
-
-    def as_in_format_1(self) -> dict[str, Any]:
-        return {"gains": torch.full_like(self.gains, self.gain), "sample": torch.zeros_like(self.sample)}
 
 
 def first_of(asinh: NDArray[np.float64]) -> Tensor:

@@ -84,8 +84,3 @@ class _Pool(nn.Module):
             self.norm(pooled) if self.normalizes else self.norm.bias.addcmul(pooled, self.norm.weight, value=_SCALE)
         )
         return result
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "norm.weight" in state_dict:
-            state_dict.setdefault(prefix + "normalizes", torch.tensor(True))  # as in format 1
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,7 +1,5 @@
 """The residual block that branches and decoders share."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -31,8 +29,3 @@ class GatedBlock(nn.Module):
         hidden = functional.silu(gate) * value if torch.is_grad_enabled() else functional.silu(gate, True).mul_(value)
         change: Tensor = self.out(hidden)
         return tokens.addcmul(change, self.strength) if self.damped else tokens + change
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "out.weight" in state_dict:
-            state_dict.setdefault(prefix + "strength", torch.tensor(1.0))  # as in format 1
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
