@@ -26,6 +26,7 @@ PUBLIC = [
     "DecoderBase",
     "EmbedderBase",
     "Extension",
+    "Header",
     "Holdout",
     "LabelEmbedder",
     "LabelField",
@@ -59,6 +60,7 @@ PUBLIC = [
     "hookimpl",
     "postprocess",
     "preprocess",
+    "read_header",
 ]
 
 

@@ -29,6 +29,7 @@ _MODULES = {
     "runtime.data.holdout": ("Holdout",),
     "runtime.model": ("Model",),
     "runtime.data.steps": ("postprocess", "preprocess"),
+    "runtime.storage.header": ("Header", "read_header"),
     "schema.mask": ("Mask",),
     "schema.nodes": ("Branch", "RequestBase"),
     "schema.tree": ("Schema",),

@@ -17,7 +17,8 @@ from relflow.plugins.registry import registry
 
 Component = TypeVar("Component", bound=Callable[..., Any])
 #: `migrate(version, options, state)` returns a saved field's options and tensors as this version expects them.
-Migration = Callable[[int, dict[str, Any], dict[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
+#: It may also ask for `ancestors`: the saved options of the branches around the field, nearest first.
+Migration = Callable[..., tuple[dict[str, Any], dict[str, Any]]]
 
 
 class Extension:

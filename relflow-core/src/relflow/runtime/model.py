@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from relflow.errors import ModelFileError, RelflowError, SchemaError
+from relflow.errors import ModelFileError, SchemaError
 from relflow.runtime.batching.batch import Batch
 from relflow.runtime.batching.binding import bind
 from relflow.runtime.batching.encoder import Draw, Encoder
@@ -23,7 +23,9 @@ from relflow.runtime.inference.prediction import Predictions, Retain
 from relflow.runtime.mutation.changes import Mutable
 from relflow.runtime.network.description import describe
 from relflow.runtime.scoring.diagnostics import broken_weights
-from relflow.runtime.storage import archive, header
+from relflow.runtime.storage import archive, saving
+from relflow.runtime.storage.header import History
+from relflow.runtime.storage.migrations import State
 from relflow.runtime.training import checkpoints, fitting
 from relflow.runtime.training.datamodule import ArrowDataModule
 from relflow.schema.tree import Schema, preset
@@ -186,26 +188,23 @@ class Model(Mutable):
         """Write the schema, the learned state and the history to one file."""
         if problem := broken_weights(self.network):
             raise ModelFileError(f"{path} was not written. {problem}")
-        archive.write(Path(path).expanduser(), header.header(self), self.state_dict())
+        columns = input_schema(self.network, self.trained_with.as_stored(), targets=False)
+        saving.write(Path(path).expanduser(), self.state_dict(), self.network, self.trained_with, self.history, columns)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The model that `save` wrote, on the CPU. No code from the file is run."""
         file = Path(path).expanduser()
-        try:
-            return cls._restored(*header.interpret(*archive.read(file)))
-        except RelflowError:
-            raise
-        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise archive.damaged(file, error) from error
+        with archive.blaming(file):
+            return cls._restored(*saving.read(file))
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | os.PathLike[str]) -> Self:  # type: ignore[override]
         """The model at the last step of a checkpoint, on the CPU, with its weights not averaged."""
-        return cls._restored(*header.from_checkpoint(checkpoints.read(checkpoint_path)))
+        return cls._restored(*saving.from_checkpoint(checkpoints.read(checkpoint_path)))
 
     @classmethod
-    def _restored(cls, schema: Schema, state: header.State, history: header.History) -> Self:
+    def _restored(cls, schema: Schema, state: State, history: History) -> Self:
         model = cls(schema)
         model.load_state_dict(state)
         model.history = history

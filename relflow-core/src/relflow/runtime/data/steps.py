@@ -140,9 +140,14 @@ class TrainedWith(nn.Module):
                 f"{[step.name for step in steps] or 'none'}. Pass the same ones, in order, as preprocess=."
             )
 
+    def as_stored(self) -> "TrainedWith":
+        """A copy with the plain types that a saved model has."""
+        stored, types = TrainedWith(), {column.name: plain(pa.nulls(0, column.type)).type for column in self.columns}
+        stored.names, stored.columns = self.names, pa.schema(types)
+        return stored
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        types = {column.name: plain(pa.nulls(0, column.type)).type for column in self.columns}
-        described = pa.schema(types, metadata={"steps": json.dumps(self.names)})
+        described = self.as_stored().columns.with_metadata({"steps": json.dumps(self.names)})
         destination[prefix + "schema"] = to_bytes(pa.Table.from_batches([], described))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:

@@ -63,7 +63,7 @@ def _worth_keeping(unused: State, state: State) -> State:
 
 
 def current(spare: State, leaf: RequestBase) -> State:
-    """`spare`, unless another version of the datatype made it. `migrate` only sees the parts that are in use."""
+    """`spare`, unless another version of the datatype made it, and reading the file could not migrate it."""
     if not spare or int(spare[VERSION]) == leaf.extension.version:
         return spare
     logger.warning(

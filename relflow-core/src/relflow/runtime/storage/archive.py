@@ -8,13 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import safetensors.torch
-from torch import Tensor
-
 from relflow.errors import ModelFileError, RelflowError
 
 _HEADER = "model.json"
 _STATE = "state.safetensors"
+_CHUNK = 2**20
 
 
 @contextmanager
@@ -34,38 +32,46 @@ def replacing(path: Path, failure: type[RelflowError]) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def write(path: Path, header: str, state: dict[str, Tensor]) -> None:
-    # Copies, since safetensors refuses tensors that share memory.
-    tensors = safetensors.torch.save({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()})
+def write(path: Path, header: str, tensors: bytes) -> None:
     with replacing(path, ModelFileError) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), header)
         archive.writestr(zipfile.ZipInfo(_STATE), tensors)
 
 
-def read(path: Path) -> tuple[bytes, dict[str, Tensor]]:
+def read(path: Path) -> tuple[bytes, bytes]:
     """The header and the tensors, once their checksums hold."""
+    with _opened(path) as archive:
+        return archive.read(_HEADER), archive.read(_STATE)
+
+
+def read_header(path: Path) -> bytes:
+    """The header, once both checksums hold. The tensors are never in memory at once."""
+    with _opened(path) as archive, archive.open(_STATE) as tensors:
+        while tensors.read(_CHUNK):
+            pass
+        return archive.read(_HEADER)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     if not path.is_file():
         raise ModelFileError(f"{path} is not a file. Pass the path that Model.save was given.")
+    with blaming(path, zipfile.BadZipFile, EOFError, OSError), zipfile.ZipFile(path) as archive:
+        # Members are stored as they are, so a small file cannot unpack into a huge one.
+        if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+            raise zipfile.BadZipFile("it has compressed members")
+        yield archive
+
+
+@contextmanager
+def blaming(path: Path, *also: type[Exception]) -> Iterator[None]:
+    """Reports the errors that malformed contents cause, and those of `also`, as damage to the file."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            # Members are stored as they are, so a small file cannot unpack into a huge one.
-            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
-                raise zipfile.BadZipFile("it has compressed members")
-            return archive.read(_HEADER), safetensors.torch.load(archive.read(_STATE))
-    except (
-        zipfile.BadZipFile,
-        safetensors.SafetensorError,
-        KeyError,
-        EOFError,
-        OSError,
-        ValueError,
-        RuntimeError,
-    ) as error:
-        raise damaged(path, error) from error
-
-
-def damaged(path: Path, error: Exception) -> ModelFileError:
-    return ModelFileError(
-        f"{path} is damaged, or is not a saved model ({error!s:.300}). Copy it again or save it again. "
-        "A checkpoint is opened with Model.load_from_checkpoint."
-    )
+        yield
+    except RelflowError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError, *also) as error:
+        raise ModelFileError(
+            f"{path} is damaged, or is not a saved model ({error!s:.300}). Copy it again or save it again. "
+            "A checkpoint is opened with Model.load_from_checkpoint."
+        ) from error
