@@ -20,7 +20,7 @@ from relflow.runtime.network.seeding import seeded
 from relflow.runtime.scoring import diagnostics
 from relflow.runtime.scoring.loss import objective
 from relflow.runtime.scoring.metrics import Scores, Tracker, total_loss
-from relflow.runtime.storage import header
+from relflow.runtime.storage import saving
 from relflow.runtime.training import distributed, microbatches
 from relflow.runtime.training.optimizer import clip_gradients, default_optimizer, extend_history
 from relflow.schema.tree import Schema
@@ -211,11 +211,12 @@ class Module(LightningModule):
         self._epoch = {}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["relflow"] = {"header": header.header(self), "tracker": self.tracker.state(), "epoch": self._epoch}
+        header = saving.header_of(self.network, self.trained_with, self.history)
+        checkpoint["relflow"] = {"header": header, "tracker": self.tracker.state(), "epoch": self._epoch}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        schema, checkpoint["state_dict"], self.history = header.from_checkpoint(checkpoint)
-        header.require_same_schema(schema, self.schema)
+        schema, checkpoint["state_dict"], self.history = saving.from_checkpoint(checkpoint)
+        saving.require_same_schema(schema, self.schema)
         self._epoch = checkpoint["relflow"]["epoch"]
         if self.global_rank == 0:
             self.tracker.restore(checkpoint["relflow"]["tracker"])
