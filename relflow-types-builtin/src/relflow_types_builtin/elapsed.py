@@ -12,9 +12,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 import relflow as rf
-from relflow_types_builtin import instants, numeric
+from relflow_types_builtin import instants, migrations, numeric
 
-elapsed = rf.Extension(name="elapsed", types=instants.TYPES, packed=True, weighted=True)
+elapsed = rf.Extension(
+    name="elapsed", types=instants.TYPES, packed=True, weighted=True, version=2, migrate=migrations.quantity
+)
 
 
 @elapsed.register

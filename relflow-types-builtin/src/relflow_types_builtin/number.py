@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 import relflow as rf
-from relflow_types_builtin import numeric
+from relflow_types_builtin import migrations, numeric
 
-number = rf.Extension(name="number", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True, weighted=True)
+number = rf.Extension(
+    name="number",
+    types=numeric.TYPES,
+    arrow=numeric.MATCHERS,
+    packed=True,
+    weighted=True,
+    version=2,
+    migrate=migrations.number,
+)
 
 _CURVE = 0.5
 _STEEPEST = 12.0  # Past this, a sinh is far beyond any standardised value, and would soon overflow.

@@ -11,9 +11,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import relflow as rf
-from relflow_types_builtin import numeric
+from relflow_types_builtin import migrations, numeric
 
-quantile = rf.Extension(name="quantile", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True, weighted=True)
+quantile = rf.Extension(
+    name="quantile",
+    types=numeric.TYPES,
+    arrow=numeric.MATCHERS,
+    packed=True,
+    weighted=True,
+    version=2,
+    migrate=migrations.quantity,
+)
 
 Level = Annotated[float, pydantic.Field(gt=0.0, lt=1.0)]
 
