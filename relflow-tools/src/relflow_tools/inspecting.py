@@ -5,20 +5,38 @@ import os
 from typing import Any
 
 import relflow as rf
-from relflow_tools.scoring import opened
 
 
 def inspect(model: "rf.Model | str | os.PathLike[str]") -> dict[str, Any]:
     """The model's tree as text, its schema, the columns that it reads, its steps and its history, as JSON values."""
-    loaded = opened(model)
-    validated = [epoch for epoch in loaded.history if epoch.get("validate_loss") is not None]
+    facts = _of_file(model) if isinstance(model, str | os.PathLike) else _of_model(model)
+    schema, history = facts.pop("schema"), facts.pop("history")
+    validated = [epoch for epoch in history if epoch.get("validate_loss") is not None]
+    best = min(validated, key=lambda epoch: epoch["validate_loss"], default=None)
+    return {**facts, "epochs": len(history), "best_epoch": best, "schema": schema, "history": history}
+
+
+def _of_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """From the header, which spares importing torch. An earlier format's says too little, so its model is loaded."""
+    header = rf.read_header(path)
+    if header.targets is None:
+        return _of_model(rf.Model.load(path))
     return {
-        "description": str(loaded),
-        "targets": [str(leaf.address) for leaf in loaded.schema.targets],
-        "columns": {column.name: str(column.type) for column in loaded.input_schema()},
-        "preprocess": list(loaded.preprocess_names),
-        "epochs": len(loaded.history),
-        "best_epoch": min(validated, key=lambda epoch: epoch["validate_loss"], default=None),
-        "schema": json.loads(loaded.schema.to_json()),
-        "history": loaded.history,
+        "description": header.description,
+        "targets": list(header.targets),
+        "columns": header.columns,
+        "preprocess": list(header.preprocess),
+        "schema": header.schema,
+        "history": header.history,
+    }
+
+
+def _of_model(model: "rf.Model") -> dict[str, Any]:
+    return {
+        "description": str(model),
+        "targets": [str(leaf.address) for leaf in model.schema.targets],
+        "columns": {column.name: str(column.type) for column in model.input_schema()},
+        "preprocess": list(model.preprocess_names),
+        "schema": json.loads(model.schema.to_json()),
+        "history": model.history,
     }
