@@ -21,6 +21,8 @@ from relflow.runtime.inference import evaluation
 from relflow.runtime.inference.input_schema import input_schema
 from relflow.runtime.inference.prediction import Predictions, Retain
 from relflow.runtime.mutation.changes import Mutable
+from relflow.runtime.mutation.shelf import Shelf
+from relflow.runtime.mutation.transplant import open_gates
 from relflow.runtime.network.description import describe
 from relflow.runtime.scoring.diagnostics import broken_weights
 from relflow.runtime.storage import archive, saving
@@ -28,11 +30,13 @@ from relflow.runtime.storage.header import History
 from relflow.runtime.storage.migrations import State
 from relflow.runtime.training import checkpoints, fitting
 from relflow.runtime.training.datamodule import ArrowDataModule
+from relflow.runtime.training.module import Module
+from relflow.schema.selecting import Selector
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
 
 
-class Model(Mutable):
+class Model(Module, Mutable):
     """A network for one schema of nested records.
 
     A keyword whose value is a datatype or a Branch is a field. Any other is an option of `Schema`.
@@ -42,6 +46,7 @@ class Model(Mutable):
         if schema is not None and (declared or not isinstance(schema, Schema)):
             raise SchemaError("Model takes either one Schema, or fields and options as keywords.")
         super().__init__(schema or Schema(**declared))
+        self.shelf = Shelf()
         self._encoded = 0
 
     @classmethod
@@ -171,6 +176,22 @@ class Model(Mutable):
             self._encoded += 1
         rows = feed.prepared(Rows.read(data, feed.columns), strata)
         return bind(self, Encoder.of(self.network)(rows.level(), strata, draw))
+
+    def freeze(self, *selectors: Selector) -> Self:
+        """Stop training the weights of the selected nodes, and of everything in them. With no selector, all."""
+        if not selectors:
+            super().freeze()
+        return self._freeze(selectors, frozen=True)
+
+    def unfreeze(self, *selectors: Selector) -> Self:
+        """Train the weights of the selected nodes again, and of everything in them. With no selector, all."""
+        if not selectors:
+            super().unfreeze()
+        return self._freeze(selectors, frozen=False)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        open_gates(self.network)
 
     def input_schema(self, *, targets: bool = False) -> pa.Schema:
         """The columns that `predict` reads, or with `targets` those of `evaluate`, in the types that were trained on.

@@ -1,5 +1,6 @@
 """Changes to the schema of a model that has been trained."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -7,21 +8,33 @@ from typing import Any, Self
 from relflow.errors import SchemaError, TrainingError
 from relflow.runtime.data.steps import TrainedWith
 from relflow.runtime.mutation.shelf import Shelf
-from relflow.runtime.mutation.transplant import Parts, forget_misfits, invalidated, open_gates, transplant
-from relflow.runtime.training.module import Module
+from relflow.runtime.mutation.transplant import Parts, forget_misfits, invalidated, transplant
+from relflow.runtime.network.network import Network
 from relflow.schema import editing
 from relflow.schema.nodes import Node
 from relflow.schema.selecting import Selector, enclosed, matching, required
 from relflow.schema.tree import Schema
 
 
-class Mutable(Module):
-    """A selector is an address, a node, a datatype or Branch, a predicate on nodes, or an iterable of those."""
+class Mutable:
+    """The methods of `Model` that change its schema.
 
-    def __init__(self, schema: Schema) -> None:
-        super().__init__(schema)
-        self.shelf = Shelf()
-        self._overrides = 0
+    A selector is an address, a node, a datatype or Branch, a predicate on nodes, or an iterable of those.
+    """
+
+    network: Network
+    shelf: Shelf
+    trained_with: TrainedWith
+    _overrides = 0
+
+    @property
+    @abstractmethod
+    def schema(self) -> Schema: ...
+
+    @property
+    @abstractmethod
+    def idle(self) -> bool:
+        """Whether nothing is running the model."""
 
     def select(
         self, *selectors: Selector, within: "Selector | None" = None, where: "Selector | None" = None
@@ -89,22 +102,6 @@ class Mutable(Module):
             transplant(self.network, self.shelf, schema, self._parts().restoring(earlier, discarded))
             if reset is None:
                 forget_misfits(self.shelf, left, schema, kept=earlier.spare)
-
-    def freeze(self, *selectors: Selector) -> Self:
-        """Stop training the weights of the selected nodes, and of everything in them. With no selector, all."""
-        if not selectors:
-            super().freeze()
-        return self._freeze(selectors, frozen=True)
-
-    def unfreeze(self, *selectors: Selector) -> Self:
-        """Train the weights of the selected nodes again, and of everything in them. With no selector, all."""
-        if not selectors:
-            super().unfreeze()
-        return self._freeze(selectors, frozen=False)
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        open_gates(self.network)
 
     def _freeze(self, selectors: tuple[Selector, ...], frozen: bool) -> Self:
         if selectors:
