@@ -31,6 +31,8 @@ class Extension:
         requires: Optional dependencies, from import name to what the user installs.
         packed: Positions are independent, so every component gets the geometry `(n,)` without padding.
         weighted: `loss` and `calibrate` honour `batch.sample_weight`. Otherwise `loss` is called for each weight.
+        structural: Each option that decides the shape or the meaning of learned state, with the component that is
+            built from it, "Embedder" or "Decoder". Without this, they are found by trial when one is updated.
         version: The version of the options and state that a saved model holds for this datatype.
         migrate: Brings a field that was saved with an earlier `version` up to this one.
         contract: The version of the plugin contract that this datatype was written for.
@@ -45,6 +47,7 @@ class Extension:
         requires: Mapping[str, str] | None = None,
         packed: bool = False,
         weighted: bool = False,
+        structural: Mapping[str, str] | None = None,
         version: int = 1,
         migrate: Migration | None = None,
         contract: int = 1,
@@ -62,10 +65,15 @@ class Extension:
             raise self.fault(str(error)) from None
         if not isinstance(requires or {}, Mapping):
             raise self.fault('requires= maps an import name to what the user installs, as in {"yaml": "pyyaml"}.')
+        if structural is not None and not (
+            isinstance(structural, Mapping) and all(each in ("Embedder", "Decoder") for each in structural.values())
+        ):
+            raise self.fault('structural= maps an option to "Embedder" or "Decoder", as in {"width": "Embedder"}.')
         self.types = types
         self.requires = dict(requires or {})
         self.packed = packed
         self.weighted = weighted
+        self.structural = None if structural is None else dict(structural)
         self.version = version
         self.migrate = migrate
         self.components: dict[str, Any] = {}
@@ -87,6 +95,9 @@ class Extension:
             request: Any = component
             if request.model_fields["type"].default != self.name:
                 raise self.fault(f'Request must declare `type: Literal["{self.name}"] = "{self.name}"`.')
+            for option in sorted((self.structural or {}).keys() - request.model_fields.keys()):
+                hint = closest(option, request.model_fields)
+                raise self.fault(f"structural= names {option!r}, which is not an option of its Request.{hint}")
             request.extension = self
         self.components[name] = component
         return component

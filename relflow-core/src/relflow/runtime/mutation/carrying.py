@@ -76,18 +76,30 @@ def current(spare: State, leaf: RequestBase) -> State:
 def structural(schema: Schema, changed: RequestBase, decoded: bool) -> str | None:
     """An option of the datatype's own that differs in `changed`, and that the leaf's modules are built from.
 
-    Equal shapes prove nothing: the same labels in another order give rows another meaning. So the modules are built
-    from a request that lacks the option. If that fails, they read it.
+    `decoded` says that it has a decoder on the shelf.
     """
-    before, after = options_of(schema.requests[changed.address]), options_of(changed)
-    for name in sorted(before.keys() - RequestBase.model_fields.keys()):
-        if before[name] != after[name]:
-            probe = Schema(**options_of(schema), fields=schema.fields)
-            request = probe.requests[changed.address]
-            vars(request)["embed"] |= decoded
-            del vars(request)[name]
-            try:
-                LeafNetwork(probe, request)
-            except Exception:
-                return name
-    return None
+    request, declared = schema.requests[changed.address], changed.extension.structural
+    before, after = options_of(request), options_of(changed)
+    differing = [
+        name for name in sorted(before.keys() - RequestBase.model_fields.keys()) if before[name] != after[name]
+    ]
+    if declared is None:
+        return next((name for name in differing if _built_from(schema, changed.address, name, decoded)), None)
+    built = {"Embedder", "Decoder"} if decoded or request.reconstructed or request.embed else {"Embedder"}
+    return next((name for name in differing if declared.get(name) in built), None)
+
+
+def _built_from(schema: Schema, address: str, option: str, decoded: bool) -> bool:
+    """For a datatype that declares nothing: whether its modules fail to be built from a request without `option`.
+
+    Equal shapes would prove nothing, since the same labels in another order give rows another meaning.
+    """
+    probe = Schema(**options_of(schema), fields=schema.fields)
+    request = probe.requests[address]
+    vars(request)["embed"] |= decoded
+    del vars(request)[option]
+    try:
+        LeafNetwork(probe, request)
+    except Exception:
+        return True
+    return False
