@@ -9,7 +9,9 @@ from torch import Tensor
 import relflow as rf
 from relflow_types_builtin import choice, labels, snapshots
 
-category = rf.Extension(name="category", types=labels.TYPES, arrow=labels.MATCHERS, packed=True, weighted=True)
+category = rf.Extension(
+    name="category", types=labels.TYPES, arrow=labels.MATCHERS, packed=True, weighted=True, structural={}
+)
 
 #: Seeded keys start larger than random ones, which are only noise, so that training builds on them.
 _KEY_SCALE = 0.1

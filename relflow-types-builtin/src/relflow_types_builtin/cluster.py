@@ -15,7 +15,14 @@ from torch.nn import functional
 import relflow as rf
 from relflow_types_builtin import choice, labels
 
-cluster = rf.Extension(name="cluster", types=labels.TYPES, arrow=labels.MATCHERS, packed=True, weighted=True)
+cluster = rf.Extension(
+    name="cluster",
+    types=labels.TYPES,
+    arrow=labels.MATCHERS,
+    packed=True,
+    weighted=True,
+    structural={"bounds": "Embedder"},
+)
 
 #: A rare label gets few updates, so each must move its assignment far.
 _GAIN = 50.0

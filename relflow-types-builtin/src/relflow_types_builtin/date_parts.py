@@ -17,7 +17,9 @@ from torch.nn import functional
 import relflow as rf
 from relflow_types_builtin import instants
 
-date_parts = rf.Extension(name="date_parts", types=instants.TYPES, packed=True, weighted=True)
+date_parts = rf.Extension(
+    name="date_parts", types=instants.TYPES, packed=True, weighted=True, structural={"parts": "Embedder"}
+)
 
 
 class Cycle(NamedTuple):

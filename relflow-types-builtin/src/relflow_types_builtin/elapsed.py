@@ -15,7 +15,13 @@ import relflow as rf
 from relflow_types_builtin import instants, migrations, numeric
 
 elapsed = rf.Extension(
-    name="elapsed", types=instants.TYPES, packed=True, weighted=True, version=2, migrate=migrations.quantity
+    name="elapsed",
+    types=instants.TYPES,
+    packed=True,
+    weighted=True,
+    structural={},
+    version=2,
+    migrate=migrations.quantity,
 )
 
 

@@ -17,7 +17,9 @@ import relflow as rf
 from relflow_types_builtin import choice
 from relflow_types_builtin.labels import Count, as_labels
 
-enum = rf.Extension(name="enum", types=(str, int | float), packed=True, weighted=True)
+enum = rf.Extension(
+    name="enum", types=(str, int | float), packed=True, weighted=True, structural={"labels": "Embedder"}
+)
 
 
 @enum.register

@@ -19,6 +19,7 @@ quantile = rf.Extension(
     arrow=numeric.MATCHERS,
     packed=True,
     weighted=True,
+    structural={"quantiles": "Decoder"},
     version=2,
     migrate=migrations.quantity,
 )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import relflow as rf
 from relflow_types_builtin import labels, membership
 
-set_ = rf.Extension(name="set", types=labels.TYPES, arrow=labels.MATCHERS, packed=True, weighted=True)
+set_ = rf.Extension(name="set", types=labels.TYPES, arrow=labels.MATCHERS, packed=True, weighted=True, structural={})
 
 
 @set_.register

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 import relflow as rf
 from relflow_types_builtin import pretrained
 
-text = rf.Extension(name="text", types=(str,), requires={"transformers": "relflow-types-builtin[text]"}, packed=True)
+text = rf.Extension(
+    name="text",
+    types=(str,),
+    requires={"transformers": "relflow-types-builtin[text]"},
+    packed=True,
+    structural={"model": "Embedder", "revision": "Embedder", "max_tokens": "Embedder"},
+)
 
 _PROBE = "A sentence whose vector tells one encoder from another."
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import relflow as rf
 from relflow_types_builtin import numeric
 
-vector = rf.Extension(name="vector", types=(int | float,), packed=True, weighted=True)
+vector = rf.Extension(name="vector", types=(int | float,), packed=True, weighted=True, structural={"width": "Embedder"})
 
 
 @vector.register
