@@ -22,11 +22,13 @@ Function: TypeAlias = Callable[..., Any]
 class Step:
     """A function that `preprocess` or `postprocess` has marked. Calling it calls the function."""
 
-    def __init__(self, kind: str, function: Function, columns: Iterable[str] | None, name: str | None) -> None:
+    def __init__(
+        self, kind: str, function: Function, columns: Iterable[str] | None, name: str | None, keeps_rows: bool = False
+    ) -> None:
         if not callable(function):
             raise SchemaError(f"{kind} takes a function, not {function!r:.80}. Give options by keyword: columns=[...].")
         functools.update_wrapper(self, function, updated=())
-        self.kind, self.function = kind, function
+        self.kind, self.function, self.keeps_rows = kind, function, keeps_rows
         named = function.func if isinstance(function, functools.partial) else function
         self.name: str = name or getattr(named, "__name__", type(named).__name__)
         self.columns = None if columns is None else frozenset([columns] if isinstance(columns, str) else columns)
@@ -51,10 +53,19 @@ class Step:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Step, (self.kind, self.function, self.columns, self.name)
+        return Step, (self.kind, self.function, self.columns, self.name, self.keeps_rows)
 
     def run(self, table: pa.Table, offered: Mapping[str, Any]) -> pa.Table:
         """The function's result as a table. It is given those of the `offered` arguments that it asks for."""
+        result = self._result(table, offered)
+        if self.keeps_rows and len(result) != len(table):
+            raise DataError(
+                f"The {self.kind} step {self.name!r} has keeps_rows=True, but it made {len(result):,} rows of "
+                f"{len(table):,}. Return every row in its place, or leave out keeps_rows=."
+            )
+        return result
+
+    def _result(self, table: pa.Table, offered: Mapping[str, Any]) -> pa.Table:
         try:
             result = self.function(table, **{name: offered[name] for name in self.asks})
             if isinstance(result, pa.Table):
@@ -82,10 +93,16 @@ Steps: TypeAlias = Function | Sequence[Function] | None
 
 
 @overload
-def preprocess(function: Function, /, *, columns: Iterable[str] | None = None, name: str | None = None) -> Step: ...
+def preprocess(
+    function: Function, /, *, columns: Iterable[str] | None = None, name: str | None = None, keeps_rows: bool = False
+) -> Step: ...
 @overload
-def preprocess(*, columns: Iterable[str] | None = None, name: str | None = None) -> Callable[[Function], Step]: ...
-def preprocess(function: Any = None, /, *, columns: Iterable[str] | None = None, name: str | None = None) -> Any:
+def preprocess(
+    *, columns: Iterable[str] | None = None, name: str | None = None, keeps_rows: bool = False
+) -> Callable[[Function], Step]: ...
+def preprocess(
+    function: Any = None, /, *, columns: Iterable[str] | None = None, name: str | None = None, keeps_rows: bool = False
+) -> Any:
     """Make a function from an Arrow table to an Arrow table a step that runs on each batch before it is encoded.
 
     The function may ask for `strata`, and for `encoding_context`, which maps addresses to their known labels.
@@ -93,8 +110,9 @@ def preprocess(function: Any = None, /, *, columns: Iterable[str] | None = None,
     Args:
         columns: What it reads beside the schema's own columns. Without this, every column is loaded.
         name: What a trained model knows it by. By default, the function's name.
+        keeps_rows: It returns every row in its place. `predict` then runs it once, and does not trace the rows.
     """
-    mark = functools.partial(Step, "preprocess", columns=columns, name=name)
+    mark = functools.partial(Step, "preprocess", columns=columns, name=name, keeps_rows=keeps_rows)
     return mark if function is None else mark(function)
 
 

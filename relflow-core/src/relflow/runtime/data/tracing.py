@@ -1,9 +1,11 @@
 """Finds which row of its input each row of a preprocess step's output came from.
 
-A step is any function, which may filter, sort or join. Predictions must still land on the right rows.
+A step without `keeps_rows` may filter, sort or join. Predictions must still land on the right rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +13,17 @@ import pyarrow.compute as pc
 
 from relflow.arrow.layouts import Indices
 from relflow.errors import DataError
+from relflow.runtime.data.steps import Step
 
 _MARKER = "__relflow_row__"
 
 
-def traced(run: Callable[[pa.Table], pa.Table], table: pa.Table) -> tuple[pa.Table, Indices]:
-    """The step's output, and each of its rows' position in `table`. The step may run several times."""
+def traced(step: Step, table: pa.Table, offered: Mapping[str, Any]) -> tuple[pa.Table, Indices]:
+    """The step's output, and each of its rows' position in `table`. Without `keeps_rows`, it may run several times."""
+    run = partial(step.run, offered=offered)
     result, places = run(table), np.arange(len(table))
+    if step.keeps_rows:
+        return result, places
     if len(table) == 1 or not len(result):
         return result, np.zeros(len(result), dtype=np.int64)
     if len(result) == len(table) and _shares_a_column(result, table):
