@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -74,7 +74,7 @@ class Feed:
         numbers = rows.numbers
         for step in self.steps:
             if trace:
-                table, places = traced(partial(step.run, offered=offered), table)
+                table, places = traced(step, table, offered)
                 numbers = numbers[places]
             else:
                 table = step.run(table, offered)
