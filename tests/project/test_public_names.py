@@ -61,6 +61,7 @@ PUBLIC = [
     "postprocess",
     "preprocess",
     "read_header",
+    "run_steps",
 ]
 
 

@@ -28,7 +28,7 @@ _MODULES = {
     "runtime.training.datamodule": ("ArrowDataModule",),
     "runtime.data.holdout": ("Holdout",),
     "runtime.model": ("Model",),
-    "runtime.data.steps": ("postprocess", "preprocess"),
+    "runtime.data.steps": ("postprocess", "preprocess", "run_steps"),
     "runtime.storage.header": ("Header", "read_header"),
     "schema.mask": ("Mask",),
     "schema.nodes": ("Branch", "RequestBase"),

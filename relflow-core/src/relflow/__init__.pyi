@@ -31,6 +31,7 @@ from relflow.plugins.suggestion import Suggestion as Suggestion
 from relflow.runtime.data.holdout import Holdout as Holdout
 from relflow.runtime.data.steps import postprocess as postprocess
 from relflow.runtime.data.steps import preprocess as preprocess
+from relflow.runtime.data.steps import run_steps as run_steps
 from relflow.runtime.model import Model as Model
 from relflow.runtime.storage.header import Header as Header
 from relflow.runtime.storage.header import read_header as read_header

@@ -1,13 +1,15 @@
 """The model as its user sees it."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
-from relflow.errors import ModelFileError, SchemaError
+from relflow.errors import DataError, ModelFileError, SchemaError
 from relflow.runtime.batching.batch import Batch
 from relflow.runtime.batching.binding import bind
 from relflow.runtime.batching.encoder import Draw, Encoder
@@ -15,9 +17,9 @@ from relflow.runtime.batching.pipeline import Feed
 from relflow.runtime.data.holdout import Holdout
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.sources import Data
-from relflow.runtime.data.steps import Steps
+from relflow.runtime.data.steps import Steps, StepsOrDone, stage
 from relflow.runtime.data.stream import BUFFER_MB
-from relflow.runtime.inference import evaluation
+from relflow.runtime.inference import baseline, evaluation, preparation
 from relflow.runtime.inference.input_schema import input_schema
 from relflow.runtime.inference.prediction import Predictions, Retain
 from relflow.runtime.mutation.changes import Mutable
@@ -31,6 +33,7 @@ from relflow.runtime.storage.migrations import State
 from relflow.runtime.training import checkpoints, fitting
 from relflow.runtime.training.datamodule import ArrowDataModule
 from relflow.runtime.training.module import Module
+from relflow.schema import editing
 from relflow.schema.selecting import Selector
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
@@ -135,22 +138,46 @@ class Model(Module, Mutable):
         return self
 
     def evaluate(
-        self, data: Data, *, preprocess: Steps = None, sample_weight: str | None = None
+        self, data: Data, *, preprocess: StepsOrDone = None, sample_weight: str | None = None
     ) -> dict[str, dict[str, float]]:
         """Each target's metrics, by its address."""
-        return evaluation.evaluate(self, data, Feed.of(self.schema, preprocess, sample_weight))
+        return evaluation.evaluate(
+            self, data, Feed.of(self.schema, self.trained_with.resolve(preprocess), sample_weight)
+        )
+
+    def baseline(
+        self, data: Data, *, train: Data | None = None, preprocess: StepsOrDone = None
+    ) -> dict[str, dict[str, float]]:
+        """What `evaluate` gives for the best prediction that ignores the record, fitted on `train` or else on `data`.
+
+        It has this model's vocabularies and scales, so its losses are in the same units and over the same labels.
+        """
+        table = self.prepare(data, Strata.test, preprocess=preprocess)
+        rows = table if train is None else self.prepare(train, Strata.test, preprocess=preprocess)
+        if not self.schema.targets:
+            raise SchemaError("The model has no target to fit a baseline for. Give a field mask=True.")
+        if not len(rows):
+            raise DataError("There are no rows to fit a baseline on. Check the path, and the filters of any steps.")
+        blind = copy.deepcopy(self)
+        if spare := baseline.beside_the_targets(self.schema):
+            blind._become(editing.without(blind.schema, spare))
+        blind.cpu().eval().requires_grad_(False)
+        encode = partial(blind.encode, strata=Strata.test, preprocess=False)
+        baseline.fit_constants(blind.network, rows, encode, blind.test_step)
+        blind.tracker.discard(Strata.test)
+        return blind.evaluate(table, preprocess=False)
 
     def predict(
-        self, data: Data, *, retain: Retain = (), preprocess: Steps = None, postprocess: Steps = None
+        self, data: Data, *, retain: Retain = (), preprocess: StepsOrDone = None, postprocess: Steps = None
     ) -> pa.Table:
         """One row for each row of `data`, in order, after the columns that `retain` names or renames."""
-        return Predictions(self, data, retain, preprocess, postprocess).table()
+        return Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess).table()
 
     def predict_batches(
-        self, data: Data, *, retain: Retain = (), preprocess: Steps = None, postprocess: Steps = None
+        self, data: Data, *, retain: Retain = (), preprocess: StepsOrDone = None, postprocess: Steps = None
     ) -> Iterator[pa.Table]:
         """The rows of `predict`, `batch_size` at a time. Files, datasets and readers are read only as needed."""
-        return iter(Predictions(self, data, retain, preprocess, postprocess))
+        return iter(Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess))
 
     def write_predictions(
         self,
@@ -158,24 +185,29 @@ class Model(Module, Mutable):
         path: str | os.PathLike[str],
         *,
         retain: Retain = (),
-        preprocess: Steps = None,
+        preprocess: StepsOrDone = None,
         postprocess: Steps = None,
     ) -> None:
         """Write the rows of `predict` to a Parquet file as they come. It appears only once it is whole."""
-        Predictions(self, data, retain, preprocess, postprocess).write(path)
+        Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess).write(path)
 
-    def encode(self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: Steps = None) -> Batch:
+    def encode(self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: StepsOrDone = None) -> Batch:
         """All of `data` as one batch of tensors. With `strata="train"`, its labels are admitted and counted."""
-        if strata not in tuple(Strata):
-            raise SchemaError(f"strata={strata!r} is not a stage. Pass one of {[each.value for each in Strata]}.")
-        strata, draw = Strata(strata), Draw.fixed(self.schema)
-        feed = Feed.of(self.schema, preprocess).knowing(self.network)
-        self.trained_with.require(feed.steps)
+        strata, draw, feed = stage(strata), Draw.fixed(self.schema), self._feed(preprocess)
         if strata == Strata.train:
             draw = Draw.training(self.schema.seed, self._encoded, step=0)
             self._encoded += 1
         rows = feed.prepared(Rows.read(data, feed.columns), strata)
         return bind(self, Encoder.of(self.network)(rows.level(), strata, draw))
+
+    def prepare(self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: StepsOrDone = None) -> pa.Table:
+        """The columns that the model reads, as the steps leave them. Pass the result on with `preprocess=False`."""
+        return preparation.prepare(data, self._feed(preprocess), stage(strata))
+
+    def _feed(self, preprocess: StepsOrDone) -> Feed:
+        feed = Feed.of(self.schema, self.trained_with.resolve(preprocess)).knowing(self.network)
+        self.trained_with.require(feed.steps)
+        return feed
 
     def freeze(self, *selectors: Selector) -> Self:
         """Stop training the weights of the selected nodes, and of everything in them. With no selector, all."""

@@ -4,8 +4,9 @@ import functools
 import inspect
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, overload
 
 import pyarrow as pa
 from torch import nn
@@ -13,6 +14,7 @@ from torch import nn
 from relflow.arrow.layouts import plain
 from relflow.errors import DataError, RelflowError, SchemaError, closest
 from relflow.growth.stored import from_bytes, to_bytes
+from relflow.tokens import Strata
 
 _OFFERED = ("strata", "encoding_context")
 
@@ -90,6 +92,8 @@ class Step:
 
 
 Steps: TypeAlias = Function | Sequence[Function] | None
+#: Where a trained model takes steps, False says that the rows have been through them.
+StepsOrDone: TypeAlias = Steps | Literal[False]
 
 
 @overload
@@ -141,13 +145,43 @@ def steps_of(given: Steps, kind: str) -> tuple[Step, ...]:
     return steps
 
 
+def run_steps(table: pa.Table, preprocess: Steps, strata: Strata | str = Strata.train) -> pa.Table:
+    """What the steps make of a table before there is a model. In `encoding_context`, every address has no labels."""
+    offered = {"strata": stage(strata), "encoding_context": defaultdict(tuple)}
+    for step in steps_of(preprocess, "preprocess"):
+        table = step.run(table, offered)
+    return table
+
+
+def stage(strata: Strata | str) -> Strata:
+    if strata not in tuple(Strata):
+        raise SchemaError(f"strata={strata!r} is not a stage. Pass one of {[each.value for each in Strata]}.")
+    return Strata(strata)
+
+
+def _as_it_is(table: pa.Table) -> pa.Table:
+    return table
+
+
+#: Stands for all of a model's steps where the rows have been through them.
+_ALREADY_RUN = Step("preprocess", _as_it_is, (), "already run", keeps_rows=True)
+
+
 class TrainedWith(nn.Module):
     """The names of the steps that the last fit ran, and the columns that it read. A state may lack both."""
 
     names: tuple[str, ...] = ()
     columns: pa.Schema = pa.schema([])
 
+    def resolve(self, given: StepsOrDone) -> Steps:
+        """The steps to run. False says that the rows have been through them."""
+        if given is False:
+            return _ALREADY_RUN if self.names else None
+        return given
+
     def lacking(self, steps: Sequence[Step]) -> bool:
+        if _ALREADY_RUN in steps:
+            return False
         given = iter(step.name for step in steps)
         return not all(name in given for name in self.names)
 
