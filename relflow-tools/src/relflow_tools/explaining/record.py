@@ -11,7 +11,6 @@ import relflow as rf
 from relflow_tools.explaining import paths
 from relflow_tools.explaining.paths import Indices
 from relflow_tools.explaining.readout import Readout
-from relflow_tools.explaining.samples import already_run
 
 MOST_ITEMS = 100_000
 
@@ -75,7 +74,7 @@ class Record:
 
     def _outputs(self, copies: Sequence[pa.Array]) -> pa.Array:
         table = pa.concat_tables(map(paths.as_table, copies), promote_options="permissive")
-        predictions = paths.as_records(self.model.predict(table, preprocess=already_run(self.model)))
+        predictions = paths.as_records(self.model.predict(table, preprocess=False))
         return paths.outputs_of(self.target, predictions, paths.as_records(table))[0]
 
     def copies(self, count: int) -> pa.Array:

@@ -60,19 +60,9 @@ def drawn(count: int, most: int, seed: int) -> Indices:
 
 def encoded(model: rf.Model, table: pa.Table, strata: rf.Strata, preprocess: Any) -> Iterator[tuple[pa.Table, Any]]:
     """Each batch as the steps leave it, with only the columns that the model reads, and its encoding."""
-    left: list[pa.Table] = []
-
-    def keep(batch: pa.Table) -> pa.Table:
-        left.append(batch.select([name for name in batch.column_names if name in model.schema.columns]))
-        return batch
-
-    given = [] if preprocess is None else list(preprocess) if isinstance(preprocess, list | tuple) else [preprocess]
-    if not given and model.preprocess_names:
-        model.encode(table, strata)  # Refused, with the names of the missing steps.
     for start in range(0, len(table), model.schema.batch_size):
-        rows = table.slice(start, model.schema.batch_size)
-        batch = model.encode(rows, strata, preprocess=[*given, rf.preprocess(keep, columns=())])
-        yield left.pop(), batch
+        rows = model.prepare(table.slice(start, model.schema.batch_size), strata, preprocess=preprocess)
+        yield rows, model.encode(rows, strata, preprocess=False)
 
 
 @contextmanager
@@ -90,8 +80,3 @@ def without_repeats() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_new)
-
-
-def already_run(model: rf.Model) -> list[Any]:
-    """Steps of the names that the model asks for, which do nothing, for rows that the real ones have prepared."""
-    return [rf.preprocess(lambda table: table, columns=(), name=name) for name in model.preprocess_names]

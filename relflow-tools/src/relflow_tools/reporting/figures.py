@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 
 import relflow as rf
 from relflow_tools.explaining import paths
-from relflow_tools.explaining.samples import Rows, already_run, drawn, encoded
-from relflow_tools.reporting.baseline import baseline
+from relflow_tools.explaining.samples import Rows, drawn, encoded
 from relflow_tools.reporting.importance import Importance, shuffles
 
 _BASELINE_ROWS, _BASELINE_ANSWERS = 4096, 50_000
@@ -97,7 +96,7 @@ def measure(model: rf.Model, source: Rows, rows: int, preprocess: Any, seed: int
         raise rf.DataError(f"The data has no values of {', '.join(scores)} to judge by. Give rows with known answers.")
     most = min(_BASELINE_ROWS, max(1, _BASELINE_ANSWERS * len(table) // answers))
     fitted_on = table.take(drawn(len(table), most, seed))
-    constant, shuffled = baseline(model, fitted_on, table), shuffles(model, table, seed)
+    constant, shuffled = model.baseline(table, train=fitted_on, preprocess=False), shuffles(model, table, seed)
     records = paths.as_records(table)
     comparisons = _comparisons(model, records)
     targets = [
@@ -139,7 +138,7 @@ def _comparisons(model: rf.Model, records: pa.Array) -> Comparisons:
     leaves = [leaf for leaf in model.schema.targets if "compare" in leaf.extension.components]
     if not leaves:
         return {}
-    predictions = paths.as_records(model.predict(paths.as_table(records), preprocess=already_run(model)))
+    predictions = paths.as_records(model.predict(paths.as_table(records), preprocess=False))
     found = {}
     for leaf in leaves:
         output, items = paths.outputs_of(leaf, predictions, records)

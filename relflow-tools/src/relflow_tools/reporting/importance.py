@@ -8,7 +8,7 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.explaining import paths
-from relflow_tools.explaining.samples import already_run, drawn
+from relflow_tools.explaining.samples import drawn
 
 MOST_FIELDS = 100
 #: The rows to evaluate for all fields together, and the bounds for one.
@@ -39,7 +39,7 @@ def shuffles(model: rf.Model, table: pa.Table, seed: int) -> Shuffles:
     records = paths.as_records(table.take(drawn(len(table), most, seed)))
 
     def losses(records: pa.Array) -> dict[str, float]:
-        scores = model.evaluate(paths.as_table(records), preprocess=already_run(model))
+        scores = model.evaluate(paths.as_table(records), preprocess=False)
         return {address: metrics["loss"] for address, metrics in scores.items() if "loss" in metrics}
 
     before = losses(records)
