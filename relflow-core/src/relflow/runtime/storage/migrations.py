@@ -6,6 +6,7 @@ No module fills in a missing tensor as it loads. To change what is stored, raise
 import copy
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,13 +31,23 @@ def upgrade(header: Json, state: State) -> tuple[Json, State]:
     header, state = {**header, "schema": copy.deepcopy(header["schema"])}, dict(state)
     for earlier in range(header["format"], FORMAT):
         _STEPS[earlier](header, state)
+    by_node: dict[str, State] = defaultdict(dict)
+    for key, tensor in state.items():
+        by_node[_node_of(key)][key] = tensor
     for address, options, ancestors in _nodes(header["schema"]):
         if options["type"] != "branch":
-            _upgrade_field(address, options, ancestors, header["fields"][address], state)
-    return {**header, "format": FORMAT}, state
+            _upgrade_field(address, options, ancestors, header["fields"][address], by_node[key_of(address)])
+    return {**header, "format": FORMAT}, {key: tensor for own in by_node.values() for key, tensor in own.items()}
 
 
-def _nodes(branch: Json, names: tuple[str, ...] = (), above: tuple[Json, ...] = ()) -> Iterator[Any]:
+def _node_of(key: str) -> str:
+    """The escaped address in a key such as `network./orders/sku.gate` or `shelf./city.gate`."""
+    return key.partition(".")[2].partition(".")[0]
+
+
+def _nodes(
+    branch: Json, names: tuple[str, ...] = (), above: tuple[Json, ...] = ()
+) -> Iterator[tuple[Address, Json, tuple[Json, ...]]]:
     """Each node beneath `branch`: its address, its options, and those of the branches around it, nearest first."""
     for name, node in branch["fields"].items():
         yield Address(*names, name), node, (branch, *above)
@@ -62,7 +73,7 @@ def _from_format_2(header: Json, state: State) -> None:
         if found := re.fullmatch(r"(.*\.ancestor_pool\.)norm\.weight", key, re.DOTALL):
             state.setdefault(found[1] + "normalizes", torch.tensor(True))
             state.setdefault(found[1] + "block.strength", torch.tensor(1.0))
-        elif key.endswith(".block.out.weight") and key.split(".")[1] in branches:
+        elif key.endswith(".block.out.weight") and _node_of(key) in branches:
             state.setdefault(key.removesuffix("out.weight") + "strength", torch.tensor(1.0))
 
 
