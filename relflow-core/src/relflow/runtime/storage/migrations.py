@@ -121,7 +121,7 @@ def _extension(address: Address, name: str, origin: Json) -> Extension:
     if name not in registry.names():
         remedy = f"Install {distribution}" if distribution else "Import the module that defines it before loading"
         raise PluginError(f"{address}: the model needs the datatype {name!r}, which is not available. {remedy}.")
-    extension = registry.get(name)
+    extension: Extension = registry.get(name)
     if version > extension.version or (version < extension.version and extension.migrate is None):
         raise PluginError(
             f"{address}: the field was saved by version {version} of the datatype {name!r}, and version "
