@@ -109,3 +109,15 @@ def test_command_prints_effects_and_refuses_mistakes(model, tmp_path):
     assert "sku: gem" in run("--row=0", "--target=rich").stdout
     assert "/rich, /kind" in run("--row=0").stderr
     assert "from 0 to 40" in run("--row=41", "--target=rich").stderr
+
+
+def test_a_row_that_the_steps_drop_is_refused_and_is_not_typical():
+    def even(table):
+        return table.filter([x % 2 == 0 for x in table["x"].to_pylist()])
+
+    rows = [{"x": number, "y": number > 3} for number in range(8)]
+    model = rf.Model.xs(d_model=8, batch_size=1, x=rf.Number, y=rf.Boolean(mask=True))
+    model.fit(rows[::2], None, preprocess=even, max_epochs=1, enable_progress_bar=False)
+    assert [each.address for each in explain(model, rows, 2, preprocess=even).fields] == ["/x"]
+    with pytest.raises(rf.DataError, match="turn row 1 into 0 rows"):
+        explain(model, rows, 1, preprocess=even)

@@ -212,6 +212,22 @@ def test_a_saved_field_of_an_earlier_version_is_migrated(scalar, tmp_path):
         rf.Model.load(tmp_path / "model")
 
 
+@pytest.mark.parametrize("change", [{"mask": False}, {"active": False}], ids=["decoder", "leaf"])
+def test_migrate_sees_shelved_tensors_and_may_ask_where_the_field_is(scalar, change, tmp_path):
+    def migrate(version, options, state, ancestors):
+        assert [branch.get("length") for branch in ancestors] == [8, None]
+        assert "embedder.linear.weight" in state
+        return options, {**state, "decoder.linear.bias": state["decoder.linear.bias"] + 1}
+
+    extension, rows = scalar(), customers(2)
+    model = fitted(priced(extension), customers(16))
+    before = guesses(model, rows)
+    model.update(PRICE, **change).save(tmp_path / "model")
+    extension.version, extension.migrate = 2, migrate
+    loaded = rf.Model.load(tmp_path / "model").update(PRICE, mask=True, active=True)
+    assert guesses(loaded, rows) == pytest.approx(before + 1, abs=1e-5)
+
+
 def with_loss(extension, change):
     own = extension.components["loss"]
 

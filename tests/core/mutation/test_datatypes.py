@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import relflow as rf
+from relflow.runtime.mutation import carrying
 from relflow_types_builtin import pretrained
 from tests.core.mutation.shoppers import changed, fit, reloaded, state
 
@@ -54,3 +55,37 @@ def test_a_datatype_keeps_what_it_learned_through_changes(name, tmp_path):
     assert changed(before, state(model)) == set()
     assert model.evaluate(rows) == scores
     assert changed(before, state(model.reset("/value"))) == {"/value"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_builtin_declares_just_the_options_that_its_modules_are_built_from(name):
+    field = CASES[name][0]
+    schema, declared = rf.Schema(today=rf.DateParts, value=field), field.extension.structural
+    for option in type(field).model_fields.keys() - rf.RequestBase.model_fields.keys():
+        embedder = carrying._built_from(schema, "/value", option, decoded=False)
+        either = carrying._built_from(schema, "/value", option, decoded="Decoder" in field.extension.components)
+        assert declared.get(option) == ("Embedder" if embedder else "Decoder" if either else None)
+
+
+@pytest.mark.parametrize(
+    ("declared", "refused"),
+    [(None, {"labels"}), ({"topk": "Embedder"}, {"topk"}), ({"labels": "Decoder"}, set()), ({}, set())],
+)
+def test_declared_options_are_structural_and_only_undeclared_ones_are_tried(declared, refused, monkeypatch):
+    monkeypatch.setattr(rf.Enum.extension, "structural", declared)
+    model = rf.Model(d_model=16, value=rf.Enum(labels=["a", "b"]))
+    model.encode([{"value": "a"}], "train")
+    for option, value in {"labels": ["b", "a"], "topk": 1}.items():
+        if option in refused:
+            with pytest.raises(rf.SchemaError, match=f"{option}= decides"):
+                model.update("/value", **{option: value})
+        else:
+            model.update("/value", **{option: value})
+
+
+def test_a_mistaken_declaration_is_refused(monkeypatch):
+    with pytest.raises(rf.PluginError, match="structural= maps an option"):
+        rf.Extension(name="mistaken", types=(int,), structural=("width",))
+    monkeypatch.setattr(rf.Vector.extension, "structural", {"widht": "Embedder"})
+    with pytest.raises(rf.PluginError, match=r"'widht'.* closest name is 'width'"):
+        rf.Vector.extension.register(rf.Vector)
