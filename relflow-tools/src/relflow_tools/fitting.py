@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -143,6 +142,4 @@ def _preprocessed(train: Any, steps: Sequence[Callable[..., Any]]) -> pa.Table:
     dataset = _dataset(train)
     rows = dataset.count_rows()
     table = dataset.take(list(range(0, rows, rows // _ROWS_TO_PREPROCESS + 1))) if rows else dataset.head(0)
-    for step in steps:
-        table = rf.preprocess(step).run(table, {"strata": rf.Strata.train, "encoding_context": defaultdict(tuple)})
-    return table
+    return rf.run_steps(table, list(steps))
