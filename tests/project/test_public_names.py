@@ -26,6 +26,7 @@ PUBLIC = [
     "DecoderBase",
     "EmbedderBase",
     "Extension",
+    "Header",
     "Holdout",
     "LabelEmbedder",
     "LabelField",
@@ -59,6 +60,8 @@ PUBLIC = [
     "hookimpl",
     "postprocess",
     "preprocess",
+    "read_header",
+    "run_steps",
 ]
 
 

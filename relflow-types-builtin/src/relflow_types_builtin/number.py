@@ -1,16 +1,24 @@
 """Number: an integer, a float, a decimal or a duration."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 import relflow as rf
-from relflow_types_builtin import numeric
+from relflow_types_builtin import migrations, numeric
 from relflow_types_builtin.scale import Scale
 
-number = rf.Extension(name="number", types=numeric.TYPES, arrow=numeric.MATCHERS, packed=True, weighted=True)
+number = rf.Extension(
+    name="number",
+    types=numeric.TYPES,
+    arrow=numeric.MATCHERS,
+    packed=True,
+    weighted=True,
+    version=2,
+    migrate=migrations.number,
+)
 
 _CURVE = 0.5
 _STEEPEST = 12.0  # Past this, a sinh is far beyond any standardised value, and would soon overflow.
@@ -38,11 +46,6 @@ class Decoder(numeric.MeanDecoder):
         super().__init__(schema, address)
         self.rmse = numeric.RootMeanSquare()
         self.register_buffer("curved", torch.tensor(True))
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "head.weight" in state_dict:
-            state_dict.setdefault(prefix + "curved", torch.tensor(False))  # as in format 1
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _means(module: rf.ModelView, address: rf.Address, raw: Tensor) -> Tensor:

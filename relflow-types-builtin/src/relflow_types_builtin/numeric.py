@@ -66,11 +66,6 @@ class QuantityEmbedder(rf.ValueEmbedder):
         self.scale.learn(summary)
         learn_gains([self.waves], lambda _: summary["first"])
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "project.weight" in state_dict and prefix + "waves.gains" not in state_dict:
-            state_dict.update({f"{prefix}waves.{name}": each for name, each in self.waves.as_in_format_1().items()})
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
     def vectors(self, content: Tensor) -> Tensor:
         features = Group([self]).features(content[:, None])[:, 0]
         vectors: Tensor = self.project(features.to(self.project.weight.dtype))

@@ -14,7 +14,7 @@ import relflow as rf
 from relflow_types_builtin import numeric
 from relflow_types_builtin.scale import LARGEST, Scale, observed
 
-vector = rf.Extension(name="vector", types=(int | float,), packed=True, weighted=True)
+vector = rf.Extension(name="vector", types=(int | float,), packed=True, weighted=True, structural={"width": "Embedder"})
 
 
 @vector.register

@@ -1,35 +1,44 @@
 """The model as its user sees it."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
-from relflow.errors import ModelFileError, RelflowError, SchemaError
+from relflow.errors import DataError, ModelFileError, SchemaError
 from relflow.runtime.batching.batch import Batch
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.batching.pipeline import Feed
 from relflow.runtime.data.holdout import Holdout
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.sources import Data
-from relflow.runtime.data.steps import Steps
+from relflow.runtime.data.steps import Steps, StepsOrDone, stage
 from relflow.runtime.data.stream import BUFFER_MB
-from relflow.runtime.inference import evaluation
+from relflow.runtime.inference import baseline, evaluation, preparation
 from relflow.runtime.inference.input_schema import input_schema
 from relflow.runtime.inference.prediction import Predictions, Retain
 from relflow.runtime.mutation.changes import Mutable
+from relflow.runtime.mutation.shelf import Shelf
+from relflow.runtime.mutation.transplant import open_gates
 from relflow.runtime.network.description import describe
 from relflow.runtime.scoring.diagnostics import broken_weights
-from relflow.runtime.storage import archive, header
+from relflow.runtime.storage import archive, saving
+from relflow.runtime.storage.header import History
+from relflow.runtime.storage.migrations import State
 from relflow.runtime.training import checkpoints, fitting
 from relflow.runtime.training.datamodule import ArrowDataModule
+from relflow.runtime.training.module import Module
+from relflow.schema import editing
+from relflow.schema.selecting import Selector
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
 
 
-class Model(Mutable):
+class Model(Module, Mutable):
     """A network for one schema of nested records.
 
     A keyword whose value is a datatype or a Branch is a field. Any other is an option of `Schema`.
@@ -39,6 +48,7 @@ class Model(Mutable):
         if schema is not None and (declared or not isinstance(schema, Schema)):
             raise SchemaError("Model takes either one Schema, or fields and options as keywords.")
         super().__init__(schema or Schema(**declared))
+        self.shelf = Shelf()
         self._encoded = 0
 
     @classmethod
@@ -127,22 +137,46 @@ class Model(Mutable):
         return self
 
     def evaluate(
-        self, data: Data, *, preprocess: Steps = None, sample_weight: str | None = None
+        self, data: Data, *, preprocess: StepsOrDone = None, sample_weight: str | None = None
     ) -> dict[str, dict[str, float]]:
         """Each target's metrics, by its address."""
-        return evaluation.evaluate(self, data, Feed.of(self.schema, preprocess, sample_weight))
+        return evaluation.evaluate(
+            self, data, Feed.of(self.schema, self.trained_with.resolve(preprocess), sample_weight)
+        )
+
+    def baseline(
+        self, data: Data, *, train: Data | None = None, preprocess: StepsOrDone = None
+    ) -> dict[str, dict[str, float]]:
+        """What `evaluate` gives for the best prediction that ignores the record, fitted on `train` or else on `data`.
+
+        It has this model's vocabularies and scales, so its losses are in the same units and over the same labels.
+        """
+        table = self.prepare(data, Strata.test, preprocess=preprocess)
+        rows = table if train is None else self.prepare(train, Strata.test, preprocess=preprocess)
+        if not self.schema.targets:
+            raise SchemaError("The model has no target to fit a baseline for. Give a field mask=True.")
+        if not len(rows):
+            raise DataError("There are no rows to fit a baseline on. Check the path, and the filters of any steps.")
+        blind = copy.deepcopy(self)
+        if spare := baseline.beside_the_targets(self.schema):
+            blind._become(editing.without(blind.schema, spare))
+        blind.cpu().eval().requires_grad_(False)
+        encode = partial(blind.encode, strata=Strata.test, preprocess=False)
+        baseline.fit_constants(blind.network, rows, encode, blind.test_step)
+        blind.tracker.discard(Strata.test)
+        return blind.evaluate(table, preprocess=False)
 
     def predict(
-        self, data: Data, *, retain: Retain = (), preprocess: Steps = None, postprocess: Steps = None
+        self, data: Data, *, retain: Retain = (), preprocess: StepsOrDone = None, postprocess: Steps = None
     ) -> pa.Table:
         """One row for each row of `data`, in order, after the columns that `retain` names or renames."""
-        return Predictions(self, data, retain, preprocess, postprocess).table()
+        return Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess).table()
 
     def predict_batches(
-        self, data: Data, *, retain: Retain = (), preprocess: Steps = None, postprocess: Steps = None
+        self, data: Data, *, retain: Retain = (), preprocess: StepsOrDone = None, postprocess: Steps = None
     ) -> Iterator[pa.Table]:
         """The rows of `predict`, `batch_size` at a time. Files, datasets and readers are read only as needed."""
-        return iter(Predictions(self, data, retain, preprocess, postprocess))
+        return iter(Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess))
 
     def write_predictions(
         self,
@@ -150,19 +184,17 @@ class Model(Mutable):
         path: str | os.PathLike[str],
         *,
         retain: Retain = (),
-        preprocess: Steps = None,
+        preprocess: StepsOrDone = None,
         postprocess: Steps = None,
     ) -> None:
         """Write the rows of `predict` to a Parquet file as they come. It appears only once it is whole."""
-        Predictions(self, data, retain, preprocess, postprocess).write(path)
+        Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess).write(path)
 
-    def encode(self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: Steps = None) -> Batch[Any]:
+    def encode(
+        self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: StepsOrDone = None
+    ) -> Batch[Any]:
         """All of `data` as one batch of tensors. With `strata="train"`, its labels are admitted and counted."""
-        if strata not in tuple(Strata):
-            raise SchemaError(f"strata={strata!r} is not a stage. Pass one of {[each.value for each in Strata]}.")
-        strata, draw = Strata(strata), Draw.fixed(self.schema)
-        feed = Feed.of(self.schema, preprocess).knowing(self.network)
-        self.trained_with.require(feed.steps)
+        strata, draw, feed = stage(strata), Draw.fixed(self.schema), self._feed(preprocess)
         if strata == Strata.train:
             draw = Draw.training(self.schema.seed, self._encoded, step=0)
             self._encoded += 1
@@ -170,6 +202,31 @@ class Model(Mutable):
         return self._bound(
             feed.encoded(rows, feed.prepared(rows, strata), Encoder.of(self.network), strata, draw, whole=True)
         )
+
+    def prepare(self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: StepsOrDone = None) -> pa.Table:
+        """The columns that the model reads, as the steps leave them. Pass the result on with `preprocess=False`."""
+        return preparation.prepare(data, self._feed(preprocess), stage(strata))
+
+    def _feed(self, preprocess: StepsOrDone) -> Feed:
+        feed = Feed.of(self.schema, self.trained_with.resolve(preprocess)).knowing(self.network)
+        self.trained_with.require(feed.steps)
+        return feed
+
+    def freeze(self, *selectors: Selector) -> Self:
+        """Stop training the weights of the selected nodes, and of everything in them. With no selector, all."""
+        if not selectors:
+            super().freeze()
+        return self._freeze(selectors, frozen=True)
+
+    def unfreeze(self, *selectors: Selector) -> Self:
+        """Train the weights of the selected nodes again, and of everything in them. With no selector, all."""
+        if not selectors:
+            super().unfreeze()
+        return self._freeze(selectors, frozen=False)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        open_gates(self.network)
 
     def input_schema(self, *, targets: bool = False) -> pa.Schema:
         """The columns that `predict` reads, or with `targets` those of `evaluate`, in the types that were trained on.
@@ -187,26 +244,23 @@ class Model(Mutable):
         """Write the schema, the learned state and the history to one file."""
         if problem := broken_weights(self.network):
             raise ModelFileError(f"{path} was not written. {problem}")
-        archive.write(Path(path).expanduser(), header.header(self), self.state_dict())
+        columns = input_schema(self.network, self.trained_with.as_stored(), targets=False)
+        saving.write(Path(path).expanduser(), self.state_dict(), self.network, self.trained_with, self.history, columns)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The model that `save` wrote, on the CPU. No code from the file is run."""
         file = Path(path).expanduser()
-        try:
-            return cls._restored(*header.interpret(*archive.read(file)))
-        except RelflowError:
-            raise
-        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise archive.damaged(file, error) from error
+        with archive.blaming(file):
+            return cls._restored(*saving.read(file))
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | os.PathLike[str]) -> Self:  # type: ignore[override]
         """The model at the last step of a checkpoint, on the CPU, with its weights not averaged."""
-        return cls._restored(*header.from_checkpoint(checkpoints.read(checkpoint_path)))
+        return cls._restored(*saving.from_checkpoint(checkpoints.read(checkpoint_path)))
 
     @classmethod
-    def _restored(cls, schema: Schema, state: header.State, history: header.History) -> Self:
+    def _restored(cls, schema: Schema, state: State, history: History) -> Self:
         model = cls(schema)
         model.load_state_dict(state)
         model.history = history

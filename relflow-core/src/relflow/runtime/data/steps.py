@@ -4,8 +4,9 @@ import functools
 import inspect
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, overload
 
 import pyarrow as pa
 from torch import nn
@@ -13,6 +14,7 @@ from torch import nn
 from relflow.arrow.layouts import plain
 from relflow.errors import DataError, RelflowError, SchemaError, closest
 from relflow.growth.stored import from_bytes, to_bytes
+from relflow.tokens import Strata
 
 _OFFERED = ("strata", "encoding_context")
 
@@ -22,11 +24,13 @@ Function: TypeAlias = Callable[..., Any]
 class Step:
     """A function that `preprocess` or `postprocess` has marked. Calling it calls the function."""
 
-    def __init__(self, kind: str, function: Function, columns: Iterable[str] | None, name: str | None) -> None:
+    def __init__(
+        self, kind: str, function: Function, columns: Iterable[str] | None, name: str | None, keeps_rows: bool = False
+    ) -> None:
         if not callable(function):
             raise SchemaError(f"{kind} takes a function, not {function!r:.80}. Give options by keyword: columns=[...].")
         functools.update_wrapper(self, function, updated=())
-        self.kind, self.function = kind, function
+        self.kind, self.function, self.keeps_rows = kind, function, keeps_rows
         named = function.func if isinstance(function, functools.partial) else function
         self.name: str = name or getattr(named, "__name__", type(named).__name__)
         self.columns = None if columns is None else frozenset([columns] if isinstance(columns, str) else columns)
@@ -51,10 +55,19 @@ class Step:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Step, (self.kind, self.function, self.columns, self.name)
+        return Step, (self.kind, self.function, self.columns, self.name, self.keeps_rows)
 
     def run(self, table: pa.Table, offered: Mapping[str, Any]) -> pa.Table:
         """The function's result as a table. It is given those of the `offered` arguments that it asks for."""
+        result = self._result(table, offered)
+        if self.keeps_rows and len(result) != len(table):
+            raise DataError(
+                f"The {self.kind} step {self.name!r} has keeps_rows=True, but it made {len(result):,} rows of "
+                f"{len(table):,}. Return every row in its place, or leave out keeps_rows=."
+            )
+        return result
+
+    def _result(self, table: pa.Table, offered: Mapping[str, Any]) -> pa.Table:
         try:
             result = self.function(table, **{name: offered[name] for name in self.asks})
             if isinstance(result, pa.Table):
@@ -79,13 +92,21 @@ class Step:
 
 
 Steps: TypeAlias = Function | Sequence[Function] | None
+#: Where a trained model takes steps, False says that the rows have been through them.
+StepsOrDone: TypeAlias = Steps | Literal[False]
 
 
 @overload
-def preprocess(function: Function, /, *, columns: Iterable[str] | None = None, name: str | None = None) -> Step: ...
+def preprocess(
+    function: Function, /, *, columns: Iterable[str] | None = None, name: str | None = None, keeps_rows: bool = False
+) -> Step: ...
 @overload
-def preprocess(*, columns: Iterable[str] | None = None, name: str | None = None) -> Callable[[Function], Step]: ...
-def preprocess(function: Any = None, /, *, columns: Iterable[str] | None = None, name: str | None = None) -> Any:
+def preprocess(
+    *, columns: Iterable[str] | None = None, name: str | None = None, keeps_rows: bool = False
+) -> Callable[[Function], Step]: ...
+def preprocess(
+    function: Any = None, /, *, columns: Iterable[str] | None = None, name: str | None = None, keeps_rows: bool = False
+) -> Any:
     """Make a function from an Arrow table to an Arrow table a step that runs on each batch before it is encoded.
 
     The function may ask for `strata`, and for `encoding_context`, which maps addresses to their known labels.
@@ -93,8 +114,9 @@ def preprocess(function: Any = None, /, *, columns: Iterable[str] | None = None,
     Args:
         columns: What it reads beside the schema's own columns. Without this, every column is loaded.
         name: What a trained model knows it by. By default, the function's name.
+        keeps_rows: It returns every row in its place. `predict` then runs it once, and does not trace the rows.
     """
-    mark = functools.partial(Step, "preprocess", columns=columns, name=name)
+    mark = functools.partial(Step, "preprocess", columns=columns, name=name, keeps_rows=keeps_rows)
     return mark if function is None else mark(function)
 
 
@@ -123,13 +145,43 @@ def steps_of(given: Steps, kind: str) -> tuple[Step, ...]:
     return steps
 
 
+def run_steps(table: pa.Table, preprocess: Steps, strata: Strata | str = Strata.train) -> pa.Table:
+    """What the steps make of a table before there is a model. In `encoding_context`, every address has no labels."""
+    offered = {"strata": stage(strata), "encoding_context": defaultdict(tuple)}
+    for step in steps_of(preprocess, "preprocess"):
+        table = step.run(table, offered)
+    return table
+
+
+def stage(strata: Strata | str) -> Strata:
+    if strata not in tuple(Strata):
+        raise SchemaError(f"strata={strata!r} is not a stage. Pass one of {[each.value for each in Strata]}.")
+    return Strata(strata)
+
+
+def _as_it_is(table: pa.Table) -> pa.Table:
+    return table
+
+
+#: Stands for all of a model's steps where the rows have been through them.
+_ALREADY_RUN = Step("preprocess", _as_it_is, (), "already run", keeps_rows=True)
+
+
 class TrainedWith(nn.Module):
     """The names of the steps that the last fit ran, and the columns that it read. A state may lack both."""
 
     names: tuple[str, ...] = ()
     columns: pa.Schema = pa.schema([])
 
+    def resolve(self, given: StepsOrDone) -> Steps:
+        """The steps to run. False says that the rows have been through them."""
+        if given is False:
+            return _ALREADY_RUN if self.names else None
+        return given
+
     def lacking(self, steps: Sequence[Step]) -> bool:
+        if _ALREADY_RUN in steps:
+            return False
         given = iter(step.name for step in steps)
         return not all(name in given for name in self.names)
 
@@ -140,9 +192,14 @@ class TrainedWith(nn.Module):
                 f"{[step.name for step in steps] or 'none'}. Pass the same ones, in order, as preprocess=."
             )
 
+    def as_stored(self) -> "TrainedWith":
+        """A copy with the plain types that a saved model has."""
+        stored, types = TrainedWith(), {column.name: plain(pa.nulls(0, column.type)).type for column in self.columns}
+        stored.names, stored.columns = self.names, pa.schema(types)
+        return stored
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        types = {column.name: plain(pa.nulls(0, column.type)).type for column in self.columns}
-        described = pa.schema(types, metadata={"steps": json.dumps(self.names)})
+        described = self.as_stored().columns.with_metadata({"steps": json.dumps(self.names)})
         destination[prefix + "schema"] = to_bytes(pa.Table.from_batches([], described))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
