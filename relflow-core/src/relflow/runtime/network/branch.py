@@ -5,7 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from relflow.runtime.network import gradients
 from relflow.runtime.network.attention import Buckets, ItemAttention
+from relflow.runtime.network.gradients import SCORE_BOUND
 from relflow.runtime.network.segments import Segments
 from relflow.schema.nodes import Branch
 from relflow.schema.tree import Schema
@@ -37,6 +39,12 @@ def _asinh(values: Tensor) -> Tensor:
     return sign * (size + (size * size + 1).sqrt()).log()
 
 
+def _pooled(tokens: Tensor, score: nn.Linear, segments: Segments) -> tuple[Tensor, Tensor, Tensor]:
+    weights = torch.exp(SCORE_BOUND * torch.tanh(score(tokens) / SCORE_BOUND))  # (items, heads)
+    weighted = (tokens.unflatten(1, (weights.shape[1], -1)) * weights.unsqueeze(2)).flatten(1)
+    return segments.sum(weights), segments.sum(weighted), segments.sum(tokens)
+
+
 class ItemPool(nn.Module):
     """Attention and a mean say what the items are like. A sum and the count say how many, which those cannot."""
 
@@ -47,13 +55,8 @@ class ItemPool(nn.Module):
         self.count = nn.Linear(_POSITION_FEATURES, width, bias=False)
 
     def forward(self, tokens: Tensor, segments: Segments, items: Items) -> Tensor:
-        # Bounded scores need no running maximum, and the least weight stays far above zero.
-        weights = torch.exp(12 * torch.tanh(self.score(tokens) / 12))  # (items, heads)
-        heads = weights.shape[1], tokens.shape[1] // weights.shape[1]
-        weighted = (tokens.view(-1, *heads) * weights.unsqueeze(2)).flatten(1)
-        mass = segments.sum(weights).clamp(min=1e-6)  # (parents, heads)
-        attended = (segments.sum(weighted).view(-1, *heads) / mass.unsqueeze(2)).flatten(1)
-        total = segments.sum(tokens)  # (parents, d_model)
+        mass, weighted, total = (gradients.pooled if gradients.pays(tokens) else _pooled)(tokens, self.score, segments)
+        attended = (weighted.unflatten(1, (mass.shape[1], -1)) / mass.clamp(min=1e-6).unsqueeze(2)).flatten(1)
         summary = torch.cat([attended, total / items.counts.clamp(min=1).unsqueeze(1), _asinh(total / 8)], dim=1)
         counted = _describe(items.longest, self.count.weight).index_select(0, items.counts)
         pooled: Tensor = self.out(summary) + self.count(counted)
@@ -80,6 +83,11 @@ class BranchNetwork(nn.Module):
         features = _describe(items.longest, self.position.weight)  # (places, 8)
         before, after = self.position.weight.T.chunk(2)
         return [self.inherit(above), features @ before, features @ after]
+
+    def mixed(self, tokens: Tensor) -> Tensor:
+        """The items' tokens after the gated MLP."""
+        by_hand = not self.block.damped and gradients.pays(tokens)
+        return gradients.gated(self.block, tokens) if by_hand else self.block(tokens)
 
     def summarize(self, tokens: Tensor, items: Items, buckets: Buckets | None) -> tuple[Tensor, Tensor]:
         """The items' final tokens, and what they add to each parent's."""

@@ -56,7 +56,7 @@ class Network(nn.Module):
             tokens[address] = sum(whole[1:], whole[0])
         # Up: children come after their parents, so in reverse each branch is complete when it is reached.
         for address, branch in reversed(list(self.schema.branches.items())):
-            tokens[address] = self.branches[address].block(tokens[address])
+            tokens[address] = self.branches[address].mixed(tokens[address])
             if branch.ancestors:
                 items, buckets = layouts[address].items, layouts[address].buckets
                 tokens[address], summary = self.branches[address].summarize(tokens[address], items, buckets)

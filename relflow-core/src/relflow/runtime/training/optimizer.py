@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.adamw import adamw
 
 from relflow.growth.table import Table, extended, tables_in, touched
 
@@ -33,9 +32,10 @@ class LazyAdamW(Optimizer):
             if not operands:
                 continue
             weights, gradients, means, squares, steps = map(list, zip(*operands, strict=True))
-            adamw(
+            # What torch's adamw(fused=True) calls, without sorting the tensors by device and type in every step.
+            torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
+            torch._fused_adamw_(
                 *(weights, gradients, means, squares, [], steps),
-                fused=True,
                 amsgrad=False,
                 maximize=False,
                 beta1=group["betas"][0],
@@ -47,6 +47,14 @@ class LazyAdamW(Optimizer):
             for whole, rows, part in gathered:
                 whole.index_copy_(0, rows, part)
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def _operands(
         self, parameter: Tensor, gradient: Tensor, gathered: list[tuple[Tensor, Tensor, Tensor]]

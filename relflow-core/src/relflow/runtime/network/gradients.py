@@ -1,0 +1,95 @@
+"""The two layers that run on every item of a list, with their gradients written by hand.
+
+Over thousands of items, filling a fresh tensor costs as much as a matrix product, and autograd fills twice as many.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from relflow.runtime.network.segments import Segments, bags
+from relflow.structs.blocks import GatedBlock
+
+#: From about here, these are faster than autograd on a CPU.
+_MANY_ITEMS = 256
+#: Scores within this bound need no running maximum, and the least weight stays far above zero.
+SCORE_BOUND = 12
+
+
+def pays(tokens: Tensor) -> bool:
+    return tokens.requires_grad and len(tokens) >= _MANY_ITEMS and not torch.is_autocast_enabled(tokens.device.type)
+
+
+def gated(block: GatedBlock, tokens: Tensor) -> Tensor:
+    """`block(tokens)`, for one that is not damped."""
+    weight, bias = torch.cat([block.gate.weight, block.value.weight]), torch.cat([block.gate.bias, block.value.bias])
+    # The norm's own scale and shift are linear too, so they join the next layer.
+    first = weight * block.norm.weight, torch.addmv(bias, weight, block.norm.bias)
+    result: Tensor = _Gated.apply(tokens, *first, block.out.weight, block.out.bias, block.norm.eps)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tokens: Tensor, weight: Tensor, bias: Tensor, out: Tensor, out_bias: Tensor, eps: float
+    ) -> Tensor:
+        normed, mean, spread = torch.native_layer_norm(tokens, tokens.shape[1:], None, None, eps)
+        gate, value = ((normed @ own.T).add_(shift) for own, shift in zip(weight.chunk(2), bias.chunk(2), strict=True))
+        opened = functional.silu(gate)
+        hidden = opened * value
+        ctx.save_for_backward(tokens, normed, mean, spread, gate, value, opened, hidden, weight, out)
+        return (tokens + out_bias).addmm_(hidden, out.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, normed, mean, spread, gate, value, opened, hidden, weight, out = ctx.saved_tensors
+        ones, (of_gate, of_value) = gradient.new_ones(len(gradient)), weight.chunk(2)
+        to_gate = gradient @ out
+        to_value = to_gate * opened
+        torch.ops.aten.silu_backward(to_gate.mul_(value), gate, grad_input=to_gate)
+        to_weight, to_bias = (
+            torch.cat([to_gate.T @ normed, to_value.T @ normed]),
+            torch.cat([ones @ to_gate, ones @ to_value]),
+        )
+        to_normed = (to_gate @ of_gate).addmm_(to_value, of_value)
+        to_tokens = torch.ops.aten.native_layer_norm_backward(
+            to_normed, tokens, tokens.shape[1:], mean, spread, None, None, [True, False, False]
+        )[0]
+        return to_tokens.add_(gradient), to_weight, to_bias, gradient.T @ hidden, ones @ gradient, None
+
+
+def pooled(tokens: Tensor, score: torch.nn.Linear, segments: Segments) -> tuple[Tensor, Tensor, Tensor]:
+    """For each parent: the sum of its items' `(heads,)` weights, of their weighted tokens, and of their tokens."""
+    sums: tuple[Tensor, Tensor, Tensor] = _Pooled.apply(tokens, score.weight, score.bias, segments)  # type: ignore[no-untyped-call]
+    return sums
+
+
+class _Pooled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, score: Tensor, bias: Tensor, segments: Segments) -> tuple[Tensor, ...]:
+        heads, index, starts = len(score), segments.index, segments.starts
+        bounded = torch.addmm(bias[:, None], score, tokens.T).div_(SCORE_BOUND).tanh_()  # (heads, items)
+        weights = (SCORE_BOUND * bounded).exp_()
+        # Each head's share of each token is a row of its own, so the weighted tokens are never written out.
+        each = torch.arange(heads, device=index.device)[:, None]
+        rows, runs = (index * heads + each).flatten(), (starts + len(index) * each).flatten()
+        shares = tokens.detach().reshape(len(tokens) * heads, -1)
+        weighted = torch.embedding_bag(shares, rows, runs, per_sample_weights=weights.flatten())[0]
+        weights = weights.T.contiguous()
+        ctx.save_for_backward(tokens, score, bounded, weights, segments.owner)
+        weighted = weighted.view(heads, len(starts), -1).transpose(0, 1).flatten(1)
+        return bags(weights, index, starts), weighted, bags(tokens, index, starts)
+
+    @staticmethod
+    def backward(ctx: Any, of_mass: Tensor, of_weighted: Tensor, of_total: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, score, bounded, weights, owner = ctx.saved_tensors
+        shape = (*weights.shape, -1)
+        spread = of_weighted.contiguous().index_select(0, owner)
+        to_tokens = of_total.contiguous().index_select(0, owner)
+        to_tokens.view(shape).addcmul_(spread.view(shape), weights[..., None])
+        to_weights = spread.mul_(tokens).view(shape).sum(2).add_(of_mass.contiguous().index_select(0, owner))
+        to_scores = (1 - bounded.square()).mul_(to_weights.mul_(weights).T)  # (heads, items)
+        return to_tokens.addmm_(to_scores.T, score), to_scores @ tokens, to_scores.sum(1), None
