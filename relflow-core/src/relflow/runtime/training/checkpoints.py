@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from relflow.errors import ModelFileError, SchemaError, logger
 from relflow.runtime.scoring.diagnostics import broken_weights
+from relflow.runtime.training import lightning_internals
 
 NAME = "last.ckpt"
 _UNREADABLE = (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
@@ -63,22 +64,7 @@ class Bookmark(Callback):
         self._left: dict[str, Any] = {}
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        loops = checkpoint["loops"]["fit_loop"]
-        epochs, batches = loops["epoch_progress"], loops["epoch_loop.batch_progress"]
-        closing = False
-        if batches["total"]["completed"] < batches["total"]["processed"]:
-            if trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher):  # type: ignore[arg-type]
-                _complete(batches)
-                # As if inside the first batch of validation, which Lightning then runs from its start.
-                validated = loops["epoch_loop.val_loop.batch_progress"]
-                validated["current"] = dict.fromkeys(validated["current"], 0)
-                validated["total"] = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
-            elif batches["is_last_batch"]:
-                _complete(batches)
-        elif batches["is_last_batch"] and epochs["total"]["processed"] == epochs["total"]["ready"]:
-            closing = epochs["total"]["completed"] < epochs["total"]["processed"]
-            _complete(epochs)
-            batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+        closing = lightning_internals.settle_loops(trainer, checkpoint)
         metrics = dict(trainer.callback_metrics)
         checkpoint["bookmark"] = {"closing": closing, "metrics": metrics, "optimizers": _optimizers(trainer)}
 
@@ -101,13 +87,7 @@ class Bookmark(Callback):
                 config.scheduler.step(left["metrics"][config.monitor])
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        # The epoch is no longer a restarted one, so its end updates the schedulers.
-        trainer.fit_loop.on_iteration_done()
-
-
-def _complete(progress: dict[str, Any]) -> None:
-    for counters in (progress["total"], progress["current"]):
-        counters["completed"] = counters["processed"]
+        lightning_internals.end_restart(trainer)
 
 
 def _optimizers(trainer: Trainer) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import (
     DDPStrategy,
@@ -28,6 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 from relflow.errors import TrainingError, logger
 from relflow.growth import ranks
 from relflow.growth.table import Table, extended, tables_in
+from relflow.runtime.training import lightning_internals
 
 _FIXED_SHAPE_OPTIONS = ("static_graph", "mixed_precision", "delay_all_reduce_named_params")
 _PIPED_BYTES = 2**22
@@ -41,7 +42,7 @@ def _said_once(record: logging.LogRecord) -> bool:
 logger.addFilter(_said_once)
 
 
-def refuse_what_cannot_grow(trainer: Trainer, model: nn.Module) -> None:
+def refuse_what_cannot_grow(trainer: Trainer, model: LightningModule) -> None:
     _refuse(_obstacle(trainer, model), model)
 
 
@@ -67,25 +68,19 @@ def _refuse(setting: str | None, model: nn.Module) -> None:
     )
 
 
-def _obstacle(trainer: Trainer, model: nn.Module) -> str | None:
+def _obstacle(trainer: Trainer, model: LightningModule) -> str | None:
     strategy = trainer.strategy
     for callback in getattr(trainer, "callbacks", ()):
         if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
             return f"The callback {type(callback).__name__}"
     if not isinstance(strategy, DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
         return _sharding(type(strategy))
-    if strategy._ddp_comm_hook is not None:
+    if lightning_internals.has_comm_hook(strategy):
         return "A DDP communication hook (ddp_comm_hook)"
-    if getattr(model, "_compiler_ctx", None) or getattr(model, "_compiled_call_impl", None):
+    if lightning_internals.is_compiled(model):
         return "DDP under torch.compile"
-    return next(
-        (
-            f"DDP with {name}={value!r:.40}"
-            for name in _FIXED_SHAPE_OPTIONS
-            if (value := strategy._ddp_kwargs.get(name))
-        ),
-        None,
-    )
+    options = lightning_internals.ddp_options(strategy)
+    return next((f"DDP with {name}={options[name]!r:.40}" for name in _FIXED_SHAPE_OPTIONS if options.get(name)), None)
 
 
 def exempt_from_ddp(model: nn.Module) -> None:

@@ -8,16 +8,12 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning import Callback, Trainer
-from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,6 +21,7 @@ from relflow.errors import RelflowError, TrainingError
 from relflow.growth import ranks
 from relflow.growth.pipes import Pipes
 from relflow.runtime.training.distributed import mean_through_pipes, refuse_sharding
+from relflow.runtime.training.lightning_internals import ChildProcessDDP, stop_broadcasting_sigterm
 
 
 class _Courier(Callback):
@@ -59,28 +56,18 @@ class _Courier(Callback):
             raise
 
 
-class _Launcher(_MultiProcessingLauncher):
-    courier: _Courier
-
-    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return super().launch(partial(self.courier.escort, function), *args, **kwargs)
-
-
-class _LocalDDP(DDPStrategy):
+class _LocalDDP(ChildProcessDDP):
     """Ranks that meet through a file, since torch's usual store listens on every interface, and talk over pipes."""
 
     def __init__(self, courier: _Courier) -> None:
-        start = "fork" if sys.platform == "linux" else "spawn"
-        super().__init__(start_method=start, cluster_environment=LightningEnvironment())  # type: ignore[arg-type]
+        super().__init__("fork" if sys.platform == "linux" else "spawn")
         self.courier = courier
 
-    def _configure_launcher(self) -> None:
-        launcher = _Launcher(self, "fork" if self._start_method == "fork" else "spawn")
-        launcher.courier = self.courier
-        self._launcher = launcher
+    def run_rank(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.courier.escort(function, *args, **kwargs)
 
     def setup_distributed(self) -> None:
-        if self._start_method == "fork":
+        if self.start_method == "fork":
             # OpenMP's threads do not survive a fork, and a child that waits for them hangs.
             torch.set_num_threads(1)
         self.set_world_ranks()
@@ -92,7 +79,7 @@ class _LocalDDP(DDPStrategy):
         if sys.platform != "win32":
             ranks.connect(Pipes(self.courier.folder, self.global_rank, self.world_size, dist.barrier))
 
-    def _register_ddp_hooks(self) -> None:
+    def register_comm_hook(self) -> None:
         assert isinstance(self.model, DistributedDataParallel)
         if sys.platform != "win32":
             self.model.register_comm_hook(dist.group.WORLD, mean_through_pipes)
@@ -100,8 +87,8 @@ class _LocalDDP(DDPStrategy):
     def on_train_start(self) -> None:
         # Lightning's way with SIGTERM costs a broadcast in every step, and can hang a rank. The parent sees one end.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        module: Any = self.lightning_module
-        module.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+        assert self.lightning_module is not None
+        stop_broadcasting_sigterm(self.lightning_module.trainer)
 
 
 @contextmanager
