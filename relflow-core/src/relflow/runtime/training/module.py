@@ -21,7 +21,7 @@ from relflow.runtime.scoring import diagnostics
 from relflow.runtime.scoring.loss import objective
 from relflow.runtime.scoring.metrics import Scores, Tracker, total_loss
 from relflow.runtime.storage import header
-from relflow.runtime.training import distributed, microbatches
+from relflow.runtime.training import distributed, lightning_internals, microbatches
 from relflow.runtime.training.optimizer import clip_gradients, default_optimizer, extend_history
 from relflow.schema.tree import Schema
 from relflow.structs.packages import Prediction
@@ -52,7 +52,7 @@ class Module(LightningModule):
     @property
     def idle(self) -> bool:
         """Whether no Trainer is running this model."""
-        return self._trainer is None or self._trainer.state.status != "running"
+        return not lightning_internals.is_running(self)
 
     def embedder(self, address: str) -> Any:
         """The datatype's embedder for the leaf at `address`."""
