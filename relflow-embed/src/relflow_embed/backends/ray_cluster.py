@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import relflow as rf
+from relflow_embed.backends import ray_internals
 from relflow_embed.engine.sgns import PairBatch, Tally
 from relflow_embed.errors import optional
 from relflow_embed.spec import EmbedTrainModeSpec
@@ -43,7 +44,6 @@ def connected(address: str | None) -> Iterator[None]:
 
 @contextmanager
 def _local() -> Iterator[None]:
-    constants, tokens = ray._private.ray_constants, ray._raylet.AuthenticationTokenLoader.instance()
     with ExitStack() as stack:
         # Ray's dashboard process starts even when the dashboard and usage statistics are off. It asks the clouds'
         # metadata addresses where it runs unless its home holds this file, so the home outlives the cluster.
@@ -57,11 +57,8 @@ def _local() -> Iterator[None]:
             "RAY_worker_niceness": "0",  # at the default of 15, any other busy program starves the actors
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds every server to loopback
         }
-        # This process read that last variable when it imported Ray, and remembers any token that it has used.
-        stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
-        constants.ENABLE_RAY_CLUSTER = False
-        stack.callback(tokens.reset_cache)
-        tokens.reset_cache()
+        stack.enter_context(ray_internals.on_loopback())
+        stack.enter_context(ray_internals.own_token())
         stack.callback(ray.shutdown, wait_for_processes=True)
         with _environment(settings):
             ray.init(

@@ -1,6 +1,5 @@
 """Collects what `module.track` is given, and reduces it over batches and ranks."""
 
-import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ from torchmetrics import Metric
 
 from relflow.errors import PluginError
 from relflow.growth import ranks
+from relflow.runtime.scoring.torchmetrics_internals import merged
 from relflow.schema.tree import Schema
 from relflow.tokens import Strata
 
@@ -77,7 +77,7 @@ class Tracker:
     def set_aside(self, strata: Strata) -> None:
         """Take over the state of the stage's Metric objects, so that another stage can use them."""
         metrics = self._windows[strata].metrics
-        copies = {key: [_merged(parts)] for key, parts in metrics.items()}
+        copies = {key: [merged(parts)] for key, parts in metrics.items()}
         _reset(metrics.values())
         metrics.update(copies)
 
@@ -146,7 +146,7 @@ def _detach(metric: Metric) -> None:
 
 def _computed(address: str, name: str, parts: list[Metric]) -> dict[str, float]:
     try:
-        result = _merged(parts).compute()
+        result = merged(parts).compute()
         named = result if isinstance(result, dict) else {name: result}
         return {each: float(value) for each, value in named.items()}
     except Exception as error:
@@ -154,25 +154,6 @@ def _computed(address: str, name: str, parts: list[Metric]) -> dict[str, float]:
             f"{address}: the metric {name!r} ({type(parts[0]).__name__}) failed with {type(error).__name__}: {error}. "
             "Its datatype must track a Metric that computes a scalar, or a dict of them."
         ) from error
-
-
-def _merged(metrics: list[Metric]) -> Metric:
-    """One metric with the state of all. Its own sync would hang when a rank has met no target."""
-    merged = copy.deepcopy(metrics[0])
-    merged.distributed_available_fn = _alone
-    merged._computed = None
-    for name, reduce in merged._reductions.items():
-        parts = [getattr(metric, name) for metric in metrics]
-        if isinstance(parts[0], list):
-            setattr(merged, name, [piece.to(merged.device) for part in parts for piece in part])
-        elif len(parts) > 1:
-            stacked = torch.stack([part.to(merged.device) for part in parts])
-            setattr(merged, name, reduce(stacked) if callable(reduce) else stacked)
-    return merged
-
-
-def _alone() -> bool:
-    return False
 
 
 def total_loss(schema: Schema, scores: Scores) -> float | None:
