@@ -2,27 +2,21 @@
 
 import itertools
 import math
-import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
-import torch
-from lightning import Trainer
-from torch.utils.data import DataLoader, Dataset
 
 from relflow.draws import derive
-from relflow.errors import PluginError, RelflowError, TrainingError
+from relflow.errors import TrainingError
 from relflow.runtime.batching.batch import Batch
-from relflow.runtime.batching.encoder import Draw, Encoder
+from relflow.runtime.batching.encoder import Encoder
 from relflow.runtime.batching.pipeline import Feed
-from relflow.runtime.data.rows import Rows
+from relflow.runtime.batching.workers import Epoch, Share, Workers
 from relflow.runtime.data.stream import Split, Stream
+from relflow.runtime.network.network import Network
 from relflow.tokens import Strata
-
-if TYPE_CHECKING:
-    from relflow.runtime.training.module import Module
 
 
 @dataclass(frozen=True)
@@ -34,43 +28,15 @@ class Loading:
     multiprocessing_context: str | None
 
 
-@dataclass(frozen=True, eq=False)
-class _Epoch(Dataset[bytes | RelflowError]):
-    """Encodes one rank's share of each step."""
+class Run(Protocol):
+    """What a loader needs to know of the Trainer that reads it."""
 
-    encoder: Encoder
-    feed: Feed
-    strata: Strata
-    seed: int
-    number: int
-    rank: int
-
-    def batch(self, step: int, rows: Rows, encoder: Encoder) -> Batch:
-        training = self.strata == Strata.train
-        draw = Draw.training(self.seed, self.number, step, self.rank) if training else Draw.fixed(encoder.schema)
-        return self.feed.batch(rows, encoder, self.strata, draw)
-
-    def __getitem__(self, share: tuple[int, Rows]) -> bytes | RelflowError:
-        try:
-            return _pickled(self.batch(*share, self.encoder))
-        except RelflowError as error:
-            # Raised here, it would reach the user wrapped in a worker's traceback.
-            return error
-
-
-def _pickled(batch: Batch) -> bytes:
-    """A worker's queue would pickle in a thread, where a failure loses the batch and the fit waits for ever."""
-    try:
-        return pickle.dumps(batch)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise PluginError(
-            f"A data worker cannot send its batch ({error}). Define each datatype's TensorField at the top level of "
-            "a module and keep only data in it, or pass num_workers=0."
-        ) from error
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
+    @property
+    def current_epoch(self) -> int: ...
+    @property
+    def global_rank(self) -> int: ...
+    @property
+    def world_size(self) -> int: ...
 
 
 class Loader:
@@ -81,17 +47,18 @@ class Loader:
     """
 
     def __init__(
-        self, model: "Module", split: Split, feed: Feed, strata: Strata, loading: Loading, trainer: Trainer | None
+        self, network: Network, split: Split, feed: Feed, strata: Strata, loading: Loading, run: Run | None
     ) -> None:
-        self.model = model
+        self.network = network
         self.split = split
         self.feed = feed
         self.strata = strata
         self.loading = loading
-        self.trainer = trainer
-        self.rank, self.world = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        self.run = run
+        self.rank, self.world = (run.global_rank, run.world_size) if run else (0, 1)
         self._epoch, self._consumed, self._resuming = -1, 0, False
         self._known: dict[str, int] = {}  # how many labels the steps are shown in this epoch
+        self._workers: Workers | None = None
 
     def __len__(self) -> int:
         # No rows make one empty batch, which gives a prediction its schema.
@@ -99,39 +66,34 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator: Lightning calls iter() before it has restored the epoch, and next() after.
-        number = self.trainer.current_epoch if self.trainer else self._epoch + 1
+        number = self.run.current_epoch if self.run else self._epoch + 1
         first = self._consumed if self._resuming and number == self._epoch else 0
         self._epoch, self._consumed, self._resuming = number, first, False
-        feed = self.feed.knowing(self.model.network, self._known if first else None)
+        feed = self.feed.knowing(self.network, self._known if first else None)
         self._known = {str(address): len(labels) for address, labels in feed.known.items()}
-        epoch = _Epoch(Encoder.of(self.model.network), feed, self.strata, self.loading.seed, number, self.rank)
+        epoch = Epoch(Encoder.of(self.network), feed, self.strata, self.loading.seed, number, self.rank)
         for batch in self._batches(epoch, self._shares(number, first)):
             self._consumed += 1
             yield batch
 
-    def _shares(self, epoch: int, first: int) -> Iterator[tuple[int, Rows]]:
+    def _shares(self, epoch: int, first: int) -> Iterator[Share]:
         shuffled = self.strata == Strata.train and self.loading.shuffle
         seed = derive(self.loading.seed, "order", epoch) if shuffled else None
         steps = enumerate(self.split.dealt(self.loading.batch_size * self.world, seed))
         for step, rows in itertools.islice(steps, first, None):
             yield step, rows.only(np.array_split(np.arange(len(rows)), self.world)[self.rank])
 
-    def _batches(self, epoch: _Epoch, shares: Iterator[tuple[int, Rows]]) -> Iterator[Batch]:
+    def _batches(self, epoch: Epoch, shares: Iterator[Share]) -> Iterator[Batch]:
         if not self.loading.num_workers:
-            yield from (epoch.batch(*share, Encoder.of(self.model.network)) for share in shares)
-            return
-        for sent in DataLoader(
-            epoch,
-            batch_size=None,
-            sampler=((step, rows.compact()) for step, rows in shares),
-            collate_fn=_unchanged,
-            num_workers=self.loading.num_workers,
-            multiprocessing_context=self.loading.multiprocessing_context,
-            generator=torch.Generator().manual_seed(derive(self.loading.seed, "workers", epoch.number)),
-        ):
-            if isinstance(sent, RelflowError):
-                raise sent
-            yield pickle.loads(sent)
+            return (epoch.batch(*share, Encoder.of(self.network)) for share in shares)
+        if self._workers is None or self._workers.busy:  # Two passes at once cannot share them.
+            self._workers = Workers(self.loading.num_workers, self.loading.multiprocessing_context)
+        return self._workers.batches(epoch, shares)
+
+    def stop_workers(self) -> None:
+        """End the worker processes, which otherwise wait for the next epoch as long as the loader lives."""
+        if self._workers is not None:
+            self._workers.stop()
 
     def _plan(self) -> dict[str, int]:
         return {

@@ -1,7 +1,8 @@
 """Arrow data for a Lightning Trainer."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
+from weakref import WeakSet
 
 from lightning import LightningDataModule
 
@@ -13,10 +14,8 @@ from relflow.runtime.data.holdout import Holdout
 from relflow.runtime.data.sources import Data
 from relflow.runtime.data.steps import Steps
 from relflow.runtime.data.stream import BUFFER_MB, open_split
+from relflow.runtime.training.module import Module
 from relflow.tokens import Strata
-
-if TYPE_CHECKING:
-    from relflow.runtime.training.module import Module
 
 
 class ArrowDataModule(LightningDataModule):
@@ -37,7 +36,7 @@ class ArrowDataModule(LightningDataModule):
 
     def __init__(
         self,
-        model: "Module",
+        model: Module,
         train: Data | None = None,
         validate: Data | Holdout | float | None = None,
         test: Data | None = None,
@@ -56,6 +55,7 @@ class ArrowDataModule(LightningDataModule):
         self.model = model
         seed = schema.seed if seed is None else seed
         self._loading = Loading(schema.batch_size, seed, shuffle, num_workers, multiprocessing_context)
+        self._loaders: WeakSet[Loader] = WeakSet()
         if not isinstance(buffer_mb, int | float) or not buffer_mb > 0:
             raise SchemaError(f"buffer_mb={buffer_mb!r} leaves no room for a batch. Pass a size in megabytes.")
         holdout = _holdout(validate)
@@ -81,6 +81,13 @@ class ArrowDataModule(LightningDataModule):
                     f"{[step.name for step in feed.steps] or 'none'}, and the model will ask for those from now on."
                 )
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned rank makes its own loaders.
+        return {name: value for name, value in vars(self).items() if name != "_loaders"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loaders=WeakSet())
+
     def _loader(self, strata: Strata) -> Loader:
         if strata not in self._splits:
             raise DataError(f"This ArrowDataModule has no data to {strata}. Pass {strata}= when you create it.")
@@ -89,7 +96,9 @@ class ArrowDataModule(LightningDataModule):
         if strata != Strata.train and self.trainer is not None and self.trainer.state.fn != "fit":
             self.model.trained_with.require(self._feed.steps)
         feed = replace(self._feed, schema=self.model.schema, weight=None if strata == "predict" else self._feed.weight)
-        return Loader(self.model, self._splits[strata], feed, strata, self._loading, self.trainer)
+        loader = Loader(self.model.network, self._splits[strata], feed, strata, self._loading, self.trainer)
+        self._loaders.add(loader)
+        return loader
 
     def train_dataloader(self) -> Loader:
         return self._loader(Strata.train)
@@ -102,6 +111,13 @@ class ArrowDataModule(LightningDataModule):
 
     def predict_dataloader(self) -> Loader:
         return self._loader(Strata.predict)
+
+    def teardown(self, stage: str) -> None:
+        for loader in self._loaders:
+            loader.stop_workers()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("")
 
 
 def _holdout(validate: object) -> Holdout | None:
