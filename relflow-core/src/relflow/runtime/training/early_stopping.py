@@ -12,7 +12,7 @@ _PATIENT_STEPS = 500
 _WORTHWHILE = 1e-4
 
 
-class Keeper(Callback):
+class EarlyStopping(Callback):
     """Validates the averaged weights, keeps the best of them with their vocabularies, and stops early."""
 
     def __init__(self, patience: int | None, restore_best: bool, decay: float) -> None:
@@ -23,6 +23,11 @@ class Keeper(Callback):
         self.best_state: dict[str, Tensor] | None = None
         self.mark = math.inf  # the loss at the last improvement that was worth waiting for
         self.waited = 0
+
+    @property
+    def state_key(self) -> str:
+        """Where checkpoints hold this callback's state. It is part of their format."""
+        return "Keeper"
 
     def _patience(self, trainer: Trainer) -> int:
         if self.patience is not None:

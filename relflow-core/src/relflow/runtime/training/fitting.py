@@ -19,7 +19,7 @@ from relflow.runtime.inference.evaluation import calibrate
 from relflow.runtime.training import checkpoints
 from relflow.runtime.training.datamodule import ArrowDataModule
 from relflow.runtime.training.distributed import refuse_what_cannot_grow
-from relflow.runtime.training.early_stopping import Keeper
+from relflow.runtime.training.early_stopping import EarlyStopping
 from relflow.runtime.training.launch import launching
 from relflow.runtime.training.module import Module
 from relflow.runtime.training.progress import FitProgress
@@ -82,7 +82,7 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
         raise SchemaError("Half-precision weights would round the learned scales. Pass precision='bf16-mixed'.")
     own = given.get("callbacks") or []
     callbacks = [
-        Keeper(plan.patience, plan.restore_best, plan.average or 0.0),
+        EarlyStopping(plan.patience, plan.restore_best, plan.average or 0.0),
         checkpoints.Bookmark(),
         *([own] if isinstance(own, Callback) else own),
     ]
