@@ -73,8 +73,9 @@ class _LocalDDP(ChildProcessDDP):
         self.set_world_ranks()
         if sys.platform != "win32":
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        meeting = (self.courier.folder / "store").as_uri()
-        dist.init_process_group("gloo", meeting, world_size=self.world_size, rank=self.global_rank)
+        # Not a file:// address, whose escapes torch does not decode.
+        store = dist.FileStore(str(self.courier.folder / "store"), self.world_size)  # type: ignore[attr-defined]
+        dist.init_process_group("gloo", store=store, world_size=self.world_size, rank=self.global_rank)
         super().setup_distributed()
         if sys.platform != "win32":
             ranks.connect(Pipes(self.courier.folder, self.global_rank, self.world_size, dist.barrier))
