@@ -83,6 +83,18 @@ def _obstacle(trainer: Trainer, model: LightningModule) -> str | None:
     return next((f"DDP with {name}={options[name]!r:.40}" for name in _FIXED_SHAPE_OPTIONS if options.get(name)), None)
 
 
+def unshare(model: nn.Module) -> None:
+    """Give this rank its own copy of every tensor that spawning has put in shared memory.
+
+    Lightning copies only parameters and buffers, and only in a spawned rank. A Metric's state is neither, so the
+    ranks and their parent would add to one sum; and ranks that this parent forks later would share all its weights.
+    """
+    for module in model.modules():
+        for value in (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()):
+            if isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided and value.is_shared():
+                value.data = value.data.clone()
+
+
 def exempt_from_ddp(model: nn.Module) -> None:
     """Keep DDP away from tables, and from buffers, which each datatype reduces itself."""
     weights = {id(table.weight) for table in tables_in(model)}
