@@ -71,7 +71,9 @@ class Embedder(rf.EmbedderBase):
 
     def bind(self, field: Any, strata: rf.Strata) -> rf.TensorFieldBase:
         vectors = self._read([_PROBE, *field.labels.dictionary.to_pylist()], field.state.device)
-        if vectors[0] @ self.probe < 0.999:
+        with torch.autocast(vectors.device.type, enabled=False):  # bfloat16 has no number between 0.996 and 1.
+            likeness = vectors[0] @ self.probe.to(vectors.dtype)
+        if likeness < 0.999:
             raise rf.PluginError(
                 f"{self.address}: {self.request.model!r} is not the encoder that this field was trained with. "
                 "Restore that one, and pin it with revision=."
