@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
 from relflow.errors import ModelFileError, SchemaError, closest
 from relflow.runtime.inference.evaluation import calibrate
-from relflow.runtime.training import checkpoints
+from relflow.runtime.training import accelerators, checkpoints
 from relflow.runtime.training.datamodule import ArrowDataModule
 from relflow.runtime.training.distributed import refuse_what_cannot_grow
 from relflow.runtime.training.early_stopping import EarlyStopping
@@ -96,10 +95,8 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
                 f"checkpoint= names a folder, and {plan.checkpoint} cannot be one: {error}."
             ) from error
         callbacks.append(checkpoints.Checkpointer(plan.checkpoint, plan.checkpoint_steps))
-    devices = given.get("devices", 1)
-    gpus = torch.cuda.device_count()
+    accelerator = accelerators.for_trainer(given.get("accelerator", "auto"), given.get("devices", 1))
     defaults = {
-        "accelerator": "cuda" if gpus >= (devices if isinstance(devices, int) and devices > 0 else 1) else "cpu",
         "devices": 1,
         "max_epochs": -1 if {"max_steps", "max_time"} & given.keys() else _epochs(data, given.get("limit_val_batches")),
         "logger": False,
@@ -107,7 +104,7 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
     }
-    return {**defaults, **given, "callbacks": callbacks}
+    return {**defaults, **given, "accelerator": accelerator, "callbacks": callbacks}
 
 
 def _epochs(data: ArrowDataModule, validated_batches: float | None) -> int:

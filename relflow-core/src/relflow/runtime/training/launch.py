@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from relflow.errors import RelflowError, TrainingError
 from relflow.growth import ranks
 from relflow.growth.pipes import Pipes
+from relflow.runtime.training.accelerators import disown_unusable_gpu
 from relflow.runtime.training.distributed import mean_through_pipes, refuse_sharding
 from relflow.runtime.training.lightning_internals import ChildProcessDDP, stop_broadcasting_sigterm
 
@@ -62,6 +63,8 @@ class _LocalDDP(ChildProcessDDP):
     def __init__(self, courier: _Courier) -> None:
         super().__init__("fork" if sys.platform == "linux" else "spawn")
         self.courier = courier
+        if self.start_method == "spawn":
+            disown_unusable_gpu()  # Lightning reads the GPU's random state before it spawns.
 
     def run_rank(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self.courier.escort(function, *args, **kwargs)
