@@ -21,7 +21,7 @@ from relflow.runtime.scoring import diagnostics
 from relflow.runtime.scoring.loss import objective
 from relflow.runtime.scoring.metrics import Scores, Tracker, total_loss
 from relflow.runtime.storage import header
-from relflow.runtime.training import distributed, lightning_internals, microbatches
+from relflow.runtime.training import accelerators, distributed, lightning_internals, microbatches
 from relflow.runtime.training.optimizer import clip_gradients, default_optimizer, extend_history
 from relflow.schema.tree import Schema
 from relflow.structs.packages import Prediction
@@ -154,6 +154,7 @@ class Module(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         # The first hook that Lightning calls, before a strategy can fail in a way of its own.
+        accelerators.check(self.trainer)
         if self.trainer.state.fn == "fit":
             distributed.refuse_what_cannot_grow(self.trainer, self)
         extensions = dict.fromkeys(leaf.extension for leaf in self.schema.leaves)
@@ -162,6 +163,7 @@ class Module(LightningModule):
     def setup(self, stage: str) -> None:
         self._tables, self._epoch, self.tracker = tables_in(self), {}, Tracker()
         ranks.join(self.trainer.world_size)
+        distributed.unshare(self)
         distributed.exempt_from_ddp(self)
 
     def configure_optimizers(self) -> Any:
