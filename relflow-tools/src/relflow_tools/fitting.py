@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ import pyarrow.dataset as ds
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.inferring import infer, load_schema
-from relflow_tools.interrupting import CHECKPOINT, SaveOnInterrupt
 from relflow_tools.outputs import check_writable
 from relflow_tools.reading import leaf_types, open_data
 
 logger = logging.getLogger("relflow")
 
+CHECKPOINT = "last.ckpt"
 _ROWS_TO_PREPROCESS = 50_000
 
 
@@ -80,15 +80,26 @@ def fit(
         validate = open_data(validate, types=types, dialect=dialect)
     model = rf.Model(declared if seed is None else rf.Schema(**declared.model_dump() | {"seed": seed}))
     logger.info(model)
-    with SaveOnInterrupt(folder) as saver:
-        options = {**options, "callbacks": [saver, *options.get("callbacks", ())]}
+    with _checkpointing(folder):
         given = {"preprocess": list(preprocess), "sample_weight": sample_weight, **options}
         model.fit(train, validate, checkpoint=folder, resume=resume, **given)
-    model.save(path)
-    (folder / CHECKPOINT).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # It stays if the user keeps anything else there.
-        folder.rmdir()
+        model.save(path)
     return model
+
+
+@contextlib.contextmanager
+def _checkpointing(folder: Path) -> Iterator[None]:
+    """Keeps the checkpoint only if the work inside does not finish, and after Ctrl-C says how to go on."""
+    try:
+        yield
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+    except KeyboardInterrupt:
+        if (folder / CHECKPOINT).exists():
+            logger.warning(f"Stopped, with a checkpoint in {folder}. To go on, run the same command with --resume.")
+        raise
+    finally:
+        with contextlib.suppress(OSError):  # Only an empty folder goes.
+            folder.rmdir()
 
 
 def _read_for(schema: rf.Schema, data: Any, dialect: Dialect | None) -> Any:

@@ -2,8 +2,12 @@
 
 import os
 import pickle
+import signal
+import threading
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,37 +24,79 @@ _UNREADABLE = (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingErr
 
 
 class Checkpointer(Checkpoint):
-    """Replaces one file after every epoch, every `every` optimizer steps, and where a limit stops an epoch short."""
+    """Replaces one file after every epoch, every `every` optimizer steps, and where a limit stops an epoch short.
+
+    It also puts off the first Ctrl-C until the step has ended and is saved. A second one stops the fit at once.
+    """
 
     def __init__(self, folder: Path, every: int) -> None:
         self.path = folder / NAME
         self.every = every
         self._saved_step = 0
         self._cut_short = False
+        self._interrupted = False
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._saved_step = trainer.global_step
+        # Ranks would have to agree on the step, and a program's own handler is its own business.
+        if trainer.world_size == 1 and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            _handle_ctrl_c(self._put_off)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         # Between the microbatches of one step there are gradients that a checkpoint does not hold.
-        stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        stepped = trainer.is_last_batch or (batch_idx + 1) % trainer.accumulate_grad_batches == 0
         self._cut_short = not trainer.is_last_batch
         stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
-        if stepped and self._cut_short and (stopping or trainer.global_step >= self._saved_step + self.every):
+        due = self._cut_short and (stopping or trainer.global_step >= self._saved_step + self.every)
+        if stepped and (due or self._interrupted):
             self._save(trainer)
+            self._stop_if_interrupted()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not self._cut_short:
             self._save(trainer)
+        self._stop_if_interrupted()
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if signal.getsignal(signal.SIGINT) == self._put_off:
+            _handle_ctrl_c(signal.default_int_handler)
+        self._stop_if_interrupted()
+
+    def _put_off(self, *_: object) -> None:
+        self._stop_if_interrupted()
+        self._interrupted = True
+
+    def _stop_if_interrupted(self) -> None:
+        if self._interrupted:
+            raise KeyboardInterrupt
 
     def _save(self, trainer: Any) -> None:
         if broken_weights(trainer.lightning_module.network):
             return
         partial = self.path.with_suffix(".partial")
-        trainer.save_checkpoint(partial, weights_only=False)
-        if trainer.is_global_zero:
-            partial.replace(self.path)
+        try:
+            trainer.save_checkpoint(partial, weights_only=False)
+            if trainer.is_global_zero:
+                partial.replace(self.path)
+        finally:
+            if trainer.is_global_zero:
+                partial.unlink(missing_ok=True)
         self._saved_step = trainer.global_step
+
+
+@contextmanager
+def restoring_ctrl_c() -> Iterator[None]:
+    """Hand Ctrl-C back as it was. After one, Lightning leaves all later ones ignored."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        _handle_ctrl_c(handler)
+
+
+def _handle_ctrl_c(handler: Any) -> None:
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, handler)
 
 
 class Bookmark(Callback):

@@ -58,7 +58,7 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any])
     model._optimizer_factory = plan.optimizer
     model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
     try:
-        with _quietly(), launching(model, options) as completed:
+        with _quietly(), checkpoints.restoring_ctrl_c(), launching(model, options) as completed:
             trainer = Trainer(**completed)
             refuse_what_cannot_grow(trainer, model)
             trainer.fit(model.train(), datamodule=data, ckpt_path=plan.resume, weights_only=True)
