@@ -53,6 +53,7 @@ PUBLIC = [
     "ValueEmbedder",
     "ValueField",
     "Vocabulary",
+    "choose_device",
     "datatype",
     "datatypes",
     "gather",

@@ -25,6 +25,7 @@ _MODULES = {
     "plugins.hookspecs": ("hookimpl",),
     "plugins.registry": ("datatype", "datatypes"),
     "plugins.suggestion": ("Suggestion",),
+    "runtime.training.accelerators": ("choose_device",),
     "runtime.training.datamodule": ("ArrowDataModule",),
     "runtime.data.holdout": ("Holdout",),
     "runtime.model": ("Model",),

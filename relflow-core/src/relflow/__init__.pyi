@@ -32,6 +32,7 @@ from relflow.runtime.data.holdout import Holdout as Holdout
 from relflow.runtime.data.steps import postprocess as postprocess
 from relflow.runtime.data.steps import preprocess as preprocess
 from relflow.runtime.model import Model as Model
+from relflow.runtime.training.accelerators import choose_device as choose_device
 from relflow.runtime.training.datamodule import ArrowDataModule as ArrowDataModule
 from relflow.schema.mask import Mask as Mask
 from relflow.schema.nodes import Branch as Branch
