@@ -1,5 +1,8 @@
 """Settings that make every test quick and repeatable."""
 
+import signal
+
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -15,3 +18,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def ctrl_c():
+    """Ctrl-C as a terminal's programs have it. A job in the background starts with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

@@ -17,7 +17,7 @@ import relflow as rf
 import relflow_tools
 from relflow.cli.main import build
 from tests.core.masking.models import close
-from tests.core.runtime.records import differing, snapshot
+from tests.core.runtime.records import DEVICES, differing, snapshot
 
 ROWS = [
     {"id": f"{n:04}", "zip": ["007", "12", "=A1"][n % 3], "visits": n * 7 % 11, "buys": (n * 7 % 11 + n % 7) > 8}
@@ -102,8 +102,14 @@ def test_a_schema_from_infer_trains_the_same_model(model, tmp_path):
     assert rf.Model.load(tmp_path / "m").predict(ROWS).equals(model.predict(ROWS))
 
 
+@pytest.mark.parametrize("accelerator", ["auto", *DEVICES])
+def test_every_accelerator_gives_the_same_metrics(model, accelerator):
+    scores = json.loads(run("evaluate", "m.relflow", "rows.csv", "--accelerator", accelerator, "--json").stdout)
+    assert scores["/buys"] == pytest.approx(relflow_tools.evaluate(model, "rows.csv")["/buys"], abs=1e-4)
+
+
 @pytest.mark.parametrize("step", [1, 3])
-def test_ctrl_c_keeps_a_checkpoint_that_resumes_exactly(model, tmp_path, step):
+def test_ctrl_c_keeps_a_checkpoint_that_resumes_exactly(model, tmp_path, step, ctrl_c, caplog):
     class Typist(Callback):
         def on_train_batch_start(self, trainer, *_):
             if trainer.global_step == step - 1:
@@ -114,6 +120,7 @@ def test_ctrl_c_keeps_a_checkpoint_that_resumes_exactly(model, tmp_path, step):
         relflow_tools.fit("rows.csv", tmp_path / "m", target="buys", validate="rows.csv", callbacks=[Typist()])
     assert signal.getsignal(signal.SIGINT) is handler
     assert not (tmp_path / "m").exists()
+    assert "with --resume" in caplog.text
     arguments = ("--target", "buys", "--out", tmp_path / "m", "--epochs", 3, "--validate", "rows.csv")
     run("fit", "rows.csv", *arguments, "--resume")
     assert differing(snapshot(rf.Model.load(tmp_path / "m")), snapshot(model)) == []
@@ -128,6 +135,11 @@ def test_ctrl_c_keeps_a_checkpoint_that_resumes_exactly(model, tmp_path, step):
         ("fit rows.csv --target buys --out x --preprocess nothing:here", 2, "cannot be loaded"),
         ("fit rows.csv --target buys --out x --holdout-by who", 3, "no column 'who'"),
         ("fit rows.csv --target buys --out x --resume", 4, "no checkpoint"),
+        ("fit rows.csv --target buys --out x --accelerator mps", 2, "Pass --accelerator cpu"),
+        ("fit rows.csv --target buys --out x --accelerator cdua", 2, "closest name is 'cuda'"),
+        ("evaluate m.relflow rows.csv --accelerator mps", 2, "Pass --accelerator cpu"),
+        ("predict m.relflow rows.csv --out x.csv --accelerator mps", 2, "Pass --accelerator cpu"),
+        ("serve m.relflow --port 0 --accelerator mps", 2, "Pass --accelerator cpu"),
         ("evaluate m.relflow absent.csv", 3, "absent.csv"),
         ("evaluate broken.relflow rows.csv", 4, "damaged"),
         ("predict m.relflow rows.csv --out x.xlsx", 2, "which format"),

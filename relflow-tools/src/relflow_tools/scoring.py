@@ -24,8 +24,10 @@ _SAMPLE_ROWS = 1_000
 _NOTABLE_SHARE = 0.1
 
 
-def opened(model: "rf.Model | str | os.PathLike[str]") -> rf.Model:
-    return model if isinstance(model, rf.Model) else rf.Model.load(model)
+def opened(model: "rf.Model | str | os.PathLike[str]", accelerator: str | None = None) -> rf.Model:
+    """The model, on the device that `accelerator` names. Without one it stays where it is: a file's, on the CPU."""
+    loaded = model if isinstance(model, rf.Model) else rf.Model.load(model)
+    return loaded if accelerator is None else loaded.to(rf.choose_device(accelerator))
 
 
 def evaluate(
@@ -35,9 +37,10 @@ def evaluate(
     preprocess: Steps = (),
     sample_weight: str | None = None,
     dialect: Dialect | None = None,
+    accelerator: str | None = None,
 ) -> dict[str, dict[str, float]]:
     """Each target's metrics by its address. A text file is read in the types that the model was trained on."""
-    loaded = opened(model)
+    loaded = opened(model, accelerator)
     rows = open_data(data, types=loaded.input_schema(targets=True), dialect=dialect)
     scores = loaded.evaluate(rows, preprocess=list(preprocess), sample_weight=sample_weight)
     for address, metrics in scores.items():
@@ -59,6 +62,7 @@ def predict(
     postprocess: Steps = (),
     dialect: Dialect | None = None,
     progress: Callable[[int], None] | None = None,
+    accelerator: str | None = None,
 ) -> int:
     """Write `Model.predict`'s table to `out` as its suffix says, and return how many rows it has.
 
@@ -75,7 +79,7 @@ def predict(
                 progress(len(batch))
 
     with replacing(Path(out), data, model) as partial:
-        loaded = opened(model)
+        loaded = opened(model, accelerator)
         read = {*loaded.input_schema().names, *(retain.values() if isinstance(retain, Mapping) else retain)}
         types = pa.schema([column for column in loaded.input_schema(targets=True) if column.name in read])
         rows = open_data(data, types=types, dialect=dialect)

@@ -8,7 +8,7 @@ import typer
 
 import relflow as rf
 import relflow_tools as tools
-from relflow_tools.commands.options import DataFile, Json, ModelFile, Preprocess, print_json, steps
+from relflow_tools.commands.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
 from relflow_tools.dialect import Dialect
 
 Weight = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of each row's weight.")]
@@ -35,6 +35,7 @@ def fit(
     epochs: Annotated[int | None, typer.Option(min=1, help="Stop after this many, if not earlier.")] = None,
     seed: Annotated[int | None, typer.Option(help="Decides the first weights, the split and the order.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from where Ctrl-C or a crash stopped.")] = False,
+    accelerator: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="auto takes a GPU that works.")] = "auto",
     json: Json = False,
     dialect: Dialect,
 ) -> None:
@@ -53,6 +54,7 @@ def fit(
         sample_weight=sample_weight,
         seed=seed,
         resume=resume,
+        accelerator=accelerator,
         dialect=dialect,
         **({} if epochs is None else {"max_epochs": epochs}),
     )
@@ -70,6 +72,7 @@ def evaluate(
     *,
     sample_weight: Weight = None,
     preprocess: Preprocess = None,
+    accelerator: Accelerator = None,
     json: Json = False,
     dialect: Dialect,
 ) -> None:
@@ -77,7 +80,14 @@ def evaluate(
     from rich.console import Console
 
     with Console(stderr=True).status("Evaluating"):
-        scores = tools.evaluate(model, data, preprocess=steps(preprocess), sample_weight=sample_weight, dialect=dialect)
+        scores = tools.evaluate(
+            model,
+            data,
+            preprocess=steps(preprocess),
+            sample_weight=sample_weight,
+            dialect=dialect,
+            accelerator=accelerator,
+        )
     (print_json if json else _print_scores)(scores)
 
 
@@ -89,6 +99,7 @@ def predict(
     retain: Annotated[Columns, _column("Copy a column into the output. NEW=COLUMN renames it.")] = None,
     preprocess: Preprocess = None,
     postprocess: Annotated[Columns, typer.Option(metavar="MODULE:NAME", help="A postprocess step.")] = None,
+    accelerator: Accelerator = None,
     json: Json = False,
     dialect: Dialect,
 ) -> None:
@@ -109,6 +120,7 @@ def predict(
             postprocess=steps(postprocess),
             dialect=dialect,
             progress=lambda done: bar.advance(task, done),
+            accelerator=accelerator,
         )
     if json:
         print_json({"out": out, "rows": rows})

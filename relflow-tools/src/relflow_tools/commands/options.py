@@ -26,6 +26,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Preprocess = Annotated[
     list[str] | None, typer.Option(metavar="MODULE:NAME", help="A preprocess step. Repeat it for several.")
 ]
+Accelerator = Annotated[
+    str | None, typer.Option(metavar="auto|cpu|cuda", help="Where the model runs. By default, on the CPU.")
+]
 
 _EXIT_CODES = {rf.SchemaError: 2, rf.DataError: 3, rf.ModelFileError: 4, rf.TrainingError: 5, rf.PluginError: 6}
 _DIALECT = {
@@ -46,6 +49,7 @@ _REWORDED = {
     r"\b(retain|preprocess|postprocess|validate)=(?=[ .,]|$)": r"--\1",
     r"or cast to string": "or fit with --text COLUMN if the file is text",
     r"Add it, or name another with query=": "Add it, as null or empty if it is not known",
+    r'accelerator="(.*?)"': r"--accelerator \1",
     r"^(rows|top)=": r"--\1 ",
     r"that Model\.save was given": "that relflow fit was given as --out",
     r"A file from Model\.save is opened with Model\.load": "A saved model cannot be resumed",

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import relflow as rf
-from relflow_tools.commands.options import ModelFile, Preprocess, steps
+from relflow_tools.commands.options import Accelerator, ModelFile, Preprocess, steps
 
 
 def serve(
@@ -23,16 +23,17 @@ def serve(
     max_rows: Annotated[int, typer.Option(help="More records in one request get 422.")] = 1000,
     max_queue: Annotated[int, typer.Option(help="With this many requests waiting, the next gets 503.")] = 256,
     timeout: Annotated[float, typer.Option(help="Seconds that a client may take to send or to read.")] = 30.0,
+    accelerator: Accelerator = None,
 ) -> None:
     """Answer JSON and Arrow requests over HTTP."""
-    from relflow_tools import serving
+    from relflow_tools import scoring, serving
 
     try:
         after = steps(postprocess)
     except rf.SchemaError as error:
         raise rf.SchemaError(str(error).replace("--preprocess", "--postprocess", 1)) from None
     serving.serve(
-        model,
+        model if accelerator is None else scoring.opened(model, accelerator),
         host=host,
         port=port,
         preprocess=steps(preprocess),
