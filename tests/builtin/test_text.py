@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+import torch
 from hypothesis import strategies as st
 
 import relflow as rf
@@ -54,6 +55,15 @@ def test_a_folder_is_an_encoder_and_a_changed_one_is_noticed(tmp_path):
         patch.setattr(pretrained, "reader", pretrained.Reader)
         with pytest.raises(rf.PluginError, match=r"/note: .* is not the encoder that this field was trained with"):
             rf.Model.load(tmp_path / "model").predict(rows)
+
+
+def test_mixed_precision_takes_the_same_encoder_and_notices_a_slightly_different_one():
+    model, rows = declare(), sightings(slice(2))
+    with torch.autocast("cpu", torch.bfloat16):
+        model.encode(rows)
+        model.embedder("/note").probe *= 0.9988  # In bfloat16, this likeness is 1.
+        with pytest.raises(rf.PluginError, match="is not the encoder"):
+            model.encode(rows)
 
 
 def test_a_folder_without_an_encoder_is_named(tmp_path):

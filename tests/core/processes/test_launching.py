@@ -5,9 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from torch.testing import assert_close
 
@@ -71,6 +73,29 @@ def test_a_plain_trainer_can_spawn_ranks(tmp_path, monkeypatch):
     alone = small(batch_size=8)
     trainer().fit(alone, rf.ArrowDataModule(alone, visits(), visits(5)))
     assert_close(learned(spawned), learned(alone), rtol=1e-4, atol=1e-4)
+
+
+def test_spawned_ranks_leave_nothing_in_the_metrics_of_their_parent(monkeypatch):
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    model, rows = small(spend=rf.Number(mask=True)), visits(8)
+    fitted(model, visits(), visits(), devices=2, strategy="ddp_spawn")
+    predicted = model.predict(rows).flatten()["spend.value"].to_numpy()
+    expected = np.sqrt(np.mean((predicted - [row["spend"] for row in rows]) ** 2))
+    assert [model.evaluate(rows)["/spend"]["rmse"] for _ in range(2)] == pytest.approx([expected] * 2, rel=1e-4)
+
+
+def test_forked_ranks_do_not_share_weights_that_are_in_shared_memory():
+    shared, private = (fitted(model, visits(), devices=2) for model in (small().share_memory(), small()))
+    assert_close(learned(shared), learned(private), rtol=0, atol=0)
+
+
+def test_ranks_meet_in_a_temporary_folder_of_any_name(tmp_path, monkeypatch):
+    folder = tmp_path / "a b%20é#?"
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    assert len(fitted(small(), visits(8), devices=2).history) == 1
 
 
 def test_two_torchrun_nodes_train_one_model_and_every_rank_may_save_it(tmp_path, python):

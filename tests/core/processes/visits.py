@@ -1,6 +1,7 @@
 """Records whose labels keep coming, a tiny model of them, and a way to look inside each rank."""
 
 import numpy as np
+import pyarrow as pa
 import torch
 from lightning import Callback
 
@@ -31,6 +32,12 @@ def small(**declared):
         "next": rf.Category(mask=True),
     }
     return rf.Model.xs(**{"d_model": 16, "batch_size": 4, **fields, **declared})
+
+
+def familiar(table, encoding_context):
+    """A step whose result changes from the first epoch to the second."""
+    known = [float(page in encoding_context["/page"]) for page in table["page"].to_pylist()]
+    return table.drop_columns("spend").append_column("spend", pa.array(known))
 
 
 def momentum(parameters):

@@ -119,6 +119,51 @@ def test_a_fit_that_an_exception_ends_resumes_exactly(plan, hook, call, tmp_path
     assert_unstopped(run(plan, resume=tmp_path), plan)
 
 
+def press():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("plan", "hook", "call", "saved"),
+    [
+        ("default", "on_train_batch_start", 2, 2),
+        ("default", "on_train_batch_start", STEPS, STEPS),
+        ("default", "on_validation_batch_start", 1, STEPS),
+        ("default", "on_train_end", 1, 2 * STEPS),
+        ("accumulating", "on_train_batch_start", 1, 1),
+        ("accumulating", "on_train_batch_start", STEPS, 3),
+        ("plateau", "on_train_batch_start", 2 * STEPS, 2 * STEPS),
+        ("often validated", "on_validation_batch_start", 1, 3),
+    ],
+)
+def test_ctrl_c_lets_the_step_end_and_saves_it(plan, hook, call, saved, tmp_path, ctrl_c):
+    with pytest.raises(KeyboardInterrupt):
+        run(plan, callbacks=at(hook, call, press), checkpoint=tmp_path)
+    assert torch.load(tmp_path / "last.ckpt")["global_step"] == saved
+    assert_unstopped(run(plan, resume=tmp_path), plan)
+
+
+def test_a_second_ctrl_c_stops_at_once_with_the_last_checkpoint(tmp_path, ctrl_c):
+    with pytest.raises(KeyboardInterrupt):
+        run(callbacks=[at("on_train_batch_start", 8, press), at("on_after_backward", 8, press)], checkpoint=tmp_path)
+    assert [torch.load(path)["global_step"] for path in tmp_path.iterdir()] == [STEPS]
+
+
+@pytest.mark.parametrize("saving", [False, True])
+def test_ctrl_c_still_works_after_it_has_stopped_a_fit(saving, tmp_path, ctrl_c):
+    with pytest.raises(KeyboardInterrupt):
+        run(callbacks=at("on_train_batch_start", 1, press), checkpoint=tmp_path if saving else None)
+    with pytest.raises(KeyboardInterrupt):
+        press()
+
+
+def test_a_programs_own_handler_keeps_ctrl_c(tmp_path, ctrl_c):
+    heard = []
+    signal.signal(signal.SIGINT, lambda number, _: heard.append(number))
+    assert_unstopped(run(callbacks=at("on_train_batch_start", 1, press), checkpoint=tmp_path))
+    assert heard == [signal.SIGINT]
+
+
 def test_the_plans_grow_tables_and_stop_early():
     assert unstopped("default").embedder("/day").vocabulary.capacity > 32
     assert len(unstopped("impatient").history) == 3
@@ -186,6 +231,10 @@ def test_a_checkpoint_holds_the_labels_of_the_consumed_batches_in_their_own_type
     assert rf.Category.vocabulary(model, "/day") == tuple(row["day"] for row in TRAIN[:16])
     fees = dict.fromkeys(item["fee"] for row in TRAIN[:16] for item in row["fees"])
     assert rf.Category.vocabulary(model, "/fees/fee") == tuple(fees)
+
+
+def test_a_checkpoint_holds_early_stopping_under_the_key_of_earlier_releases(halfway):
+    assert list(torch.load(halfway)["callbacks"]) == ["Keeper"]
 
 
 def test_another_schema_is_refused_with_the_field_that_differs(halfway):
