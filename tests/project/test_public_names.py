@@ -54,6 +54,7 @@ PUBLIC = [
     "ValueEmbedder",
     "ValueField",
     "Vocabulary",
+    "choose_device",
     "datatype",
     "datatypes",
     "gather",

@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
 from relflow.errors import ModelFileError, SchemaError, closest
 from relflow.runtime.inference.evaluation import calibrate
-from relflow.runtime.training import checkpoints
+from relflow.runtime.training import accelerators, checkpoints
 from relflow.runtime.training.datamodule import ArrowDataModule
 from relflow.runtime.training.distributed import refuse_what_cannot_grow
-from relflow.runtime.training.early_stopping import Keeper
+from relflow.runtime.training.early_stopping import EarlyStopping
 from relflow.runtime.training.launch import launching
 from relflow.runtime.training.module import Module
 from relflow.runtime.training.progress import FitProgress
@@ -59,7 +58,7 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any])
     model._optimizer_factory = plan.optimizer
     model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
     try:
-        with _quietly(), launching(model, options) as completed:
+        with _quietly(), checkpoints.restoring_ctrl_c(), launching(model, options) as completed:
             trainer = Trainer(**completed)
             refuse_what_cannot_grow(trainer, model)
             trainer.fit(model.train(), datamodule=data, ckpt_path=plan.resume, weights_only=True)
@@ -82,7 +81,7 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
         raise SchemaError("Half-precision weights would round the learned scales. Pass precision='bf16-mixed'.")
     own = given.get("callbacks") or []
     callbacks = [
-        Keeper(plan.patience, plan.restore_best, plan.average or 0.0),
+        EarlyStopping(plan.patience, plan.restore_best, plan.average or 0.0),
         checkpoints.Bookmark(),
         *([own] if isinstance(own, Callback) else own),
     ]
@@ -96,10 +95,8 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
                 f"checkpoint= names a folder, and {plan.checkpoint} cannot be one: {error}."
             ) from error
         callbacks.append(checkpoints.Checkpointer(plan.checkpoint, plan.checkpoint_steps))
-    devices = given.get("devices", 1)
-    gpus = torch.cuda.device_count()
+    accelerator = accelerators.for_trainer(given.get("accelerator", "auto"), given.get("devices", 1))
     defaults = {
-        "accelerator": "cuda" if gpus >= (devices if isinstance(devices, int) and devices > 0 else 1) else "cpu",
         "devices": 1,
         "max_epochs": -1 if {"max_steps", "max_time"} & given.keys() else _epochs(data, given.get("limit_val_batches")),
         "logger": False,
@@ -107,7 +104,7 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
     }
-    return {**defaults, **given, "callbacks": callbacks}
+    return {**defaults, **given, "accelerator": accelerator, "callbacks": callbacks}
 
 
 def _epochs(data: ArrowDataModule, validated_batches: float | None) -> int:

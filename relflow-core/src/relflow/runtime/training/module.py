@@ -17,7 +17,7 @@ from relflow.runtime.inference.output import Writer
 from relflow.runtime.scoring import diagnostics
 from relflow.runtime.scoring.metrics import Scores, Tracker, total_loss
 from relflow.runtime.storage import saving
-from relflow.runtime.training import distributed
+from relflow.runtime.training import accelerators, distributed, lightning_internals
 from relflow.runtime.training.optimizer import clip_gradients, default_optimizer, extend_history
 from relflow.schema.tree import Schema
 from relflow.tokens import Strata
@@ -39,7 +39,7 @@ class Module(Executor, LightningModule):
     @property
     def idle(self) -> bool:
         """Whether no Trainer is running this model."""
-        return self._trainer is None or self._trainer.state.status != "running"
+        return not lightning_internals.is_running(self)
 
     def _close(self, strata: Strata) -> tuple[float | None, Scores]:
         scores = self.tracker.close(strata)
@@ -90,6 +90,7 @@ class Module(Executor, LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         # The first hook that Lightning calls, before a strategy can fail in a way of its own.
+        accelerators.check(self.trainer)
         if self.trainer.state.fn == "fit":
             distributed.refuse_what_cannot_grow(self.trainer, self)
         extensions = dict.fromkeys(leaf.extension for leaf in self.schema.leaves)
@@ -98,6 +99,7 @@ class Module(Executor, LightningModule):
     def setup(self, stage: str) -> None:
         self._tables, self._epoch, self.tracker = tables_in(self), {}, Tracker()
         ranks.join(self.trainer.world_size)
+        distributed.unshare(self)
         distributed.exempt_from_ddp(self)
 
     def configure_optimizers(self) -> Any:
