@@ -1,11 +1,13 @@
 """The labels of one batch, numbered without looking at any model."""
 
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from relflow.address import Address
 from relflow.arrow.layouts import Indices
@@ -35,8 +37,21 @@ class Labels:
         vars(labels)["_numbered"] = values, encoded.indices
         return labels
 
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_numbered"}
+    def __reduce__(self) -> Any:
+        return Labels, (self.address, self.dictionary, self.exposures, self.row)
+
+    @cached_property
+    def objects(self) -> NDArray[np.object_]:
+        """The dictionary as Python's own values."""
+        kind = self.dictionary.type
+        if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind):
+            # to_pylist makes an Arrow scalar of each on the way.
+            return np.asarray(self.dictionary.to_numpy(zero_copy_only=False), dtype=object)
+        return np.fromiter(self.dictionary.to_pylist(), dtype=object)
+
+    def some(self, places: Indices, exposures: Indices, row: int | None) -> "Labels":
+        """The labels at `places`, as those of one batch."""
+        return _Some(self, places, exposures, row)
 
     def ids(self, values: pa.Array) -> Indices:
         """The place of each value in the dictionary."""
@@ -45,6 +60,18 @@ class Labels:
         # Usually they are the very values that were collected, which need not be hashed twice.
         collected, ids = vars(self).get("_numbered", (None, None))
         return np.array(ids if values is collected else pc.index_in(_hashable(values), self.dictionary), np.int64)
+
+
+class _Some(Labels):
+    """Looking labels up needs only their objects, so the Arrow array is made when one of them is new."""
+
+    def __init__(self, whole: Labels, places: Indices, exposures: Indices, row: int | None) -> None:
+        vars(self).update(address=whole.address, exposures=exposures, row=row, objects=whole.objects[places])
+        vars(self).update(_whole=whole.dictionary, _places=places)
+
+    @cached_property
+    def dictionary(self) -> pa.Array:  # type: ignore[override]
+        return vars(self)["_whole"].take(vars(self)["_places"])
 
 
 def _hashable(values: pa.Array) -> pa.Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch.nn import functional
 from relflow.draws import uniform
 
 _ROWS_AT_ONCE = 4096
+#: A table with no more values than this has a dense gradient, which is then cheaper than a sparse one.
+_SMALL = 2**13
 
 
 def extended(rows: Tensor, capacity: int) -> Tensor:
@@ -36,15 +39,20 @@ class Table(nn.Module):
         super().__init__()
         self.std = std
         self.size = 0
-        #: Whether gradients are sparse, for an optimizer that updates only the rows of the batch.
+        #: Whether the optimizer updates only the rows of the batch.
         self.lazy = False
         self.weight = nn.Parameter(torch.zeros(0, width))
         self.register_buffer("seed", torch.randint(2**62, ()))
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether lookups give a sparse gradient."""
+        return self.lazy and self.weight.numel() > _SMALL
+
     def forward(self, slots: Tensor) -> Tensor:
         """The row of each slot, and zeros where it is -1, which stands for an unknown label."""
-        if self.size and not torch.is_grad_enabled():
-            return functional.embedding(slots.clamp(min=0), self.weight).masked_fill_(slots[..., None] < 0, 0)
+        if self.size and (self.weight.numel() <= _SMALL or not torch.is_grad_enabled()):
+            return functional.embedding(slots.clamp(min=0), self.weight).masked_fill(slots[..., None] < 0, 0)
         distinct, inverse = slots.flatten().unique(return_inverse=True)
         known = distinct[distinct >= 0]
         rows = functional.pad(self._lookup(known), (0, 0, len(distinct) - len(known), 0))
@@ -52,12 +60,12 @@ class Table(nn.Module):
 
     def rows(self, slots: Tensor | None = None) -> Tensor:
         """The rows of known `slots`, or of every label, as `(labels, width)`. Never a spare row."""
-        if slots is None and not (self.lazy and torch.is_grad_enabled()):
+        if slots is None and not (self.is_sparse and torch.is_grad_enabled()):
             return self.weight[: self.size]
         return self._lookup(torch.arange(self.size, device=self.weight.device) if slots is None else slots)
 
     def _lookup(self, slots: Tensor) -> Tensor:
-        return functional.embedding(slots, self.weight, sparse=self.lazy)
+        return functional.embedding(slots, self.weight, sparse=self.is_sparse)
 
     def reserve(self, capacity: int) -> None:
         """Make room for `capacity` rows, keeping the present ones and their partial gradients."""
@@ -108,16 +116,29 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        parts = zip(ctx.tables, ctx.slots, gradient.split([len(own) for own in ctx.slots]), strict=True)
-        sparse = [(table.sparse(slots, values), table.lazy) for table, slots, values in parts]
-        return None, None, *(each if lazy else each.to_dense() for each, lazy in sparse)
+        parts = zip(ctx.tables, ctx.slots, gradient.split([own.shape[0] for own in ctx.slots]), strict=True)
+        return (
+            None,
+            None,
+            *(
+                table.sparse(slots, values)
+                if table.is_sparse
+                else values.new_zeros(table.weight.shape).index_copy_(0, slots, values)
+                for table, slots, values in parts
+            ),
+        )
 
 
-def rows_of(tables: Sequence[Table], slots: Tensor, sizes: list[int]) -> Tensor:
-    """The rows of several tables, joined. `sizes` says how many of the known `slots` belong to each."""
+def rows_of(tables: Sequence[Table], slots: Tensor, sizes: list[int], holders: Tensor) -> Tensor:
+    """The rows of several tables, joined. `sizes` says how many of the `slots` each has, and `holders` which."""
     weights = [table.weight for table in tables]
-    rows: Tensor = _Rows.apply(tables, slots.split(sizes), *weights)  # type: ignore[no-untyped-call]
-    return rows
+    if max(weight.numel() for weight in weights) > _SMALL:
+        rows: Tensor = _Rows.apply(tables, slots.split(sizes), *weights)  # type: ignore[no-untyped-call]
+        return rows
+    if len(weights) == 1:
+        return weights[0].index_select(0, slots)
+    firsts = slots.new_tensor([0, *accumulate(weight.shape[0] for weight in weights)])
+    return torch.cat(weights).index_select(0, slots + firsts.index_select(0, holders))
 
 
 def touched(weight: Tensor) -> tuple[Tensor, Tensor]:

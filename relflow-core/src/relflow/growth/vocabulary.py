@@ -23,14 +23,6 @@ _FIRST_CAPACITY = 16
 _KINDS = {str: "string", int: "integer", bool: "Boolean"}
 
 
-def _values(labels: pa.Array) -> list[Any]:
-    """As `to_pylist`, which makes an Arrow scalar of each on the way."""
-    direct = (
-        pa.types.is_string(labels.type) or pa.types.is_large_string(labels.type) or pa.types.is_integer(labels.type)
-    )
-    return list(labels.to_numpy(zero_copy_only=False).tolist() if direct else labels.to_pylist())
-
-
 class Vocabulary(Stored):
     """Labels, their slots and their exposures. Slots are never reused or renumbered."""
 
@@ -89,14 +81,13 @@ class Vocabulary(Stored):
 
     def find(self, labels: Labels) -> Indices:
         """Every label's slot, or -1."""
-        return self._find(labels, _values(labels.dictionary))
+        return self._find(labels, labels.objects.tolist())
 
     def admit(self, labels: Labels) -> Indices:
         """Add the labels that are new, in this process alone, count the exposures, and give every label's slot."""
-        values = _values(labels.dictionary)
+        values = labels.objects.tolist()
         slots = self._find(labels, values)
-        new = np.flatnonzero(slots < 0)
-        if len(new):
+        if len(new := (slots < 0).nonzero()[0]):
             self._append(labels, new)
             slots[new] = np.arange(len(self), len(self) + len(new))
             self._slots.update(zip(map(values.__getitem__, new.tolist()), slots[new].tolist(), strict=True))

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from relflow.arrow.layouts import Flags, Indices, take
+from relflow.arrow.layouts import Flags, Indices
 from relflow.arrow.levels import Level
 from relflow.arrow.ragged import RaggedField
 from relflow.contracts import checks
@@ -50,30 +50,29 @@ class Columns:
     content: NDArray[Any]  # (items, fields)
     valued: Flags
     types: tuple[pa.DataType, ...]
-    dictionaries: tuple[pa.Array, ...] | None
+    labels: tuple[Labels, ...] | None
 
     def take(self, items: Indices) -> Self:
-        return replace(self, content=self.content.take(items, axis=0), valued=self.valued.take(items, axis=0))
+        return type(self)(self.content.take(items, axis=0), self.valued.take(items, axis=0), self.types, self.labels)
 
     def in_batch(self, leaves: Sequence[RequestBase], rows: Indices, training: Context | None) -> GroupColumns:
         """With labels numbered in the order that these items have them. Training counts and augments them."""
         addresses = tuple(leaf.address for leaf in leaves)
-        if self.dictionaries is None:
+        if self.labels is None:
             return GroupColumns(addresses, self.content, self.valued, self.types, None)
         valued = self.valued.T
         met = pa.array(self.content.T[valued]).dictionary_encode()
         ids, distinct = met.indices.to_numpy().astype(np.int64), met.dictionary.to_numpy()
         exposures = np.bincount(ids, minlength=len(distinct)) * (training is not None)
-        firsts = np.cumsum([0, *map(len, self.dictionaries)])
+        firsts = np.cumsum([0, *(len(each.exposures) for each in self.labels)])
         fields = np.searchsorted(firsts, distinct, side="right") - 1
         bounds = np.searchsorted(fields, np.arange(len(leaves) + 1)).tolist()
         ends = [0, *np.cumsum(valued.sum(axis=1)).tolist()]
         holders = rows[valued.argmax(axis=1)].tolist() if len(rows) else [None] * len(leaves)
-        places, labels = pa.array(distinct - firsts[fields]), []
-        for at, (leaf, dictionary) in enumerate(zip(leaves, self.dictionaries, strict=True)):
+        places, labels = distinct - firsts[fields], []
+        for at, (leaf, whole) in enumerate(zip(leaves, self.labels, strict=True)):
             start, stop, own = bounds[at], bounds[at + 1], ids[ends[at] : ends[at + 1]]
-            found = take(dictionary, places.slice(start, stop - start))
-            labels.append(Labels(leaf.address, found, exposures[start:stop], holders[at]))
+            labels.append(whole.some(places[start:stop], exposures[start:stop], holders[at]))
             own -= start
             if training is not None:
                 with checks.calling(leaf, "TensorField.augment"):
@@ -95,7 +94,7 @@ def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) 
             if labelled:
                 field = codec.normalize(field, leaf)
                 labels = Labels.collect(field)
-                dictionaries.append(labels.dictionary)
+                dictionaries.append(replace(labels))
                 values, first = labels.ids(field.values) + first, first + len(labels.dictionary)
             else:
                 values = codec.encode(field, leaf, Context(source_type=sources[leaf.address]))

@@ -22,6 +22,7 @@ from relflow.tokens import Tokens
 
 #: With fewer items than this, finding what they share costs more than it saves.
 WORTH_SHARING = 512
+_ONE_HOT = np.eye(len(Tokens), dtype=np.float32)
 
 #: The rows that each item looks up, and how many rows there are. None if there is a vector for each item.
 Shared = tuple[Indices, int] | None
@@ -31,7 +32,7 @@ Placed = tuple[LeafInput | ValueInput | LabelInput, Shared]
 def branch_layout(branch: Branch, items: Items, placed: Sequence[Placed], attends: bool, learning: bool) -> Layout:
     terms = [(items.owner.numpy(), len(items.counts))] if branch.ancestors else []
     if branch.length is not None:
-        terms += [(items.before.numpy(), items.longest + 1), (items.after.numpy(), items.longest + 1)]
+        terms += [(2 * items.before.numpy(), 0), (2 * items.after.numpy() + 1, 2 * items.longest + 2)]
     terms += [shared for _, shared in placed if shared is not None]
     return Layout(
         items=items,
@@ -86,7 +87,7 @@ def place_values(group: GroupColumns) -> Placed:
         for at, each in enumerate(encoded):
             content[: len(each.dictionary), at] = each.dictionary.to_numpy(zero_copy_only=False)
         valued[-1], shared = False, (index, content.size)
-    states = torch.from_numpy(np.stack([valued, ~valued], axis=2, dtype=np.float32))
+    states = torch.from_numpy(_ONE_HOT.take(~valued, axis=0))
     return ValueInput(group.addresses, torch.from_numpy(content), states, nulls, shared is not None), shared
 
 
@@ -115,7 +116,7 @@ def place_labels(group: GroupColumns, slots: Sequence[Indices]) -> tuple[GroupCo
     rows = np.full(len(flat), -1)
     rows[known] = np.arange(len(known))
     index = rows[ids]
-    index = np.where(index < 0, len(known) + 2 * np.arange(count) + ~group.valued, index)
+    index = np.where(index < 0, len(known) + len(Tokens) * np.arange(count) + ~group.valued, index)
     own = fields[known]
     given = LabelInput(
         group.addresses,
@@ -123,4 +124,4 @@ def place_labels(group: GroupColumns, slots: Sequence[Indices]) -> tuple[GroupCo
         np.bincount(own, minlength=count).tolist(),
         torch.from_numpy(own),
     )
-    return replace(group, content=flat[ids]), (given, (index, len(known) + 2 * count))
+    return replace(group, content=flat[ids]), (given, (index, len(known) + len(Tokens) * count))

@@ -17,9 +17,13 @@ from relflow.structs.geometry import Items
 _POSITION_FEATURES = 8
 
 
+def _rounded(longest: int) -> int:
+    return 1 << (longest + 1).bit_length()
+
+
 def _describe(longest: int, like: Tensor) -> Tensor:
     """`(longest + 1, 8)` features of each count or position. None depends on a branch's length."""
-    return _features(1 << (longest + 1).bit_length(), like.device)[: longest + 1].to(like.dtype)
+    return _features(_rounded(longest), like.device)[: longest + 1].to(like.dtype)
 
 
 @cache
@@ -30,13 +34,13 @@ def _features(size: int, device: torch.device) -> Tensor:
         return torch.cat([place.log1p() / 2, decays, torch.sin(place) / 2, torch.cos(place) / 2], dim=1).float()
 
 
-def _asinh(values: Tensor) -> Tensor:
-    """torch's own is not vectorised, and takes as long as a layer."""
-    if values.numel() < 4096:
-        return values.asinh()
-    sign = torch.ones_like(values).copysign(values.detach())
-    size = sign * values
-    return sign * (size + (size * size + 1).sqrt()).log()
+@cache
+def _positions(size: int, device: torch.device) -> Tensor:
+    """`(2 * size, 16)`: by turns, the features of so many items before, and of so many after."""
+    with torch.inference_mode(False):
+        features = _features(size, device)
+        none = torch.zeros_like(features)
+        return torch.cat([features, none, none, features], dim=1).view(2 * size, -1)
 
 
 def _pooled(tokens: Tensor, score: nn.Linear, segments: Segments) -> tuple[Tensor, Tensor, Tensor]:
@@ -57,7 +61,9 @@ class ItemPool(nn.Module):
     def forward(self, tokens: Tensor, segments: Segments, items: Items) -> Tensor:
         mass, weighted, total = (gradients.pooled if gradients.pays(tokens) else _pooled)(tokens, self.score, segments)
         attended = (weighted.unflatten(1, (mass.shape[1], -1)) / mass.clamp(min=1e-6).unsqueeze(2)).flatten(1)
-        summary = torch.cat([attended, total / items.counts.clamp(min=1).unsqueeze(1), _asinh(total / 8)], dim=1)
+        summary = torch.cat(
+            [attended, total / items.counts.clamp(min=1).unsqueeze(1), gradients.asinh(total / 8)], dim=1
+        )
         counted = _describe(items.longest, self.count.weight).index_select(0, items.counts)
         pooled: Tensor = self.out(summary) + self.count(counted)
         return pooled
@@ -80,9 +86,8 @@ class BranchNetwork(nn.Module):
         """What items know before their own fields: rows for their parents, and in a list for their positions."""
         if self.position is None:
             return [self.inherit(above)]
-        features = _describe(items.longest, self.position.weight)  # (places, 8)
-        before, after = self.position.weight.T.chunk(2)
-        return [self.inherit(above), features @ before, features @ after]
+        both = _positions(_rounded(items.longest), above.device)[: 2 * items.longest + 2]
+        return [self.inherit(above), self.position(both.to(self.position.weight.dtype))]
 
     def mixed(self, tokens: Tensor) -> Tensor:
         """The items' tokens after the gated MLP."""

@@ -13,7 +13,7 @@ from relflow.runtime.network.segments import Segments, bags
 from relflow.structs.blocks import GatedBlock
 
 #: From about here, these are faster than autograd on a CPU.
-_MANY_ITEMS = 256
+_MANY_ITEMS = 1024
 #: Scores within this bound need no running maximum, and the least weight stays far above zero.
 SCORE_BOUND = 12
 
@@ -93,3 +93,22 @@ class _Pooled(torch.autograd.Function):
         to_weights = spread.mul_(tokens).view(shape).sum(2).add_(of_mass.contiguous().index_select(0, owner))
         to_scores = (1 - bounded.square()).mul_(to_weights.mul_(weights).T)  # (heads, items)
         return to_tokens.addmm_(to_scores.T, score), to_scores @ tokens, to_scores.sum(1), None
+
+
+def asinh(values: Tensor) -> Tensor:
+    """torch's own is not vectorised, and takes as long as a layer."""
+    result: Tensor = values.asinh() if values.numel() < 4096 else _Asinh.apply(values)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Asinh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        slope = values.square().add_(1).sqrt_()
+        ctx.save_for_backward(slope)
+        return values.abs().add_(slope).log_().copysign_(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        result: Tensor = gradient / ctx.saved_tensors[0]
+        return result

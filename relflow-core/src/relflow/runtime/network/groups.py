@@ -19,9 +19,8 @@ def group_of(leaves: Sequence[LeafNetwork]) -> Any:
 
 
 def _gates_and_states(leaves: Sequence[LeafNetwork]) -> tuple[Tensor, Tensor]:
-    """`(fields, 1, d_model)` gates, and `(fields, 2, d_model)` gated vectors for a value and for a null."""
-    gates = torch.stack([leaf.gate for leaf in leaves]).unsqueeze(1)
-    return gates, torch.stack([leaf.states for leaf in leaves])[:, : Tokens.null + 1] * gates
+    """`(fields, 1, d_model)` gates, and `(fields, states, d_model)` vectors."""
+    return torch.stack([leaf.gate for leaf in leaves]).unsqueeze(1), torch.stack([leaf.states for leaf in leaves])
 
 
 def value_vectors(leaves: Sequence[LeafNetwork], given: ValueInput) -> Tensor:
@@ -31,20 +30,25 @@ def value_vectors(leaves: Sequence[LeafNetwork], given: ValueInput) -> Tensor:
         group = group_of(leaves)
         features, weights = group.features(given.content), group.weights()
     checks.linear_group(leaves[0].leaf, features, weights, given.content.shape, gates.shape[2])
-    features, weights, present = features.to(weights.dtype), weights * gates, given.states.to(weights.dtype)
     if given.nulls:
-        features = features * present[..., :1]
+        features = features * given.states[..., :1]
+    # A state is one more feature.
+    features, weights = (
+        torch.cat([features, given.states], dim=2).to(weights.dtype),
+        torch.cat([weights, states], dim=1),
+    )
     if given.shared:
-        return torch.baddbmm(present.transpose(0, 1) @ states, features.transpose(0, 1), weights).flatten(0, 1)
-    return torch.addmm(present.flatten(1) @ states.flatten(0, 1), features.flatten(1), weights.flatten(0, 1))
+        return torch.bmm(features.transpose(0, 1), weights * gates).flatten(0, 1)
+    return features.flatten(1) @ (weights * gates).flatten(0, 1)
 
 
 def label_rows(leaves: Sequence[LeafNetwork], given: LabelInput) -> list[Tensor]:
-    """The rows of the known labels, and those of each field's unknown label and null."""
+    """The rows of the known labels, and those of each field's states."""
     gates, states = _gates_and_states(leaves)
     with checks.calling(leaves[0].leaf, "Group"):
-        rows = rows_of(group_of(leaves).tables(), given.slots, given.sizes)
-    gate, valued = gates[:, 0], states[:, 0]
+        rows = rows_of(group_of(leaves).tables(), given.slots, given.sizes, given.fields)
+    gate, states = gates.view(len(leaves), -1), states * gates
+    valued = states[:, Tokens.valued]
     if len(leaves) > 1:
         gate, valued = gate.index_select(0, given.fields), valued.index_select(0, given.fields)
     return [torch.addcmul(valued, rows, gate), states.flatten(0, 1)]

@@ -26,14 +26,14 @@ class ValueInput(Movable):
 
     addresses: tuple[str, ...]
     content: Tensor  # (values, fields)
-    states: Tensor  # (values, fields, 2) one-hot: valued or null
+    states: Tensor  # (values, fields, states) one-hot
     nulls: bool
     shared: bool  # the values are each field's distinct ones, and become rows for the lookup, field by field
 
 
 @dataclass(frozen=True, eq=False)
 class LabelInput(Movable):
-    """The fields of a TableGroup. The lookup's rows are the known labels, then each field's unknown and null."""
+    """The fields of a TableGroup. The lookup's rows are the known labels, then each field's states."""
 
     addresses: tuple[str, ...]
     slots: Tensor  # (labels,) the distinct known slots, field by field and ascending

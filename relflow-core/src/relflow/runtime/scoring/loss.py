@@ -1,9 +1,11 @@
 """The loss of one microbatch."""
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -19,7 +21,7 @@ from relflow.runtime.scoring.metrics import Tracker
 from relflow.runtime.scoring.weights import answers_in, by_weight, narrowed, position_weights
 from relflow.schema.nodes import RequestBase
 from relflow.structs.packages import Prediction
-from relflow.tokens import Strata
+from relflow.tokens import Strata, Tokens
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Objective:
         for leaf in self.model.schema.targets:
             if leaf.address in predictions:
                 loss = self._target(leaf, part, predictions[leaf.address])
-                if part.strata == Strata.train and not loss.isfinite():
+                if part.strata == Strata.train and not math.isfinite(loss.item()):
                     raise TrainingError(diverged(self.network, part, leaf))
                 total = total.add(loss.to(total.dtype), alpha=leaf.weight * part.shares.get(leaf.address, 1.0))
         return total
@@ -44,16 +46,20 @@ class Objective:
         assert prediction.state is not None
         whole, weights, strata = _selected(leaf, part), position_weights(leaf, part), part.strata
         field = _weighted(leaf, part, whole, weights)
-        asked, answered = (weights * chosen for chosen in (field.trainable, answers_in(field)))
-        counts = [asked, answered, answered > 0, whole.trainable, answers_in(whole)]
-        asked_weight, answered_weight, count, positions, answers = torch.stack(counts).flatten(1).sum(1).tolist()
+        states = whole.targets["state"]
+        # Counted by NumPy, since a few small sums cost less there.
+        selected = whole.trainable.cpu().numpy()
+        answers_at, asked = selected & (states.cpu().numpy() != Tokens.null.value), weights.cpu().numpy() * selected
+        asked_weight, answered_weight = float(asked.sum()), float(asked.sum(where=answers_at))
+        positions, answers, count = map(np.count_nonzero, (selected, answers_at, asked * answers_at))
         if not asked_weight:
             return weights.new_zeros(())
-        logits, states = prediction.state.flatten(0, -2).float(), field.targets["state"].flatten().long()
-        summed = functional.cross_entropy(logits, states, reduction="none").double() @ asked.flatten()
-        self.model.track((leaf.address, strata, "loss", "state"), summed.detach() / asked_weight, asked_weight)
+        losses = functional.cross_entropy(
+            prediction.state.flatten(0, -2).float(), states.flatten().long(), reduction="none"
+        )
+        loss = losses.double() @ torch.from_numpy(asked.ravel() / positions).to(losses.device)
+        self.model.track((leaf.address, strata, "loss", "state"), loss.item() * positions / asked_weight, asked_weight)
         self.tracker.count(strata, leaf.address, int(count))
-        loss = summed / positions
         if not count:
             return loss
         if leaf.extension.weighted:

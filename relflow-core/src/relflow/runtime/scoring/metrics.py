@@ -63,7 +63,7 @@ class Tracker:
             raise ValueError(f"track() takes a scalar or a Metric, and {name!r} has the shape {tuple(value.shape)}.")
         elif count:
             total, weight = window.sums.get(key, (0.0, 0.0))
-            number = value.detach().double() if isinstance(value, Tensor) else float(value)
+            number = value.detach().double() if isinstance(value, Tensor) and not value.is_cpu else _number(value)
             window.sums[key] = (total + number * count, weight + count)
 
     def objective(self, strata: Strata, address: str, loss: Tensor, count: float) -> None:
@@ -125,6 +125,10 @@ class Tracker:
             for key, metrics in part.metrics.items():
                 whole.metrics.setdefault(key, []).extend(metrics)
         return whole
+
+
+def _number(value: Tensor | float) -> float:
+    return value.item() if isinstance(value, Tensor) else float(value)
 
 
 def _reset(groups: Iterable[list[Metric]]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from relflow.growth.table import Table, extended, tables_in, touched
 
 #: A table with no more values than this is averaged whole, which is faster than picking its rows.
-_SMALL = 2**16
+_SMALL = 2**19
 
 
 class Average:

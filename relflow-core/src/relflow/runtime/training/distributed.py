@@ -27,7 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from relflow.errors import TrainingError, logger
 from relflow.growth import ranks
-from relflow.growth.table import Table, extended, tables_in
+from relflow.growth.table import Table, extended, tables_in, touched
 from relflow.runtime.training import lightning_internals
 
 _FIXED_SHAPE_OPTIONS = ("static_graph", "mixed_precision", "delay_all_reduce_named_params")
@@ -135,19 +135,24 @@ def reduce_tables(tables: list[Table]) -> None:
     """Average the tables' gradients over the ranks. A table that no rank used keeps none."""
     sizes = []
     for table in tables:
-        if table.weight.grad is not None and table.lazy:
-            table.weight.grad = table.weight.grad.coalesce()
-        gradient = table.weight.grad
-        sizes.append(-1 if gradient is None else len(gradient.values()) if table.lazy else table.size)
+        if table.weight.grad is not None and table.is_sparse:
+            table.weight.grad = table.weight.grad.to_sparse(1)  # It may have been small in an earlier microbatch.
+        sizes.append(-1 if table.weight.grad is None else len(touched(table.weight)[0]) if table.is_sparse else 0)
+    dense = []
     for table, *counts in zip(tables, *ranks.gather(sizes), strict=True):
         if max(counts) < 0:
             continue
         gradient, empty = table.weight.grad, table.weight.detach()[:0]
-        if table.lazy:
+        if table.is_sparse:
             shares = [max(count, 0) for count in counts]
-            slots = empty.new_zeros(0, dtype=torch.int64) if gradient is None else gradient.indices()[0]
-            values = ranks.concatenate(empty if gradient is None else gradient.values(), shares)
-            table.weight.grad = table.sparse(ranks.concatenate(slots, shares), values.div_(ranks.size())).coalesce()
+            slots, values = (
+                (empty.new_zeros(0, dtype=torch.int64), empty) if gradient is None else touched(table.weight)
+            )
+            values = ranks.concatenate(values, shares).div_(ranks.size())
+            table.weight.grad = table.sparse(ranks.concatenate(slots, shares), values).coalesce()
         else:
             table.weight.grad = extended(empty, len(table.weight)) if gradient is None else gradient
-            dist.all_reduce(table.weight.grad[: table.size].div_(ranks.size()))
+            dense.append(table.weight.grad[: table.size].view(-1))
+    if dense:
+        dist.all_reduce(joined := torch.cat(dense).div_(ranks.size()))
+        torch.split_with_sizes_copy(joined, [len(each) for each in dense], out=dense)

@@ -36,6 +36,13 @@ class Module(Executor, LightningModule):
         self._writer: Writer | None = None
         self._step: tuple[Batch[Any], Batch[Bound]] | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning notes the name of each hook here, and torch would first look for a parameter of that name.
+        if (value is None or isinstance(value, str)) and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     @property
     def idle(self) -> bool:
         """Whether no Trainer is running this model."""

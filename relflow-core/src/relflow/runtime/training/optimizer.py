@@ -1,7 +1,8 @@
 """The default optimizer, and what any optimizer needs when a table grows."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,39 +14,22 @@ LEARNING_RATE = 2e-3
 
 
 class LazyAdamW(Optimizer):
-    """AdamW that, given a sparse gradient, updates only its rows. A step's cost then follows the batch."""
+    """AdamW that updates only the rows that a gradient has. A step's cost then follows the batch.
 
-    def __init__(self, groups: list[dict[str, Any]]) -> None:
+    That holds for every sparse gradient, and for the dense ones of `tables`, whose rows of zeros are passed over.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], tables: Iterable[Table] = ()) -> None:
         defaults = {"lr": LEARNING_RATE, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, "fused": True}
         super().__init__(groups, defaults)
+        self._tables = {id(table.weight) for table in tables}
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            operands: list[tuple[Tensor, ...]] = []
-            gathered: list[tuple[Tensor, Tensor, Tensor]] = []
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
-                    operands.append(self._operands(parameter, gradient, gathered))
-            if not operands:
-                continue
-            weights, gradients, means, squares, steps = map(list, zip(*operands, strict=True))
-            # What torch's adamw(fused=True) calls, without sorting the tensors by device and type in every step.
-            torch._foreach_add_(steps, [steps[0].new_ones(())] * len(steps))
-            torch._fused_adamw_(
-                *(weights, gradients, means, squares, [], steps),
-                amsgrad=False,
-                maximize=False,
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                lr=group["lr"],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-            )
-            for whole, rows, part in gathered:
-                whole.index_copy_(0, rows, part)
+            self._update(group)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -56,29 +40,87 @@ class LazyAdamW(Optimizer):
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def _operands(
-        self, parameter: Tensor, gradient: Tensor, gathered: list[tuple[Tensor, Tensor, Tensor]]
-    ) -> tuple[Tensor, ...]:
-        """What AdamW updates. Operands that are copies of some rows are added to `gathered`, with their home."""
+    def _update(self, group: dict[str, Any]) -> None:
+        learning = [
+            _Operands(each, *self._history(each), each.grad) for each in group["params"] if each.grad is not None
+        ]
+        if not learning:
+            return
+        torch._foreach_add_([each.step for each in learning], [learning[0].step.new_ones(())] * len(learning))
+        whole: list[_Operands] = []
+        picked: list[tuple[_Operands, Tensor, _Operands]] = []
+        small: defaultdict[tuple[int, float], list[_Operands]] = defaultdict(list)
+        for each in learning:
+            if each.gradient.is_sparse:
+                rows, values = touched(each.weight)
+                picked.append((each, rows, each.at(rows, values.contiguous())))
+            elif id(each.weight) in self._tables:
+                small[each.weight.shape[1], each.step.item()].append(each)
+            else:
+                whole.append(each)
+        # Small tables of one width and age are joined, so that their rows are picked all at once.
+        joined = [(_joined(alike), alike) for alike in small.values()]
+        for each, _ in joined:
+            rows = each.gradient.any(1).nonzero()[:, 0]
+            picked.append((each, rows, each.at(rows, each.gradient.index_select(0, rows))))
+        _adamw([*whole, *(part for _, _, part in picked)], group)
+        for each, rows, part in picked:
+            for home, updated in zip(each.learned, part.learned, strict=True):
+                home.index_copy_(0, rows, updated)
+        for each, alike in joined:
+            sizes = [table.weight.shape[0] for table in alike]
+            for homes, updated in zip(zip(*(table.learned for table in alike), strict=True), each.learned, strict=True):
+                torch.split_with_sizes_copy(updated, sizes, out=list(homes))
+
+    def _history(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
-        if not gradient.is_sparse:
-            return parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]
-        rows, values = touched(parameter)
-        copies = [
-            (each, rows, each.index_select(0, rows)) for each in (parameter, state["exp_avg"], state["exp_avg_sq"])
-        ]
-        gathered += copies
-        return copies[0][2], values.contiguous(), copies[1][2], copies[2][2], state["step"]
+        return state["exp_avg"], state["exp_avg_sq"], state["step"]
+
+
+class _Operands(NamedTuple):
+    weight: Tensor
+    mean: Tensor
+    square: Tensor
+    step: Tensor
+    gradient: Tensor
+
+    @property
+    def learned(self) -> tuple[Tensor, ...]:
+        return self[:3]
+
+    def at(self, rows: Tensor, gradient: Tensor) -> "_Operands":
+        weight, mean, square = (each.index_select(0, rows) for each in self.learned)
+        return _Operands(weight, mean, square, self.step, gradient)
+
+
+def _joined(alike: list[_Operands]) -> _Operands:
+    weights, means, squares, steps, gradients = zip(*alike, strict=True)
+    return _Operands(torch.cat(weights), torch.cat(means), torch.cat(squares), steps[0], torch.cat(gradients))
+
+
+def _adamw(operands: list[_Operands], group: dict[str, Any]) -> None:
+    """What torch's `adamw(fused=True)` calls, without sorting the tensors by device and type in every step."""
+    weights, means, squares, steps, gradients = zip(*operands, strict=True)
+    torch._fused_adamw_(
+        *(weights, gradients, means, squares, [], steps),
+        amsgrad=False,
+        maximize=False,
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        lr=group["lr"],
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+    )
 
 
 def default_optimizer(model: nn.Module) -> Optimizer:
     """AdamW, with every table row-lazy whatever its size."""
     for table in tables_in(model):
         table.lazy = True
-    return LazyAdamW([{"params": list(model.parameters())}])
+    return LazyAdamW([{"params": list(model.parameters())}], tables_in(model))
 
 
 def extend_history(optimizers: Iterable[Optimizer], tables: Iterable[Table]) -> None:
