@@ -62,7 +62,7 @@ class Embedder(rf.ValueEmbedder):
 @boolean.register
 class Group(rf.LinearGroup):
     def features(self, content: Tensor) -> Tensor:
-        return 2 * content[..., None] - 1
+        return 2 * content[:, None] - 1
 
     def weights(self) -> Tensor:
         return torch.stack([embedder.direction for embedder in self.embedders])[:, None]

@@ -69,10 +69,10 @@ class Embedder(labels.ScalarEmbedder):
 @category.register
 class Group(rf.TableGroup):
     def bind(self, found: Sequence[rf.Labels], strata: rf.Strata) -> list[NDArray[np.int64]]:
-        totals = [embedder.vocabulary.total for embedder in self.embedders]
+        totals = [vocabulary.total for vocabulary in self.vocabularies]
         slots = super().bind(found, strata)
-        for embedder, before in zip(self.embedders, totals, strict=True):
-            labels.warn_of_identifiers(embedder, before)
+        for own, vocabulary, before in zip(found, self.vocabularies, totals, strict=True):
+            labels.warn_of_identifiers(own.address, vocabulary, before)
         return slots
 
 

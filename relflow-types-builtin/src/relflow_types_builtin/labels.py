@@ -119,12 +119,11 @@ class ScalarField(rf.LabelField):
         return np.where(unavailable(len(ids), request, context), -1, ids)
 
 
-def warn_of_identifiers(embedder: Any, total_before: int) -> None:
+def warn_of_identifiers(address: str, vocabulary: rf.Vocabulary, total_before: int) -> None:
     """Say so, once, if the vocabulary's first exposures have nearly all been to different labels."""
-    vocabulary = embedder.vocabulary
     if total_before < _ENOUGH_TO_JUDGE <= vocabulary.total and len(vocabulary) > 0.95 * vocabulary.total:
         logging.getLogger("relflow").warning(
-            f"{embedder.address}: {len(vocabulary):,} of the first {vocabulary.total:,} labels are new, and each takes "
+            f"{address}: {len(vocabulary):,} of the first {vocabulary.total:,} labels are new, and each takes "
             "a row of memory. If they are identifiers that seldom repeat, use Hash, which stores nothing."
         )
 
@@ -133,7 +132,7 @@ class ScalarEmbedder(rf.LabelEmbedder):
     def bind(self, field: Any, strata: rf.Strata) -> rf.TensorFieldBase:
         before = self.vocabulary.total
         bound = super().bind(field, strata)
-        warn_of_identifiers(self, before)
+        warn_of_identifiers(self.address, self.vocabulary, before)
         return bound
 
 

@@ -1,7 +1,7 @@
 """What the datatypes that hold quantities share: reading them, embedding them and writing them."""
 
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -67,32 +67,35 @@ class QuantityEmbedder(rf.ValueEmbedder):
         learn_gains([self.waves], lambda _: summary["first"])
 
     def vectors(self, content: Tensor) -> Tensor:
-        features = Group([self]).features(content[:, None])[:, 0]
+        features = Group([self]).features(content[None])[0].T
         vectors: Tensor = self.project(features.to(self.project.weight.dtype))
         return vectors
 
 
 class Group(rf.LinearGroup):
+    def __init__(self, embedders: Sequence[QuantityEmbedder]) -> None:
+        super().__init__(embedders)
+        self.scales, self.waves = [each.scale for each in embedders], [each.waves for each in embedders]
+        self.projections = [each.project for each in embedders]
+
     def learn(self, content: NDArray[np.float64], valued: NDArray[np.bool_]) -> None:
-        numbers = np.ascontiguousarray(content.T)  # (fields, items)
-        views = np.stack([numbers, np.arcsinh(numbers)], axis=1)
-        batch = moments(views, True if valued.all() else valued.T[:, None])
-        learn_scales([embedder.scale for embedder in self.embedders], batch)
-        learn_gains([embedder.waves for embedder in self.embedders], lambda at: first_of(views[at, 1, valued[:, at]]))
+        views = np.stack([content, np.arcsinh(content)], axis=1)
+        learn_scales(self.scales, moments(views, True if valued.all() else valued[:, None]))
+        learn_gains(self.waves, lambda at: first_of(views[at, 1, valued[at]]))
 
     def features(self, content: Tensor) -> Tensor:
-        mean, deviation, least, greatest = torch.stack([each.scale.standard for each in self.embedders], dim=1).unbind()
-        views = torch.stack([content, content.asinh()], dim=2)  # (values, fields, 2) in double precision
+        mean, deviation, least, greatest = torch.stack([each.standard for each in self.scales]).unsqueeze(3).unbind(1)
+        views = torch.stack([content, content.asinh()], dim=1)  # (fields, 2, values) in double precision
         # Training says nothing of what lies beyond its range, so a value there acts much as the nearest one within.
         training = self.embedders[0].training
         inside = views if training else views.clamp(least, greatest)
-        standard = ((inside - mean) / deviation).clamp(-20, 20)
+        standard = (inside - mean).div_(deviation).clamp_(-20, 20)
         if not training:
-            standard = standard.add(((views - inside) / deviation).clamp(-1e6, 1e6).asinh(), alpha=_BEYOND)
-        return torch.cat([standard.float(), *waves([each.waves for each in self.embedders], inside[..., 1:])], dim=2)
+            standard.add_((views - inside).div_(deviation).clamp_(-1e6, 1e6).asinh_(), alpha=_BEYOND)
+        return torch.cat([standard.float(), *waves(self.waves, inside[:, 1:])], dim=1)
 
     def weights(self) -> Tensor:
-        return torch.stack([embedder.project.weight for embedder in self.embedders]).transpose(1, 2)
+        return torch.stack([each.weight for each in self.projections]).transpose(1, 2)
 
 
 class TensorField(rf.ValueField):

@@ -80,5 +80,4 @@ def learn_scales(scales: Sequence[Scale], batch: NDArray[np.float64]) -> None:
         least, greatest = np.minimum(least, low), np.maximum(greatest, high)
     merged = np.array([count, mean, squares, least, greatest])
     for buffers, values in ((held, merged), ([scale.standard for scale in scales], _standard(merged))):
-        for buffer, own in zip(buffers, torch.from_numpy(values).to(held[0].device).unbind(1), strict=True):
-            buffer.copy_(own)
+        torch.unbind_copy(torch.from_numpy(values).to(held[0]), 1, out=buffers)

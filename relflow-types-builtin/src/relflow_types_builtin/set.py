@@ -113,7 +113,7 @@ class Embedder(rf.EmbedderBase):
         slots = self.vocabulary.bind(field.labels, strata).to(field.state.device)
         if strata == rf.Strata.train:
             self.sets += sum(rf.gather(field.sets))
-            labels.warn_of_identifiers(self, before)
+            labels.warn_of_identifiers(self.address, self.vocabulary, before)
         bound: TensorField = field.replace(members=slots[field.members], answers=slots[field.answers])
         return bound
 

@@ -1,6 +1,7 @@
 """Sines and cosines of a quantity's asinh, which let a model learn thresholds and exact values."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,9 +30,14 @@ class Waves(nn.Module):
     def __init__(self, in_list: bool) -> None:
         super().__init__()
         self.gain = _ITEM_GAIN if in_list else _RECORD_GAIN
-        self.register_buffer("frequencies", torch.from_numpy(_FREQUENCIES).float(), persistent=False)
+        self.register_buffer("frequencies", torch.from_numpy(_FREQUENCIES[:, None]).float(), persistent=False)
         self.register_buffer("gains", torch.full((len(_FREQUENCIES),), self.gain))
         self.register_buffer("sample", torch.full((_SAMPLE,), _VACANT, dtype=torch.float64))
+        self.filling = True
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.filling = float(self.sample[-1]) == _VACANT
 
     def learn(self, firsts: Sequence[NDArray[np.float64]]) -> None:
         """Take in each rank's `first_of` a batch."""
@@ -39,18 +45,19 @@ class Waves(nn.Module):
         if len(sample := met[met != _VACANT][:_SAMPLE]):
             # A full sample is blanked, so that a saved model does not give training values away.
             self.sample.copy_(first_of(sample if len(sample) < _SAMPLE else np.zeros(_SAMPLE)))
+            self.filling = len(sample) < _SAMPLE
             self.gains.copy_(torch.from_numpy(self.gain * np.minimum(_finest(sample) / _FREQUENCIES, 1)))
 
 
 def waves(fields: Sequence[Waves], asinh: Tensor) -> tuple[Tensor, Tensor]:
-    """The sines and the cosines of `(values, fields, 1)`, each `(values, fields, frequencies)`."""
-    gains, angles = torch.stack([each.gains for each in fields]), asinh.float() * fields[0].frequencies
-    return gains * angles.sin(), gains * angles.cos()
+    """The sines and the cosines of `(fields, 1, values)`, each `(fields, frequencies, values)`."""
+    gains, angles = torch.stack([each.gains for each in fields]).unsqueeze(2), asinh.float() * fields[0].frequencies
+    return angles.sin().mul_(gains), angles.cos_().mul_(gains)
 
 
 def learn_gains(fields: Sequence[Waves], first: Callable[[int], Tensor]) -> None:
     """Give each field the `first` of its values in a batch, until its sample is full. Its gains then stay."""
-    filling = np.flatnonzero(torch.stack([each.sample for each in fields]).cpu().numpy()[:, -1] == _VACANT).tolist()
+    filling = [at for at, each in enumerate(fields) if each.filling]
     if filling:
         for at, *firsts in zip(filling, *rf.gather([first(at).cpu().numpy() for at in filling]), strict=True):
             fields[at].learn(firsts)

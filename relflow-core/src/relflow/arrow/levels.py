@@ -93,8 +93,8 @@ class Level:
             raise DataError(f"{address}: the data has a list here. Say how many items to keep: Branch(length=...).")
         return Level(address, array, index, self.rows, owner, np.zeros_like(owner), np.ones_like(owner), self)
 
-    def lists(self, keys: Keys, address: Address, length: int) -> "Level":
-        """Every item of the lists or maps under `keys`. `fitted` then cuts them to `length`."""
+    def lists(self, keys: Keys, address: Address, length: int, keep: Overflow | None = None) -> "Level":
+        """Every item of the lists or maps under `keys`. `fitted` then cuts them, unless `keep` says where to now."""
         array, index = self._follow(keys, address)
         array = _stored(array)
         if pa.types.is_map(array.type):
@@ -108,9 +108,12 @@ class Level:
         else:
             remedy = "Leave out `length` for a struct." if pa.types.is_struct(array.type) else "Declare it as a leaf."
             raise DataError(f"{address}: a Branch with a length needs a list or a map, not {array.type}. {remedy}")
-        owner = np.repeat(np.arange(len(self)), sizes.clip(min=0))
-        origin = ranks_within(sizes.clip(min=0))
-        return Level(address, source, starts[owner] + origin, self.rows[owner], owner, origin, sizes, self, length)
+        counts = sizes.clip(0, length if keep in ("tail", "head") else None)
+        owner, first = np.arange(len(self)).repeat(counts), counts - counts.cumsum()
+        origin = np.arange(len(owner)) + (first + sizes - counts if keep == "tail" else first).repeat(counts)
+        level = Level(address, source, starts[owner] + origin, self.rows[owner], owner, origin, sizes, self, length)
+        vars(level)["counts"] = counts
+        return level
 
     def ordered(self, keys: Keys, *, descending: bool, missing_first: bool, unread: Flags | None = None) -> "Level":
         """Each parent's items, sorted by the value under `keys`. That of an `unread` item counts as missing."""

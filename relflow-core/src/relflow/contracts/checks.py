@@ -59,10 +59,10 @@ def tensorfield(leaf: RequestBase, field: Any, shape: tuple[int, ...], component
 
 
 def linear_group(leaf: RequestBase, features: Any, weights: Any, shape: tuple[int, ...], width: int) -> None:
-    if not isinstance(features, Tensor) or features.shape[:-1] != shape:
-        raise fault(leaf, f"Group.features gave {_shape(features)}. Return a row for each of {tuple(shape)} values.")
-    if not isinstance(weights, Tensor) or weights.shape != (*features.shape[1:], width):
-        raise fault(leaf, f"Group.weights gave {_shape(weights)}. Return the shape {(*features.shape[1:], width)}.")
+    if not isinstance(features, Tensor) or features.ndim != 3 or features.shape[::2] != shape:
+        raise fault(leaf, f"Group.features gave {_shape(features)}. Return (fields, features, items).")
+    if not isinstance(weights, Tensor) or weights.shape != (*features.shape[:2], width):
+        raise fault(leaf, f"Group.weights gave {_shape(weights)}. Return the shape {(*features.shape[:2], width)}.")
 
 
 def parcel(leaf: RequestBase, result: Any, count: int, width: int) -> None:

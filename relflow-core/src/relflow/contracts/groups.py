@@ -10,7 +10,7 @@ from torch import Tensor
 
 from relflow.growth.labels import Labels
 from relflow.growth.table import Table
-from relflow.growth.vocabulary import bind_together
+from relflow.growth.vocabulary import Vocabulary, bind_together
 from relflow.tokens import Strata
 
 
@@ -28,11 +28,11 @@ class LinearGroup(GroupBase):
     """
 
     def learn(self, content: NDArray[Any], valued: NDArray[np.bool_]) -> None:
-        """Take in a training batch, as `observe` and `learn` do for one field. Both are `(items, fields)`."""
+        """Take in a training batch, as `observe` and `learn` do for one field. Both are `(fields, items)`."""
 
     @abstractmethod
     def features(self, content: Tensor) -> Tensor:
-        """`(items, fields, features)` for `(items, fields)` content. A null is given as zero, and must stay finite."""
+        """`(fields, features, items)` for `(fields, items)` content. A null is given as zero, and must stay finite."""
 
     @abstractmethod
     def weights(self) -> Tensor:
@@ -42,10 +42,16 @@ class LinearGroup(GroupBase):
 class TableGroup(GroupBase):
     """For a `LabelField` and a `LabelEmbedder` whose vector is its label's row in a table, and zero if unknown."""
 
+    def __init__(self, embedders: Sequence[Any]) -> None:
+        super().__init__(embedders)
+        self.vocabularies: list[Vocabulary] = [embedder.vocabulary for embedder in embedders]
+        self.tables: list[Table] = [self.table(embedder) for embedder in embedders]
+
+    def table(self, embedder: Any) -> Table:
+        """A field's table. By default, its embedder's `table`."""
+        table: Table = embedder.table
+        return table
+
     def bind(self, labels: Sequence[Labels], strata: Strata) -> list[NDArray[np.int64]]:
         """For each field, the slots of its labels, with -1 for an unknown one."""
-        return bind_together([embedder.vocabulary for embedder in self.embedders], labels, strata)
-
-    def tables(self) -> list[Table]:
-        """Each field's table. By default, its embedder's `table`."""
-        return [embedder.table for embedder in self.embedders]
+        return bind_together(self.vocabularies, labels, strata)

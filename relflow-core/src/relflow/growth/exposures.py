@@ -21,7 +21,8 @@ class Exposures:
             self._blocks = np.pad(self._blocks, (0, more))
 
     def add(self, slots: Indices, exposures: Indices) -> None:
-        np.add.at(self.counts, slots, exposures)
+        """`slots` are distinct."""
+        self.counts[slots] += exposures
         np.add.at(self._blocks, slots // _BLOCK, exposures)
         self.total += int(exposures.sum())
 

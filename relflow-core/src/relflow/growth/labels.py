@@ -49,9 +49,9 @@ class Labels:
             return np.asarray(self.dictionary.to_numpy(zero_copy_only=False), dtype=object)
         return np.fromiter(self.dictionary.to_pylist(), dtype=object)
 
-    def some(self, places: Indices, exposures: Indices, row: int | None) -> "Labels":
-        """The labels at `places`, as those of one batch."""
-        return _Some(self, places, exposures, row)
+    def some(self, places: Indices, row: int | None) -> "Labels":
+        """The labels at `places`, as those of one batch, with no exposures yet."""
+        return _Some(self, places, row)
 
     def ids(self, values: pa.Array) -> Indices:
         """The place of each value in the dictionary."""
@@ -65,8 +65,10 @@ class Labels:
 class _Some(Labels):
     """Looking labels up needs only their objects, so the Arrow array is made when one of them is new."""
 
-    def __init__(self, whole: Labels, places: Indices, exposures: Indices, row: int | None) -> None:
-        vars(self).update(address=whole.address, exposures=exposures, row=row, objects=whole.objects[places])
+    def __init__(self, whole: Labels, places: Indices, row: int | None) -> None:
+        vars(self).update(
+            address=whole.address, exposures=np.zeros(len(places), np.int64), row=row, objects=whole.objects[places]
+        )
         vars(self).update(_whole=whole.dictionary, _places=places)
 
     @cached_property

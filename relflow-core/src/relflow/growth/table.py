@@ -132,11 +132,11 @@ class _Rows(torch.autograd.Function):
 def rows_of(tables: Sequence[Table], slots: Tensor, sizes: list[int], holders: Tensor) -> Tensor:
     """The rows of several tables, joined. `sizes` says how many of the `slots` each has, and `holders` which."""
     weights = [table.weight for table in tables]
+    if len(weights) == 1 and not torch.is_grad_enabled():
+        return weights[0].index_select(0, slots)
     if max(weight.numel() for weight in weights) > _SMALL:
         rows: Tensor = _Rows.apply(tables, slots.split(sizes), *weights)  # type: ignore[no-untyped-call]
         return rows
-    if len(weights) == 1:
-        return weights[0].index_select(0, slots)
     firsts = slots.new_tensor([0, *accumulate(weight.shape[0] for weight in weights)])
     return torch.cat(weights).index_select(0, slots + firsts.index_select(0, holders))
 

@@ -69,7 +69,8 @@ def _descend(branch: Branch, parent: Level, above: Selection, strata: Strata, se
     if branch.length is None:
         unread = strata == Strata.predict and _only_hidden(branch)
         return parent.struct(None if unread else branch.source_keys, branch.address)
-    level = parent.lists(branch.source_keys, branch.address, branch.length)
+    plain = branch.order_by is None and not any(mask.skip for mask in branch.reaching_masks)
+    level = parent.lists(branch.source_keys, branch.address, branch.length, branch.overflow if plain else None)
     if branch.order_by is not None:
         level = level.ordered(
             keys_of(branch.order_by),

@@ -77,7 +77,7 @@ class _Values(ValueField):
 
 def _field(group: GroupColumns, at: int) -> TensorFieldBase:
     """One column of a group, as the field would be on its own."""
-    content, valued = torch.tensor(group.content[:, at]), torch.tensor(group.valued[:, at])
+    content, valued = torch.tensor(group.content[at]), torch.tensor(group.valued[at])
     answers = torch.full_like(content, 0 if group.labels is None else -1)
     return (_Values if group.labels is None else LabelField)(
         state=torch.where(valued, Tokens.valued, Tokens.null),

@@ -11,7 +11,6 @@ from relflow.growth import ranks
 from relflow.runtime.batching import layouts
 from relflow.runtime.batching.batch import Bound, Encoded
 from relflow.runtime.batching.columns import GroupColumns
-from relflow.runtime.network.groups import group_of
 from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded
 from relflow.tokens import Strata, Tokens
@@ -53,18 +52,18 @@ def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
 
 
 def _bind_group(network: Network, group: GroupColumns, strata: Strata) -> tuple[GroupColumns, layouts.Placed]:
-    leaves = [network.leaves[address] for address in group.addresses]
-    with checks.calling(leaves[0].leaf, "Group"):
+    together = network.groups[group.addresses[0]]
+    with checks.calling(together.first, "Group"):
         if group.labels is not None:
-            return layouts.place_labels(group, group_of(leaves).bind(group.labels, strata))
+            return layouts.place_labels(group, together.group.bind(group.labels, strata))
         if strata == Strata.train:
-            group_of(leaves).learn(group.content, group.valued)
+            together.group.learn(group.content, group.valued)
     return group, layouts.place_values(group)
 
 
 def _record(network: Network, part: Encoded) -> None:
     """What core itself learns: each leaf's source type, and how often each target is in each state."""
-    fresh = {address: kind for address, kind in part.sources.items() if network.leaves[address].source.datatype is None}
+    fresh = {address: kind for address, kind in part.sources.items() if network.sources[address].datatype is None}
     tallies = {}
     for leaf in network.schema.targets:
         field = part.fields[leaf.address]
@@ -72,7 +71,7 @@ def _record(network: Network, part: Encoded) -> None:
         tallies[str(leaf.address)] = np.bincount(states, minlength=len(Tokens)).tolist()
     for sources, counts in ranks.gather((fresh, tallies)):
         for address, kind in sources.items():
-            source = network.leaves[address].source
+            source = network.sources[address]
             source.datatype = kind if source.datatype is None else source.datatype
         for address, tally in counts.items():
             head = network.leaves[address].state_head

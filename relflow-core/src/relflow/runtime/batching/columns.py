@@ -1,8 +1,9 @@
-"""Grouped fields as arrays with a column for each. Rows that come again and again are encoded only once."""
+"""Grouped fields as arrays with a row for each. Rows that come again and again are encoded only once."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from relflow.errors import DataError
 from relflow.growth.labels import Labels
 from relflow.masking.projection import column_of
 from relflow.schema.nodes import Branch, RequestBase
+from relflow.tokens import Tokens
 
 #: Records are encoded ahead only up to this size, and their encoding stays within it too.
 KEPT_BYTES = 2**28
@@ -31,78 +33,81 @@ class GroupColumns:
     """One group's fields in one batch."""
 
     addresses: tuple[str, ...]
-    #: `(items, fields)` encoded values, or ids into each field's `labels`, with -1 for none. Once bound, slots.
+    #: `(fields, items)` encoded values, or ids into each field's `labels`, with -1 for none. Once bound, slots.
     content: NDArray[Any]
-    valued: Flags  # (items, fields)
+    valued: Flags  # (fields, items)
     types: tuple[pa.DataType, ...]
     labels: tuple[Labels, ...] | None
 
     def sources(self) -> dict[str, pa.DataType]:
         """The Arrow type of each field that has a value."""
-        met = self.valued.any(axis=0).tolist()
+        met = self.valued.any(axis=1).tolist()
         return {address: kind for address, kind, any_ in zip(self.addresses, self.types, met, strict=True) if any_}
 
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """All that follows from a group's data alone. Labels are numbered through one field's dictionary after another."""
+    """All that follows from a group's data alone. Labels are numbered in the order met, one field after another."""
 
-    content: NDArray[Any]  # (items, fields)
+    content: NDArray[Any]  # (fields, items)
     valued: Flags
     types: tuple[pa.DataType, ...]
     labels: tuple[Labels, ...] | None
 
-    def take(self, items: Indices) -> Self:
-        return type(self)(self.content.take(items, axis=0), self.valued.take(items, axis=0), self.types, self.labels)
+    @cached_property
+    def _firsts(self) -> Indices:
+        return np.cumsum([0, *(len(each.exposures) for each in self.labels or ())])
 
-    def in_batch(self, leaves: Sequence[RequestBase], rows: Indices, training: Context | None) -> GroupColumns:
-        """With labels numbered in the order that these items have them. Training counts and augments them."""
-        addresses = tuple(leaf.address for leaf in leaves)
+    def take(self, items: Indices, rows: Indices) -> "Columns":
+        """What encoding only these items, of these `rows` of the user's data, would give."""
+        content, valued = self.content.take(items, axis=1), self.valued.take(items, axis=1)
         if self.labels is None:
-            return GroupColumns(addresses, self.content, self.valued, self.types, None)
-        valued = self.valued.T
-        met = pa.array(self.content.T[valued]).dictionary_encode()
-        ids, distinct = met.indices.to_numpy().astype(np.int64), met.dictionary.to_numpy()
-        exposures = np.bincount(ids, minlength=len(distinct)) * (training is not None)
-        firsts = np.cumsum([0, *(len(each.exposures) for each in self.labels)])
-        fields = np.searchsorted(firsts, distinct, side="right") - 1
-        bounds = np.searchsorted(fields, np.arange(len(leaves) + 1)).tolist()
-        ends = [0, *np.cumsum(valued.sum(axis=1)).tolist()]
-        holders = rows[valued.argmax(axis=1)].tolist() if len(rows) else [None] * len(leaves)
-        places, labels = distinct - firsts[fields], []
-        for at, (leaf, whole) in enumerate(zip(leaves, self.labels, strict=True)):
-            start, stop, own = bounds[at], bounds[at + 1], ids[ends[at] : ends[at + 1]]
-            labels.append(whole.some(places[start:stop], exposures[start:stop], holders[at]))
-            own -= start
-            if training is not None:
-                with checks.calling(leaf, "TensorField.augment"):
-                    own[:] = leaf.extension.components["TensorField"].augment(own, leaf, training)
-        content = np.full(valued.shape, -1)
-        content[valued] = ids
-        return GroupColumns(addresses, content.T, self.valued, self.types, tuple(labels))
+            return Columns(content, valued, self.types, None)
+        met = pa.array(content[valued]).dictionary_encode()
+        content[valued], distinct = met.indices.to_numpy(), met.dictionary.to_numpy()
+        fields = self._firsts.searchsorted(distinct, side="right") - 1
+        bounds, places = fields.searchsorted(np.arange(len(content) + 1)).tolist(), distinct - self._firsts[fields]
+        holders = rows[valued.argmax(axis=1)].tolist() if len(rows) else [None] * len(content)
+        labels = (whole.some(places[bounds[at] : bounds[at + 1]], holders[at]) for at, whole in enumerate(self.labels))
+        return Columns(content, valued, self.types, tuple(labels))
+
+    def in_batch(self, leaves: Sequence[RequestBase], training: Context | None) -> GroupColumns:
+        """With ids into each field's own labels. Training counts those, and augments the ids."""
+        addresses, valued = tuple(leaf.address for leaf in leaves), self.valued
+        if self.labels is None:
+            return GroupColumns(addresses, self.content, valued, self.types, None)
+        content = np.where(valued, self.content - self._firsts[:-1, None], -1)
+        if training is not None:
+            augment, whole = leaves[0].extension.components["TensorField"].augment, valued.all()
+            with checks.calling(leaves[0], "TensorField.augment"):
+                for leaf, labels, ids, known in zip(leaves, self.labels, content, valued, strict=True):
+                    chosen = slice(None) if whole else known
+                    labels.exposures[:] = np.bincount(ids[chosen])
+                    ids[chosen] = augment(ids[chosen], leaf, training)
+        return GroupColumns(addresses, content, valued, self.types, self.labels)
 
 
 def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) -> Columns:
     components = leaves[0].extension.components
     labelled, codec = issubclass(components["Group"], TableGroup), components["TensorField"]
-    columns, types, dictionaries, first = [], [], [], 0
-    valued = np.zeros((len(level), len(leaves)), dtype=np.bool_)
-    for at, leaf in enumerate(leaves):
+    columns, states, types, dictionaries, first = [], [], [], [], 0
+    for leaf in leaves:
         field = RaggedField.packed(column_of(leaf, level, sources[leaf.address]), leaf.address, level.rows)
         types.append(field.values.type)
+        states.append(field.state)
         with checks.calling(leaf, "TensorField.new", reads_data=True):
             if labelled:
                 field = codec.normalize(field, leaf)
                 labels = Labels.collect(field)
-                dictionaries.append(replace(labels))
+                dictionaries.append(Labels(labels.address, labels.dictionary, labels.exposures, labels.row))
                 values, first = labels.ids(field.values) + first, first + len(labels.dictionary)
             else:
                 values = codec.encode(field, leaf, Context(source_type=sources[leaf.address]))
             if not isinstance(values, np.ndarray) or values.ndim != 1:
                 raise checks.fault(leaf, "it has a Group, so TensorField.encode must give one number for each value.")
             columns.append(field.place(values))
-        valued[field.placement, at] = True
-    return Columns(np.stack(columns, axis=1), valued, tuple(types), tuple(dictionaries) if labelled else None)
+    valued = np.array(states) == Tokens.valued.value
+    return Columns(np.array(columns), valued, tuple(types), tuple(dictionaries) if labelled else None)
 
 
 class Kept:

@@ -59,9 +59,7 @@ class Encoder:
     def of(cls, network: Network) -> Self:
         ungrouped = (leaf.address for branch in network.schema.branches.values() for leaf in branch.ungrouped)
         resources = {address: network.leaves[address].embedder.context for address in ungrouped}
-        return cls(
-            network.schema, resources, {address: leaf.source.datatype for address, leaf in network.leaves.items()}
-        )
+        return cls(network.schema, resources, {address: source.datatype for address, source in network.sources.items()})
 
     def __call__(self, root: Level, strata: Strata, draw: Draw, kept: Kept | None = None) -> Encoded:
         """All the records as one microbatch. `kept` has the grouped fields of the records that they are among."""
@@ -133,8 +131,10 @@ class Encoder:
         for branch, level, _ in selected:
             for leaves in branch.groups:
                 whole = kept and kept.columns(leaves, self.sources)
-                own = whole.take(kept.places(level)) if kept and whole else encode_group(leaves, level, self.sources)
-                groups.append(own.in_batch(leaves, level.rows, context))
+                if kept and whole:
+                    groups.append(whole.take(kept.places(level), level.rows).in_batch(leaves, context))
+                else:
+                    groups.append(encode_group(leaves, level, self.sources).in_batch(leaves, context))
         return tuple(groups)
 
     def _observe(self, leaf: RequestBase, projection: Projection, strata: Strata) -> Any:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from relflow.arrow.layouts import Indices
@@ -22,7 +24,6 @@ from relflow.tokens import Tokens
 
 #: With fewer items than this, finding what they share costs more than it saves.
 WORTH_SHARING = 512
-_ONE_HOT = np.eye(len(Tokens), dtype=np.float32)
 
 #: The rows that each item looks up, and how many rows there are. None if there is a vector for each item.
 Shared = tuple[Indices, int] | None
@@ -81,23 +82,25 @@ def place_values(group: GroupColumns) -> Placed:
     if (encoded := _repeating(content)) is not None:
         # A last row stands for null in every field.
         size = max(len(each.dictionary) for each in encoded) + 1
-        index = np.stack([each.indices.to_numpy() for each in encoded], axis=1)
-        index = (np.where(valued, index, size - 1) if nulls else index) + size * np.arange(len(encoded))
-        content, valued = np.zeros((size, len(encoded)), content.dtype), np.ones((size, len(encoded)), np.bool_)
-        for at, each in enumerate(encoded):
-            content[: len(each.dictionary), at] = each.dictionary.to_numpy(zero_copy_only=False)
-        valued[-1], shared = False, (index, content.size)
-    states = torch.from_numpy(_ONE_HOT.take(~valued, axis=0))
-    return ValueInput(group.addresses, torch.from_numpy(content), states, nulls, shared is not None), shared
+        index = np.array([each.indices.to_numpy() for each in encoded], dtype=np.int64)
+        index = (np.where(valued, index, size - 1) if nulls else index) + size * np.arange(len(encoded))[:, None]
+        content, valued = np.zeros((len(encoded), size), content.dtype), np.ones((len(encoded), size), np.bool_)
+        for own, each in zip(content, encoded, strict=True):
+            own[: len(each.dictionary)] = each.dictionary.to_numpy(zero_copy_only=False)
+        valued[:, -1], shared = False, (index, content.size)
+    states = np.zeros((len(content), len(Tokens), content.shape[1]), dtype=np.float32)
+    states[:, Tokens.valued.value], states[:, Tokens.null.value] = valued, ~valued
+    given = ValueInput(group.addresses[0], torch.from_numpy(content), torch.from_numpy(states), nulls, bool(shared))
+    return given, shared
 
 
-def _repeating(content: np.ndarray) -> list[pa.DictionaryArray] | None:
-    """Each column's distinct values, if sharing them saves work."""
-    if len(content) < WORTH_SHARING:
+def _repeating(content: NDArray[Any]) -> list[pa.DictionaryArray] | None:
+    """Each field's distinct values, if sharing them saves work."""
+    if content.shape[1] < WORTH_SHARING:
         return None
     encoded = []
-    for column in content.T:
-        encoded.append(pa.array(np.ascontiguousarray(column)).dictionary_encode())
+    for column in content:
+        encoded.append(pa.array(column).dictionary_encode())
         if 2 * len(encoded[-1].dictionary) > len(column):
             return None
     return encoded
@@ -105,23 +108,18 @@ def _repeating(content: np.ndarray) -> list[pa.DictionaryArray] | None:
 
 def place_labels(group: GroupColumns, slots: Sequence[Indices]) -> tuple[GroupColumns, Placed]:
     """From each field's `slots` for its labels: the group with slots as its content, and its place."""
-    sizes, count = [len(own) for own in slots], len(slots)
+    sizes, each = np.array([len(own) for own in slots]), np.arange(len(slots))
     # One more label, which is unknown, stands for every id of -1.
-    flat, fields = np.concatenate([*slots, [-1]]), np.repeat(np.arange(count), sizes)
-    ids = np.where(group.content < 0, len(flat) - 1, group.content + (np.cumsum(sizes) - sizes))
+    flat, fields = np.concatenate([*slots, [-1]]), each.repeat(sizes)
+    ids = np.where(group.content < 0, -1, group.content + (sizes.cumsum() - sizes)[:, None])
     used = np.zeros(len(flat), dtype=np.bool_)
     used[ids] = True
-    known = np.flatnonzero(used & (flat >= 0))
-    known = known[np.argsort(fields[known] << 40 | flat[known])]
+    (known,) = (used & (flat >= 0)).nonzero()
+    known = known[(fields[known] << 40 | flat[known]).argsort()]
     rows = np.full(len(flat), -1)
     rows[known] = np.arange(len(known))
-    index = rows[ids]
-    index = np.where(index < 0, len(known) + len(Tokens) * np.arange(count) + ~group.valued, index)
-    own = fields[known]
-    given = LabelInput(
-        group.addresses,
-        torch.from_numpy(flat[known]),
-        np.bincount(own, minlength=count).tolist(),
-        torch.from_numpy(own),
-    )
-    return replace(group, content=flat[ids]), (given, (index, len(known) + len(Tokens) * count))
+    index, holders = rows[ids], fields[known]
+    index = np.where(index < 0, (len(known) + len(Tokens) * each)[:, None] + ~group.valued, index)
+    counts = np.bincount(holders, minlength=len(slots)).tolist()
+    given = LabelInput(group.addresses[0], torch.from_numpy(flat[known]), counts, torch.from_numpy(holders))
+    return replace(group, content=flat[ids]), (given, (index, len(known) + len(Tokens) * len(slots)))

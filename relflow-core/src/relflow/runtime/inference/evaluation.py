@@ -76,7 +76,7 @@ def _score(model: Executor, batches: Iterator[Batch[Bound]]) -> tuple[Scores, Fl
 
 def _unseen(schema: Schema, part: Bound) -> Flags:
     found = {
-        group.addresses[0]: (group.valued & (group.content < 0)).any(axis=1) for group in part.groups if group.labels
+        group.addresses[0]: (group.valued & (group.content < 0)).any(axis=0) for group in part.groups if group.labels
     }
     for address, field in part.fields.items():
         if (flags := field.unseen) is not None:

@@ -122,10 +122,7 @@ def transplant(network: Network, shelf: Shelf, schema: Schema, parts: Parts) -> 
             parameter.requires_grad &= name not in parts.frozen.get(address, ())
 
     nodes = nodes_of(schema)
-    network.schema, network.branches, network.leaves = schema, branches, leaves
-    network._modules.clear()
-    for address, module in modules.items():
-        network.add_module(key_of(address), module)
+    network.assemble(schema, branches, leaves)
     for module in leaves.values():
         _rebind(module, schema, nodes)
     shelf.leaves = {address: each for address, each in _omit(parts.leaves, leaves).items() if address in nodes}

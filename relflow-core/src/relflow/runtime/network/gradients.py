@@ -37,7 +37,7 @@ class _Gated(torch.autograd.Function):
         ctx: Any, tokens: Tensor, weight: Tensor, bias: Tensor, out: Tensor, out_bias: Tensor, eps: float
     ) -> Tensor:
         normed, mean, spread = torch.native_layer_norm(tokens, tokens.shape[1:], None, None, eps)
-        gate, value = ((normed @ own.T).add_(shift) for own, shift in zip(weight.chunk(2), bias.chunk(2), strict=True))
+        gate, value = (normed @ weight.T).add_(bias).chunk(2, dim=1)
         opened = functional.silu(gate)
         hidden = opened * value
         ctx.save_for_backward(tokens, normed, mean, spread, gate, value, opened, hidden, weight, out)
@@ -46,15 +46,12 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tokens, normed, mean, spread, gate, value, opened, hidden, weight, out = ctx.saved_tensors
-        ones, (of_gate, of_value) = gradient.new_ones(len(gradient)), weight.chunk(2)
-        to_gate = gradient @ out
-        to_value = to_gate * opened
-        torch.ops.aten.silu_backward(to_gate.mul_(value), gate, grad_input=to_gate)
-        to_weight, to_bias = (
-            torch.cat([to_gate.T @ normed, to_value.T @ normed]),
-            torch.cat([ones @ to_gate, ones @ to_value]),
-        )
-        to_normed = (to_gate @ of_gate).addmm_(to_value, of_value)
+        ones, to_hidden = gradient.new_ones(len(gradient)), gradient @ out
+        to_both = gradient.new_empty(len(gradient), len(weight))
+        to_gate, to_value = to_both.chunk(2, dim=1)
+        torch.mul(to_hidden, opened, out=to_value)
+        torch.ops.aten.silu_backward.grad_input(to_hidden.mul_(value), gate, grad_input=to_gate)
+        to_weight, to_bias, to_normed = (normed.T @ to_both).T, ones @ to_both, torch.mm(to_both, weight, out=to_hidden)
         to_tokens = torch.ops.aten.native_layer_norm_backward(
             to_normed, tokens, tokens.shape[1:], mean, spread, None, None, [True, False, False]
         )[0]

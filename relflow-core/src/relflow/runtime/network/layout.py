@@ -24,9 +24,9 @@ class LeafInput(Movable):
 class ValueInput(Movable):
     """The fields of a LinearGroup."""
 
-    addresses: tuple[str, ...]
-    content: Tensor  # (values, fields)
-    states: Tensor  # (values, fields, states) one-hot
+    address: str  # of the first
+    content: Tensor  # (fields, values)
+    states: Tensor  # (fields, states, values) one-hot
     nulls: bool
     shared: bool  # the values are each field's distinct ones, and become rows for the lookup, field by field
 
@@ -35,7 +35,7 @@ class ValueInput(Movable):
 class LabelInput(Movable):
     """The fields of a TableGroup. The lookup's rows are the known labels, then each field's states."""
 
-    addresses: tuple[str, ...]
+    address: str  # of the first
     slots: Tensor  # (labels,) the distinct known slots, field by field and ascending
     sizes: list[int]  # how many each field has
     fields: Tensor  # (labels,) the field of each

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from relflow.draws import derive
 from relflow.runtime.network.branch import BranchNetwork
-from relflow.runtime.network.groups import label_rows, value_vectors
+from relflow.runtime.network.groups import GroupNetwork
 from relflow.runtime.network.layout import Layout, LeafInput, ValueInput
 from relflow.runtime.network.leaf import LeafNetwork
 from relflow.runtime.network.seeding import seeded
@@ -28,14 +28,25 @@ class Network(nn.Module):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
-        self.schema = schema
-        self.branches: dict[str, BranchNetwork] = {}
+        branches = {}
         for address, branch in schema.branches.items():
             with seeded(derive(schema.seed, address)):
-                self.branches[address] = BranchNetwork(schema, branch)
-        self.leaves: dict[str, LeafNetwork] = {leaf.address: LeafNetwork(schema, leaf) for leaf in schema.leaves}
-        for address, module in (*self.branches.items(), *self.leaves.items()):
+                branches[address] = BranchNetwork(schema, branch)
+        self.assemble(schema, branches, {leaf.address: LeafNetwork(schema, leaf) for leaf in schema.leaves})
+
+    def assemble(self, schema: Schema, branches: dict[str, BranchNetwork], leaves: dict[str, LeafNetwork]) -> None:
+        """Become the network of `schema`, with these parts."""
+        self.schema, self.branches, self.leaves = schema, branches, leaves
+        self._modules.clear()
+        for address, module in (*branches.items(), *leaves.items()):
             self.add_module(key_of(address), module)
+        self.sources = {address: leaf.source for address, leaf in leaves.items()}
+        #: By the address of their first leaf.
+        self.groups: dict[str, GroupNetwork] = {
+            group[0].address: GroupNetwork([leaves[leaf.address] for leaf in group])
+            for branch in schema.branches.values()
+            for group in branch.groups
+        }
 
     @property
     def device(self) -> torch.device:
@@ -70,12 +81,10 @@ class Network(nn.Module):
         for given in layout.inputs:
             if isinstance(given, LeafInput):
                 (shared if given.shared else whole).append(self.leaves[given.address](given))
-                continue
-            leaves = [self.leaves[address] for address in given.addresses]
-            if isinstance(given, ValueInput):
-                (shared if given.shared else whole).append(value_vectors(leaves, given))
+            elif isinstance(given, ValueInput):
+                (shared if given.shared else whole).append(self.groups[given.address].values(given))
             else:
-                shared += label_rows(leaves, given)
+                shared += self.groups[given.address].labels(given)
         return whole, shared
 
     def decode(

@@ -54,13 +54,14 @@ class Lookup(Movable):
 
     @classmethod
     def of(cls, terms: Sequence[tuple[Indices, int]], learning: bool) -> Self:
-        """From each term's `(items,)` or `(items, n)` rows, and how many it has. Their rows are joined in order."""
-        shifted, size = [], 0
+        """From each term's `(items,)` or `(n, items)` rows, and how many it has. Their rows are joined in order."""
+        width = sum(len(rows) if rows.ndim == 2 else 1 for rows, _ in terms)
+        index, column, size = np.empty((terms[0][0].shape[-1], width), dtype=np.int64), 0, 0
         for rows, count in terms:
-            shifted.append((rows if rows.ndim == 2 else rows[:, None]) + size)
-            size += count
-        index = np.concatenate(shifted, axis=1)
-        flat, width = index.ravel(), index.shape[1]
+            own = rows if rows.ndim == 2 else rows[None]
+            np.add(own, size, out=index.T[column : column + len(own)])
+            column, size = column + len(own), size + count
+        flat = index.ravel()
         starts = torch.from_numpy(np.arange(0, len(flat), width))
         return cls(torch.from_numpy(flat), starts, _readers(flat, width, size) if learning else None)
 
