@@ -10,7 +10,7 @@ from benchmarks import accuracy, page, speed
 
 ROOT = Path(__file__).parents[1]
 #: The parts that are programs of their own, which print Markdown.
-PROGRAMS = ("embedding", "streaming", "serving", "nesting", "pretraining", "vocabularies")
+PROGRAMS = ("runtime", "embedding", "streaming", "serving", "nesting", "pretraining", "vocabularies")
 PARTS = ("speed", "accuracy", *PROGRAMS)
 
 
@@ -28,7 +28,7 @@ def peer_python() -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with retail/, adult/ and text/")
+    parser.add_argument("data", type=Path, help="a folder with arena/, retail/, adult/ and text/")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peer", type=Path, help="the Python of an environment that has the peer already")
     options = parser.parse_args()

@@ -93,6 +93,20 @@ def epoch(data: Path, folder: str, in_memory: bool = False) -> dict[str, Any]:
     return {"seconds": seconds(lambda: model.fit(train, None, max_epochs=1)), "peak_mb": peak_megabytes()}
 
 
+def saved_model(data: Path, rows: str, model: str) -> dict[str, Any]:
+    """Save an untrained model of the schema that `infer` proposes."""
+    from relflow_tools import infer  # The peer's environment lacks it.
+
+    rf.Model(infer(rows, "y").schema).save(model)
+    return {}
+
+
+def saved_fit(data: Path, rows: str, model: str, epochs: int) -> dict[str, Any]:
+    train, loaded = pq.read_table(rows), rf.Model.load(model)
+    rf.Model.load(model).fit(train[:256], None, max_steps=1)  # A first fit imports much of torch.
+    return {"seconds": seconds(lambda: loaded.fit(train, None, max_epochs=epochs))}
+
+
 def quality(data: Path, task: str, seed: int, rows: int | None = None) -> dict[str, Any]:
     """A whole fit with the defaults, and LightGBM on the same rows, each scored on the test split."""
     name, target = TASKS[task]
@@ -113,7 +127,10 @@ def peak_megabytes() -> float:
 
 
 if __name__ == "__main__":
-    trials = {trial.__name__: trial for trial in (peer_speed, speed, matrix_rate, cores, epoch, quality)}
+    trials = {
+        trial.__name__: trial
+        for trial in (peer_speed, speed, matrix_rate, cores, epoch, saved_model, saved_fit, quality)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
     parser.add_argument("data", type=Path)

@@ -63,6 +63,7 @@ def defined(
     weighted=False,
     suggested=None,
     compared=None,
+    group=None,
 ):
     """Registers the datatype "specimen". `seen(embedder, mean)` learns from each training batch."""
     extension = rf.Extension(name="specimen", types=(int | float,), packed=packed, weighted=weighted)
@@ -95,6 +96,8 @@ def defined(
     if decoder:
         for component in (type("Decoder", (decoder,), {}), loss, output, write):
             extension.register(component)
+    if group:
+        extension.register(type("Group", (group,), {}))
     if seen:
         extension.register(observe)
         extension.register(learn)

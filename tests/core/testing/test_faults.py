@@ -37,6 +37,14 @@ def embedding(change):
     return Changed
 
 
+class Unbiased(rf.LinearGroup):
+    def features(self, content):
+        return content[:, None]
+
+    def weights(self):
+        return torch.stack([embedder.line.weight.T for embedder in self.embedders])
+
+
 def nulls_as_values(field, given):
     return {"state": field.state.masked_fill(field.state == rf.Tokens.null, rf.Tokens.valued)}
 
@@ -194,6 +202,7 @@ FAULTS = {
         "comparison_has_the_agreed_tables",
         {"compared": lambda truth, output: {"residuals": pa.table({"predicted": output.field(0), "actual": truth})}},
     ),
+    "a group that forgets the bias": ("group_equals_fields_alone", {"group": Unbiased, "packed": True}),
     "an encoding that depends on the process": ("forked_workers_change_nothing", {"field": ByProcess}),
     "a request that no other process can import": ("spawned_workers_change_nothing", {}),
     "learning without the other ranks": (
@@ -215,7 +224,13 @@ def test_a_fault_is_caught_by_its_rule(rule, parts):
 
 
 def test_every_rule_that_a_plugin_can_break_on_a_cpu_has_a_fault():
-    with defined(embedder=type("Both", (Restless,), {"pointwise": True}), packed=True, suggested=repr, compared=max):
+    with defined(
+        embedder=type("Both", (Restless,), {"pointwise": True}),
+        packed=True,
+        suggested=repr,
+        compared=max,
+        group=Unbiased,
+    ):
         rules = rules_of(suite(processes=("fork", "spawn", "ddp")))
     assert rules == {rule for rule, _ in FAULTS.values()}
 

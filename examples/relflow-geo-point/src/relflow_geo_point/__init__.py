@@ -71,7 +71,7 @@ class Decoder(rf.LinearDecoder):
 
 
 @extension.register
-def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> torch.Tensor:
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> torch.Tensor:
     guesses, truths = prediction.payload["value"][batch.answered], batch.targets["content"][batch.answered]
     angles = torch.atan2(guesses.cross(truths, dim=1).norm(dim=1), (guesses * truths).sum(1))
     distance = EARTH_RADIUS_KM * angles.detach().mean()
@@ -80,12 +80,12 @@ def loss(module: rf.Model, prediction: rf.Prediction, batch: TensorField, strata
 
 
 @extension.register
-def output(module: rf.Model, address: rf.Address) -> pa.StructType:
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
     return pa.struct({"latitude": pa.float64(), "longitude": pa.float64()})
 
 
 @extension.register
-def write(module: rf.Model, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     x, y, z = prediction.payload["value"].cpu().double().flatten(0, -2).numpy().T
     angles = [np.arctan2(z, np.hypot(x, y)), np.arctan2(y, x)]
     return pa.StructArray.from_arrays(list(np.degrees(angles)), fields=list(datatype))

@@ -39,7 +39,8 @@ def take(array: pa.Array, indices: pa.Array) -> pa.Array:
 
 def ranks_within(sizes: Indices) -> Indices:
     """0, 1, ... within each run: sizes [2, 3] give [0, 1, 0, 1, 2]."""
-    return np.arange(sizes.sum()) + (sizes - sizes.cumsum()).repeat(sizes)
+    ranks: Indices = np.arange(sizes.sum()) + (sizes - sizes.cumsum()).repeat(sizes)
+    return ranks
 
 
 def spans(lists: pa.Array, index: Indices) -> tuple[Indices, Indices]:

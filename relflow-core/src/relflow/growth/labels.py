@@ -72,7 +72,7 @@ class _Some(Labels):
         vars(self).update(_whole=whole.dictionary, _places=places)
 
     @cached_property
-    def dictionary(self) -> pa.Array:  # type: ignore[override]
+    def dictionary(self) -> pa.Array:
         return vars(self)["_whole"].take(vars(self)["_places"])
 
 

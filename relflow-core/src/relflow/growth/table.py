@@ -131,7 +131,7 @@ class _Rows(torch.autograd.Function):
 
 def rows_of(tables: Sequence[Table], slots: Tensor, sizes: list[int], holders: Tensor) -> Tensor:
     """The rows of several tables, joined. `sizes` says how many of the `slots` each has, and `holders` which."""
-    weights = [table.weight for table in tables]
+    weights: list[Tensor] = [table.weight for table in tables]
     if len(weights) == 1 and not torch.is_grad_enabled():
         return weights[0].index_select(0, slots)
     if max(weight.numel() for weight in weights) > _SMALL:

@@ -7,8 +7,9 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from relflow.schema.mask import Mask
 from relflow.testing.cases import SHAPES, Case, Item, arrow
-from relflow.testing.comparing import ROUNDING, require, same_output
+from relflow.testing.comparing import ROUNDING, close, require, same_output
 from relflow.testing.rules import rule
 from relflow.testing.subject import WIDTH, Subject
 from relflow.tokens import Tokens
@@ -76,6 +77,17 @@ def pointwise_vectors_follow_their_own_input(subject: Subject, case: Case) -> No
             torch.allclose(alone, together, rtol=ROUNDING, atol=ROUNDING),
             "A vector depends on chance or on other positions. Set pointwise = False.",
         )
+
+
+@rule(applies=lambda subject: subject.extension.packed and "Group" in subject.extension.components)
+def group_equals_fields_alone(subject: Subject, case: Case) -> None:
+    """Two fields in a Group learn the same state, and give the same vectors, as they do one by one."""
+    # A mask that selects nothing keeps a field out of any group.
+    together, alone = (subject.awake(case, mask=mask, twin=True) for mask in ((), Mask(rate=0.0)))
+    for name, learned in alone.state_dict().items():
+        require(close(together.state_dict()[name].double(), learned.double()), f"In a Group, {name} differs.")
+    for table in (subject.table(case), subject.table(subject.rich(case.shape))):
+        same_output(together.predict(table), alone.predict(table), subject.reference(case.shape), "In a Group")
 
 
 def _large(datatype: pa.DataType) -> pa.DataType:

@@ -72,7 +72,7 @@ def _weighted_and_repeated(model: Model, batch: Batch[Bound], address: str) -> l
     (part,), objective = batch.parts, Objective(model, model.network, model.tracker)
     field, weighted_part = (
         decoded_part(leaf, part),
-        replace(part, weights=np.resize(np.double(_COPIES), len(part.rows))),
+        replace(part, weights=np.resize(np.array(_COPIES, np.float64), len(part.rows))),
     )
     try:
         objective(weighted_part, {address: prediction})

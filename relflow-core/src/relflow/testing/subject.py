@@ -87,11 +87,13 @@ class Subject:
     def column(self, values: list[Any]) -> pa.Array:
         return pa.array(values, self.pool.type)
 
-    def schema(self, shape: Shape, **leaf: Any) -> Schema:
+    def schema(self, shape: Shape, twin: bool = False, **leaf: Any) -> Schema:
         """The leaf inside branches of that shape. By default the data's flags hide it and skip it."""
         masks = [Mask(query="hide", reconstruct=self.reconstructs), Mask(query="skip", skip=True)]
         request = datatype(self.name)(**{**self.options, "mask": masks, **leaf})
         fields: dict[str, Any] = {"value": request, "cue": probe.Request()}
+        if twin:
+            fields["twin"] = datatype(self.name)(**{**self.options, **leaf, "query": "value"})
         for length in reversed(shape):
             fields = {"items": Branch(length=length, fields=fields)}
         beside = {
@@ -104,9 +106,9 @@ class Subject:
     def fresh(self, shape: Shape) -> Model:
         return Model(self.schema(shape))
 
-    def awake(self, case: Case) -> Model:
+    def awake(self, case: Case, **leaf: Any) -> Model:
         """A new model that has met `case`, with noise in every weight that trains, since some start at zero."""
-        model = self.fresh(case.shape)
+        model = Model(self.schema(case.shape, **leaf))
         model.encode(self.table(case), "train")
         generator = torch.Generator().manual_seed(self.seed)
         with torch.no_grad():

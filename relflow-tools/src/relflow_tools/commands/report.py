@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from relflow_tools.commands.options import DataFile, Json, ModelFile, Preprocess, print_json, steps
+from relflow_tools.commands.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
 from relflow_tools.dialect import Dialect
 
 _WIDEST_VALUE = 120
@@ -20,13 +20,22 @@ def report(
     out: Annotated[Path, typer.Option(help="The HTML file to write.")],
     rows: Annotated[int, typer.Option(help="The most rows to judge by, drawn at random.")] = 10_000,
     preprocess: Preprocess = None,
+    accelerator: Accelerator = None,
     json: Json = False,
     dialect: Dialect,
 ) -> None:
     """Write one HTML page that says how far a model can be trusted. Give it rows that it was not trained on."""
     from relflow_tools import reporting
 
-    found = reporting.report(model, data, out, rows=rows, preprocess=steps(preprocess), dialect=dialect)
+    found = reporting.report(
+        model,
+        data,
+        out,
+        rows=rows,
+        accelerator=accelerator,
+        preprocess=steps(preprocess),
+        dialect=dialect,
+    )
     if json:
         print_json(dataclasses.asdict(found))
     else:
@@ -46,6 +55,7 @@ def explain(
     top: Annotated[int, typer.Option(help="How many fields and items to show.")] = 10,
     against: Annotated[Path | None, typer.Option(help="A file of typical rows, if not DATA.")] = None,
     preprocess: Preprocess = None,
+    accelerator: Accelerator = None,
     json: Json = False,
     dialect: Dialect,
 ) -> None:
@@ -53,10 +63,12 @@ def explain(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from relflow_tools import explaining
+    from relflow_tools import explaining, scoring
 
     options: dict[str, Any] = {"target": target, "item": item, "top": top, "against": against}
-    found = explaining.explain(model, data, row, preprocess=steps(preprocess), dialect=dialect, **options)
+    found = explaining.explain(
+        scoring.opened(model, accelerator), data, row, preprocess=steps(preprocess), dialect=dialect, **options
+    )
     if json:
         print_json(dataclasses.asdict(found))
         return

@@ -15,6 +15,7 @@ from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.reporting import plots
 from relflow_tools.reporting.figures import Figures, Target, measure
 from relflow_tools.reporting.verdict import Verdict, judge
+from relflow_tools.scoring import opened
 
 #: Metrics whose names are common knowledge. Any other is shown under its own name.
 _MEANINGS = {
@@ -47,6 +48,7 @@ def report(
     dialect: Dialect | None = None,
     rows: int = 10_000,
     seed: int = 0,
+    accelerator: str | None = None,
 ) -> Report:
     """Write one self-contained HTML page on how far a model can be trusted, and return what it says.
 
@@ -55,6 +57,7 @@ def report(
         data: A file or any data that the model takes, with the answers, and which it was not trained on.
         out: The file to write.
         preprocess: The steps that the model was trained with.
+        accelerator: Where to run the model: "auto", "cpu" or "cuda". By default, where it is.
         dialect: How a text file is written.
         rows: The most rows to judge by, drawn at random.
         seed: Decides those rows, and the shuffles.
@@ -64,7 +67,7 @@ def report(
     if rows < 1:
         raise rf.SchemaError(f"rows={rows} leaves nothing to judge by. Ask for 1 or more.")
     names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
-    model = loaded(model)
+    model = loaded(opened(model, accelerator))
     source = Rows(data, model.input_schema(targets=True), dialect)
     figures, comparisons = measure(model, source, rows, preprocess, seed)
     found = Report(judge(figures), figures)

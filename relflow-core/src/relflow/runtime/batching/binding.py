@@ -1,6 +1,7 @@
 """Brings an encoded batch and the model's learned state together, just before the forward pass."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,7 +48,8 @@ def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
         )
         for address, branch in network.schema.branches.items()
     }
-    result = Bound(**vars(part) | {"fields": fields, "groups": tuple(groups), "observations": {}}, layouts=laid_out)
+    changed: dict[str, Any] = {"fields": fields, "groups": tuple(groups), "observations": {}, "layouts": laid_out}
+    result = Bound(**vars(part) | changed)
     return result if device.type == "cpu" else result.to(device)
 
 

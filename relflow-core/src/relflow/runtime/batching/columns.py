@@ -41,7 +41,7 @@ class GroupColumns:
 
     def sources(self) -> dict[str, pa.DataType]:
         """The Arrow type of each field that has a value."""
-        met = self.valued.any(axis=1).tolist()
+        met = np.count_nonzero(self.valued, axis=1).tolist()
         return {address: kind for address, kind, any_ in zip(self.addresses, self.types, met, strict=True) if any_}
 
 

@@ -86,7 +86,10 @@ class Encoder:
     ) -> Encoded:
         seed, training = derive(draw.salt, draw.rank), strata == Strata.train
         inputs: dict[str, tuple[RaggedField, Level]] = {}
-        fields, positions, observations, sources = {}, {}, {}, {}
+        fields: dict[str, TensorFieldBase] = {}
+        positions: dict[str, Positions] = {}
+        observations: dict[str, Any] = {}
+        sources: dict[str, pa.DataType] = {}
         for branch, level, selection in selected:
             # Every leaf is projected first, since one may refer to a sibling that is declared after it.
             projections = []

@@ -64,7 +64,7 @@ class Loader:
         # No rows make one empty batch, which gives a prediction its schema.
         return max(1, math.ceil(len(self.split) / (self.loading.batch_size * self.world)))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch[Any]]:
         # A generator: Lightning calls iter() before it has restored the epoch, and next() after.
         number = self.run.current_epoch if self.run else self._epoch + 1
         first = self._consumed if self._resuming and number == self._epoch else 0
@@ -83,7 +83,7 @@ class Loader:
         for step, rows in itertools.islice(steps, first, None):
             yield step, rows.only(np.array_split(np.arange(len(rows)), self.world)[self.rank])
 
-    def _batches(self, epoch: Epoch, shares: Iterator[Share]) -> Iterator[Batch]:
+    def _batches(self, epoch: Epoch, shares: Iterator[Share]) -> Iterator[Batch[Any]]:
         if not self.loading.num_workers:
             return (epoch.batch(*share, Encoder.of(self.network)) for share in shares)
         if self._workers is None or self._workers.busy:  # Two passes at once cannot share them.

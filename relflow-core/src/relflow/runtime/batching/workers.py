@@ -38,7 +38,7 @@ class Epoch:
     number: int
     rank: int
 
-    def batch(self, step: int, rows: Rows, encoder: Encoder) -> Batch:
+    def batch(self, step: int, rows: Rows, encoder: Encoder) -> Batch[Any]:
         training = self.strata == Strata.train
         draw = Draw.training(self.seed, self.number, step, self.rank) if training else Draw.fixed(encoder.schema)
         return self.feed.batch(rows, encoder, self.strata, draw)
@@ -55,7 +55,7 @@ class Workers:
         self._loader: DataLoader[bytes | RelflowError] | None = None
         self._results: Iterator[bytes | RelflowError] = iter(())
 
-    def batches(self, epoch: Epoch, shares: Iterator[Share]) -> Iterator[Batch]:
+    def batches(self, epoch: Epoch, shares: Iterator[Share]) -> Iterator[Batch[Any]]:
         """The batch of each share, in order. Every epoch must have the feed's steps and the seed of the first."""
         try:
             news = pickle.dumps((epoch.encoder, epoch.feed.known, epoch.number))
@@ -132,7 +132,7 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _pickled(batch: Batch) -> bytes:
+def _pickled(batch: Batch[Any]) -> bytes:
     """A worker's queue would pickle in a thread, where a failure loses the batch and the fit waits for ever."""
     try:
         return pickle.dumps(batch)

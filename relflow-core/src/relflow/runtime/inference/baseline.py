@@ -1,6 +1,7 @@
 """The best prediction that is the same for every row, for any datatype."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -24,7 +25,7 @@ def beside_the_targets(schema: Schema) -> list[str]:
 
 
 def fit_constants(
-    network: Network, rows: pa.Table, encode: Callable[[pa.Table], Batch], loss: Callable[[Batch], Tensor]
+    network: Network, rows: pa.Table, encode: Callable[[pa.Table], Batch[Any]], loss: Callable[[Batch[Any]], Tensor]
 ) -> None:
     """Give each target's decoder, in place of the record, the vector that has the least loss on `rows`."""
     chunks = [rows.slice(start, _CHUNK) for start in range(0, len(rows), _CHUNK)]

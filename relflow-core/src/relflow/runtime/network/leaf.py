@@ -71,15 +71,17 @@ class LeafNetwork(nn.Module):
 
     def forward(self, given: LeafInput) -> Tensor:
         """What this leaf adds to its parent's items."""
-        inputs, gate, states = given.inputs, self.gate, self.states
+        inputs, gate = given.inputs, self.gate
         with checks.calling(self.leaf, "Embedder.forward"):
             parcel: Parcel = self.embedder(inputs)
         checks.parcel(self.leaf, parcel, inputs.state.shape[0], gate.shape[0])
         if given.state is None:
             # A product with one-hot rows has a much cheaper gradient than a lookup.
-            states = (inputs.state[:, None] == torch.arange(len(Tokens), device=gate.device)).to(gate.dtype) @ states
+            states = (inputs.state[:, None] == torch.arange(len(Tokens), device=gate.device)).to(
+                gate.dtype
+            ) @ self.states
         else:
-            states = states[given.state]
+            states = self.states[given.state]
         vectors = torch.where(parcel.present[:, None], parcel.payload + states, 0) * gate
         return functional.pad(vectors, (0, 0, 0, 1)) if given.shared else vectors
 
