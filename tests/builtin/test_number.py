@@ -121,7 +121,8 @@ def test_a_prediction_stays_within_the_training_range():
 
 def test_sharing_the_vectors_of_equal_values_changes_no_prediction():
     rows = [{"items": [{"x": None if k == n else float(k * n % 7)} for k in range(64)], "y": n} for n in range(16)]
-    model = rf.Model.xs(items=rf.Branch(length=64, x=rf.Number), y=rf.Number(mask=True))
+    ungrouped = rf.Number(mask=0.0)
+    model = rf.Model.xs(items=rf.Branch(length=64, x=ungrouped), y=rf.Number(mask=True))
     model.fit(rows, None, max_epochs=2, **QUIET)
     embedder, sizes = model.embedder("/items/x"), []
     embedder.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0].state)))

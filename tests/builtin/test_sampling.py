@@ -29,8 +29,8 @@ def test_sampled_loss_averages_to_the_exact_loss_and_touches_few_rows(datatype):
         prepared(datatype, sample_above=99, negatives=64),
     )
     batch, losses = sampled.encode(rows, strata="train"), []
-    for batch.seed in range(100):
-        losses.append(sampled.training_step(batch))
+    for seed in range(100):
+        losses.append(sampled.training_step(batch.changed(seed=seed)))
     expected = exact.training_step(exact.encode(rows, strata="train")).item()
     assert torch.stack(losses).mean().item() == pytest.approx(expected, rel=0.01)
     assert torch.stack(losses).std() > 0

@@ -132,7 +132,9 @@ def test_the_optimizer_decides_whether_a_table_is_lazy_from_the_first_step(optim
         def on_before_optimizer_step(self, trainer, pl_module, optimizer):
             seen.append(pl_module.embedder("/name").table.weight.grad.is_sparse)
 
-    fitted(named(), pairs(24), optimizer=OPTIMIZERS[optimizer], callbacks=Spy())
+    model = named()
+    model.embedder("/name").vocabulary.reserve(4096)  # A small table has a dense gradient either way.
+    fitted(model, pairs(24), optimizer=OPTIMIZERS[optimizer], callbacks=Spy())
     assert seen == [sparse] * 3
 
 

@@ -87,3 +87,13 @@ def test_the_kept_weights_are_the_bias_corrected_moving_average(optimizer):
         head = 0.8 * head + 0.2 * head_then
     correction = 1 - 0.8 ** len(trace.steps)
     torch.testing.assert_close(watched(model), (table / correction, head / correction), rtol=0, atol=1e-6)
+
+
+def test_a_small_table_learns_what_a_large_one_does():
+    rows = [{**row, "name": row["id"] % 23, "shop": row["id"] // 9} for row in customers(80)]
+    small, large = (tiny(name=rf.Category, shop=rf.Category) for _ in range(2))
+    large.embedder("/name").vocabulary.reserve(2**16)
+    for model in (small, large):
+        fitted(model, rows, max_epochs=2)
+    for address in ("/name", "/shop"):
+        torch.testing.assert_close(*(each.embedder(address).table.rows() for each in (small, large)), rtol=0, atol=1e-5)

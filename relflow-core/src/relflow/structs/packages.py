@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from relflow.address import Address
+from relflow.structs.geometry import Movable
 
 __all__ = ["Parcel", "Prediction", "TensorInput"]
 
 
 @dataclass(frozen=True, eq=False)
-class TensorInput:
+class TensorInput(Movable):
     """The present positions of one leaf. It holds no target and no loss bit."""
 
     state: Tensor  # (present,) Tokens values
