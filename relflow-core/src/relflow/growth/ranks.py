@@ -18,6 +18,7 @@ Value = TypeVar("Value")
 
 _FIRST_BYTES = 4096
 _LENGTH_BYTES = 8
+_PIPED_BYTES = 2**22
 
 _size = 1
 _pipes: Pipes | None = None
@@ -78,6 +79,20 @@ def _exchange(message: bytes, length: int) -> list[bytes]:
     parts = [torch.empty_like(own) for _ in range(_size)]
     dist.all_gather(parts, own)
     return [part.cpu().numpy().tobytes() for part in parts]
+
+
+def through_pipes(values: Tensor) -> bool:
+    """Whether `mean` uses the pipes. There each rank reads all the others' values, which does not suit many."""
+    return _pipes is not None and values.dtype == torch.float32 and values.nbytes * _size <= _PIPED_BYTES
+
+
+def mean(values: Tensor) -> Tensor:
+    """The mean of every rank's `values`, which it may overwrite."""
+    if not through_pipes(values):
+        dist.all_reduce(values.div_(_size))
+        return values
+    first, *rest = gather(values.numpy())
+    return torch.from_numpy(sum(rest, first)).div_(_size)
 
 
 def concatenate(rows: Tensor, sizes: list[int]) -> Tensor:

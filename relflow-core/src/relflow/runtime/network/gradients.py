@@ -19,7 +19,8 @@ SCORE_BOUND = 12
 
 
 def pays(tokens: Tensor) -> bool:
-    return tokens.requires_grad and len(tokens) >= _MANY_ITEMS and not torch.is_autocast_enabled(tokens.device.type)
+    many = tokens.requires_grad and tokens.is_cpu and len(tokens) >= _MANY_ITEMS
+    return many and not torch.is_autocast_enabled("cpu")
 
 
 def gated(block: GatedBlock, tokens: Tensor) -> Tensor:

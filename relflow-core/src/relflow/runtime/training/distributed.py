@@ -31,7 +31,6 @@ from relflow.growth.table import Table, extended, tables_in, touched
 from relflow.runtime.training import lightning_internals
 
 _FIXED_SHAPE_OPTIONS = ("static_graph", "mixed_precision", "delay_all_reduce_named_params")
-_PIPED_BYTES = 2**22
 
 
 def _said_once(record: logging.LogRecord) -> bool:
@@ -121,13 +120,11 @@ def touching(loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
 
 
 def mean_through_pipes(group: dist.ProcessGroup, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
-    """Average a bucket of gradients. Through pipes each rank reads all the others', so a large one is left to gloo."""
-    own = bucket.buffer()
-    if own.is_sparse or own.dtype != torch.float32 or own.nbytes * ranks.size() > _PIPED_BYTES:
+    """Average a bucket of gradients."""
+    if bucket.buffer().is_sparse or not ranks.through_pipes(bucket.buffer()):
         return allreduce_hook(group, bucket)
-    first, *rest = ranks.gather(own.numpy())
     mean: Future[Tensor] = Future()
-    mean.set_result(torch.from_numpy(sum(rest, first)).div_(ranks.size()))
+    mean.set_result(ranks.mean(bucket.buffer()))
     return mean
 
 
@@ -154,5 +151,4 @@ def reduce_tables(tables: list[Table]) -> None:
             table.weight.grad = extended(empty, len(table.weight)) if gradient is None else gradient
             dense.append(table.weight.grad[: table.size].view(-1))
     if dense:
-        dist.all_reduce(joined := torch.cat(dense).div_(ranks.size()))
-        torch.split_with_sizes_copy(joined, [len(each) for each in dense], out=dense)
+        torch.split_with_sizes_copy(ranks.mean(torch.cat(dense)), [len(each) for each in dense], out=dense)
