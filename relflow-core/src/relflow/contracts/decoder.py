@@ -69,6 +69,11 @@ class _Pool(nn.Module):
         self.block = GatedBlock(width, 2 * width, RECORD_STRENGTH)
         self.norm = nn.LayerNorm(width)
         self.register_buffer("normalizes", torch.tensor(normalizes))
+        self._normalizes = normalizes  # A branch on the tensor would wait for a GPU.
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._normalizes = bool(self.normalizes)
 
     def forward(self, tokens: Sequence[Tensor]) -> Tensor:
         pooled = tokens[0]
@@ -81,6 +86,6 @@ class _Pool(nn.Module):
                 pooled = (views.unflatten(-1, (self.heads, -1)) * weights[..., None]).sum(0).flatten(1)
         pooled = self.block(pooled)
         result: Tensor = (
-            self.norm(pooled) if self.normalizes else self.norm.bias.addcmul(pooled, self.norm.weight, value=_SCALE)
+            self.norm(pooled) if self._normalizes else self.norm.bias.addcmul(pooled, self.norm.weight, value=_SCALE)
         )
         return result
