@@ -16,6 +16,7 @@ _MODULES = {
     "contracts.labelled": ("LabelEmbedder", "LabelField"),
     "contracts.linear": ("LinearDecoder", "LinearEmbedder"),
     "contracts.model": ("ModelView",),
+    "contracts.pointing": ("Held", "Pointer"),
     "contracts.tensorfield": ("TensorFieldBase",),
     "contracts.values": ("ValueEmbedder", "ValueField"),
     "errors": ("DataError", "ModelFileError", "PluginError", "RelflowError", "SchemaError", "TrainingError"),

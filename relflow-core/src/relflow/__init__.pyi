@@ -13,6 +13,8 @@ from relflow.contracts.labelled import LabelField as LabelField
 from relflow.contracts.linear import LinearDecoder as LinearDecoder
 from relflow.contracts.linear import LinearEmbedder as LinearEmbedder
 from relflow.contracts.model import ModelView as ModelView
+from relflow.contracts.pointing import Held as Held
+from relflow.contracts.pointing import Pointer as Pointer
 from relflow.contracts.tensorfield import TensorFieldBase as TensorFieldBase
 from relflow.contracts.values import ValueEmbedder as ValueEmbedder
 from relflow.contracts.values import ValueField as ValueField

@@ -1,5 +1,7 @@
 """The loss, the metrics and the output of a target that is one label of a vocabulary."""
 
+import math
+
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import relflow as rf
+from relflow_types_builtin.pointing import Pointed
 from relflow_types_builtin.scoring import GROUP, Best, Scorer, entries, entry_type, ranking_metrics
 
 
@@ -14,21 +17,35 @@ def _scorer(module: rf.ModelView, address: rf.Address) -> Scorer:
     return Scorer(module.embedder(address).vocabulary, module.decoder(address).keys, lambda counts: (counts + 1).log())
 
 
-def _survey(scorer: Scorer, queries: Tensor, k: int) -> tuple[Tensor, Best]:
+def _pointed(module: rf.ModelView, prediction: rf.Prediction) -> Pointed:
+    """The priors of the other labels add up to the count of all exposures, so held ones start from that too."""
+    total = module.embedder(prediction.address).vocabulary.total
+    return Pointed.of(prediction, module.schema.requests[prediction.address], offset=math.log1p(total))
+
+
+def _survey(scorer: Scorer, queries: Tensor, pointed: Pointed, k: int) -> tuple[Tensor, Best]:
     """The exact log of each query's normaliser over all labels, and its best `k`."""
     best, normalizer = Best(queries, k), queries.new_full((len(queries),), -torch.inf, dtype=torch.float32)
-    for slots, logits in scorer.blocks(queries):
+    for slots, logits in scorer.blocks(queries, pointed):
         best.update(slots, logits)
-        normalizer = torch.logaddexp(normalizer, logits.logsumexp(1))
+        # Bounded, since the gradient of a block that has only -inf would be NaN.
+        normalizer = torch.logaddexp(normalizer, logits.clamp(min=-1e30).logsumexp(1))
     return normalizer, best
 
 
 def loss(module: rf.ModelView, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata) -> Tensor:
-    """Cross-entropy. A target that the vocabulary lacks adds nothing to it, and lowers `coverage`."""
+    """Cross-entropy. An answer that the model cannot name adds nothing to it, and lowers `coverage`."""
     address, answered = prediction.address, batch.answered
     scorer, truths = _scorer(module, address), batch.targets["content"][answered]
-    known = truths >= 0
-    queries, truths = prediction.payload["query"][answered][known], truths[known]
+    pointed = _pointed(module, prediction)[answered.flatten()]
+    columns = pointed.find(torch.arange(len(truths), device=truths.device), truths)
+    known = torch.where(columns >= 0, not pointed.excluded, truths >= 0)
+    queries, truths, pointed, columns = (
+        prediction.payload["query"][answered][known],
+        truths[known],
+        pointed[known],
+        columns[known],
+    )
     coverage, total = batch.weighted_mean(known)
 
     def track(name: str, value: Tensor, count: float) -> None:
@@ -36,16 +53,21 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: rf.TensorFieldB
 
     if strata == rf.Strata.train:
         parts = []
-        for group, answers in zip(queries.split(GROUP), truths.split(GROUP), strict=True):
-            slots, weights = scorer.candidates(answers, module.schema.requests[address])
-            logits = scorer.logits(group, slots) + weights.log()
-            parts.append(functional.cross_entropy(logits, torch.searchsorted(slots, answers), reduction="none"))
+        for start in range(0, max(len(queries), 1), GROUP):
+            group = slice(start, start + GROUP)
+            answers, held = truths[group], columns[group] >= 0
+            slots, weights = scorer.candidates(answers[~held], module.schema.requests[address])
+            logits = pointed[group].without_held(slots, scorer.logits(queries[group], slots) + weights.log())
+            places = torch.where(held, len(slots) + columns[group], torch.searchsorted(slots, answers))
+            parts.append(
+                functional.cross_entropy(torch.cat([logits, pointed.logits[group]], 1), places, reduction="none")
+            )
         losses = torch.cat(parts)
     else:
         k = module.schema.requests[address].topk
-        normalizer, best = _survey(scorer, queries, k)
-        losses = normalizer - scorer.paired(queries, truths)
-        hits = best.slots == truths[:, None]
+        normalizer, best = _survey(scorer, queries, pointed, k)
+        losses = normalizer - scorer.answers(queries, pointed, torch.arange(len(truths), device=truths.device), truths)
+        hits = best.named & (best.slots == truths[:, None])
         for name, values in {
             "accuracy": hits[:, :1].sum(1),
             **ranking_metrics(hits, torch.ones_like(truths), k),
@@ -66,12 +88,11 @@ def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
 
 def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     scorer, queries = _scorer(module, prediction.address), prediction.payload["query"].flatten(0, -2)
-    normalizer, best = _survey(scorer, queries, module.schema.requests[prediction.address].topk)
-    probabilities = (best.logits - normalizer[:, None]).exp()
-    topk = entries(scorer.vocabulary, best.slots, probabilities, torch.full((len(queries),), best.slots.shape[1]))
-    first = (
-        topk.values.take(topk.offsets[:-1]) if len(scorer.vocabulary) else pa.nulls(len(queries), topk.type.value_type)
-    )
+    k = module.schema.requests[prediction.address].topk
+    normalizer, best = _survey(scorer, queries, _pointed(module, prediction), k)
+    topk = entries(scorer.vocabulary, prediction, best.slots, (best.logits - normalizer[:, None]).exp(), best.named)
+    offsets = topk.offsets.to_numpy()
+    first = topk.values.take(pa.array(offsets[:-1], mask=offsets[:-1] == offsets[1:]))
     return pa.StructArray.from_arrays([*first.flatten(), topk], fields=list(datatype))
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import relflow as rf
 from relflow_types_builtin import choice, labels
+from relflow_types_builtin.pointing import PointingDecoder
 
 cluster = rf.Extension(
     name="cluster",
@@ -149,7 +150,7 @@ class KeepBounds(Callback):
 
 
 @cluster.register
-class Decoder(rf.DecoderBase):
+class Decoder(PointingDecoder):
     """Scores the clusters. Within one, labels are as likely as they are frequent."""
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
@@ -159,6 +160,7 @@ class Decoder(rf.DecoderBase):
     def attach(self, embedder: Embedder) -> None:
         # In a tuple, so that the embedder is not saved a second time as a part of this module.
         self._embedder = (embedder,)
+        super().attach(embedder)
 
     def decode(self, pooled: Tensor) -> TensorDict:
         return TensorDict({"query": self.head(pooled)}, pooled.shape[:-1])

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 import relflow as rf
+from relflow_types_builtin.pointing import PointingDecoder
 
 TYPES = (str, int | float, bytes, bool, datetime.date, Decimal)
 MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
@@ -35,12 +36,22 @@ class LabelRequest(rf.RequestBase):
         topk: How many labels to write, and to score recall and NDCG at.
         sample_above: With more labels than this, training scores a sample of them. None never samples.
         negatives: How many labels each training step then draws.
+        exclude_seen: As a target, give only labels that the record does not hold in a field of its `vocabulary`.
     """
 
     p_unavailable: Annotated[float, pydantic.Field(ge=0.0, le=1.0)] = 0.01
     topk: Count = 5
     sample_above: Count | None = 4096
     negatives: Count = 1024
+    exclude_seen: pydantic.StrictBool = False
+
+    @pydantic.model_validator(mode="after")
+    def check_exclusion(self) -> Self:
+        if self.exclude_seen and self.vocabulary_name is None:
+            raise ValueError(
+                "exclude_seen=True needs to know where labels are seen. Give it and those fields one vocabulary=."
+            )
+        return self
 
     @classmethod
     def vocabulary(cls, model: rf.Model, address: str) -> tuple[Any, ...]:
@@ -121,7 +132,11 @@ class ScalarField(rf.LabelField):
 
 def warn_of_identifiers(address: str, vocabulary: rf.Vocabulary, total_before: int) -> None:
     """Say so, once, if the vocabulary's first exposures have nearly all been to different labels."""
-    if total_before < _ENOUGH_TO_JUDGE <= vocabulary.total and len(vocabulary) > 0.95 * vocabulary.total:
+    if (
+        total_before < _ENOUGH_TO_JUDGE <= vocabulary.total
+        and len(vocabulary) > 0.95 * vocabulary.total
+        and vocabulary.name is None
+    ):
         logging.getLogger("relflow").warning(
             f"{address}: {len(vocabulary):,} of the first {vocabulary.total:,} labels are new, and each takes "
             "a row of memory. If they are identifiers that seldom repeat, use Hash, which stores nothing."
@@ -136,7 +151,7 @@ class ScalarEmbedder(rf.LabelEmbedder):
         return bound
 
 
-class QueryDecoder(rf.DecoderBase):
+class QueryDecoder(PointingDecoder):
     """Gives a query for each position, which is only scored against the keys of the labels that are needed."""
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
@@ -145,6 +160,7 @@ class QueryDecoder(rf.DecoderBase):
 
     def attach(self, embedder: Any) -> None:
         self.table: rf.Table = embedder.vocabulary.table(self.head.out_features, std=0.02)
+        super().attach(embedder)
 
     def decode(self, pooled: Tensor) -> TensorDict:
         return TensorDict({"query": self.head(pooled)}, pooled.shape[:-1])

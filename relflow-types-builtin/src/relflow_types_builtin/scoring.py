@@ -9,6 +9,7 @@ from torch import Tensor
 
 import relflow as rf
 from relflow_types_builtin.labels import LabelRequest
+from relflow_types_builtin.pointing import Pointed
 
 _SCORES_AT_ONCE = 2**22
 #: Queries that share their candidates. All their answers are among those, so the cost of a group is quadratic.
@@ -52,12 +53,23 @@ class Scorer:
         weights = torch.where(torch.isin(slots, truths.cpu()), 1.0, 1 / chance)
         return slots.to(device), weights.to(device, torch.float32)
 
-    def blocks(self, queries: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Every label's logits, as pairs of slots and `(queries, slots)`."""
+    def blocks(self, queries: Tensor, pointed: Pointed) -> Iterator[tuple[Tensor, Tensor]]:
+        """The logit of every label, known or held, once: pairs of labels and `(queries, labels)` logits."""
         size = max(1, _SCORES_AT_ONCE // max(len(queries), queries.shape[1]))
         for start in range(0, len(self.vocabulary), size):
             slots = torch.arange(start, min(start + size, len(self.vocabulary)), device=queries.device)
-            yield slots, self.logits(queries, slots)
+            yield slots, pointed.without_held(slots, self.logits(queries, slots))
+        if pointed.held.shape[1]:
+            yield pointed.labels, pointed.logits
+
+    def answers(self, queries: Tensor, pointed: Pointed, owners: Tensor, truths: Tensor) -> Tensor:
+        """The logit of each truth for the query that owns it. Each is known, or held by that query's record."""
+        columns = pointed.find(owners, truths)
+        held = columns >= 0
+        logits = pointed.logits.new_empty(len(truths))
+        logits[held] = pointed.logits[owners[held], columns[held]]
+        logits[~held] = self.paired(queries[owners[~held]], truths[~held])
+        return logits
 
 
 class Best:
@@ -69,10 +81,18 @@ class Best:
         self.slots = queries.new_zeros(len(queries), 0, dtype=torch.int64)
 
     def update(self, slots: Tensor, logits: Tensor) -> None:
-        top, places = logits.topk(min(self.k, len(slots)), dim=1)
-        merged, candidates = torch.cat([self.logits, top], dim=1), torch.cat([self.slots, slots[places]], dim=1)
+        top, places = logits.topk(min(self.k, logits.shape[1]), dim=1)
+        merged, candidates = (
+            torch.cat([self.logits, top], dim=1),
+            torch.cat([self.slots, slots.expand_as(logits).gather(1, places)], dim=1),
+        )
         self.logits, order = merged.topk(min(self.k, merged.shape[1]), dim=1)
         self.slots = candidates.gather(1, order)
+
+    @property
+    def named(self) -> Tensor:
+        """Where there is a label. With `exclude_seen` there may be fewer than `k`."""
+        return self.logits > -torch.inf
 
 
 def ranking_metrics(hits: Tensor, relevant: Tensor, k: int) -> dict[str, Tensor]:
@@ -86,8 +106,11 @@ def entry_type(vocabulary: rf.Vocabulary) -> pa.StructType:
     return pa.struct({"value": vocabulary.label_type, "probability": pa.float32()})
 
 
-def entries(vocabulary: rf.Vocabulary, slots: Tensor, probabilities: Tensor, sizes: Tensor) -> pa.Array:
-    """Lists of `{value, probability}` with the given sizes."""
-    members = [vocabulary.take(slots), probabilities.flatten().cpu().numpy()]
+def entries(
+    vocabulary: rf.Vocabulary, prediction: rf.Prediction, slots: Tensor, probabilities: Tensor, kept: Tensor
+) -> pa.Array:
+    """For each query, a list of `{value, probability}` with the labels that are `kept`."""
+    sizes = kept.sum(1)
+    members = [vocabulary.take(slots[kept], prediction.new_labels), probabilities[kept].cpu().numpy()]
     offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)]).int().cpu().numpy()
     return pa.ListArray.from_arrays(offsets, pa.StructArray.from_arrays(members, fields=list(entry_type(vocabulary))))

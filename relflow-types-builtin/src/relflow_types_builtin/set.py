@@ -74,6 +74,8 @@ class TensorField(rf.TensorFieldBase):
         pristine = context.pristine
         dictionary = rf.Labels.collect(seen, wanted, exposed=pristine and _members(pristine)[0])
         ids = dictionary.ids(seen.values)
+        named = schema.requests[address].vocabulary_name is not None
+        held = (input.placement.repeat(seen_spans[:, 1]), ids.copy()) if named else None
         if strata == rf.Strata.train:
             ids[labels.unavailable(len(ids), schema.requests[address], context)] = -1
         targets = {"state": torch.tensor(target.dense), "content": torch.from_numpy(target.place(wanted_spans))}
@@ -87,6 +89,7 @@ class TensorField(rf.TensorFieldBase):
             members=torch.from_numpy(ids),
             answers=torch.from_numpy(dictionary.ids(wanted.values)),
             labels=dictionary,
+            held=held,
             sets=len(pristine.values) if pristine else 0,
         )
 

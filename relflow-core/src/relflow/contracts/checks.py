@@ -11,6 +11,7 @@ from relflow.errors import DataError, PluginError, RelflowError
 from relflow.schema.nodes import RequestBase
 from relflow.structs.packages import Parcel
 from relflow.structs.trees import tensors_in
+from relflow.tokens import Tokens
 
 
 def fault(leaf: RequestBase, problem: str) -> PluginError:
@@ -56,6 +57,11 @@ def tensorfield(leaf: RequestBase, field: Any, shape: tuple[int, ...], component
             raise fault(leaf, f"{name} from {component} has {_shape(tensor)}. Give a tensor of the shape {shape}.")
     leading(leaf, f"content from {component}", field.content, shape)
     leading(leaf, f"targets['content'] from {component}", field.targets["content"], shape)
+
+
+def held(leaf: RequestBase, field: TensorFieldBase, places: Any) -> None:
+    if (field.state.numpy().ravel()[places] != Tokens.valued.value).any():
+        raise fault(leaf, "held has a position whose input has no value. Take it from `input`, never from the answers.")
 
 
 def linear_group(leaf: RequestBase, features: Any, weights: Any, shape: tuple[int, ...], width: int) -> None:

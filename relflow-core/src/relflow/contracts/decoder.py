@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from relflow.address import Address
+from relflow.contracts.pointing import Held
 from relflow.schema.tree import Schema
 from relflow.structs.blocks import RECORD_STRENGTH, GatedBlock
 from relflow.structs.packages import Prediction
@@ -30,7 +31,7 @@ class DecoderBase(nn.Module, ABC):
         self.address = address
         self.request = schema.requests[address]
         self.conditioned = conditioned
-        width = schema.d_model
+        self.d_model = width = schema.d_model
         ancestors = self.request.ancestors
         #: How many of the nearest ancestors are left out.
         self.unconditioned_levels = 0 if conditioned or len(ancestors) == 1 else 1
@@ -50,6 +51,12 @@ class DecoderBase(nn.Module, ABC):
         """One `(n, d_model)` vector for each position, from its ancestors' tokens, nearest first."""
         pooled: Tensor = self.ancestor_pool(tokens[self.unconditioned_levels :])
         return pooled
+
+    def point(self, pooled: Tensor, held: Held) -> Any:
+        """Called for a field that names a vocabulary, with the labels of that vocabulary which its records hold.
+
+        `pooled` is `(positions, d_model)`. Return a TensorDict with a row for each position, to join the payload.
+        """
 
     @abstractmethod
     def decode(self, pooled: Tensor) -> Any:

@@ -20,7 +20,7 @@ from relflow.tokens import Strata, Tokens
 
 
 class LabelField(TensorFieldBase):
-    """Content is batch-local ids into `labels` until it is bound, and slots afterwards. -1 is no known label."""
+    """Content is batch-local ids into `labels` until it is bound, and then slots. An unknown label is negative."""
 
     labels: Labels
 
@@ -56,6 +56,7 @@ class LabelField(TensorFieldBase):
         input, target = cls.normalize(input, request), cls.normalize(target, request)
         labels = Labels.collect(input, target, exposed=context.pristine and cls.normalize(context.pristine, request))
         ids = labels.ids(input.values)
+        held = None if request.vocabulary_name is None else (input.placement, ids.copy())
         if strata == Strata.train:
             ids = cls.augment(ids, request, context)
         answers = torch.from_numpy(target.place(labels.ids(target.values), fill=-1))
@@ -67,6 +68,7 @@ class LabelField(TensorFieldBase):
             inferred=inferred,
             targets=TensorDict({"state": states(target), "content": answers}, target.shape),
             labels=labels,
+            held=held,
         )
 
 

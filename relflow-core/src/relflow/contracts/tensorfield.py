@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from relflow.address import Address
+from relflow.arrow.layouts import Indices
 from relflow.arrow.ragged import RaggedField
 from relflow.contracts.context import Context
 from relflow.schema.tree import Schema
@@ -30,11 +31,14 @@ class TensorFieldBase(ABC):
         members: For values of varying size, flat input values that `content` points into. It has no geometry.
         sample_weight: In `loss` and `calibrate` of a datatype with `weighted=True`, the weight of each position's
             record: doubles, positive wherever `trainable`. None in a run without weights.
+        held: In a field that names a vocabulary, the labels of the input, before any augmentation: the flat position
+            of each, ascending, and its id in the attribute `labels`. Without it, nothing matches or points at them.
 
     Any further keyword becomes an attribute that belongs to the batch as a whole.
     """
 
     sample_weight: Tensor | None = None
+    held: tuple[Indices, Indices] | None = None
 
     def __init__(
         self,

@@ -22,6 +22,8 @@ class Labels:
     dictionary: pa.Array  # distinct labels, in the order met
     exposures: Indices  # (len(dictionary),) how often training met each
     row: int | None  # a row of the user's data that has the first label
+    #: While a shared vocabulary is bound: the number of each unknown label that the batch's fields have had so far.
+    strangers: dict[Any, int] | None = None
 
     @classmethod
     def collect(cls, *fields: RaggedField, exposed: RaggedField | None = None) -> Self:
@@ -48,6 +50,12 @@ class Labels:
             # to_pylist makes an Arrow scalar of each on the way.
             return np.asarray(self.dictionary.to_numpy(zero_copy_only=False), dtype=object)
         return np.fromiter(self.dictionary.to_pylist(), dtype=object)
+
+    def among(self, strangers: dict[Any, int]) -> Self:
+        """These labels, to be numbered alike with those of other fields where they are unknown."""
+        labels = object.__new__(type(self))
+        vars(labels).update(vars(self), strangers=strangers)
+        return labels
 
     def some(self, places: Indices, row: int | None) -> "Labels":
         """The labels at `places`, as those of one batch, with no exposures yet."""

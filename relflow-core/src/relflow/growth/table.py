@@ -38,11 +38,23 @@ class Table(nn.Module):
     def __init__(self, width: int, std: float) -> None:
         super().__init__()
         self.std = std
-        self.size = 0
+        self._size = [0]  # In a list, which tables that share their rows share too.
         #: Whether the optimizer updates only the rows of the batch.
         self.lazy = False
         self.weight = nn.Parameter(torch.zeros(0, width))
         self.register_buffer("seed", torch.randint(2**62, ()))
+
+    @property
+    def size(self) -> int:
+        return self._size[0]
+
+    @size.setter
+    def size(self, size: int) -> None:
+        self._size[0] = size
+
+    def share(self, other: "Table") -> None:
+        """Give up this table's rows for those of `other`."""
+        self.weight, self.seed, self._size = other.weight, other.seed, other._size
 
     @property
     def is_sparse(self) -> bool:

@@ -1,6 +1,7 @@
-"""One field's labels, in the order that training met them."""
+"""A field's labels, in the order that training met them. Several fields may share them."""
 
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -23,35 +24,60 @@ _FIRST_CAPACITY = 16
 _KINDS = {str: "string", int: "integer", bool: "Boolean"}
 
 
+class _Store:
+    """All that the fields of one vocabulary have in common."""
+
+    def __init__(self, name: str | None, field: "Vocabulary") -> None:
+        self.name = name
+        self.fields = (field,)
+        self.capacity = 0
+        self.chunks: list[pa.Array] = [pa.nulls(0)]
+        self.slots: dict[Any, int] = {}
+
+
 class Vocabulary(Stored):
-    """Labels, their slots and their exposures. Slots are never reused or renumbered."""
+    """Labels, their slots, and one field's exposures. Slots are never reused or renumbered."""
 
     KEYS = ("labels", "counts", "capacity")
 
     def __init__(self) -> None:
         super().__init__()
-        self.capacity = 0
+        self._address = ""
+        self._store = _Store(None, self)
         self._tables: list[Table] = []
-        self._chunks: list[pa.Array] = [pa.nulls(0)]
-        self._slots: dict[Any, int] = {}
         self._exposures = Exposures()
 
     def __len__(self) -> int:
-        return len(self._slots)
+        return len(self._store.slots)
+
+    @property
+    def name(self) -> str | None:
+        """The name that it is shared under, if it is."""
+        return self._store.name
+
+    @property
+    def fields(self) -> "tuple[Vocabulary, ...]":
+        """This vocabulary as each field that shares it has it, this one too. They differ only in their exposures."""
+        return self._store.fields if self.name is not None else (self,)
+
+    @property
+    def capacity(self) -> int:
+        return self._store.capacity
 
     @property
     def labels(self) -> tuple[Any, ...]:
         """The labels in slot order."""
-        return tuple(self._slots)
+        return tuple(self._store.slots)
 
     @property
     def counts(self) -> Mapping[Any, int]:
-        """How often training met each label, before any masking. Every epoch counts again."""
-        return MappingProxyType(dict(zip(self._slots, self.exposures.tolist(), strict=True)))
+        """How often training met each label in this field, before any masking. Every epoch counts again."""
+        return MappingProxyType(dict(zip(self._store.slots, self.exposures.tolist(), strict=True)))
 
     @property
     def exposures(self) -> Tensor:
         """The counts in slot order, on the CPU. Read it; do not write to it."""
+        self._exposures.reserve(self.capacity)  # The vocabulary may have grown while this field was inactive.
         return torch.from_numpy(self._exposures.counts[: len(self)])
 
     @property
@@ -62,7 +88,7 @@ class Vocabulary(Stored):
     @property
     def label_type(self) -> pa.DataType:
         """The Arrow type of the labels: null until there is one."""
-        return self._chunks[0].type
+        return self._store.chunks[0].type
 
     def table(self, width: int, *, std: float = 0.1) -> Table:
         """A new table with a row for each label, now and later. Keep it as an attribute of a module."""
@@ -75,13 +101,19 @@ class Vocabulary(Stored):
     def bind(self, labels: Labels, strata: Strata) -> Tensor:
         """The slot of each batch-local id, with -1 for an unknown label. Training admits new labels first.
 
-        One more -1 ends the result, so that `slots[ids]` also keeps an id of -1 as it is.
+        One more -1 ends the result, so that `slots[ids]` also keeps an id of -1 as it is. In a shared vocabulary
+        each unknown label has a negative number of its own instead, from -2 down.
         """
         return torch.from_numpy(np.append(bind_together([self], [labels], strata)[0], -1))
 
     def find(self, labels: Labels) -> Indices:
-        """Every label's slot, or -1."""
-        return self._find(labels, labels.objects.tolist())
+        """Every label's slot, which is negative if it is unknown."""
+        values = labels.objects.tolist()
+        slots = self._find(labels, values)
+        if (strangers := labels.strangers) is not None:
+            for at in (slots < 0).nonzero()[0].tolist():
+                slots[at] = -2 - strangers.setdefault(values[at], len(strangers))
+        return slots
 
     def admit(self, labels: Labels) -> Indices:
         """Add the labels that are new, in this process alone, count the exposures, and give every label's slot."""
@@ -90,24 +122,35 @@ class Vocabulary(Stored):
         if len(new := (slots < 0).nonzero()[0]):
             self._append(labels, new)
             slots[new] = np.arange(len(self), len(self) + len(new))
-            self._slots.update(zip(map(values.__getitem__, new.tolist()), slots[new].tolist(), strict=True))
+            self._store.slots.update(zip(map(values.__getitem__, new.tolist()), slots[new].tolist(), strict=True))
             if len(self) > self.capacity:
                 self.reserve(1 << (len(self) - 1).bit_length())
-            for table in self._tables:
-                table.populate(len(self))
+            self._populate()
         self._exposures.add(slots, labels.exposures)
         return slots
 
     def reserve(self, capacity: int) -> None:
         """Allocate room for `capacity` labels. This changes no result."""
-        self.capacity = max(self.capacity, capacity, _FIRST_CAPACITY)
-        self._exposures.reserve(self.capacity)
-        for table in self._tables:
-            table.reserve(self.capacity)
+        self._store.capacity = max(self.capacity, capacity, _FIRST_CAPACITY)
+        for field in self.fields:
+            field._exposures.reserve(self.capacity)
+            for table in field._tables:
+                table.reserve(self.capacity)
 
-    def take(self, slots: Tensor) -> pa.Array:
-        """The labels in `slots`, in the user's own type."""
-        return self._array().take(slots.flatten().cpu().numpy())
+    def take(self, slots: Tensor, new_labels: Sequence[Any] = ()) -> pa.Array:
+        """The labels in `slots`, in the user's own type. Unknown ones come from a prediction's `new_labels`."""
+        index = slots.flatten().cpu().numpy()
+        if not (new := index < -1).any():
+            return self._array().take(index)
+        named = [new_labels[-2 - slot] for slot in index[new].tolist()]
+        try:
+            parts = [self._array().take(index[~new]), pa.array(named, self.label_type)]
+        except (pa.ArrowException, OverflowError) as error:
+            raise DataError(
+                f"{self._address}: a label that the data holds does not fit {self.label_type}, the type that this "
+                f"vocabulary learned ({error}). Train on a column of a wider type."
+            ) from error
+        return pa.concat_arrays(parts).take(new.argsort(kind="stable").argsort())
 
     def sample(self, count: int) -> Tensor:
         """Slots drawn with replacement, in proportion to their exposures."""
@@ -118,33 +161,72 @@ class Vocabulary(Stored):
 
     def restore(self, *tensors: Tensor) -> None:
         labels, counts, capacity = tensors
-        self._chunks = [from_bytes(labels)["label"].combine_chunks()]
-        self._slots = dict(zip(self._chunks[0].to_pylist(), itertools.count()))
-        self.capacity = int(capacity)
+        self._store.chunks = [from_bytes(labels)["label"].combine_chunks()]
+        self._store.slots = dict(zip(self._store.chunks[0].to_pylist(), itertools.count()))
+        self._store.capacity = int(capacity)
         self._exposures = Exposures()
         self._exposures.reserve(self.capacity)
         self._exposures.add(np.arange(len(self)), counts.cpu().numpy())
         for table in self._tables:
             table.size = len(self)
 
+    def grows(self, table: Table) -> bool:
+        """Whether `table` is one of this field's."""
+        return any(each is table for each in self._tables)
+
+    def begins(self, other: "Vocabulary") -> bool:
+        """Whether these labels are the first of the `other`'s."""
+        return self._store is other._store or all(map(operator.eq, self._store.slots, other._store.slots))
+
+    def rename(self, name: str | None, address: str) -> None:
+        """Be the vocabulary of the field at `address`. Under another name, it keeps a copy of all that it shared."""
+        self._address = address
+        if name != self.name:
+            before, self._store = self._store, _Store(name, self)
+            vars(self._store).update(capacity=before.capacity, chunks=list(before.chunks), slots=dict(before.slots))
+            for table in self._tables:
+                table.weight.data = table.weight.data.clone()
+
+    @staticmethod
+    def join(fields: "Sequence[Vocabulary]") -> None:
+        """Let all `fields` have the labels of the first, from now on."""
+        first = fields[0]
+        first._store.fields = tuple(sorted(fields, key=lambda field: field._address))
+        for field in fields:
+            field._store = first._store
+        if first.capacity:
+            first.reserve(first.capacity)
+            first._populate()
+
+    def _populate(self) -> None:
+        for field in self.fields:
+            for table in field._tables:
+                table.populate(len(self))
+
     def extra_repr(self) -> str:
         return f"{len(self):,} labels"
 
     def _array(self) -> pa.Array:
-        if len(self._chunks) > 1:
-            self._chunks = [pa.concat_arrays(self._chunks)]
-        return self._chunks[0]
+        if len(self._store.chunks) > 1:
+            self._store.chunks = [pa.concat_arrays(self._store.chunks)]
+        return self._store.chunks[0]
 
     def _find(self, labels: Labels, values: list[Any]) -> Indices:
-        if values and self._slots and type(values[0]) is not type(example := next(iter(self._slots))):
+        if values and self._store.slots and type(values[0]) is not type(example := next(iter(self._store.slots))):
             found, learned = (_KINDS.get(type(label), type(label).__name__.lower()) for label in (values[0], example))
             place = "the data" if labels.row is None else f"row {labels.row:,}"
+            if others := [each._address for each in self.fields if each is not self]:
+                raise DataError(
+                    f"{labels.address}: {place} has the {found} {values[0]!r:.80} ({labels.dictionary.type}), but it "
+                    f"shares the vocabulary {self.name!r} with {' and '.join(others)}, which has {learned} labels such "
+                    f"as {example!r:.80}. Cast the columns to one type, or give the fields different vocabularies."
+                )
             raise DataError(
                 f"{labels.address}: {place} has the {found} {values[0]!r:.80} ({labels.dictionary.type}), but this "
                 f"field learned {learned} labels such as {example!r:.80}. "
                 f"Cast the column to {self.label_type}, or discard its labels with model.reset({labels.address!r})."
             )
-        return np.fromiter(map(self._slots.get, values, itertools.repeat(-1)), dtype=np.int64, count=len(values))
+        return np.fromiter(map(self._store.slots.get, values, itertools.repeat(-1)), dtype=np.int64, count=len(values))
 
     def _append(self, labels: Labels, new: Indices) -> None:
         added = labels.dictionary.take(new)
@@ -152,14 +234,14 @@ class Vocabulary(Stored):
             try:
                 schemas = [pa.schema({"label": datatype}) for datatype in (self.label_type, added.type)]
                 common = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-                self._chunks, added = [self._array().cast(common)], added.cast(common)
+                self._store.chunks, added = [self._array().cast(common)], added.cast(common)
             except pa.ArrowException as error:
                 raise DataError(
                     f"{labels.address}: no type holds both the learned {self.label_type} labels and these of type "
                     f"{added.type} ({error}). Cast the column to {self.label_type}, "
                     f"or discard its labels with model.reset({labels.address!r})."
                 ) from error
-        self._chunks.append(added)
+        self._store.chunks.append(added)
 
 
 def bind_together(vocabularies: Sequence[Vocabulary], labels: Sequence[Labels], strata: Strata) -> list[Indices]:

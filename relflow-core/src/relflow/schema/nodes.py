@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal, Never, Self
 
 import pydantic
@@ -90,6 +91,7 @@ class RequestBase(Node):
         weight: The factor on this leaf's loss.
         active: False declares the leaf without using it.
         pooling: How the decoder combines the tokens of the leaf's ancestors.
+        vocabulary: For a datatype with labels, a name. Fields that give the same one share their labels.
     """
 
     extension: ClassVar[Extension]
@@ -97,6 +99,19 @@ class RequestBase(Node):
     weight: Annotated[float, pydantic.Field(ge=0.0, allow_inf_nan=False)] = 1.0
     active: bool = True
     pooling: Literal["query", "mean"] = "query"
+    #: Given and saved as `vocabulary`, a name that a datatype may have its own use for.
+    vocabulary_name: Annotated[str, pydantic.Field(min_length=1, strict=True)] | None = None
+
+    def __init__(self, /, *unnamed: Never, **options: Any) -> None:
+        if "vocabulary" in options and "vocabulary" not in type(self).model_fields:
+            options["vocabulary_name"] = options.pop("vocabulary")
+        super().__init__(*unnamed, **options)
+
+    @pydantic.model_serializer(mode="wrap")
+    def _as_given(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
+        options = serialize(self)
+        name = options.pop("vocabulary_name", None)
+        return options if name is None else {**options, "vocabulary": name}
 
     @classmethod
     def _title(cls) -> str:
@@ -110,6 +125,29 @@ class RequestBase(Node):
     @cached_property
     def always_hidden(self) -> bool:
         return any(mask.always for mask in self.reaching_masks)
+
+    @cached_property
+    def scopes(self) -> "tuple[Branch, ...]":
+        """The root, and then each list that this leaf lies in."""
+        return tuple(each for each in reversed(self.ancestors) if each.length is not None or not each.ancestors)
+
+    @cached_property
+    def holders(self) -> "tuple[RequestBase, ...]":
+        """The leaves whose labels the model can see and which name this one's vocabulary. It may be among them."""
+        if self.vocabulary_name is None:
+            return ()
+        leaves = (node for node in self.ancestors[-1].walk() if isinstance(node, RequestBase) and node.active)
+        return tuple(leaf for leaf in leaves if leaf.vocabulary_name == self.vocabulary_name and not leaf.always_hidden)
+
+    @cached_property
+    def matched(self) -> "tuple[RequestBase, ...]":
+        """The holders that this leaf's labels are compared with: those above it, and earlier ones in its own item."""
+        if not self.holders or self.always_hidden:
+            return ()
+        *above, own = (scope.address for scope in self.scopes)
+        earlier = takewhile(lambda leaf: leaf.address != self.address, self.holders)
+        beside = [leaf for leaf in earlier if leaf.scopes[-1].address == own]
+        return (*(leaf for leaf in self.holders if leaf.scopes[-1].address in above), *beside)
 
     def references(self) -> tuple[str, ...]:
         """The addresses of the leaves whose input this field reads, as `context.references[address]`.

@@ -49,10 +49,11 @@ class Options(pydantic.BaseModel):
 
     @classmethod
     def _explain(cls, problem: Any) -> str:
-        name = str(problem["loc"][0]) if problem["loc"] else ""
+        name = str(problem["loc"][0]).replace("vocabulary_name", "vocabulary") if problem["loc"] else ""
         if problem["type"] == "extra_forbidden":
+            known = {each.replace("vocabulary_name", "vocabulary") for each in cls.model_fields} - {"type"}
             hint = " A field's value is a datatype or a Branch." if cls._takes_fields else ""
-            return f"{name!r} is not an option.{closest(name, set(cls.model_fields) - {'type'})}{hint}"
+            return f"{name!r} is not an option.{closest(name, known)}{hint}"
         if problem["type"] == "missing" and len(problem["loc"]) == 1:
             return f"{name}= is required."
         if problem["type"] == "value_error":

@@ -81,6 +81,12 @@ class Schema(Options):
         return tuple(leaf for leaf in self.leaves if leaf.reconstructed)
 
     @cached_property
+    def vocabularies(self) -> Mapping[str, tuple[RequestBase, ...]]:
+        """The active leaves that name each shared vocabulary."""
+        names = dict.fromkeys(leaf.vocabulary_name for leaf in self.leaves if leaf.vocabulary_name is not None)
+        return {name: tuple(leaf for leaf in self.leaves if leaf.vocabulary_name == name) for name in names}
+
+    @cached_property
     def columns(self) -> frozenset[str]:
         """The columns of the data that this schema reads."""
         return frozenset(_columns(self.root))

@@ -1,5 +1,6 @@
 """What an embedder is given and returns, and what a decoder's result travels in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,3 +40,4 @@ class Prediction:
     payload: Any  # the TensorDict that `decode` returned
     state: Tensor | None = None  # (..., len(Tokens)) logits, owned by the runtime
     embedding: Tensor | None = None  # (..., d_model) of unit length, if the leaf has embed=True
+    new_labels: Sequence[Any] = ()  # in a shared vocabulary, the batch's unknown labels that -2, -3, ... stand for

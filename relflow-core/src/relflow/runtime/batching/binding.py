@@ -8,59 +8,122 @@ import torch
 
 from relflow.contracts import checks
 from relflow.contracts.model import ModelView
+from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.growth import ranks
+from relflow.growth.labels import Labels
 from relflow.runtime.batching import layouts
 from relflow.runtime.batching.batch import Bound, Encoded
 from relflow.runtime.batching.columns import GroupColumns
+from relflow.runtime.batching.holdings import Holding, place_match, pointing
 from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded
+from relflow.schema.nodes import RequestBase
 from relflow.tokens import Strata, Tokens
 
 
 def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
     """Resolve the labels. In training, admit the new ones and let each datatype learn."""
-    device, training = network.device, part.strata == Strata.train
-    placed: defaultdict[str, list[layouts.Placed]] = defaultdict(list)
-    fields, groups = {}, []
+    binding, training = _Binding(network, part), part.strata == Strata.train
     with torch.no_grad(), seeded(part.seed):
-        for group in part.groups:
-            bound, place = _bind_group(network, group, part.strata)
-            groups.append(bound)
-            placed[network.leaves[group.addresses[0]].leaf.parent.address].append(place)
-        for address, encoded in part.fields.items():
-            node, positions = network.leaves[address], part.positions[address]
-            given = encoded if device.type == "cpu" else encoded.to(device)
-            with checks.calling(node.leaf, "Embedder.bind"):
-                fields[address] = field = node.embedder.bind(given, part.strata)
-            if field is not given:
-                checks.tensorfield(node.leaf, field, positions.shape, "Embedder.bind")
-            parent = node.leaf.parent.address
-            placed[parent].append(layouts.place_leaf(node, field, positions, len(part.items[parent].owner)))
+        groups = tuple(map(binding.group, part.groups))
+        fields = {address: binding.field(address) for address in part.fields}
         for address, observation in part.observations.items():
-            leaf, moved = network.leaves[address].leaf, observation if device.type == "cpu" else observation.to(device)
+            leaf = network.leaves[address].leaf
             with checks.calling(leaf, "learn"):
+                moved = binding.moved(observation)
                 leaf.extension.components["learn"](model, moved, address=leaf.address, strata=part.strata)
         if training:
             _record(network, part)
-    laid_out = {
-        address: layouts.branch_layout(
-            branch, part.items[address], placed[address], bool(network.schema.n_layers), training
-        )
-        for address, branch in network.schema.branches.items()
+    binding.match()
+    attends = bool(network.schema.n_layers)
+    decoded = [
+        leaf
+        for leaves in network.schema.vocabularies.values()
+        for leaf in leaves
+        if leaf.address in part.positions and len(part.positions[leaf.address].selected)
+    ]
+    changed: dict[str, Any] = {
+        "fields": fields,
+        "groups": groups,
+        "observations": {},
+        "layouts": {
+            address: layouts.branch_layout(branch, part.items[address], binding.placed[address], attends, training)
+            for address, branch in network.schema.branches.items()
+        },
+        "pointing": {leaf.address: pointing(leaf, binding.nameable(leaf), part) for leaf in decoded},
+        "new_labels": {leaf.address: list(binding.strangers[leaf.vocabulary_name]) for leaf in decoded},
     }
-    changed: dict[str, Any] = {"fields": fields, "groups": tuple(groups), "observations": {}, "layouts": laid_out}
-    result = Bound(**vars(part) | changed)
-    return result if device.type == "cpu" else result.to(device)
+    bound: Bound = binding.moved(Bound(**vars(part) | changed))
+    return bound
 
 
-def _bind_group(network: Network, group: GroupColumns, strata: Strata) -> tuple[GroupColumns, layouts.Placed]:
-    together = network.groups[group.addresses[0]]
-    with checks.calling(together.first, "Group"):
-        if group.labels is not None:
-            return layouts.place_labels(group, together.group.bind(group.labels, strata))
-        if strata == Strata.train:
-            together.group.learn(group.content, group.valued)
-    return group, layouts.place_values(group)
+class _Binding:
+    """Binds a microbatch's fields one by one, and collects what the network will need of them."""
+
+    def __init__(self, network: Network, part: Encoded) -> None:
+        self.network, self.part, self.device = network, part, network.device
+        self.placed: defaultdict[str, list[layouts.Placed]] = defaultdict(list)
+        self.holdings: dict[str, Holding] = {}
+        self.strangers: defaultdict[str | None, dict[Any, int]] = defaultdict(dict)
+
+    def moved(self, value: Any) -> Any:
+        return value if self.device.type == "cpu" else value.to(self.device)
+
+    def group(self, group: GroupColumns) -> GroupColumns:
+        together, strata = self.network.groups[group.addresses[0]], self.part.strata
+        placed = self.placed[together.first.parent.address]
+        if group.labels is None:
+            if strata == Strata.train:
+                with checks.calling(together.first, "Group.learn"):
+                    together.group.learn(group.content, group.valued)
+            placed.append(layouts.place_values(group))
+            return group
+        labels = list(group.labels)
+        sharing = (
+            []
+            if group.held is None
+            else [(at, each.leaf) for at, each in enumerate(together.leaves) if each.leaf.vocabulary_name]
+        )
+        for at, leaf in sharing:
+            labels[at] = labels[at].among(self.strangers[leaf.vocabulary_name])
+        with checks.calling(together.first, "Group.bind"):
+            slots = together.group.bind(labels, strata)
+        for at, leaf in sharing:
+            assert group.held is not None
+            (items,) = group.valued[at].nonzero()
+            self.holdings[leaf.address] = Holding(leaf, items, slots[at][group.held[at, items]])
+        bound, place = layouts.place_labels(group, slots)
+        placed.append(place)
+        return bound
+
+    def field(self, address: str) -> TensorFieldBase:
+        node, positions = self.network.leaves[address], self.part.positions[address]
+        leaf, given = node.leaf, self.moved(self.part.fields[address])
+        if leaf.vocabulary_name is not None and isinstance(getattr(given, "labels", None), Labels):
+            given = given.replace(labels=given.labels.among(self.strangers[leaf.vocabulary_name]))
+        with checks.calling(leaf, "Embedder.bind"):
+            field = node.embedder.bind(given, self.part.strata)
+        if field is not given:
+            checks.tensorfield(leaf, field, positions.shape, "Embedder.bind")
+        if given.held is not None and node.vocabulary is not None and node.role is not None:
+            places, ids = given.held
+            items = places if positions.slots is None else positions.slots.numpy().searchsorted(places)
+            checks.held(leaf, self.part.fields[address], places)
+            self.holdings[address] = Holding(leaf, items, node.vocabulary.find(given.labels)[ids])
+        parent = leaf.parent.address
+        self.placed[parent].append(layouts.place_leaf(node, field, positions, len(self.part.items[parent].owner)))
+        return field
+
+    def match(self) -> None:
+        for own in self.holdings.values():
+            for above in own.leaf.matched:
+                if above.address in self.holdings:
+                    match = place_match(own, self.holdings[above.address], self.part)
+                    self.placed[own.leaf.parent.address].append(match)
+
+    def nameable(self, target: RequestBase) -> dict[str, Holding]:
+        """The holdings, unless the vocabulary is empty: its labels then have no type to be written in."""
+        return self.holdings if self.network.leaves[target.address].vocabulary else {}
 
 
 def _record(network: Network, part: Encoded) -> None:

@@ -38,6 +38,8 @@ class GroupColumns:
     valued: Flags  # (fields, items)
     types: tuple[pa.DataType, ...]
     labels: tuple[Labels, ...] | None
+    #: If a field names a vocabulary, the ids before augmentation.
+    held: Indices | None = None
 
     def sources(self) -> dict[str, pa.DataType]:
         """The Arrow type of each field that has a value."""
@@ -77,6 +79,7 @@ class Columns:
         if self.labels is None:
             return GroupColumns(addresses, self.content, valued, self.types, None)
         content = np.where(valued, self.content - self._firsts[:-1, None], -1)
+        held = content.copy() if any(leaf.vocabulary_name for leaf in leaves) else None
         if training is not None:
             augment, whole = leaves[0].extension.components["TensorField"].augment, valued.all()
             with checks.calling(leaves[0], "TensorField.augment"):
@@ -84,7 +87,7 @@ class Columns:
                     chosen = slice(None) if whole else known
                     labels.exposures[:] = np.bincount(ids[chosen])
                     ids[chosen] = augment(ids[chosen], leaf, training)
-        return GroupColumns(addresses, content, valued, self.types, self.labels)
+        return GroupColumns(addresses, content, valued, self.types, self.labels, held)
 
 
 def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) -> Columns:

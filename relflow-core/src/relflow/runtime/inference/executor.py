@@ -82,7 +82,14 @@ class Executor(nn.Module):
         network = self.network
         tokens = network(part.layouts)
         return tokens, {
-            address: network.decode(network.leaves[address].leaf, tokens, positions, part.items)
+            address: network.decode(
+                network.leaves[address].leaf,
+                tokens,
+                positions,
+                part.items,
+                part.pointing.get(address),
+                part.new_labels.get(address, ()),
+            )
             for address, positions in part.positions.items()
             if len(positions.selected)
         }

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from relflow.growth.table import Table
-from relflow.runtime.network.leaf import LeafNetwork
-from relflow.runtime.network.network import key_of
+from relflow.runtime.network.leaf import LeafNetwork, key_of
 
 State = dict[str, Tensor]
 

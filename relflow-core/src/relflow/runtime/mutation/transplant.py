@@ -12,8 +12,8 @@ from relflow.growth.stored import from_bytes
 from relflow.runtime.mutation import carrying
 from relflow.runtime.mutation.shelf import SIZE, Shelf, State, state_at
 from relflow.runtime.network.branch import BranchNetwork
-from relflow.runtime.network.leaf import LeafNetwork
-from relflow.runtime.network.network import Network, key_of
+from relflow.runtime.network.leaf import LeafNetwork, key_of
+from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded
 from relflow.schema.editing import options_of
 from relflow.schema.nodes import Node, RequestBase
@@ -150,7 +150,11 @@ def _leaf(schema: Schema, leaf: RequestBase, parts: Parts) -> tuple[LeafNetwork,
 
 
 def _built_from(leaf: RequestBase) -> tuple[object, ...]:
-    return options_of(leaf), [(branch.length, branch.mask) for branch in leaf.ancestors]
+    return (
+        options_of(leaf),
+        [(branch.length, branch.mask) for branch in leaf.ancestors],
+        [(each.address, len(each.scopes)) for each in leaf.matched],
+    )
 
 
 def _silence(module: BranchNetwork | LeafNetwork, node: Node, parts: Parts) -> None:

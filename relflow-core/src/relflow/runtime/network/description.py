@@ -41,5 +41,5 @@ def _size(module: nn.Module) -> str:
 
 
 def _parameters(module: nn.Module) -> int:
-    spare = sum(table.weight[table.size :].numel() for table in tables_in(module))
+    spare = sum({id(table.weight): table.weight[table.size :].numel() for table in tables_in(module)}.values())
     return sum(parameter.numel() for parameter in module.parameters()) - spare

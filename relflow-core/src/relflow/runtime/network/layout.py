@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from relflow.contracts.pointing import Candidates
 from relflow.runtime.network.attention import Buckets
 from relflow.runtime.network.segments import Lookup
 from relflow.structs.geometry import Items, Movable
@@ -42,10 +43,42 @@ class LabelInput(Movable):
 
 
 @dataclass(frozen=True, eq=False)
+class MatchInput(Movable):
+    """The items in which a field has a label of a field above it. The lookup's rows are a mark, and zeros."""
+
+    address: str
+    above: str
+    items: Tensor  # (matches,) ascending
+    owners: Tensor  # (matches,) the ancestor of each
+    starts: Tensor  # (ancestors,)
+    counts: Tensor  # (ancestors,)
+    last: Tensor  # (ancestors,) a place in `items`, or one past them
+
+
+@dataclass(frozen=True, eq=False)
+class HeldInput(Movable):
+    """One field's visible labels."""
+
+    address: str
+    items: Tensor | None  # (n,) None stands for each item once
+    labels: Tensor  # (n,)
+    owners: Tensor  # (n,)
+
+
+@dataclass(frozen=True, eq=False)
+class PointingInput(Movable):
+    """All of a `Held` but the tokens."""
+
+    fields: tuple[HeldInput, ...]
+    records: Tensor
+    candidates: Candidates
+
+
+@dataclass(frozen=True, eq=False)
 class Layout(Movable):
     """One branch. The lookup's rows are those of the parents and the positions, then those of the shared inputs."""
 
     items: Items
-    inputs: tuple[LeafInput | ValueInput | LabelInput, ...]
+    inputs: tuple[LeafInput | ValueInput | LabelInput | MatchInput, ...]
     lookup: Lookup | None
     buckets: Buckets | None  # if the items attend to each other

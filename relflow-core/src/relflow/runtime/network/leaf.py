@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -11,15 +12,25 @@ from torch.nn import functional
 from relflow.contracts import checks
 from relflow.contracts.decoder import DecoderBase
 from relflow.contracts.embedder import EmbedderBase
+from relflow.contracts.pointing import Held
 from relflow.draws import derive
+from relflow.errors import SchemaError
 from relflow.growth.stored import Stored, from_bytes, to_bytes
+from relflow.growth.vocabulary import Vocabulary
 from relflow.runtime.network.layout import LeafInput
+from relflow.runtime.network.matching import Match
 from relflow.runtime.network.seeding import seeded
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Positions
 from relflow.structs.packages import Parcel, Prediction
+from relflow.structs.trees import mapped
 from relflow.tokens import Tokens
+
+
+def key_of(address: str) -> str:
+    """An address as one segment of a `state_dict()` key. JSON Pointer leaves `~2` free for the dot."""
+    return address.replace(".", "~2")
 
 
 class Source(Stored):
@@ -61,6 +72,21 @@ class LeafNetwork(nn.Module):
             # Nearly every position is valued, and a large vector that all share would drown what tells them apart.
             self.states.data[Tokens.valued] = 0
             self.embedder: EmbedderBase = leaf.extension.components["Embedder"](schema=schema, address=leaf.address)
+        if leaf.vocabulary_name is not None:
+            if self.vocabulary is None:
+                raise SchemaError(
+                    f"{leaf.address}: a {leaf._title()} learns no labels to share. Leave out vocabulary=."
+                )
+            self.vocabulary.rename(leaf.vocabulary_name, leaf.address)
+        with seeded(derive(schema.seed, leaf.address, "sharing")):
+            holds = leaf.vocabulary_name is not None and not leaf.always_hidden
+            #: Tells a decoder that points which field holds a label.
+            self.role = nn.Parameter(0.3 * torch.randn(schema.d_model)) if holds else None
+            matches = {
+                key_of(each.address): Match(schema.d_model, len(each.scopes) < len(leaf.scopes))
+                for each in leaf.matched
+            }
+            self.matches = nn.ModuleDict(matches) if matches else None
         self.decoder: DecoderBase | None = None
         if leaf.reconstructed or leaf.embed:
             with seeded(derive(schema.seed, leaf.address, "decoder")), checks.calling(leaf, "Decoder"):
@@ -68,6 +94,11 @@ class LeafNetwork(nn.Module):
                 decoder.attach(self.embedder)
             self.decoder = decoder
         self.state_head = StateHead(schema.d_model) if leaf.reconstructed else None
+
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        found = getattr(self.embedder, "vocabulary", None)
+        return found if isinstance(found, Vocabulary) else None
 
     def forward(self, given: LeafInput) -> Tensor:
         """What this leaf adds to its parent's items."""
@@ -85,19 +116,33 @@ class LeafNetwork(nn.Module):
         vectors = torch.where(parcel.present[:, None], parcel.payload + states, 0) * gate
         return functional.pad(vectors, (0, 0, 0, 1)) if given.shared else vectors
 
-    def decode(self, ancestors: Sequence[Tensor], positions: Positions) -> Prediction:
+    def decode(
+        self, ancestors: Sequence[Tensor], positions: Positions, held: Held | None, new_labels: Sequence[Any]
+    ) -> Prediction:
         """The prediction for the selected positions, from their ancestors' tokens, nearest first."""
         assert self.decoder is not None
-        pooled = self.decoder.pool(ancestors)  # (selected, d_model)
-        if positions.slots is not None:
-            padded = pooled.new_zeros(math.prod(positions.shape), pooled.shape[1])
-            pooled = padded.index_copy(0, positions.slots[positions.selected], pooled).unflatten(0, positions.shape)
+        packed = self.decoder.pool(ancestors)  # (selected, d_model)
+        pooled = _in_geometry(packed, positions)
         with checks.calling(self.leaf, "Decoder.decode"):
             payload = self.decoder.decode(pooled)
         checks.leading(self.leaf, "the result of Decoder.decode", payload, tuple(pooled.shape[:-1]))
+        with checks.calling(self.leaf, "Decoder.point"):
+            pointed = None if held is None else self.decoder.point(packed, held)
+        if pointed is not None:
+            checks.leading(self.leaf, "the result of Decoder.point", pointed, (len(packed),))
+            payload.update(mapped(pointed, lambda rows: _in_geometry(rows, positions), pooled.shape[:-1]))
         return Prediction(
             address=self.leaf.address,
             payload=payload,
             state=None if self.state_head is None else self.state_head(pooled),
             embedding=functional.normalize(pooled.float(), dim=-1) if self.leaf.embed else None,
+            new_labels=new_labels,
         )
+
+
+def _in_geometry(rows: Tensor, positions: Positions) -> Tensor:
+    """The rows of the selected positions, in the shape that the leaf's datatype works in."""
+    if positions.slots is None:
+        return rows
+    padded = rows.new_zeros(math.prod(positions.shape), *rows.shape[1:])
+    return padded.index_copy(0, positions.slots[positions.selected], rows).unflatten(0, positions.shape)

@@ -1,26 +1,24 @@
 """The passes over a schema's tree."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from relflow.contracts.pointing import Held, HeldItems
 from relflow.draws import derive
 from relflow.runtime.network.branch import BranchNetwork
 from relflow.runtime.network.groups import GroupNetwork
-from relflow.runtime.network.layout import Layout, LeafInput, ValueInput
-from relflow.runtime.network.leaf import LeafNetwork
+from relflow.runtime.network.layout import Layout, LeafInput, MatchInput, PointingInput, ValueInput
+from relflow.runtime.network.leaf import LeafNetwork, key_of
 from relflow.runtime.network.seeding import seeded
+from relflow.runtime.network.sharing import share
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Items, Positions
 from relflow.structs.packages import Prediction
-
-
-def key_of(address: str) -> str:
-    """An address as one segment of a `state_dict()` key. JSON Pointer leaves `~2` free for the dot."""
-    return address.replace(".", "~2")
 
 
 class Network(nn.Module):
@@ -35,7 +33,8 @@ class Network(nn.Module):
         self.assemble(schema, branches, {leaf.address: LeafNetwork(schema, leaf) for leaf in schema.leaves})
 
     def assemble(self, schema: Schema, branches: dict[str, BranchNetwork], leaves: dict[str, LeafNetwork]) -> None:
-        """Become the network of `schema`, with these parts."""
+        """Become the network of `schema`, with these parts. If this fails, nothing has changed."""
+        share(schema, leaves, seniors=vars(self).get("leaves", ()))
         self.schema, self.branches, self.leaves = schema, branches, leaves
         self._modules.clear()
         for address, module in (*branches.items(), *leaves.items()):
@@ -72,6 +71,10 @@ class Network(nn.Module):
                 items, buckets = layouts[address].items, layouts[address].buckets
                 tokens[address], summary = self.branches[address].summarize(tokens[address], items, buckets)
                 tokens[branch.parent.address] = tokens[branch.parent.address] + summary
+            for given in layouts[address].inputs:
+                if isinstance(given, MatchInput) and (found := self._match(given))[0].pool is not None:
+                    scope = self.leaves[given.above].leaf.scopes[-1].address
+                    tokens[scope] = tokens[scope] + found[0].summarize(tokens[address], given, found[1])
         return tokens
 
     def _embedded(self, layout: Layout) -> tuple[list[Tensor], list[Tensor]]:
@@ -83,16 +86,44 @@ class Network(nn.Module):
                 (shared if given.shared else whole).append(self.leaves[given.address](given))
             elif isinstance(given, ValueInput):
                 (shared if given.shared else whole).append(self.groups[given.address].values(given))
+            elif isinstance(given, MatchInput):
+                match, gate = self._match(given)
+                shared.append(match.rows(gate))
             else:
                 shared += self.groups[given.address].labels(given)
         return whole, shared
 
+    def _match(self, given: MatchInput) -> tuple[Any, Tensor]:
+        """Its Match, and its gate, which is closed while either field is new."""
+        leaf = self.leaves[given.address]
+        assert leaf.matches is not None
+        return leaf.matches[key_of(given.above)], leaf.gate * self.leaves[given.above].gate
+
+    def _held(self, given: PointingInput, tokens: Mapping[str, Tensor]) -> Held:
+        fields = {}
+        for each in given.fields:
+            leaf = self.leaves[each.address]
+            own = tokens[leaf.leaf.parent.address]
+            own = own if each.items is None else own.index_select(0, each.items)
+            fields[each.address] = HeldItems(
+                own + leaf.role if len(given.fields) > 1 else own, each.labels, each.owners
+            )
+        return Held(fields, given.records, given.candidates)
+
     def decode(
-        self, leaf: RequestBase, tokens: Mapping[str, Tensor], positions: Positions, items: Mapping[str, Items]
+        self,
+        leaf: RequestBase,
+        tokens: Mapping[str, Tensor],
+        positions: Positions,
+        items: Mapping[str, Items],
+        pointing: PointingInput | None,
+        new_labels: Sequence[Any],
     ) -> Prediction:
         index, own = positions.selected, tokens[leaf.parent.address]
         ancestors = [own if len(index) == len(own) else own.index_select(0, index)]
         for child, branch in pairwise(leaf.ancestors):
             index = items[child.address].owner[index]
             ancestors.append(tokens[branch.address].index_select(0, index))
-        return self.leaves[leaf.address].decode(ancestors, positions)
+        return self.leaves[leaf.address].decode(
+            ancestors, positions, pointing and self._held(pointing, tokens), new_labels
+        )

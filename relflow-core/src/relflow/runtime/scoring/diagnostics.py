@@ -19,9 +19,11 @@ def warn_of_rare_labels(network: Network) -> None:
     """One warning for each field that has labels which training has barely met. It names no label."""
     for address, leaf in network.leaves.items():
         vocabularies = [module for module in leaf.modules() if isinstance(module, Vocabulary)]
+        # A shared vocabulary is judged once, by all its fields together.
+        vocabularies = [each for each in vocabularies if each.fields[0] is each]
         if not vocabularies:
             continue
-        exposures = torch.cat([vocabulary.exposures for vocabulary in vocabularies])
+        exposures = torch.cat([torch.stack([field.exposures for field in each.fields]).sum(0) for each in vocabularies])
         if rare := int((exposures < FEW_EXPOSURES).sum()):
             logger.warning(
                 f"{address}: {rare:,} of {len(exposures):,} labels have fewer than {FEW_EXPOSURES} training "

@@ -18,7 +18,7 @@ from relflow.errors import PluginError
 from relflow.plugins.extension import Extension
 from relflow.plugins.registry import registry
 from relflow.runtime.mutation.shelf import VERSION
-from relflow.runtime.network.network import key_of
+from relflow.runtime.network.leaf import key_of
 from relflow.runtime.storage.header import FORMAT
 
 State = dict[str, Tensor]

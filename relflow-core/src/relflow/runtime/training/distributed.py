@@ -97,8 +97,8 @@ def unshare(model: nn.Module) -> None:
 def exempt_from_ddp(model: nn.Module) -> None:
     """Keep DDP away from tables, and from buffers, which each datatype reduces itself."""
     weights = {id(table.weight) for table in tables_in(model)}
-    names = [name for name, parameter in model.named_parameters() if id(parameter) in weights]
-    names += [name for name, _ in model.named_buffers()]
+    names = [name for name, parameter in model.named_parameters(remove_duplicate=False) if id(parameter) in weights]
+    names += [name for name, _ in model.named_buffers(remove_duplicate=False)]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
 
 
@@ -130,7 +130,7 @@ def mean_through_pipes(group: dist.ProcessGroup, bucket: dist.GradBucket) -> Fut
 
 def reduce_tables(tables: list[Table]) -> None:
     """Average the tables' gradients over the ranks. A table that no rank used keeps none."""
-    sizes = []
+    tables, sizes = list({id(table.weight): table for table in tables}.values()), []
     for table in tables:
         if table.weight.grad is not None and table.is_sparse:
             table.weight.grad = table.weight.grad.to_sparse(1)  # It may have been small in an earlier microbatch.

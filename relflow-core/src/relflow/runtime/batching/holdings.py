@@ -1,0 +1,121 @@
+"""Compares the labels that a microbatch's fields hold, for matching and pointing.
+
+It is given only what the model may see, and compares labels within the batch, so unknown ones work as known ones do.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from relflow.arrow.layouts import Indices, ranks_within
+from relflow.contracts.pointing import Candidates, Tally
+from relflow.errors import DataError
+from relflow.runtime.batching.batch import Encoded
+from relflow.runtime.batching.layouts import Placed
+from relflow.runtime.network.layout import HeldInput, MatchInput, PointingInput
+from relflow.schema.nodes import Branch, RequestBase
+
+#: For one target in one microbatch. Each takes about 2 kB in training.
+MAX_PAIRS = 2**22
+#: Slots and the numbers of unknown labels lie within half of this on either side of zero.
+_LABELS = 2**34
+
+
+@dataclass(frozen=True, eq=False)
+class Holding:
+    """One field's visible labels."""
+
+    leaf: RequestBase
+    items: Indices  # ascending
+    labels: Indices
+
+    def beneath(self, scope: Branch, part: Encoded) -> Indices:
+        """The item of `scope` that each label lies in."""
+        return _climb(self.leaf, self.items, scope, part)
+
+
+def _climb(leaf: RequestBase, items: Indices, scope: Branch, part: Encoded) -> Indices:
+    for branch in leaf.ancestors:
+        if branch.address == scope.address:
+            break
+        items = part.nesting[branch.address].owner[items]
+    return items
+
+
+def _keys(owners: Indices, labels: Indices) -> Indices:
+    return owners * _LABELS + (labels + _LABELS // 2)
+
+
+def place_match(own: Holding, above: Holding, part: Encoded) -> Placed:
+    """The items of `own` that hold a label which their ancestor holds in `above`."""
+    scope, count = above.leaf.scopes[-1], len(part.items[own.leaf.parent.address].owner)
+    wanted = np.append(np.sort(_keys(above.beneath(scope, part), above.labels)), -1)
+    keys = _keys(own.beneath(scope, part), own.labels)
+    marks = np.ones(count, dtype=np.int64)
+    marks[own.items[wanted[wanted[:-1].searchsorted(keys)] == keys]] = 0
+    (items,) = (marks == 0).nonzero()
+    owners = _climb(own.leaf, items, scope, part)
+    counts = np.bincount(owners, minlength=len(part.items[scope.address].owner))
+    ends = counts.cumsum()
+    arrays = items, owners, ends - counts, counts, np.where(counts, ends - 1, len(items))
+    return MatchInput(own.leaf.address, above.leaf.address, *map(torch.from_numpy, arrays)), (marks, 2)
+
+
+def pointing(target: RequestBase, holdings: Mapping[str, Holding], part: Encoded) -> PointingInput:
+    """Each decoded position of `target` beside each label that its record holds."""
+    held = [holdings[leaf.address] for leaf in target.holders if leaf.address in holdings]
+    root, selected, none = target.scopes[0], part.positions[target.address].selected.numpy(), np.zeros(0, np.int64)
+    owners, records = [each.beneath(root, part) for each in held], _climb(target, selected, root, part)
+    labels = np.concatenate([none, *(each.labels for each in held)])
+    keys, whole = _bundled(_keys(np.concatenate([none, *owners]), labels))
+    distinct = np.bincount(keys // _LABELS, minlength=len(part.rows))
+    sizes = distinct[records]
+    if sizes.sum() > MAX_PAIRS:
+        raise DataError(
+            f"{target.address}: its {len(selected):,} positions and the labels that their records hold make "
+            f"{sizes.sum():,} pairs to score, and the limit is {MAX_PAIRS:,}. Lower batch_items or the lists' lengths."
+        )
+    positions, columns = np.arange(len(selected)).repeat(sizes), ranks_within(sizes)
+    pairs = (distinct.cumsum() - distinct)[records][positions] + columns
+    candidates = keys[pairs] % _LABELS - _LABELS // 2
+    tallies = [Tally(None, *whole, torch.from_numpy(pairs))]
+    for scope in target.scopes[1:]:
+        inside = [any(branch.address == scope.address for branch in each.leaf.scopes) for each in held]
+        (members,) = np.repeat(np.array(inside, np.bool_), [len(each.items) for each in held]).nonzero()
+        parents = [each.beneath(scope, part) for each, within in zip(held, inside, strict=True) if within]
+        near, bundles = _bundled(_keys(np.concatenate([none, *parents]), labels[members]))
+        wanted = _keys(_climb(target, selected, scope, part)[positions], candidates)
+        found = near.searchsorted(wanted)
+        found[np.append(near, -1)[found] != wanted] = len(near)
+        tallies.append(Tally(torch.from_numpy(members), *bundles, torch.from_numpy(found)))
+    return PointingInput(
+        fields=tuple(_input(each, own, part) for each, own in zip(held, owners, strict=True)),
+        records=torch.from_numpy(records),
+        candidates=Candidates(
+            torch.from_numpy(positions),
+            torch.from_numpy(candidates),
+            torch.from_numpy(columns),
+            (len(selected), int(sizes.max(initial=0))),
+            tuple(tallies),
+        ),
+    )
+
+
+def _input(holding: Holding, owners: Indices, part: Encoded) -> HeldInput:
+    every = np.array_equal(holding.items, np.arange(len(part.items[holding.leaf.parent.address].owner)))
+    items = None if every else torch.from_numpy(holding.items)
+    return HeldInput(holding.leaf.address, items, torch.from_numpy(holding.labels), torch.from_numpy(owners))
+
+
+def _bundled(keys: Indices) -> tuple[Indices, tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """The distinct keys, and a Tally's bundles, weights and counts."""
+    distinct, bundles, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    last = np.zeros(len(distinct), dtype=np.int64)
+    np.maximum.at(last, bundles, np.arange(len(keys)))
+    weights = np.zeros((len(keys), 3), dtype=np.float32)
+    weights[:, 0], weights[:, 1], weights[last, 2] = (1 / counts)[bundles], (counts**-0.5)[bundles], 1
+    features = np.zeros((len(distinct) + 1, 2), dtype=np.float32)
+    features[:-1, 0], features[:-1, 1] = np.log(counts), 1 / counts
+    return distinct, (torch.from_numpy(bundles), torch.from_numpy(weights), torch.from_numpy(features))
