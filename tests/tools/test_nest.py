@@ -179,3 +179,54 @@ def test_the_documented_file_runs(run, tmp_path):
     (tmp_path / "lines.csv").write_text("order_id,sku,quantity\n1,b,3\n")
     _, train, _, _ = run(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0], "out")
     assert train["orders"][0].as_py() == [{"days_ago": 27, "status": "paid", "lines": [{"sku": "b", "amount": 6}]}]
+
+
+def test_a_list_without_a_default_is_null_where_nothing_came_and_is_reported(run):
+    notes, table = run(SPEC.replace("sum(amount), default: 0", "list(DISTINCT amount)"))
+    assert (table["spend"].to_pylist(), notes["null_lists", "targets.spend"]) == ([None, [20], None, None], 1)
+
+
+def test_candidates_come_from_another_table_also_for_scoring(run, tmp_path):
+    (tmp_path / "range.csv").write_text("amount,town,launched\n20,Rome,2024-01-01\n50,Rome,2024-02-15\n")
+    spec = SPEC.replace("  products: p", "  range: {file: range.csv, key: amount, time: launched}\n  products: p")
+    spec = spec.replace("  fields: [town", "  candidates: {table: range, by: {town: Home Town}}\n  fields: [town")
+    notes, table = run(spec)
+    assert [(row["id"], row["cutoff"].month, row["amount"], row["spend"]) for row in table.to_pylist()] == [
+        ("7", 2, 20, 20),
+        ("7", 3, 20, None),
+        ("7", 3, 50, None),
+    ]
+    assert notes["no_candidates", "records.candidates"] == 2
+    assert run(spec, at="2024-03-01")[1].equals(table.slice(1).drop_columns("spend"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("default: 0", "default: []", r"targets.spend.default: sum\(amount\) is not a list"),
+        ("default: 0", "default: [1]", r"targets.spend.default: .* Write \[\]"),
+        ("sum(amount)", "list(DISTINCT amount)", r"targets.spend.default: .* Write default: \[\]"),
+        ("sum(amount)", "list(amount)", r"or list\(DISTINCT value\)"),
+        ("  fields: [town", "  candidates: {table: products}\n  fields: [town", "records.candidates: give group:"),
+        (
+            "  fields: [town",
+            "  candidates: {table: products, group: sku}\n  fields: [town",
+            "spend.by: .* no column sku",
+        ),
+    ],
+)
+def test_a_mistake_in_a_list_target_or_in_candidates_is_named(run, old, new, message):
+    with pytest.raises(rf.SchemaError, match=message):
+        run(SPEC.replace(old, new))
+
+
+def test_the_documented_list_target_and_pairs_run(run, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "tools" / "nest.md").read_text()
+    _, listed, pairs = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    sales = "customer_id,time,sku,quantity\n1,2024-02-01,a,2\n2,2024-02-02,b,3\n1,2024-03-05,b,1\n1,2024-04-05,c,1\n"
+    (tmp_path / "sales.csv").write_text(sales)
+    march = run(pairs)[1].slice(0, 4).select(["customer_id", "sku", "sold", "buys"]).to_pylist()
+    expected = [(1, "a", 2, False), (1, "b", 3, True), (2, "a", 2, False), (2, "b", 3, False)]
+    assert [tuple(row.values()) for row in march] == expected
+    spec = re.sub(r".*(candidates|same_product).*\n", "", pairs.split("targets:")[0]) + listed
+    assert run(spec)[1]["next_skus"].to_pylist()[:2] == [["b"], []]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -44,6 +45,28 @@ records:
     same_cart: {by: cart, time: early, last: 2, fields: [x]}
 targets:
   others: {by: who, window: 2 hours, value: count(*)}
+"""
+LISTS = """
+tables: {sales: {file: sales.parquet, time: t}}
+cutoffs: {from: 2024-01-01T02:00:00, to: 2024-01-01T06:00:00, every: 2 hours}
+records: {group: who, fields: [past: list(distinct cart)]}
+targets:
+  next: {window: 2 hours, value: list(distinct x), default: []}
+  large: {window: 2 hours, value: list(DISTINCT x::VARCHAR) FILTER (x > 2), default: []}
+  ordered: {window: 2 hours, value: list(DISTINCT cart ORDER BY cart DESC)}
+"""
+PAIRS = """
+tables: {sales: {file: sales.parquet, time: t}}
+cutoffs: {from: 2024-01-01T02:00:00, to: 2024-01-01T06:00:00, every: 2 hours}
+records:
+  group: who
+  candidates: {group: cart, fields: [n: count(*), hours_ago]}
+  lists:
+    mine: {fields: [cart]}
+    both: {by: [who, cart], fields: [x]}
+    anyones: {by: cart, last: 2, fields: [x]}
+targets:
+  next: {window: 2 hours, value: count(*)}
 """
 
 
@@ -141,3 +164,49 @@ def test_an_event_is_in_neither_its_own_history_nor_its_own_window(sales, lead):
         )
     spec = EVENTS.replace("each: event", "each: event, lead: 1 hour") if lead else EVENTS
     assert run(spec, sales=sales) == expected
+
+
+@few
+@given(rows())
+def test_a_list_target_has_the_windows_distinct_values_in_order(sales):
+    expected = []
+    for cutoff in (START + n * HOUR for n in (2, 4, 6)):
+        for who in dict.fromkeys(r["who"] for r in before(sales, cutoff)):
+            coming = [r for r in before(sales, cutoff + 2 * HOUR, who=who) if r["t"] >= cutoff]
+            targets = {
+                "next": sorted({r["x"] for r in coming}, key=lambda x: x or 99),
+                "large": sorted({str(x) for x in known(coming) if x > 2}),
+                "ordered": sorted({r["cart"] for r in coming}, reverse=True) or None,
+            }
+            past = sorted({r["cart"] for r in before(sales, cutoff, who=who)})
+            unknown = dict.fromkeys(targets) if window(sales, cutoff, who) is None else {}
+            expected.append({"who": who, "cutoff": cutoff, "past": past} | targets | unknown)
+    assert run(LISTS, sales=sales) == expected
+
+
+@pytest.mark.parametrize("own", [False, True])
+@settings(few, max_examples=8)
+@given(rows())
+def test_pairs_are_made_of_what_was_known_before_the_cutoff(own, sales):
+    expected = []
+    for cutoff in (START + n * HOUR for n in (2, 4, 6)):
+        past = before(sales, cutoff)
+        for who in dict.fromkeys(r["who"] for r in past):
+            mine = before(sales, cutoff, who=who)
+            for cart in dict.fromkeys(r["cart"] for r in (mine if own else past)):
+                sold = before(mine if own else past, cutoff, cart=cart)
+                coming = [r for r in before(sales, cutoff + 2 * HOUR, who=who, cart=cart) if r["t"] >= cutoff]
+                expected.append(
+                    {
+                        "who": who,
+                        "cutoff": cutoff,
+                        "cart": cart,
+                        "n": len(sold),
+                        "hours_ago": (cutoff - sold[0]["t"]) / HOUR,
+                        "mine": [{"cart": r["cart"]} for r in mine],
+                        "both": [{"x": r["x"]} for r in before(mine, cutoff, cart=cart)],
+                        "anyones": [{"x": r["x"]} for r in before(past, cutoff, cart=cart)[-2:]],
+                        "next": None if window(sales, cutoff, who) is None else len(coming),
+                    }
+                )
+    assert run(PAIRS.replace("{group: cart", "{by: who, group: cart") if own else PAIRS, sales=sales) == expected

@@ -22,7 +22,8 @@ _FORBIDDEN = {
 _CLAUSES = ("where_clause", "group_expressions", "having", "qualify", "sample", "modifiers")
 #: DuckDB calls these consistent, but they read the clock or the session, or run a query.
 _OUTSIDE = re.compile(r"\b(select\b|current_|pg_|get_?(env|variable|current|block)|json_serialize|age\b|now\b)", re.I)
-_ORDERED = {"first", "last", "any_value", "arbitrary", "list", "array_agg", "string_agg", "group_concat", "listagg"}
+_COLLECTING = {"list", "array_agg", "string_agg", "group_concat", "listagg"}
+_ORDERED = {"first", "last", "any_value", "arbitrary", *_COLLECTING}
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,27 @@ def _tree(connection: duckdb.DuckDBPyConnection, text: str, place: str) -> Any:
             f"{place}: {text} is neither a column nor one SQL expression ({why}). "
             'Quote a name that has spaces, as in "Unit Price" * 2, and put an expression with commas on its own line.'
         )
-    return node["select_list"]
+    return parsed
+
+
+def _sorted(connection: duckdb.DuckDBPyConnection, tree: Any, text: str) -> str:
+    """`text`, with each `list(DISTINCT x)` ordered by `x`. DuckDB's own order differs between runs."""
+    calls = [
+        node
+        for node in _nodes(tree)
+        if node.get("class") == "FUNCTION" and node["function_name"].lower() in _COLLECTING
+        if node["distinct"] and not node["order_bys"].get("orders")
+    ]
+    for call in calls:
+        # DuckDB 1 has children where DuckDB 2 has arguments.
+        given = call.get("children") or [each["expression"] for each in call.get("arguments", ())]
+        call["order_bys"]["orders"] = [
+            {"type": "ASCENDING", "null_order": "NULLS LAST", "expression": each} for each in given[:1]
+        ]
+    if not calls:
+        return text
+    [(query,)] = connection.execute("SELECT json_deserialize_sql(?::JSON)", [json.dumps(tree)]).fetchall()
+    return str(query).removeprefix("SELECT ")
 
 
 def parse(
@@ -99,7 +120,9 @@ def parse(
     """Checks `text`, which is a column's name or an expression of `columns`. Only a group may be aggregated."""
     if text.lower() in map(str.lower, columns):
         return Expression(quote(text), False, frozenset([column(text, columns, place)]))
-    nodes = list(_nodes(_tree(connection, text, place)))
+    tree = _tree(connection, text, place)
+    text = _sorted(connection, tree, text)
+    nodes = list(_nodes(tree["statements"][0]["node"]["select_list"]))
     lambdas = _nodes([node["lhs"] for node in nodes if node.get("class") == "LAMBDA"])
     local = {node["column_names"][0] for node in lambdas if "column_names" in node}
     for node in nodes:
@@ -129,5 +152,8 @@ def _check_call(node: dict[str, Any], place: str, grouped: bool) -> bool:
     if functions[name] and not grouped:
         raise rf.SchemaError(f"{place}: {name}() aggregates rows. Use it in a level with group, or in a target.")
     if name in _ORDERED and not node["order_bys"].get("orders"):
-        raise rf.SchemaError(f"{place}: {name}() depends on the order of rows. Write {name}(value ORDER BY time).")
+        other = f", or {name}(DISTINCT value)" if name in _COLLECTING else ""
+        raise rf.SchemaError(
+            f"{place}: {name}() depends on the order of rows. Write {name}(value ORDER BY time){other}."
+        )
     return functions[name]

@@ -14,6 +14,8 @@ from relflow_tools.nesting.timelines import Timeline, timeline
 
 _AGES = {"days_ago": 86_400, "hours_ago": 3_600, "minutes_ago": 60, "seconds_ago": 1}
 _CARRIED = "p._rf_parent, p._rf_item, p._rf_at, p._rf_until, p._rf_own"
+#: What the names of a candidate's values begin with, once they are columns of its record.
+CANDIDATE = "_rf_candidate"
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Node:
     """A planned level. `values` is the SQL of each column that it selects, by that column's internal name.
 
     `keys` are the parent's values that it is joined by, and `own` says whether an event's row could be among its rows.
+    Records for pairs have `candidates`, whose `key` is the columns that name one.
     """
 
     place: str
@@ -33,6 +36,8 @@ class Node:
     fields: dict[str, str] = field(default_factory=dict)
     latest: dict[str, "Node"] = field(default_factory=dict)
     lists: dict[str, "Node"] = field(default_factory=dict)
+    candidates: "Node | None" = None
+    key: list[str] = field(default_factory=list)
 
     def select(self, database: Database, text: str, place: str) -> str:
         """Adds an expression. In a group, one without an aggregate gives its last known value."""
@@ -75,8 +80,13 @@ class Node:
         )
 
 
-def attach(database: Database, parent: Node, link: Link, group: list[str], root: Source, place: str) -> Node:
-    """Works out which rows `link` means, and reports those that belong nowhere."""
+def attach(
+    database: Database, parent: Node, link: Link, group: list[str], root: Source, place: str, *, paired: bool = False
+) -> Node:
+    """Works out which rows `link` means, and reports those that belong nowhere.
+
+    Without `by`, they are the entity's. If `paired`, they must also be the candidate's.
+    """
     above, cutoffs = parent.line, database.spec.cutoffs
     source = database.source(link.table, f"{place}.table") if link.table else above.source
     time, where, by = link.time or source.spec.time, link.where, link.by
@@ -89,16 +99,16 @@ def attach(database: Database, parent: Node, link: Link, group: list[str], root:
     by = by or {name: name for name in above.group or above.source.spec.key}
     if not by:
         raise rf.SchemaError(f"{place}: give by:, the column that joins {source.name} to {above.source.name}.")
-    by = database.keys(source, above.source, by, f"{place}.by")
+    by, offered = _join(database, parent, source, by, paired and not link.by, f"{place}.by")
     own = bool(cutoffs and cutoffs.each) and source.file == root.file
     early = own and (source is not root or time != (database.spec.records.time or root.spec.time))
     if early and group:
         raise rf.SchemaError(f"{place}: a group of the events' file must use the events' table and time. Remove group.")
     with blaming(place):
-        line = timeline(database, source, Link(by=by, time=time, where=where), group, place)
-        if source is not above.source:
+        line = timeline(database, source, Link(by=by | offered, time=time, where=where), group, place)
+        if by and source is not above.source:
             database.orphans(line.rows, source, above.source, by, place)
-        if not (above.group or above.source.spec.key or (cutoffs and cutoffs.each and above.source is root)):
+        if by and not (above.group or above.source.spec.key or (cutoffs and cutoffs.each and above.source is root)):
             names = list(by.values())
             rank = f"row_number() OVER (PARTITION BY {', '.join(map(quote, names))})"
             message = (
@@ -113,7 +123,25 @@ def attach(database: Database, parent: Node, link: Link, group: list[str], root:
                 line.rows,
                 f"rows of {source.name} that have no time, and so are taken as always known",
             )
-    return Node(place, line, [parent.select(database, quote(name), place) for name in by.values()], early)
+    keys = [parent.select(database, quote(name), place) for name in by.values()]
+    if parent.candidates:
+        keys += [CANDIDATE + parent.candidates.select(database, quote(name), place) for name in offered.values()]
+    return Node(place, line, keys, early)
+
+
+def _join(
+    database: Database, parent: Node, source: Source, by: dict[str, str], paired: bool, place: str
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The columns of `source` that must equal the parent's, and those that must equal its candidate's key."""
+    offered = {}
+    if other := parent.candidates:
+        key = {name.lower() for name in other.key}
+        named = {left: right for left, right in by.items() if right.lower() in key}
+        by = {left: right for left, right in by.items() if left not in named}
+        offered = database.keys(
+            source, other.line.source, {name: name for name in other.key} if paired else named, place
+        )
+    return database.keys(source, parent.line.source, by, place), offered
 
 
 def distinct(names: Iterable[str], place: str) -> None:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from datetime import datetime
 
 import relflow as rf
+from relflow_tools.nesting.candidates import add_candidates, plan_candidates
 from relflow_tools.nesting.expressions import quote
-from relflow_tools.nesting.levels import Node, distinct, plan
+from relflow_tools.nesting.levels import CANDIDATE, Node, distinct, plan
 from relflow_tools.nesting.spec import Cutoffs, Link, Splits
 from relflow_tools.nesting.tables import Database, blaming, matching, present
 from relflow_tools.nesting.targets import add_target, plan_target
@@ -29,7 +30,10 @@ def plan_records(database: Database, at: datetime | None) -> Records:
     listed = {text.lower() for text in level.fields.values()} | {name.lower() for name in level.fields}
     root.fields = {name: root.select(database, quote(name), "records") for name in key if name.lower() not in listed}
     root.fields |= {"cutoff": "_rf_at"} if spec.cutoffs else {}
-    distinct([*root.fields, *level.fields, *level.latest, *level.lists, *spec.targets], "records")
+    root.candidates = plan_candidates(database, root, level.candidates, key) if level.candidates else None
+    offered = root.candidates.fields if root.candidates else {}
+    distinct([*root.fields, *offered, *level.fields, *level.latest, *level.lists, *spec.targets], "records")
+    root.fields |= {name: CANDIDATE + value for name, value in offered.items()}
     plan(database, root, level, root.line.source)
     wanted, splits = ({}, None) if at else (spec.targets, spec.splits)
     targets = {name: plan_target(database, root, target, f"targets.{name}") for name, target in wanted.items()}
@@ -37,6 +41,8 @@ def plan_records(database: Database, at: datetime | None) -> Records:
 
     with blaming("records"):
         table = database.store(root.query(_chosen(database, root, at)))
+    if root.candidates:
+        table = add_candidates(database, table, root.candidates)
     for number, (name, target) in enumerate(targets.items()):
         root.fields[name] = target if isinstance(target, str) else f"_rf_target{number}"
         if isinstance(target, Node):

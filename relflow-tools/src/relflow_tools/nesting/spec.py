@@ -44,6 +44,12 @@ def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _default(value: object) -> object:
+    if isinstance(value, list) and value:
+        raise ValueError("the only list that can be a default is the empty one. Write []")
+    return value
+
+
 def _pairs(value: object) -> dict[Any, Any]:
     """`a`, `[a, {b: c}]` and `{a: a, b: c}` all become mappings."""
     pairs: dict[Any, Any] = {}
@@ -102,7 +108,7 @@ class Latest(Link, frozen=True):
 class Target(Link, frozen=True):
     value: str
     window: Span | None = None
-    default: bool | int | float | str | None = None
+    default: Annotated[bool | int | float | str | list[Any] | None, BeforeValidator(_default)] = None
 
 
 class Level(Link, frozen=True):
@@ -111,6 +117,15 @@ class Level(Link, frozen=True):
     fields: Pairs = {}
     latest: dict[str, Latest] = {}
     lists: dict[str, "Level"] = {}
+
+
+class Candidates(Link, frozen=True):
+    group: Names = []
+    fields: Pairs = {}
+
+
+class TopLevel(Level, frozen=True):
+    candidates: Candidates | None = None
 
 
 class Cutoffs(Part, frozen=True):
@@ -171,7 +186,7 @@ class Splits(Part, frozen=True):
 class Spec(Part, frozen=True):
     tables: dict[str, Annotated[Table, BeforeValidator(lambda x: {"file": x} if isinstance(x, str) else x)]]
     cutoffs: Cutoffs | None = None
-    records: Level
+    records: TopLevel
     targets: dict[str, Annotated[Target, BeforeValidator(lambda x: {"value": x} if isinstance(x, str) else x)]] = {}
     unknown_targets: Literal["keep", "drop"] = "keep"
     splits: Splits | None = None

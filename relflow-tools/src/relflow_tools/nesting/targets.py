@@ -16,7 +16,7 @@ def plan_target(database: Database, root: Node, target: Target, place: str) -> N
     """The rows to aggregate, or the name of the record's own value."""
     if target.model_fields_set == {"value"}:
         return root.select(database, target.value, place)
-    node = attach(database, root, target, [], root.line.source, place)
+    node = attach(database, root, target, [], root.line.source, place, paired=True)
     if bool(target.window) != bool(database.spec.cutoffs and node.line.link.time):
         remedy = (
             "a window needs cutoffs and a table with a time." if target.window else "add a window, such as 30 days."
@@ -78,13 +78,24 @@ def add_target(database: Database, records: str, node: Node, target: Target, nam
         f"{'WHERE _rf_row != _rf_own' if node.own else ''} GROUP BY _rf_id"
     )
     empty = f"(SELECT {value} FROM {line.rows} WHERE false)"
+    with blaming(node.place):
+        listed = database.columns(f"SELECT {empty} AS kind")["kind"].endswith("[]")
+    if target.default == [] and not listed:
+        raise rf.SchemaError(f"{node.place}.default: {target.value} is not a list. Give one value, such as 0.")
+    if listed and isinstance(target.default, int | float):
+        raise rf.SchemaError(f"{node.place}.default: {target.value} is a list. Write default: [].")
     if target.default is not None:
         empty = str(duckdb.ConstantExpression(target.default))
+    # A list is also null where its FILTER passes no row.
+    absent = "t._rf_target IS NULL" if target.default == [] else "t._rf_id IS NULL"
     with blaming(node.place):
         records = database.store(
-            f"SELECT p.*, CASE WHEN {complete} THEN CASE WHEN t._rf_id IS NULL THEN {empty} ELSE t._rf_target END END "
+            f"SELECT p.*, CASE WHEN {complete} THEN CASE WHEN {absent} THEN {empty} ELSE t._rf_target END END "
             f"AS {name} FROM {records} p LEFT JOIN ({found}) t ON t._rf_id = p._rf_id"
         )
+    if listed:
+        message = f"records whose {node.place} is null, not an empty list, for want of default: []"
+        database.note("null_lists", node.place, f"{records} WHERE {complete} AND {name} IS NULL", message)
     message = f"records whose {node.place} is null, as its window runs past the end of {line.source.name}"
     database.note("open_windows", node.place, f"{records} WHERE ({complete}) IS NOT TRUE", message)
     return records

@@ -1,0 +1,59 @@
+"""Records for pairs: each entity beside each candidate that is known at its cutoff."""
+
+import relflow as rf
+from relflow_tools.nesting.expressions import column, quote
+from relflow_tools.nesting.levels import CANDIDATE, Node
+from relflow_tools.nesting.spec import Candidates, Link
+from relflow_tools.nesting.tables import Database, blaming
+from relflow_tools.nesting.timelines import timeline
+
+
+def plan_candidates(database: Database, root: Node, given: Candidates, entity: list[str]) -> Node:
+    """The candidates' level. Its fields begin with its key."""
+    place, cutoffs, above = "records.candidates", database.spec.cutoffs, root.line
+    if cutoffs and cutoffs.each:
+        raise rf.SchemaError(f"{place}: each: event has one record for each row. Give a grid or a table of cutoffs.")
+    source = database.source(given.table, f"{place}.table") if given.table else above.source
+    time = given.time or (source.spec.time if given.table else above.link.time)
+    by = database.keys(source, above.source, given.by, f"{place}.by")
+    names = [column(name, source.columns, f"{place}.group") for name in given.group or source.spec.key]
+    key = [name for name in names if name not in by]
+    if not key or {name.lower() for name in key} & {name.lower() for name in entity}:
+        raise rf.SchemaError(
+            f"{place}: give group:, the column of {source.name} that names a candidate. "
+            "A column that names the entity goes under by:."
+        )
+    with blaming(place):
+        line = timeline(database, source, Link(by=by, time=time, where=given.where), given.group, place)
+    if cutoffs and not time:
+        message = f"rows of {source.name} that have no time, and so are taken as always known"
+        database.note("untimed_rows", place, line.rows, message)
+    node = Node(place, line, [root.select(database, quote(name), place) for name in by.values()], False, key=key)
+    for name, text in ({name: quote(name) for name in key} | given.fields).items():
+        node.fields[name] = node.select(database, text, f"{place}.fields.{name}")
+    return node
+
+
+def add_candidates(database: Database, records: str, node: Node) -> str:
+    """Each of `records` once for each of its candidates, in the order in which those first appeared."""
+    shared = list(dict.fromkeys(["_rf_at", "_rf_until", *node.keys]))
+    known = "".join(f"p.{key} = i.{quote(name)} AND " for key, name in zip(node.keys, node.line.link.by, strict=True))
+    same = " AND ".join(f"p.{name} IS NOT DISTINCT FROM a.{name}" for name in shared)
+    values = "".join(f", c.{name} AS {CANDIDATE}{name}" for name in node.values)
+    with blaming(node.place):
+        # Records that have the same candidates share their aggregates, which are then worked out once.
+        asks = database.store(
+            f"SELECT *, row_number() OVER () AS _rf_id FROM (SELECT DISTINCT {', '.join(shared)} FROM {records})"
+        )
+        found = node.query(
+            "SELECT p._rf_id AS _rf_parent, i._rf_seq AS _rf_item, p._rf_at, p._rf_until, 0 AS _rf_own "
+            f"FROM {asks} p JOIN {node.line.items} i ON {known}i._rf_known < p._rf_until"
+        )
+        pairs = database.store(
+            f"SELECT p.* EXCLUDE (_rf_id){values}, p._rf_id AS _rf_entity, "
+            "row_number() OVER (ORDER BY p._rf_id, c._rf_item) AS _rf_id "
+            f"FROM {records} p JOIN {asks} a ON {same} JOIN ({found}) c ON c._rf_parent = a._rf_id"
+        )
+    alone = f"{records} p ANTI JOIN {pairs} c ON c._rf_entity = p._rf_id"
+    database.note("no_candidates", node.place, alone, "entities left out at a cutoff, for having no candidate")
+    return pairs
