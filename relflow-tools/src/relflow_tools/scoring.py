@@ -13,7 +13,9 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.outputs import replacing
+from relflow_tools.ranking import label_rows
 from relflow_tools.reading import first_rows, open_data
+from relflow_tools.targets import target_named
 from relflow_tools.writing import writer_for
 
 Steps = Sequence[Callable[..., Any]]
@@ -58,6 +60,7 @@ def predict(
     out: str | os.PathLike[str],
     *,
     retain: Sequence[str] | Mapping[str, str] = (),
+    ranked: str | None = None,
     preprocess: Steps = (),
     postprocess: Steps = (),
     dialect: Dialect | None = None,
@@ -66,7 +69,8 @@ def predict(
 ) -> int:
     """Write `Model.predict`'s table to `out` as its suffix says, and return how many rows it has.
 
-    `progress` is told the rows of each batch that is done.
+    `ranked` names a target that ranks labels. The file then has a row for each label, with the retained columns,
+    `rank`, `label` and `probability`. `progress` is told the rows of each batch that is done.
     """
     write, written = writer_for(Path(out)), 0
 
@@ -75,18 +79,23 @@ def predict(
         for batch in batches:
             written += len(batch)
             yield batch
+
+    def reported(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+        for batch in batches:
+            yield batch
             if progress:
                 progress(len(batch))
 
     with replacing(Path(out), data, model) as partial:
         loaded = opened(model, accelerator)
+        target = None if ranked is None else target_named(loaded.schema, ranked, "--ranked")
         read = {*loaded.input_schema().names, *(retain.values() if isinstance(retain, Mapping) else retain)}
         types = pa.schema([column for column in loaded.input_schema(targets=True) if column.name in read])
         rows = open_data(data, types=types, dialect=dialect)
-        batches = loaded.predict_batches(
-            rows, retain=retain, preprocess=list(preprocess), postprocess=list(postprocess)
+        batches = reported(
+            loaded.predict_batches(rows, retain=retain, preprocess=list(preprocess), postprocess=list(postprocess))
         )
-        write(counted(batches), partial)
+        write(counted(batches if target is None else label_rows(batches, target, retain)), partial)
     # The sample only advises: a step may refuse it although it took the real batches.
     with contextlib.suppress(rf.RelflowError):
         _note_unknown_labels(loaded, rows, preprocess)
@@ -108,7 +117,9 @@ def _note_unknown_labels(model: rf.Model, rows: Any, preprocess: Steps) -> None:
                 unknown[leaf.address] += int(unseen.sum())
     for address, count in values.items():
         if unknown[address] > _NOTABLE_SHARE * count > 0:
+            shared = model.schema.leaf(address).vocabulary_name is not None
+            cost = "the model can only compare them within a record" if shared else "they tell the model nothing"
             logger.warning(
                 f"{address}: {unknown[address] / count:.0%} of its values in the first {len(sample):,} rows never came "
-                "up in training, so they tell the model nothing. Check their spelling, letter case and leading zeros."
+                f"up in training, so {cost}. Check their spelling, letter case and leading zeros."
             )

@@ -97,13 +97,16 @@ def predict(
     *,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet, .jsonl, .csv or .tsv file.")],
     retain: Annotated[Columns, _column("Copy a column into the output. NEW=COLUMN renames it.")] = None,
+    ranked: Annotated[
+        str | None, typer.Option(metavar="TARGET", help="Write a row for each label that this target ranks.")
+    ] = None,
     preprocess: Preprocess = None,
     postprocess: Annotated[Columns, typer.Option(metavar="MODULE:NAME", help="A postprocess step.")] = None,
     accelerator: Accelerator = None,
     json: Json = False,
     dialect: Dialect,
 ) -> None:
-    """Write a model's predictions, one row for each row of the data."""
+    """Write a model's predictions, one row for each row of the data, or for each ranked label."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeElapsedColumn
 
@@ -116,6 +119,7 @@ def predict(
             data,
             out,
             retain=retained,
+            ranked=ranked,
             preprocess=steps(preprocess),
             postprocess=steps(postprocess),
             dialect=dialect,

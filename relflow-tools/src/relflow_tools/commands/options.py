@@ -46,7 +46,7 @@ _REWORDED = {
     r", or pass validate=None|, or None(?=\.)": "",
     r"or a larger fraction as validate=": "as validate=",
     r"\bsample_weight=": "--sample-weight",
-    r"\b(retain|preprocess|postprocess|validate)=(?=[ .,]|$)": r"--\1",
+    r"\b(retain|preprocess|postprocess|validate|ranked)=(?=[ .,]|$)": r"--\1",
     r"or cast to string": "or fit with --text COLUMN if the file is text",
     r"Add it, or name another with query=": "Add it, as null or empty if it is not known",
     r'accelerator="(.*?)"': r"--accelerator \1",
