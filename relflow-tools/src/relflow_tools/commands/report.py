@@ -52,6 +52,7 @@ def explain(
     row: Annotated[int, typer.Option(help="The row to explain, counted from 0.")],
     target: Annotated[str | None, typer.Option(help="The target, if the model has several.")] = None,
     item: Annotated[int | None, typer.Option(help="For a target in a list, the item's place there.")] = None,
+    label: Annotated[str | None, typer.Option(help="For a target that ranks labels, one other than the first.")] = None,
     top: Annotated[int, typer.Option(help="How many fields and items to show.")] = 10,
     against: Annotated[Path | None, typer.Option(help="A file of typical rows, if not DATA.")] = None,
     preprocess: Preprocess = None,
@@ -65,7 +66,7 @@ def explain(
 
     from relflow_tools import explaining, scoring
 
-    options: dict[str, Any] = {"target": target, "item": item, "top": top, "against": against}
+    options: dict[str, Any] = {"target": target, "item": item, "label": label, "top": top, "against": against}
     found = explaining.explain(
         scoring.opened(model, accelerator), data, row, preprocess=steps(preprocess), dialect=dialect, **options
     )
@@ -74,7 +75,13 @@ def explain(
         return
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(_plain(f"Row {row}, {found.target}: the {found.measure} is {found.prediction:,.6g}."))
-    for title, effects in {"Field, against typical values": found.fields, "Item, against none": found.items}.items():
+    if found.without_holding is not None:
+        console.print(f"Without any of the items that hold it, it is {found.without_holding:,.6g}.")
+    for title, effects in {
+        "Item that holds it, against none": found.holding,
+        "Field, against typical values": found.fields,
+        "Item, against none": found.items,
+    }.items():
         table = Table(Column(title, overflow="fold"), Column("Effect", justify="right"), "Value", box=None)
         for each in effects:
             table.add_row(_plain(each.address), f"{each.effect:+,.4g}", _plain(_shown(each.value)))

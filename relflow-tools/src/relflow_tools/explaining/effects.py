@@ -1,7 +1,8 @@
 """How far each field and item moved one prediction."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining import paths
+from relflow_tools.explaining.paths import Indices
 from relflow_tools.explaining.record import Record
 from relflow_tools.explaining.samples import Rows, drawn, encoded, loaded, without_repeats
+from relflow_tools.targets import target_named
 
 _TYPICAL_ROWS, _FEW_ROWS = 512, 20
 _MOST_DRAWS, _MOST_FIELDS, _MOST_LEFT_OUT = 64, 300, 512
@@ -31,7 +34,11 @@ class Effect:
 
 @dataclass(frozen=True)
 class Explanation:
-    """`prediction` is the `measure` of `target`. The fields and the items come with the largest effect first."""
+    """`prediction` is the `measure` of `target`. The fields and the items come with the largest effect first.
+
+    If the target ranks labels, `label` is the one explained. `holding` has the items with that label in a field of the
+    target's vocabulary, and `without_holding` is the prediction once all of those are left out.
+    """
 
     row: int
     target: str
@@ -40,6 +47,9 @@ class Explanation:
     fields: list[Effect]
     items: list[Effect]
     notes: list[str]
+    label: Any = None
+    holding: list[Effect] = field(default_factory=list)
+    without_holding: float | None = None
 
 
 @without_repeats()
@@ -50,6 +60,7 @@ def explain(
     *,
     target: str | None = None,
     item: int | None = None,
+    label: Any = None,
     top: int | None = 10,
     against: Any = None,
     preprocess: Any = None,
@@ -64,6 +75,7 @@ def explain(
         row: The row to explain, counted from 0.
         target: The target's name or address, if the model has several.
         item: For a target in a list, the item's place there. By default, the last that is predicted.
+        label: For a target that ranks labels, the one to explain. By default, the likeliest.
         top: How many fields and items to return, or None for all.
         against: Where typical values come from. By default, `data`.
         preprocess: The steps that the model was trained with.
@@ -71,7 +83,7 @@ def explain(
         seed: Decides which typical values are drawn.
     """
     model = loaded(model)
-    leaf, rows = _target(model.schema, target), Rows(data, model.input_schema(), dialect)
+    leaf, rows = target_named(model.schema, target, "--target"), Rows(data, model.input_schema(), dialect)
     if not 0 <= row < rows.count:
         raise rf.DataError(f"The data has no row {row:,}. Choose one from 0 to {rows.count - 1:,}.")
     if top is not None and top < 1:
@@ -83,24 +95,24 @@ def explain(
         raise rf.DataError(f"In row {row:,}, read alone as row 0: {error}") from error
     if len(table) != 1:
         raise rf.DataError(f"The preprocess steps turn row {row:,} into {len(table)} rows. Choose one that they keep.")
-    record, notes = Record(model, table, batch, leaf, item), list[str]()
+    record, notes = Record(model, table, batch, leaf, item, label), list[str]()
     fields = _fields(record, _typical(model, others, preprocess, seed), seed, notes) if others.count > 1 else []
     if others.count < _FEW_ROWS:
         notes.append(f"Too few rows ({others.count}) say what is typical of a field. Name more with --against.")
-    items = _items(record, notes)
+    held = record.holding()
+    items, without = _items(record, held, notes), record.without_all(held) if held else None
+    places = {record.place(model.schema.branches[address], each) for address in held for each in held[address]}
+    holding = [each for each in items if each.address in places]
+    if record.bounded:
+        notes.append("Where the label left the ranking, the least probability there stood in. Effects may be larger.")
     if record.unread:
         notes.append(f"The model does not read {record.unread:,} of this row's items, so they have no effect.")
     address = f"{record.place(leaf.parent, record.position).rstrip('/')}{rf.Address(leaf.name)}"
-    fields, items = (sorted(each, key=lambda one: -abs(one.effect))[:top] for each in (fields, items))
-    return Explanation(row, address, record.measure, record.prediction, fields, items, notes)
-
-
-def _target(schema: rf.Schema, given: str | None) -> rf.RequestBase:
-    named = [leaf for leaf in schema.targets if given in (None, leaf.address, leaf.address[1:], leaf.name)]
-    if len(named) != 1:
-        problem = "The model has several targets" if given is None else f"{given!r} does not name one target"
-        raise rf.SchemaError(f"{problem}. Choose with --target: {', '.join(leaf.address for leaf in schema.targets)}.")
-    return named[0]
+    fields, items, holding = (sorted(each, key=lambda one: -abs(one.effect))[:top] for each in (fields, items, holding))
+    if len(holding) < len(places):
+        notes.append(f"{len(places):,} items hold the label, and {len(holding):,} of them are shown.")
+    label = None if record.readout.label is None else record.readout.label.as_py()
+    return Explanation(row, address, record.measure, record.prediction, fields, items, notes, label, holding, without)
 
 
 def _typical(model: rf.Model, rows: Rows, preprocess: Any, seed: int) -> pa.Array:
@@ -154,14 +166,14 @@ def _value(record: Record, node: Any) -> Any:
     return {"values": len(values), "last": values[-_SHOWN_VALUES:].to_pylist()} if None in path else values[0].as_py()
 
 
-def _items(record: Record, notes: list[str]) -> list[Effect]:
-    """Each item left out in turn. Of too many, those in the weightiest parents are tried, and then the last."""
+def _items(record: Record, held: Mapping[str, Indices], notes: list[str]) -> list[Effect]:
+    """Each item left out in turn. Of too many, the `held` come first, then those in weighty parents, then the last."""
     effects: list[Effect] = []
     weights, most = {"/": np.zeros(1)}, int(np.clip(_BUDGET // record.size, 4, _MOST_LEFT_OUT))
     for address in list(record.owner)[1:]:
         branch = record.model.schema.branches[address]
         weight = weights[address] = weights[branch.parent.address][record.owner[address]]
-        items = np.argsort(weight, kind="stable")[::-1]
+        items = np.lexsort((weight, np.isin(np.arange(len(weight)), held.get(address, ()))))[::-1]
         items = items[items != record.holders(branch)[record.position]]
         if branch.length is None or not len(items):
             continue

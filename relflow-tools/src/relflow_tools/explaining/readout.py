@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 import relflow as rf
 from relflow_tools.explaining.paths import owners, unnest
+from relflow_tools.ranking import ranked_member
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,16 @@ class Readout:
     label: Any = None
 
     @classmethod
-    def of(cls, address: str, output: pa.StructArray) -> Self:
-        """For one prediction: its likeliest label if it ranks labels, and otherwise its first number."""
-        for member in output.type:
-            entry = member.type.value_type if pa.types.is_list(member.type) else pa.null()
-            if pa.types.is_struct(entry) and {"value", "probability"} <= set(entry.names):
-                entries = unnest(output.field(member.name))[0]
-                if len(entries):
-                    return cls(member.name, entries[int(np.argmax(entries.field("probability")))]["value"])
+    def of(cls, address: str, output: pa.StructArray, label: Any = None) -> Self:
+        """For one prediction: `label` or the likeliest if it ranks labels, and otherwise its first number."""
+        if (ranked := ranked_member(output.type)) is not None:
+            entries = unnest(output.field(ranked))[0]
+            if label is not None:
+                return cls(ranked, _typed(address, label, entries.field("value").type))
+            if len(entries):
+                return cls(ranked, entries[int(np.argmax(entries.field("probability")))]["value"])
+        elif label is not None:
+            raise rf.SchemaError(f"{address} ranks no labels. Leave --label out, or choose another target.")
         for member in output.type:
             if pa.types.is_floating(member.type) or pa.types.is_duration(member.type):
                 return cls(member.name)
@@ -42,11 +45,35 @@ class Readout:
         return self.member + (" in seconds" if pa.types.is_duration(output.type[self.member].type) else "")
 
     def __call__(self, outputs: pa.StructArray) -> NDArray[np.float64]:
+        """The number in each output. It is NaN where the label is not among those written."""
         values = pc.struct_field(outputs, [self.member])
         if self.label is None:
             numbers = values.to_numpy(zero_copy_only=False)
             return np.asarray(numbers / np.timedelta64(1, "s") if numbers.dtype.kind == "m" else numbers, np.float64)
         entries, sizes = unnest(values)
-        hits = pc.equal(entries.field("value"), self.label).to_numpy(zero_copy_only=False)
-        chances = entries.field("probability").to_numpy(zero_copy_only=False)
-        return np.asarray(np.bincount(owners(sizes), hits * chances, len(outputs)), np.float64)
+        hits, chances = self.equals(entries.field("value")), np.full(len(outputs), np.nan)
+        chances[owners(sizes)[hits]] = entries.field("probability").to_numpy(zero_copy_only=False)[hits]
+        return chances
+
+    def ceilings(self, outputs: pa.StructArray, width: int = 0) -> NDArray[np.float64]:
+        """The most that an unwritten label can have: the least written, or 0 if a ranking of `width` has room left."""
+        entries, sizes = unnest(pc.struct_field(outputs, [self.member]))
+        least = np.where(sizes < width, 0.0, 1.0)
+        np.minimum.at(least, owners(sizes), entries.field("probability").to_numpy(zero_copy_only=False))
+        return least
+
+    def equals(self, values: pa.Array) -> NDArray[np.bool_]:
+        """Which values are the label, or are lists that have it."""
+        if hasattr(values, "value_lengths"):
+            members, sizes = unnest(values)
+            return np.bincount(owners(sizes)[self.equals(members)], minlength=len(values)) > 0
+        same = pc.equal(values.cast(self.label.type), self.label).fill_null(False)
+        return np.asarray(same.to_numpy(zero_copy_only=False))
+
+
+def _typed(address: str, label: Any, kind: pa.DataType) -> pa.Scalar:
+    """A command gives every label as text."""
+    try:
+        return pa.scalar(label).cast(kind)
+    except (pa.ArrowException, OverflowError):
+        raise rf.SchemaError(f"{address}: its labels are {kind}, and {label!r} is not. Check --label.") from None

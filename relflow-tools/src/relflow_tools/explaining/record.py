@@ -1,6 +1,7 @@
 """One record as the model reads it, and what the model predicts for changed copies of it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,11 @@ import relflow as rf
 from relflow_tools.explaining import paths
 from relflow_tools.explaining.paths import Indices
 from relflow_tools.explaining.readout import Readout
+from relflow_tools.ranking import ranked_member
 
 MOST_ITEMS = 100_000
+#: The lengths of ranking that are tried in turn to find a label, and how many entries to ask for at once.
+_WIDTHS, _ENTRIES = (2**8, 2**12, 2**16, 2**20), 2**22
 
 
 class Record:
@@ -22,13 +26,16 @@ class Record:
         owner: For each branch, the parent of each item.
         origin: For each branch, the place of each item in the user's list.
         position: The item of the target's branch whose prediction is followed.
+        bounded: Whether a label was ever out of reach, so that the most it could have stood in for its probability.
     """
 
-    def __init__(self, model: rf.Model, table: pa.Table, batch: Any, target: rf.RequestBase, item: int | None) -> None:
+    def __init__(
+        self, model: rf.Model, table: pa.Table, batch: Any, target: rf.RequestBase, item: int | None, label: Any
+    ) -> None:
         self.model, self.target, self.values = model, target, paths.as_records(table)
         self.owner: dict[str, Indices] = {}
         self.origin: dict[str, Indices] = {}
-        self.unread = 0
+        self.unread, self.bounded = 0, False
         self._cut(batch)
         self.size = sum(map(len, self.owner.values()))
         if self.size > MOST_ITEMS:
@@ -36,11 +43,20 @@ class Record:
                 f"The model reads {self.size:,} items of this row, and explain takes at most {MOST_ITEMS:,}. "
                 "Choose a smaller record."
             )
-        outputs = self._outputs([self.values])
+        outputs = self._outputs(paths.as_table(self.values))
         self.position = self._chosen(outputs, item)
         output = outputs.slice(self.position, 1)
-        self.readout = Readout.of(target.address, output)
-        self.measure, self.prediction = self.readout.describe(output), float(self.readout(output)[0])
+        if (ranked := ranked_member(output.type)) and not output.field(ranked)[0].as_py():
+            with self._widened(1):  # A threshold may have left no label.
+                output = self._outputs(paths.as_table(self.values)).slice(self.position, 1)
+        self.readout = Readout.of(target.address, output, label)
+        self.measure = self.readout.describe(output)
+        self.prediction = float(self.predictions([self.values], unranked=np.nan)[0])
+        if label is not None and (self.bounded or np.isnan(self.prediction)):
+            raise rf.DataError(
+                f"{target.address}: the model does not rank {label!r} for this row. It may be misspelt, unknown to "
+                "training and not in the record, or excluded. Choose a label that predict writes."
+            )
 
     def _cut(self, batch: Any) -> None:
         # Where each encoded item, which order_by may have moved, is among those that stay.
@@ -72,17 +88,58 @@ class Record:
             )
         return int(np.flatnonzero(hidden)[-1])
 
-    def _outputs(self, copies: Sequence[pa.Array]) -> pa.Array:
-        table = pa.concat_tables(map(paths.as_table, copies), promote_options="permissive")
+    def _outputs(self, table: pa.Table) -> pa.Array:
         predictions = paths.as_records(self.model.predict(table, preprocess=False))
         return paths.outputs_of(self.target, predictions, paths.as_records(table))[0]
+
+    @contextlib.contextmanager
+    def _widened(self, width: int) -> Iterator[bool]:
+        """Has the target write `width` labels, and says whether its datatype has the option for that."""
+        options = type(self.target).model_fields
+        with contextlib.ExitStack() as stack:
+            try:
+                unfiltered = {"threshold": None} if "threshold" in options else {}
+                stack.enter_context(self.model.override(self.target.address, topk=width, **unfiltered))
+                widened = True
+            except rf.SchemaError:
+                widened = False
+            yield widened
+
+    def _followed(self, copies: Sequence[pa.Array], stays: NDArray[np.bool_], unranked: float) -> NDArray[np.float64]:
+        """The followed number in each copy. `stays` says which of the target's positions each copy has.
+
+        A label that is not written is looked for in ever longer rankings. If the model cannot give it at all, its
+        probability is `unranked`.
+        """
+        table = pa.concat_tables(map(paths.as_table, copies), promote_options="permissive")
+
+        def outputs(rows: Indices) -> pa.Array:
+            places = stays[rows].cumsum().reshape(len(rows), -1)[:, self.position] - 1
+            return self._outputs(table.take(rows)).take(places)
+
+        first = outputs(np.arange(len(table)))
+        numbers = self.readout(first)
+        if self.readout.label is None:
+            return numbers
+        ceilings = self.readout.ceilings(first)
+        for width in _WIDTHS:
+            if not len(lost := np.flatnonzero(np.isnan(numbers) & (ceilings > 0))):
+                break
+            with self._widened(width) as widened:
+                step = max(1, _ENTRIES // (width * stays.shape[1]))
+                for rows in np.split(lost, range(step, len(lost), step)) if widened else ():
+                    longer = outputs(rows)
+                    numbers[rows], ceilings[rows] = self.readout(longer), self.readout.ceilings(longer, width)
+        self.bounded |= bool((np.isnan(numbers) & (ceilings > 0)).any())
+        return np.where(np.isnan(numbers), np.where(ceilings > 0, ceilings, unranked), numbers)
 
     def copies(self, count: int) -> pa.Array:
         return self.values.take(np.zeros(count, dtype=np.int64))
 
-    def predictions(self, copies: Sequence[pa.Array]) -> NDArray[np.float64]:
+    def predictions(self, copies: Sequence[pa.Array], unranked: float = 0.0) -> NDArray[np.float64]:
         """The followed number in each copy, which has the same items as the record on the way to the target."""
-        return self.readout(self._outputs(copies))[self.position :: len(self.owner[self.target.parent.address])]
+        shape = sum(map(len, copies)), len(self.owner[self.target.parent.address])
+        return self._followed(copies, np.ones(shape, dtype=np.bool_), unranked)
 
     def holders(self, branch: rf.Branch) -> Indices:
         """For each of the target's positions, the item of `branch` that holds it, or -1."""
@@ -96,9 +153,29 @@ class Record:
     def without(self, branch: rf.Branch, items: Indices) -> NDArray[np.float64]:
         """The followed number with each of these items left out in turn."""
         keep = np.arange(len(self.owner[branch.address])) != items[:, None]  # (copies, items)
-        outputs = self._outputs([paths.keeping(self.copies(len(items)), branch, keep.ravel())])
         stays = self.holders(branch) != items[:, None]  # (copies, positions)
-        return self.readout(outputs.take(stays.cumsum().reshape(stays.shape)[:, self.position] - 1))
+        return self._followed([paths.keeping(self.copies(len(items)), branch, keep.ravel())], stays, 0.0)
+
+    def without_all(self, items: Mapping[str, Indices]) -> float:
+        """The followed number with all these items of these branches left out at once."""
+        values, stays = self.values, np.ones(len(self.owner[self.target.parent.address]), dtype=np.bool_)
+        # Inner branches first, while their items still have their numbers.
+        for address in (each for each in reversed(self.owner) if each in items):
+            branch = self.model.schema.branches[address]
+            values = paths.keeping(values, branch, ~np.isin(np.arange(len(self.owner[address])), items[address]))
+            stays &= ~np.isin(self.holders(branch), items[address])
+        return float(self._followed([values], stays[None], 0.0)[0])
+
+    def holding(self) -> dict[str, Indices]:
+        """For each list, the items that have the followed label in a field of the target's vocabulary."""
+        found: dict[str, Indices] = {}
+        for leaf in self.target.holders if self.readout.label is not None else ():
+            scope = leaf.scopes[-1]
+            if scope.ancestors and scope.address in self.owner:
+                items = np.flatnonzero(self.readout.equals(paths.values_at(self.values, paths.path_to(leaf))))
+                if len(items := items[items != self.holders(scope)[self.position]]):
+                    found[scope.address] = np.union1d(found.get(scope.address, items), items)
+        return found
 
     def place(self, branch: rf.Branch, item: int) -> str:
         """An item's address with its places in the user's lists, such as /orders/3/lines/0."""

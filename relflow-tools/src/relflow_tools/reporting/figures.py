@@ -41,9 +41,12 @@ class Target:
 
 @dataclass(frozen=True)
 class Coverage:
+    """A field with a `shared` vocabulary can still match its `unknown` labels."""
+
     address: str
     count: int
     unknown: int
+    shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,11 @@ def _prepared(model: rf.Model, sample: pa.Table, preprocess: Any) -> tuple[pa.Ta
             if (unseen := batch[leaf.address].unseen) is not None:
                 values[str(leaf.address)] += int((batch[leaf.address].state == rf.Tokens.valued).sum())
                 unknown[str(leaf.address)] += int(unseen.sum())
-    labels = [Coverage(address, count, unknown[address]) for address, count in values.items() if count]
+    labels = [
+        Coverage(address, count, unknown[address], model.schema.leaf(address).vocabulary_name is not None)
+        for address, count in values.items()
+        if count
+    ]
     return pa.concat_tables(tables, promote_options="permissive"), labels
 
 

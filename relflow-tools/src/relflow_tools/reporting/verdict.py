@@ -114,9 +114,10 @@ def _of_training(figures: Figures) -> Iterator[Concern]:
 def _of_data(figures: Figures) -> Iterator[Concern]:
     for field in figures.labels:
         if field.unknown > _UNKNOWN * field.count:
+            cost = "the model can only compare them within a record" if field.shared else "they tell the model nothing"
             text = (
                 f"{field.unknown / field.count:.0%} of the values of {field.address} never came up in training, "
-                "so they tell the model nothing. Check their spelling, or train on newer rows."
+                f"so {cost}. Check their spelling, or train on newer rows."
             )
             yield Concern("unknown_labels", "Many unknown labels", text)
     for branch in figures.overflow:
