@@ -111,7 +111,8 @@ class RequestBase(Node):
     def _as_given(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
         options = serialize(self)
         name = options.pop("vocabulary_name", None)
-        return options if name is None else {**options, "vocabulary": name}
+        key = "vocabulary_name" if "vocabulary" in type(self).model_fields else "vocabulary"
+        return options if name is None else {**options, key: name}
 
     @classmethod
     def _title(cls) -> str:
