@@ -22,7 +22,7 @@ class Labels:
     dictionary: pa.Array  # distinct labels, in the order met
     exposures: Indices  # (len(dictionary),) how often training met each
     row: int | None  # a row of the user's data that has the first label
-    #: While a shared vocabulary is bound: the number of each unknown label that the batch's fields have had so far.
+    #: While a shared vocabulary is bound: the number of each unknown label that the batch's fields have.
     strangers: dict[Any, int] | None = None
 
     @classmethod

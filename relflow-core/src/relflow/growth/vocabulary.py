@@ -1,8 +1,9 @@
 """A field's labels, in the order that training met them. Several fields may share them."""
 
+import copy
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -22,14 +23,15 @@ from relflow.tokens import Strata
 
 _FIRST_CAPACITY = 16
 _KINDS = {str: "string", int: "integer", bool: "Boolean"}
+_SHARED_REMEDY = "Cast the columns to one type, or give the fields different vocabularies."
 
 
 class _Store:
     """All that the fields of one vocabulary have in common."""
 
-    def __init__(self, name: str | None, field: "Vocabulary") -> None:
+    def __init__(self, name: str | None, fields: "tuple[Vocabulary, ...]" = ()) -> None:
         self.name = name
-        self.fields = (field,)
+        self.fields = fields
         self.capacity = 0
         self.chunks: list[pa.Array] = [pa.nulls(0)]
         self.slots: dict[Any, int] = {}
@@ -43,7 +45,7 @@ class Vocabulary(Stored):
     def __init__(self) -> None:
         super().__init__()
         self._address = ""
-        self._store = _Store(None, self)
+        self._store = _Store(None)
         self._tables: list[Table] = []
         self._exposures = Exposures()
 
@@ -115,6 +117,15 @@ class Vocabulary(Stored):
                 slots[at] = -2 - strangers.setdefault(values[at], len(strangers))
         return slots
 
+    def strangers(self, fields: Iterable[Labels]) -> dict[Any, int]:
+        """A number for each unknown label of a batch's fields, for `Labels.among`.
+
+        Their order follows from the labels alone. It breaks ties, so it must not tell which of them are answers.
+        """
+        values = itertools.chain.from_iterable(labels.objects.tolist() for labels in fields)
+        unknown = set(itertools.filterfalse(self._store.slots.__contains__, values))
+        return dict(zip(sorted(unknown, key=repr, reverse=True), itertools.count()))
+
     def admit(self, labels: Labels) -> Indices:
         """Add the labels that are new, in this process alone, count the exposures, and give every label's slot."""
         values = labels.objects.tolist()
@@ -178,14 +189,17 @@ class Vocabulary(Stored):
         """Whether these labels are the first of the `other`'s."""
         return self._store is other._store or all(map(operator.eq, self._store.slots, other._store.slots))
 
+    def continues(self, other: "Vocabulary | None") -> bool:
+        """Whether this is `other`, or took its place when their field was built again."""
+        return other is not None and self._exposures is other._exposures
+
     def rename(self, name: str | None, address: str) -> None:
-        """Be the vocabulary of the field at `address`. Under another name, it keeps a copy of all that it shared."""
+        """Be the vocabulary of the field at `address`. Under another name, it keeps a copy of its labels and counts."""
         self._address = address
         if name != self.name:
-            before, self._store = self._store, _Store(name, self)
+            before, self._store = self._store, _Store(name, (self,))
             vars(self._store).update(capacity=before.capacity, chunks=list(before.chunks), slots=dict(before.slots))
-            for table in self._tables:
-                table.weight.data = table.weight.data.clone()
+            self._exposures = copy.deepcopy(self._exposures)
 
     @staticmethod
     def join(fields: "Sequence[Vocabulary]") -> None:
@@ -211,15 +225,18 @@ class Vocabulary(Stored):
             self._store.chunks = [pa.concat_arrays(self._store.chunks)]
         return self._store.chunks[0]
 
+    def _others(self) -> str:
+        return " and ".join(each._address for each in self.fields if each is not self)
+
     def _find(self, labels: Labels, values: list[Any]) -> Indices:
         if values and self._store.slots and type(values[0]) is not type(example := next(iter(self._store.slots))):
             found, learned = (_KINDS.get(type(label), type(label).__name__.lower()) for label in (values[0], example))
             place = "the data" if labels.row is None else f"row {labels.row:,}"
-            if others := [each._address for each in self.fields if each is not self]:
+            if others := self._others():
                 raise DataError(
                     f"{labels.address}: {place} has the {found} {values[0]!r:.80} ({labels.dictionary.type}), but it "
-                    f"shares the vocabulary {self.name!r} with {' and '.join(others)}, which has {learned} labels such "
-                    f"as {example!r:.80}. Cast the columns to one type, or give the fields different vocabularies."
+                    f"shares the vocabulary {self.name!r} with {others}, and that has {learned} labels such as "
+                    f"{example!r:.80}. {_SHARED_REMEDY}"
                 )
             raise DataError(
                 f"{labels.address}: {place} has the {found} {values[0]!r:.80} ({labels.dictionary.type}), but this "
@@ -236,10 +253,15 @@ class Vocabulary(Stored):
                 common = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
                 self._store.chunks, added = [self._array().cast(common)], added.cast(common)
             except pa.ArrowException as error:
+                remedy = (
+                    f"It shares the vocabulary {self.name!r} with {others}. {_SHARED_REMEDY}"
+                    if (others := self._others())
+                    else f"Cast the column to {self.label_type}, "
+                    f"or discard its labels with model.reset({labels.address!r})."
+                )
                 raise DataError(
                     f"{labels.address}: no type holds both the learned {self.label_type} labels and these of type "
-                    f"{added.type} ({error}). Cast the column to {self.label_type}, "
-                    f"or discard its labels with model.reset({labels.address!r})."
+                    f"{added.type} ({error}). {remedy}"
                 ) from error
         self._store.chunks.append(added)
 

@@ -10,6 +10,7 @@ from relflow.runtime.data.steps import TrainedWith
 from relflow.runtime.mutation.shelf import Shelf
 from relflow.runtime.mutation.transplant import Parts, forget_misfits, invalidated, transplant
 from relflow.runtime.network.network import Network
+from relflow.runtime.network.sharing import freeze_shared_rows
 from relflow.schema import editing
 from relflow.schema.nodes import Node
 from relflow.schema.selecting import Selector, enclosed, matching, required
@@ -89,10 +90,16 @@ class Mutable:
 
     @contextmanager
     def override(self, selector: Selector, /, *, reset: bool | None = None, **options: Any) -> Iterator[Self]:
-        """`update`, until the block ends. Training in the block is kept, except by the nodes that were reset."""
+        """`update`, until the block ends.
+
+        Training in the block is kept, except by the nodes that were reset or given another vocabulary.
+        """
         self._require_idle("override")
         schema, earlier = self.schema, self._parts()
         discarded = self._update(earlier, selector, reset, options)
+        # Labels that a field learns apart from the others could not be shared with them again.
+        names = {address: leaf.vocabulary_name for address, leaf in self.schema.requests.items()}
+        discarded |= {address for address, leaf in schema.requests.items() if leaf.vocabulary_name != names[address]}
         self._overrides += 1
         try:
             yield self
@@ -112,6 +119,7 @@ class Mutable:
                 module.requires_grad_(not frozen)
             if address in self.schema.requests:
                 self.shelf.frozen[address] = set(parts.spare.get(address, ())) if frozen else set()
+        freeze_shared_rows(self.network.leaves.values())
         return self
 
     def _update(self, parts: Parts, selector: Selector, reset: bool | None, options: dict[str, Any]) -> set[str]:

@@ -10,11 +10,12 @@ from relflow.draws import derive
 from relflow.errors import SchemaError
 from relflow.growth.stored import from_bytes
 from relflow.runtime.mutation import carrying
-from relflow.runtime.mutation.shelf import SIZE, Shelf, State, state_at
+from relflow.runtime.mutation.shelf import SIZE, VERSION, Shelf, State, state_at
 from relflow.runtime.network.branch import BranchNetwork
 from relflow.runtime.network.leaf import LeafNetwork, key_of
 from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded
+from relflow.runtime.network.sharing import shared_tables
 from relflow.schema.editing import options_of
 from relflow.schema.nodes import Node, RequestBase
 from relflow.schema.selecting import enclosed, nodes_of
@@ -36,6 +37,8 @@ class Parts:
         leaves = shelf.leaves | network.leaves
         for address, module in leaves.items():
             trains = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
+            # Shared rows may be frozen for the sake of another field.
+            trains |= {f"{name}.weight": module.gate.requires_grad for name in shared_tables(module)}
             frozen[address] = {name for name in {*trains, *frozen.get(address, ())} if not trains.get(name)}
         requests = network.schema.requests
         spare = {address: carrying.current(state, requests[address]) for address, state in shelf.spare.items()}
@@ -126,8 +129,17 @@ def transplant(network: Network, shelf: Shelf, schema: Schema, parts: Parts) -> 
     for module in leaves.values():
         _rebind(module, schema, nodes)
     shelf.leaves = {address: each for address, each in _omit(parts.leaves, leaves).items() if address in nodes}
-    shelf.spare = {address: state for address, state in spare.items() if state}
+    shelf.spare = {address: kept for address, state in spare.items() if (kept := _without_orphans(state, schema))}
     shelf.frozen = {address: names for address, names in parts.frozen.items() if address in nodes}
+
+
+def _without_orphans(spare: State, schema: Schema) -> State:
+    """`spare`, less what it learned by matching fields that have since been deleted."""
+    orphans = {name for name in spare if name.startswith("matches.")}
+    if orphans:
+        declared = {key_of(address) for address in schema.requests}
+        orphans = {name for name in orphans if name.split(".")[1] not in declared}
+    return _omit(spare, orphans) if spare.keys() - orphans - {VERSION} else {}
 
 
 def _branch(schema: Schema, address: str, parts: Parts) -> BranchNetwork:
@@ -143,6 +155,8 @@ def _leaf(schema: Schema, leaf: RequestBase, parts: Parts) -> tuple[LeafNetwork,
     if old is not None and _built_from(old.leaf) == _built_from(leaf):
         return old, parts.spare.get(leaf.address, {})
     module, state = LeafNetwork(schema, leaf), parts.state(leaf.address)
+    if old is not None and old.leaf.vocabulary_name != leaf.vocabulary_name:
+        state = {name: tensor.clone() for name, tensor in state.items()}  # The fields that it leaves keep their rows.
     if state:
         return module, carrying.carry(state, old, module)
     _silence(module, leaf, parts)
@@ -158,8 +172,9 @@ def _built_from(leaf: RequestBase) -> tuple[object, ...]:
 
 
 def _silence(module: BranchNetwork | LeafNetwork, node: Node, parts: Parts) -> None:
-    """Close the gate where a new part meets an old one."""
-    if node.ancestors and node.parent.address in parts.branches:
+    """Close the gate where a new part meets an old one. A shared vocabulary reaches past the parent."""
+    shares = isinstance(node, RequestBase) and node.vocabulary_name is not None
+    if any(branch.address in parts.branches for branch in (node.ancestors if shares else node.ancestors[:1])):
         module.gate.data.zero_()
 
 

@@ -1,6 +1,6 @@
 """Joins the vocabularies of the fields that name the same one."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 
 from relflow.errors import SchemaError
 from relflow.growth.table import Table
@@ -9,27 +9,49 @@ from relflow.runtime.network.leaf import LeafNetwork
 from relflow.schema.tree import Schema
 
 
-def share(schema: Schema, leaves: Mapping[str, LeafNetwork], seniors: Collection[str]) -> None:
+def share(schema: Schema, leaves: Mapping[str, LeafNetwork], seniors: Mapping[str, LeafNetwork]) -> None:
     """Make each named vocabulary one. `seniors` were in use just now, so their rows are the latest.
 
     If this fails, nothing has changed.
     """
-    groups = [[leaves[leaf.address] for leaf in members] for members in schema.vocabularies.values()]
-    for group in groups:
-        group.sort(key=lambda leaf: (-len(_vocabulary(leaf)), leaf.leaf.address not in seniors))
-        for other in group[1:]:
-            _require_fit(other, group[0])
+
+    def precedence(member: LeafNetwork) -> tuple[int, bool]:
+        own, address = _vocabulary(member), member.leaf.address
+        return -len(own), not (address in seniors and own.continues(seniors[address].vocabulary))
+
+    groups = [
+        sorted((leaves[leaf.address] for leaf in members), key=precedence) for members in schema.vocabularies.values()
+    ]
+    for first, *others in groups:
+        for other in others:
+            _require_fit(other, first)
     for leaf in schema.leaves:
         if (vocabulary := leaves[leaf.address].vocabulary) is not None:
             vocabulary.rename(leaf.vocabulary_name, leaf.address)
     for group in groups:
         rows: dict[tuple[str, int, float], Table] = {}
         for member in group:
-            # Tables of one name, width and scale have one meaning. A decoder's stay its own.
-            for name, table in member.embedder.named_modules():
-                if isinstance(table, Table) and _vocabulary(member).grows(table):
-                    table.share(rows.setdefault((name, table.weight.shape[1], table.std), table))
+            for name, table in shared_tables(member).items():
+                # Tables of one name, width and scale have one meaning.
+                table.share(rows.setdefault((name, table.weight.shape[1], table.std), table))
         Vocabulary.join([_vocabulary(member) for member in group])
+    freeze_shared_rows(leaves.values())
+
+
+def shared_tables(leaf: LeafNetwork) -> dict[str, Table]:
+    """The tables whose rows other fields may have too, by their names in the leaf. A decoder's stay its own."""
+    if leaf.leaf.vocabulary_name is None:
+        return {}
+    modules = leaf.embedder.named_modules(prefix="embedder")
+    return {name: each for name, each in modules if isinstance(each, Table) and _vocabulary(leaf).grows(each)}
+
+
+def freeze_shared_rows(leaves: Iterable[LeafNetwork]) -> None:
+    """Let shared rows train only while none of their fields is frozen, which a field's own gate tells."""
+    weights = [(table.weight, leaf.gate.requires_grad) for leaf in leaves for table in shared_tables(leaf).values()]
+    frozen = {id(weight) for weight, trains in weights if not trains}
+    for weight, _ in weights:
+        weight.requires_grad = id(weight) not in frozen
 
 
 def _vocabulary(leaf: LeafNetwork) -> Vocabulary:
@@ -38,8 +60,9 @@ def _vocabulary(leaf: LeafNetwork) -> Vocabulary:
 
 
 def _require_fit(leaf: LeafNetwork, first: LeafNetwork) -> None:
+    """Labels that a field has must have come from one vocabulary with the first's, under whatever name."""
     own, shared = _vocabulary(leaf), _vocabulary(first)
-    if len(own) and not (own.name == shared.name == leaf.leaf.vocabulary_name and own.begins(shared)):
+    if len(own) and not (own.name is not None and own.name == shared.name and own.begins(shared)):
         raise SchemaError(
             f"{leaf.leaf.address} and {first.leaf.address} have each learned labels of their own, so they cannot share "
             f"the vocabulary {leaf.leaf.vocabulary_name!r}. Discard those of one, with reset=True or reset()."
