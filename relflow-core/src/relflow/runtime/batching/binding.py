@@ -14,10 +14,9 @@ from relflow.growth.labels import Labels
 from relflow.runtime.batching import layouts
 from relflow.runtime.batching.batch import Bound, Encoded
 from relflow.runtime.batching.columns import GroupColumns
-from relflow.runtime.batching.holdings import Holding, place_match, pointing
+from relflow.runtime.batching.holdings import Holding, nameable, place_match, pointing, strangers
 from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded
-from relflow.schema.nodes import RequestBase
 from relflow.tokens import Strata, Tokens
 
 
@@ -50,7 +49,7 @@ def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
             address: layouts.branch_layout(branch, part.items[address], binding.placed[address], attends, training)
             for address, branch in network.schema.branches.items()
         },
-        "pointing": {leaf.address: pointing(leaf, binding.nameable(leaf), part) for leaf in decoded},
+        "pointing": {leaf.address: pointing(leaf, nameable(network, leaf, binding.holdings), part) for leaf in decoded},
         "new_labels": {leaf.address: list(binding.strangers[leaf.vocabulary_name]) for leaf in decoded},
     }
     bound: Bound = binding.moved(Bound(**vars(part) | changed))
@@ -64,7 +63,7 @@ class _Binding:
         self.network, self.part, self.device = network, part, network.device
         self.placed: defaultdict[str, list[layouts.Placed]] = defaultdict(list)
         self.holdings: dict[str, Holding] = {}
-        self.strangers: defaultdict[str | None, dict[Any, int]] = defaultdict(dict)
+        self.strangers: defaultdict[str | None, dict[Any, int]] = defaultdict(dict, strangers(network, part))
 
     def moved(self, value: Any) -> Any:
         return value if self.device.type == "cpu" else value.to(self.device)
@@ -120,10 +119,6 @@ class _Binding:
                 if above.address in self.holdings:
                     match = place_match(own, self.holdings[above.address], self.part)
                     self.placed[own.leaf.parent.address].append(match)
-
-    def nameable(self, target: RequestBase) -> dict[str, Holding]:
-        """The holdings, unless the vocabulary is empty: its labels then have no type to be written in."""
-        return self.holdings if self.network.leaves[target.address].vocabulary else {}
 
 
 def _record(network: Network, part: Encoded) -> None:

@@ -5,6 +5,7 @@ It is given only what the model may see, and compares labels within the batch, s
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +13,13 @@ import torch
 from relflow.arrow.layouts import Indices, ranks_within
 from relflow.contracts.pointing import Candidates, Tally
 from relflow.errors import DataError
+from relflow.growth.labels import Labels
 from relflow.runtime.batching.batch import Encoded
 from relflow.runtime.batching.layouts import Placed
 from relflow.runtime.network.layout import HeldInput, MatchInput, PointingInput
+from relflow.runtime.network.network import Network
 from relflow.schema.nodes import Branch, RequestBase
+from relflow.tokens import Strata
 
 #: For one target in one microbatch. Each takes about 2 kB in training.
 MAX_PAIRS = 2**22
@@ -34,6 +38,31 @@ class Holding:
     def beneath(self, scope: Branch, part: Encoded) -> Indices:
         """The item of `scope` that each label lies in."""
         return _climb(self.leaf, self.items, scope, part)
+
+
+def strangers(network: Network, part: Encoded) -> dict[str | None, dict[Any, int]]:
+    """For each shared vocabulary, the number of each label of the microbatch that it lacks. Training lacks none."""
+    if part.strata == Strata.train or not network.schema.vocabularies:
+        return {}
+    found = {address: getattr(field, "labels", None) for address, field in part.fields.items()}
+    for group in part.groups:
+        found.update(zip(group.addresses, group.labels or (), strict=False))
+    return {
+        name: vocabulary.strangers(each for leaf in leaves if isinstance(each := found.get(leaf.address), Labels))
+        for name, leaves in network.schema.vocabularies.items()
+        if (vocabulary := network.leaves[leaves[0].address].vocabulary) is not None
+    }
+
+
+def nameable(network: Network, target: RequestBase, holdings: Mapping[str, Holding]) -> dict[str, Holding]:
+    """The holdings that `target` may point at.
+
+    An empty vocabulary has no type to write labels in, and a new field changes nothing while its gate is closed.
+    """
+    if not network.leaves[target.address].vocabulary:
+        return {}
+    addresses = (leaf.address for leaf in target.holders if leaf.address in holdings)
+    return {address: holdings[address] for address in addresses if network.leaves[address].gate.any()}
 
 
 def _climb(leaf: RequestBase, items: Indices, scope: Branch, part: Encoded) -> Indices:
