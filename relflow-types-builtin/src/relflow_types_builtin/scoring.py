@@ -44,11 +44,12 @@ class Scorer:
         size, device = len(self.vocabulary), truths.device
         if request.sample_above is None or size <= request.sample_above:
             return torch.arange(size, device=device), torch.ones(size, device=device)
-        # The uniform draws bound the weight of a rare label.
-        uniform = (request.negatives + 3) // 4
+        # The uniform draws bound the weight of a rare label. Labels that other fields admitted may be all there are.
+        total = self.vocabulary.total
+        uniform = (request.negatives + 3) // 4 if total else request.negatives
         frequent = request.negatives - uniform
         slots = torch.cat([truths.cpu(), self.vocabulary.sample(frequent), torch.randint(size, (uniform,))]).unique()
-        shares = self.vocabulary.exposures[slots].double() / self.vocabulary.total
+        shares = self.vocabulary.exposures[slots].double() / max(total, 1)
         chance = 1 - (1 - shares) ** frequent * (1 - 1 / size) ** uniform
         weights = torch.where(torch.isin(slots, truths.cpu()), 1.0, 1 / chance)
         return slots.to(device), weights.to(device, torch.float32)
@@ -81,13 +82,21 @@ class Best:
         self.slots = queries.new_zeros(len(queries), 0, dtype=torch.int64)
 
     def update(self, slots: Tensor, logits: Tensor) -> None:
-        top, places = logits.topk(min(self.k, logits.shape[1]), dim=1)
+        """`slots` are those of a block: `(labels,)`, or `(queries, labels)` held ones."""
+        top, places = self._highest(logits, stable=slots.ndim == 2)
         merged, candidates = (
             torch.cat([self.logits, top], dim=1),
             torch.cat([self.slots, slots.expand_as(logits).gather(1, places)], dim=1),
         )
-        self.logits, order = merged.topk(min(self.k, merged.shape[1]), dim=1)
+        self.logits, order = self._highest(merged, stable=slots.ndim == 2)
         self.slots = candidates.gather(1, order)
+
+    def _highest(self, logits: Tensor, stable: bool) -> tuple[Tensor, Tensor]:
+        if not stable:
+            return logits.topk(min(self.k, logits.shape[1]), dim=1)
+        # Labels that one item holds can tie, and `topk` orders ties by the padding, which other rows decide.
+        values, places = logits.sort(dim=1, descending=True, stable=True)
+        return values[:, : self.k], places[:, : self.k]
 
     @property
     def named(self) -> Tensor:
