@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Protocol, Self, overload
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,28 @@ _ENOUGH_TO_JUDGE = 10_000
 _CODES = {"id", "code", "zip", "zipcode", "postcode", "sku", "mcc", "class", "label", "category", "type"}
 
 
+class _Accessor(Protocol):
+    def __call__(self, model: rf.Model, address: str) -> tuple[Any, ...]: ...
+
+
+class _NameOrLabels:
+    """On a field, the name of its shared vocabulary or None. On a datatype, the function that lists its labels."""
+
+    @overload
+    def __get__(self, request: None, datatype: "type[LabelRequest]") -> _Accessor: ...
+
+    @overload
+    def __get__(self, request: "LabelRequest", datatype: "type[LabelRequest]") -> str | None: ...
+
+    def __get__(self, request: "LabelRequest | None", datatype: "type[LabelRequest]") -> Any:
+        def vocabulary(model: rf.Model, address: str) -> tuple[Any, ...]:
+            """The field's labels, in slot order."""
+            labels: tuple[Any, ...] = datatype.embedder_in(model, address).vocabulary.labels
+            return labels
+
+        return vocabulary if request is None else request.vocabulary_name
+
+
 class LabelRequest(rf.RequestBase):
     """The options of a field with a vocabulary.
 
@@ -45,6 +67,8 @@ class LabelRequest(rf.RequestBase):
     negatives: Count = 1024
     exclude_seen: pydantic.StrictBool = False
 
+    vocabulary: ClassVar[_NameOrLabels] = _NameOrLabels()
+
     @pydantic.model_validator(mode="after")
     def check_exclusion(self) -> Self:
         if self.exclude_seen and self.vocabulary_name is None:
@@ -52,12 +76,6 @@ class LabelRequest(rf.RequestBase):
                 "exclude_seen=True needs to know where labels are seen. Give it and those fields one vocabulary=."
             )
         return self
-
-    @classmethod
-    def vocabulary(cls, model: rf.Model, address: str) -> tuple[Any, ...]:
-        """The field's labels, in slot order."""
-        labels: tuple[Any, ...] = cls.embedder_in(model, address).vocabulary.labels
-        return labels
 
     @classmethod
     def counts(cls, model: rf.Model, address: str) -> Mapping[Any, int]:
