@@ -12,10 +12,18 @@ from tests.core.masking.models import awake, close, quick
 
 PATHS = [(), ("orders",), ("orders", "lines")]
 NAMES = ["orders", "lines"]
-MEMBERS = {"x": pa.float64(), "label": pa.string(), "truth": pa.bool_(), "hide": pa.bool_()}
+MEMBERS = {
+    "x": pa.float64(),
+    "label": pa.string(),
+    "tags": pa.list_(pa.string()),
+    "truth": pa.bool_(),
+    "hide": pa.bool_(),
+}
+LABELS = st.sampled_from(["a", "b", "never seen", "nor this", "nor that"])
 VALUES = {
     "x": st.none() | st.sampled_from([0.0, -3.5, 7.0, 1e9, float("nan")]),
-    "label": st.none() | st.sampled_from(["a", "b", "never seen"]),
+    "label": st.none() | LABELS,
+    "tags": st.none() | st.lists(LABELS, max_size=3),
     "truth": st.none() | st.booleans(),
 }
 
@@ -33,17 +41,21 @@ def table(rows):
 
 
 def example(label, x, hide=False):
-    item = {"x": x, "label": label, "truth": x > 1, "hide": hide}
+    item = {"x": x, "label": label, "tags": [label], "truth": x > 1, "hide": hide}
     return {**item, "orders": [{**item, "lines": [item]}]}
 
 
 @functools.cache
-def model_with(mask, depth, on):
+def model_with(mask, depth, on, vocabulary=None):
     """A mask on the branch or the leaves at one depth. Every branch has room for two items."""
 
     def level(at):
         own = mask if (at, on) == (depth, "leaves") else ()
-        fields = {"x": rf.Number(mask=own, embed=True), "label": rf.Category(mask=own), "truth": rf.Boolean(mask=own)}
+        label = rf.Category(mask=own, vocabulary=vocabulary)
+        fields = {"x": rf.Number(mask=own, embed=True), "label": label, "truth": rf.Boolean(mask=own)}
+        if vocabulary:
+            fields["tags"] = rf.Set(mask=own, vocabulary=vocabulary)
+            fields["guess"] = rf.Category(mask=True, query="label", vocabulary=vocabulary)
         if at < 2:
             below = mask if (at + 1, on) == (depth, "branch") else ()
             fields[NAMES[at]] = rf.Branch(length=2, mask=below, embed=True, **level(at + 1))
@@ -67,13 +79,14 @@ MASKS = [True, rf.Mask(query="hide", reconstruct=True), rf.Mask(query="hide", sk
 
 @pytest.mark.parametrize(("depth", "on"), PLACES)
 @pytest.mark.parametrize("mask", MASKS, ids=["always", "query", "skip"])
+@pytest.mark.parametrize("vocabulary", [None, "shared"])
 @quick(8)
 @given(rows=ROWS, data=st.data())
-def test_changing_a_hidden_value_changes_no_output(mask, depth, on, rows, data):
+def test_changing_a_hidden_value_changes_no_output(vocabulary, mask, depth, on, rows, data):
     def hides(at, item, inherited):
         return (inherited and on == "branch") or (at == depth and (mask is True or item["hide"]))
 
-    model, rows = model_with(mask, depth, on), [*rows, example("a", 2.0, hide=True)]
+    model, rows = model_with(mask, depth, on, vocabulary), [*rows, example("a", 2.0, hide=True)]
     changed = [rewritten(row, data.draw, hides) for row in rows]
     assert model.predict(table(changed)).equals(model.predict(table(rows)))
 
@@ -97,13 +110,21 @@ def without_skipped(output, source, depth, at=0):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("vocabulary", [None, "shared"])
 @quick(25)
 @given(rows=ROWS)
-def test_skipping_an_item_equals_deleting_it(depth, rows):
-    model = model_with(rf.Mask(query="hide", skip=True), depth, "branch")
+def test_skipping_an_item_equals_deleting_it(vocabulary, depth, rows):
+    model = model_with(rf.Mask(query="hide", skip=True), depth, "branch", vocabulary)
     skipping = model.predict(table(rows)).to_pylist()
     deleting = model.predict(table([without_skipped(row, row, depth) for row in rows])).to_pylist()
     assert [without_skipped(*pair, depth) for pair in zip(skipping, rows, strict=True)] == close(deleting)
+
+
+@quick(15)
+@given(rows=ROWS, other=ROWS)
+def test_with_a_shared_vocabulary_a_row_alone_equals_the_row_in_a_batch(rows, other):
+    model = model_with(MASKS[1], 2, "leaves", "shared")
+    assert model.predict(table([*other, rows[0]])).to_pylist()[-1:] == close(model.predict(table(rows[:1])).to_pylist())
 
 
 def test_nothing_in_a_skipped_item_counts_as_overflow():

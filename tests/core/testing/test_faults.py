@@ -108,21 +108,43 @@ class Restless(Line):
         return field
 
 
-class Forgetful(rf.LabelEmbedder):
-    """Draws its table again whenever a label is admitted."""
-
+class Rows(rf.LabelEmbedder):
     def __init__(self, schema: rf.Schema, address: rf.Address):
         super().__init__(schema, address)
         self.table = self.vocabulary.table(schema.d_model)
+
+    def vectors(self, content):
+        return self.table(content)
+
+
+class HoldsTheUnmasked(rf.LabelField):
+    """Its positions are the input's, but in training its labels come from the field before masking."""
+
+    @classmethod
+    def new(cls, **given):
+        field, pristine = super().new(**given), given["context"].pristine
+        if field.held is None or pristine is None:
+            return field
+        return field.replace(held=(field.held[0], field.labels.ids(pristine.values)[: len(field.held[0])]))
+
+
+class HoldsTheHidden(rf.LabelField):
+    @classmethod
+    def new(cls, **given):
+        field, pristine = super().new(**given), given["context"].pristine
+        if field.held is None or pristine is None:
+            return field
+        return field.replace(held=(pristine.placement, field.labels.ids(pristine.values)))
+
+
+class Forgetful(Rows):
+    """Draws its table again whenever a label is admitted."""
 
     def bind(self, field, strata):
         size, bound = len(self.vocabulary), super().bind(field, strata)
         if len(self.vocabulary) > size:
             nn.init.normal_(self.table.weight)
         return bound
-
-    def vectors(self, content):
-        return self.table(content)
 
 
 class Deaf(Head):
@@ -185,6 +207,14 @@ FAULTS = {
             "embedder": embedding(lambda self, v, x: functional.softplus(v + getattr(self, "mean", 0))),
             "seen": lambda embedder, mean: setattr(embedder, "mean", 1 + float(mean)),
         },
+    ),
+    "held labels read before masking": (
+        "hidden_labels_are_never_held",
+        {"field": HoldsTheUnmasked, "embedder": Rows, "decoder": None},
+    ),
+    "held positions that are hidden": (
+        "hidden_labels_are_never_held",
+        {"field": HoldsTheHidden, "embedder": Rows, "decoder": None},
     ),
     "a table drawn again on growth": (
         "growth_keeps_what_was_learned",

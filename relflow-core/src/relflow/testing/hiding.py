@@ -6,29 +6,40 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from relflow.runtime.batching.batch import Batch
+from relflow.runtime.batching.batch import Batch, Bound
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.data.rows import Rows
+from relflow.runtime.model import Model
 from relflow.testing.cases import SHAPES, Case, arrow
-from relflow.testing.comparing import close, require, same_output
+from relflow.testing.comparing import close, columns_of, require, same_output
 from relflow.testing.rules import rule
 from relflow.testing.subject import Subject
 from relflow.tokens import Strata
 
 
-def _tokens(subject: Subject, case: Case, strata: Strata) -> Tensor:
-    """Every token, from a batch that is encoded for `strata` but teaches the model nothing."""
-    model = subject.model(case.shape)
-    level = Rows.read(subject.table(case), model.schema.columns).level()
+def _bound(model: Model, table: pa.Table, strata: Strata) -> Bound:
+    """A batch that is encoded for `strata`, but teaches the model nothing."""
+    level = Rows.read(table, model.schema.columns).level()
     part = Encoder.of(model.network)(level, strata, Draw.fixed(model.schema))
     (bound,) = model._bound(Batch([replace(part, strata=Strata.test, observations={})])).parts
+    return bound
+
+
+def _tokens(model: Model, bound: Bound) -> Tensor:
     with torch.no_grad():
         return torch.cat(list(model._run(bound)[0].values()))
 
 
-@rule()
-def hidden_values_change_no_output(subject: Subject, case: Case) -> None:
-    """With learned state frozen, a masked or skipped value changes nothing, in training or afterwards."""
+def _held(bound: Bound, address: str) -> list[tuple[int, object]]:
+    field = bound.fields[address]
+    return (
+        []
+        if field.held is None
+        else list(zip(field.held[0].tolist(), vars(field)["labels"].objects[field.held[1]], strict=True))
+    )
+
+
+def _with_other_hidden_values(subject: Subject, case: Case) -> Case:
     other = case.changed(lambda it: replace(it, value=subject.pool.other(it.value)) if it.hide or it.skip else it)
     rows = [
         replace(row, companions={name: subject.beside[name].other(value) for name, value in row.companions.items()})
@@ -36,13 +47,36 @@ def hidden_values_change_no_output(subject: Subject, case: Case) -> None:
         else row
         for row in other.rows
     ]
-    other = replace(other, rows=tuple(rows))
+    return replace(other, rows=tuple(rows))
+
+
+@rule()
+def hidden_values_change_no_output(subject: Subject, case: Case) -> None:
+    """With learned state frozen, a masked or skipped value changes nothing, in training or afterwards."""
+    model, other = subject.model(case.shape), _with_other_hidden_values(subject, case)
     for strata in (Strata.train, Strata.test):
-        equal = close(_tokens(subject, other, strata), _tokens(subject, case, strata))
+        equal = close(*(_tokens(model, _bound(model, subject.table(each), strata)) for each in (other, case)))
         require(equal, f"With other hidden values, the model's tokens change in the stage {strata}.")
     same_output(
         subject.predict(other), subject.predict(case), subject.reference(case.shape), "With other hidden values"
     )
+
+
+@rule(applies=lambda subject: subject.binds, cases=lambda subject: map(subject.rich, SHAPES), shrinks=30)
+def hidden_labels_are_never_held(subject: Subject, case: Case) -> None:
+    """In a shared vocabulary, a masked or skipped label is neither matched nor pointed at."""
+    if subject.model(case.shape).network.leaves[case.address].vocabulary is None:
+        return
+    model = subject.model(case.shape, sharing=True)
+    tables = [subject.table(each) for each in (_with_other_hidden_values(subject, case), case)]
+    for strata in (Strata.train, Strata.test):
+        other, own = (_bound(model, table, strata) for table in tables)
+        found, expected = _held(other, case.address), _held(own, case.address)
+        when = f"With other hidden values, in the stage {strata}"
+        require(found == expected, f"{when}, `held` has {found!r:.200}, not {expected!r:.200}.")
+        require(close(_tokens(model, other), _tokens(model, own)), f"{when}, the model's tokens change.")
+    changed, output = map(model.predict, tables)
+    same_output(changed, output, columns_of(output), "With other hidden values")
 
 
 @rule(applies=lambda subject: subject.reconstructs, cases=lambda subject: map(subject.rich, SHAPES))

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from relflow.contracts.embedder import EmbedderBase
 from relflow.growth.table import tables_in
 from relflow.growth.vocabulary import Vocabulary
 from relflow.runtime.model import Model
@@ -45,12 +44,11 @@ def saved_model_predicts_the_same(subject: Subject, case: Case) -> None:
     same_output(found, subject.predict(case), subject.reference(case.shape), "After loading")
 
 
-def _binds(subject: Subject) -> bool:
-    """A vocabulary admits labels in `bind`, so an embedder without one of its own cannot grow."""
-    return subject.extension.components.get("Embedder", EmbedderBase).bind is not EmbedderBase.bind
-
-
-@rule(applies=_binds, cases=lambda subject: [subject.listed([Item(v) for v in subject.pool.values])], shrinks=30)
+@rule(
+    applies=lambda subject: subject.binds,
+    cases=lambda subject: [subject.listed([Item(v) for v in subject.pool.values])],
+    shrinks=30,
+)
 def growth_keeps_what_was_learned(subject: Subject, case: Case) -> None:
     """Admitting new labels leaves the known ones their slots, their rows and their vectors."""
     known = subject.listed([Item(value) for value in subject.pool.values[: min(4, len(subject.pool.values) // 2)]])

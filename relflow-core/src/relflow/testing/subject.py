@@ -11,6 +11,7 @@ import pyarrow as pa
 import torch
 from hypothesis.strategies import SearchStrategy
 
+from relflow.contracts.embedder import EmbedderBase
 from relflow.plugins.extension import Extension
 from relflow.plugins.registry import datatype, registry
 from relflow.runtime.model import Model
@@ -34,7 +35,7 @@ class Subject:
     companions: Companions
     claims: frozenset[str]
     seed: int
-    _models: dict[Shape, Model] = field(default_factory=dict)
+    _models: dict[tuple[Shape, bool], Model] = field(default_factory=dict)
     _references: dict[Shape, Columns] = field(default_factory=dict)
 
     @property
@@ -45,6 +46,16 @@ class Subject:
     @property
     def reconstructs(self) -> bool:
         return {"Decoder", "loss"} <= self.extension.components.keys()
+
+    @property
+    def binds(self) -> bool:
+        """A vocabulary admits labels in `bind`, so an embedder without one of its own has none."""
+        return self.extension.components.get("Embedder", EmbedderBase).bind is not EmbedderBase.bind
+
+    @property
+    def masks(self) -> list[Mask]:
+        """The data's flags hide the leaf and skip it."""
+        return [Mask(query="hide", reconstruct=self.reconstructs), Mask(query="skip", skip=True)]
 
     @cached_property
     def pool(self) -> Pool:
@@ -89,8 +100,7 @@ class Subject:
 
     def schema(self, shape: Shape, twin: bool = False, **leaf: Any) -> Schema:
         """The leaf inside branches of that shape. By default the data's flags hide it and skip it."""
-        masks = [Mask(query="hide", reconstruct=self.reconstructs), Mask(query="skip", skip=True)]
-        request = datatype(self.name)(**{**self.options, "mask": masks, **leaf})
+        request = datatype(self.name)(**{**self.options, "mask": self.masks, **leaf})
         fields: dict[str, Any] = {"value": request, "cue": probe.Request()}
         if twin:
             fields["twin"] = datatype(self.name)(**{**self.options, **leaf, "query": "value"})
@@ -117,12 +127,16 @@ class Subject:
                     parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
         return model.eval()
 
-    def model(self, shape: Shape) -> Model:
-        """A model that rules share, and so never train. A third of the values are new to it."""
-        if shape not in self._models:
+    def model(self, shape: Shape, sharing: bool = False) -> Model:
+        """A model that rules share, and so never train. A third of the values are new to it.
+
+        With `sharing`, a second field reads the same values, and the two name one vocabulary.
+        """
+        if (shape, sharing) not in self._models:
             known = self.pool.values[: max(2, 2 * len(self.pool.values) // 3)]
-            self._models[shape] = self.awake(self.generated(shape, 48, known))
-        return self._models[shape]
+            leaf = {"twin": True, "mask": self.masks, "vocabulary_name": "shared"} if sharing else {}
+            self._models[shape, sharing] = self.awake(self.generated(shape, 48, known), **leaf)
+        return self._models[shape, sharing]
 
     def predict(self, case: Case) -> pa.Table:
         return self.model(case.shape).predict(self.table(case))
