@@ -89,7 +89,7 @@ class Pointer(nn.Module):
         for tally, summarize, count in zip(candidates.tallies, self.summaries, self.counts, strict=True):
             views = summarize(tokens if tally.members is None else tokens.index_select(0, tally.members))
             weighed = (views.unflatten(1, (SUMMARIES, -1)) * tally.weights[..., None].to(views.dtype)).sum(1)
-            counted = count(tally.counts.to(count.weight.dtype))
+            counted = count(tally.counts.to(self.features.dtype))
             state = state + counted.index_add(0, tally.bundles, weighed.to(counted.dtype)).index_select(0, tally.pairs)
         if features is not None:
             state = state + features.to(self.features.dtype) @ self.features

@@ -145,4 +145,4 @@ def _in_geometry(rows: Tensor, positions: Positions) -> Tensor:
     if positions.slots is None:
         return rows
     padded = rows.new_zeros(math.prod(positions.shape), *rows.shape[1:])
-    return padded.index_copy(0, positions.slots[positions.selected], rows).unflatten(0, positions.shape)
+    return padded.index_copy(0, positions.slots[positions.selected], rows).view(*positions.shape, *rows.shape[1:])

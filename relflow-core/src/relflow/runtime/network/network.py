@@ -103,6 +103,7 @@ class Network(nn.Module):
         fields = {}
         for each in given.fields:
             leaf = self.leaves[each.address]
+            assert leaf.role is not None
             own = tokens[leaf.leaf.parent.address]
             own = own if each.items is None else own.index_select(0, each.items)
             fields[each.address] = HeldItems(
@@ -125,5 +126,5 @@ class Network(nn.Module):
             index = items[child.address].owner[index]
             ancestors.append(tokens[branch.address].index_select(0, index))
         return self.leaves[leaf.address].decode(
-            ancestors, positions, pointing and self._held(pointing, tokens), new_labels
+            ancestors, positions, None if pointing is None else self._held(pointing, tokens), new_labels
         )
