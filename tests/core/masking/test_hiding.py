@@ -120,11 +120,21 @@ def test_skipping_an_item_equals_deleting_it(vocabulary, depth, rows):
     assert [without_skipped(*pair, depth) for pair in zip(skipping, rows, strict=True)] == close(deleting)
 
 
+def unranked(output):
+    """Each label's probability without its rank, which rounding decides among the new labels of one Set."""
+    if isinstance(output, dict):
+        return {name: unranked(each) for name, each in output.items() if name != "value" or "topk" not in output}
+    if isinstance(output, list) and output and isinstance(output[0], dict) and "value" in output[0]:
+        return {entry["value"]: entry["probability"] for entry in output}
+    return [unranked(each) for each in output] if isinstance(output, list) else output
+
+
 @quick(15)
 @given(rows=ROWS, other=ROWS)
 def test_with_a_shared_vocabulary_a_row_alone_equals_the_row_in_a_batch(rows, other):
     model = model_with(MASKS[1], 2, "leaves", "shared")
-    assert model.predict(table([*other, rows[0]])).to_pylist()[-1:] == close(model.predict(table(rows[:1])).to_pylist())
+    together, alone = (model.predict(table(each)).to_pylist()[-1] for each in ([*other, rows[0]], rows[:1]))
+    assert unranked(together) == close(unranked(alone))
 
 
 def test_nothing_in_a_skipped_item_counts_as_overflow():

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import relflow as rf
-from tests.core.masking.models import awake, close
+from relflow_types_builtin.scoring import Best
+from tests.core.masking.models import awake
 from tests.core.runtime.records import fitted
 from tests.core.sharing.baskets import SKU, baskets, declared, held, knowing, met
 
@@ -84,14 +85,20 @@ def test_a_target_in_a_list_points_at_all_that_its_record_holds_within_the_lengt
         assert {"".join(sorted(chances(each))) for each in lists} == {labels}
 
 
-def test_a_tie_among_new_labels_is_not_broken_by_the_answer_or_by_other_rows():
+def test_a_tie_among_new_labels_is_not_broken_by_the_answer():
     model = rf.Model.xs(d_model=16, next=rf.Category(mask=True, topk=3, **SKU), owned=rf.Set(**SKU))
     awake(model, [{"next": "a", "owned": ["a"]}])
     rows = [{"next": answer, "owned": list("wxyz")} for answer in "wxyz"]
     outputs = [model.predict([row]).to_pylist()[0] for row in rows]
-    outputs.append(model.predict([{"next": "y", "owned": list("zyxwvutsrqponmlkjihgfe")}, rows[0]]).to_pylist()[1])
-    assert outputs == close(outputs[:1] * 5)
-    assert model.evaluate(rows)["/next"]["accuracy"] <= 0.25
+    assert outputs == outputs[:1] * 4
+    assert sum(output["next"]["value"] == row["next"] for output, row in zip(outputs, rows, strict=True)) <= 1
+
+
+@pytest.mark.parametrize("padding", [0, 3, 300])
+def test_held_labels_that_tie_keep_their_order_whatever_the_padding(padding):
+    best, logits = Best(torch.zeros(1, 1), k=3), torch.tensor([[0.0] * 5 + [-math.inf] * padding])
+    best.update(torch.arange(5 + padding)[None], logits)
+    assert best.slots.tolist() == [[0, 1, 2]]
 
 
 @pytest.mark.parametrize("excluded", [False, True])
