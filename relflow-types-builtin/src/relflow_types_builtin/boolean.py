@@ -17,7 +17,13 @@ from torchmetrics.utilities import dim_zero_cat
 
 import relflow as rf
 
-boolean = rf.Extension(name="boolean", types=(bool | int | float,), packed=True, weighted=True)
+boolean = rf.Extension(
+    name="boolean",
+    types=(bool | int | float,),
+    packed=True,
+    weighted=True,
+    maximized=("auc", "average_precision", "accuracy"),
+)
 
 _RARE = 0.1
 
@@ -120,7 +126,7 @@ class Ranking(Metric):
 class Decoder(rf.DecoderBase):
     """Predicts how far the odds are from the base rate, so a rare answer is calibrated from the first step."""
 
-    normalized = False
+    normalized, score = False, "shift"
     offset: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:

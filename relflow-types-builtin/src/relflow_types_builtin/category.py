@@ -13,12 +13,20 @@ import relflow as rf
 from relflow_types_builtin import choice, labels, snapshots
 
 category = rf.Extension(
-    name="category", types=labels.TYPES, arrow=labels.MATCHERS, packed=True, weighted=True, structural={}
+    name="category",
+    types=labels.TYPES,
+    arrow=labels.MATCHERS,
+    packed=True,
+    weighted=True,
+    maximized=labels.RANKING,
+    structural={},
 )
 
 #: Seeded keys start larger than random ones, which are only noise, so that training builds on them.
 _KEY_SCALE = 0.1
 _MOST_CLASSES = 10
+#: With many labels a model memorises records by them. Hiding this share lowered the loss on every basket task.
+_MANY, _FORGOTTEN = 100, 0.15
 
 
 @category.register
@@ -59,7 +67,7 @@ class Embedder(labels.ScalarEmbedder):
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
-        self.table = self.vocabulary.table(schema.d_model, std=0.3)
+        self.table = self.vocabulary.table(schema.d_model, std=0.3, fade=labels.FADE)
 
     def vectors(self, content: Tensor) -> Tensor:
         vectors: Tensor = self.table(content)  # An unknown label gets zeros.
@@ -93,12 +101,13 @@ def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | Non
     if pa.types.is_nested(kind) or pa.types.is_temporal(kind) or pa.types.is_boolean(kind):
         return None
     count = len(values.unique())
+    options = {"p_unavailable": _FORGOTTEN} if count > _MANY and not target else {}
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
-        return rf.Suggestion(0.5, f"{count:,} different labels")
+        return rf.Suggestion(0.5, f"{count:,} different labels", options)
     if not labels.whole(values):
         return None
     if labels.named_as_code(name):
-        return rf.Suggestion(0.6, f"{count:,} different integers, named as codes")
+        return rf.Suggestion(0.6, f"{count:,} different integers, named as codes", options)
     if target and count <= min(_MOST_CLASSES, len(values) / 3):
         return rf.Suggestion(0.6, f"only {count} different integers, taken as classes")
     return None

@@ -22,6 +22,7 @@ cluster = rf.Extension(
     arrow=labels.MATCHERS,
     packed=True,
     weighted=True,
+    maximized=labels.RANKING,
     structural={"bounds": "Embedder"},
 )
 

@@ -15,10 +15,15 @@ from torch.nn import functional
 
 import relflow as rf
 from relflow_types_builtin import choice
-from relflow_types_builtin.labels import Count, as_labels
+from relflow_types_builtin.labels import RANKING, Count, as_labels
 
 enum = rf.Extension(
-    name="enum", types=(str, int | float), packed=True, weighted=True, structural={"labels": "Embedder"}
+    name="enum",
+    types=(str, int | float),
+    packed=True,
+    weighted=True,
+    maximized=RANKING,
+    structural={"labels": "Embedder"},
 )
 
 

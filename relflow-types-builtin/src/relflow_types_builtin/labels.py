@@ -24,6 +24,12 @@ MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
 
 Count = Annotated[int, pydantic.Field(ge=1, strict=True)]
 
+#: The metrics of a target of labels of which more is better.
+RANKING = ("*accuracy", "*recall_at_*", "*ndcg_at_*", "coverage")
+
+#: Rows start at full size for this many labels. Starting large, a rare one is noise that training never removes.
+FADE = 4
+
 _ENOUGH_TO_JUDGE = 10_000
 _CODES = {"id", "code", "zip", "zipcode", "postcode", "sku", "mcc", "class", "label", "category", "type"}
 

@@ -1,13 +1,15 @@
 """Number: an integer, a float, a decimal or a duration."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
 import pyarrow as pa
+import pydantic
 import torch
 from torch import Tensor
 
 import relflow as rf
 from relflow_types_builtin import migrations, numeric
+from relflow_types_builtin.measurements import Kinds, Measurements
 from relflow_types_builtin.scale import Scale
 
 number = rf.Extension(
@@ -16,6 +18,7 @@ number = rf.Extension(
     arrow=numeric.MATCHERS,
     packed=True,
     weighted=True,
+    structural={"by": "Embedder"},
     version=2,
     migrate=migrations.number,
 )
@@ -26,12 +29,49 @@ _STEEPEST = 12.0  # Past this, a sinh is far beyond any standardised value, and 
 
 @number.register
 class Request(rf.RequestBase):
-    """A quantity on any scale. As a target, it is written as `value`: its conditional mean, in the user's units."""
+    """A quantity on any scale. As a target, it is written as `value`: its conditional mean, in the user's units.
+
+    Attributes:
+        by: The name of a field beside this one whose label says what the value measures. Each label gets its own scale.
+    """
 
     type: Literal["number"] = "number"
+    by: pydantic.StrictStr | None = None
+
+    def references(self) -> tuple[str, ...]:
+        return () if self.by is None else (self.by if self.by.startswith("/") else self.parent.address.child(self.by),)
 
 
-for component in numeric.INPUT:
+@number.register
+class TensorField(numeric.TensorField):
+    @classmethod
+    def new(cls, *given: Any, **named: Any) -> Self:
+        field = super().new(*given, **named)
+        for beside in named["context"].references.values():
+            return field.replace(kinds=Kinds.of(named["input"], beside, named["strata"] == rf.Strata.train))
+        return field
+
+
+@number.register
+class Embedder(numeric.Embedder):
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        self.measurements = None if self.request.by is None else Measurements(schema.d_model)
+        self.measures = self.measurements is not None
+        self.project.requires_grad_(not self.measures)
+
+    def bind(self, field: Any, strata: rf.Strata) -> rf.TensorFieldBase:
+        bound: rf.TensorFieldBase = field if self.measurements is None else self.measurements.bind(field, strata)
+        return bound
+
+    def forward(self, inputs: rf.TensorInput) -> rf.Parcel:
+        if self.measurements is None:
+            return super().forward(inputs)
+        assert inputs.members is not None
+        return self.parcel(self.measurements(inputs.members.index_select(0, inputs.content)))
+
+
+for component in (numeric.Group, numeric.observe, numeric.learn):
     number.register(component)
 
 
@@ -39,7 +79,7 @@ for component in numeric.INPUT:
 class Decoder(numeric.MeanDecoder):
     """Its output passes through a sinh: linear near the mean, and able to reach a heavy tail in a few steps."""
 
-    normalized = False
+    normalized, score = False, "standard"
     curved: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:

@@ -14,7 +14,15 @@ from torch import Tensor, nn
 import relflow as rf
 from relflow_types_builtin import labels, membership
 
-set_ = rf.Extension(name="set", types=labels.TYPES, arrow=labels.MATCHERS, packed=True, weighted=True, structural={})
+set_ = rf.Extension(
+    name="set",
+    types=labels.TYPES,
+    arrow=labels.MATCHERS,
+    packed=True,
+    weighted=True,
+    maximized=labels.RANKING,
+    structural={},
+)
 
 
 @set_.register
@@ -74,7 +82,7 @@ class TensorField(rf.TensorFieldBase):
         pristine = context.pristine
         dictionary = rf.Labels.collect(seen, wanted, exposed=pristine and _members(pristine)[0])
         ids = dictionary.ids(seen.values)
-        named = schema.requests[address].vocabulary_name is not None
+        named = schema.holds(schema.requests[address])
         held = (input.placement.repeat(seen_spans[:, 1]), ids.copy()) if named else None
         if strata == rf.Strata.train:
             ids[labels.unavailable(len(ids), schema.requests[address], context)] = -1
@@ -106,7 +114,7 @@ class Embedder(rf.EmbedderBase):
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.vocabulary = rf.Vocabulary()
-        self.table = self.vocabulary.table(schema.d_model, std=0.3)
+        self.table = self.vocabulary.table(schema.d_model, std=0.3, fade=labels.FADE)
         #: What the number of known members, and of unknown ones, add.
         self.sizes = nn.Parameter(0.1 * torch.randn(2, schema.d_model))
         self.register_buffer("sets", torch.zeros((), dtype=torch.int64))

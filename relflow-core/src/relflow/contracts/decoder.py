@@ -25,6 +25,8 @@ class DecoderBase(nn.Module, ABC):
     #: False gives `decode` a small multiple of the pooled vector, and not one of fixed length. Evidence then adds up,
     #: and weak evidence stays near zero, which suits a head of one number on few rows.
     normalized: ClassVar[bool] = True
+    #: The payload's member that is one number for each position, such as a logit. Label counts then add to it directly.
+    score: ClassVar[str | None] = None
 
     def __init__(self, schema: Schema, address: Address, conditioned: bool = True) -> None:
         super().__init__()

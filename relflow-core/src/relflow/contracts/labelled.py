@@ -56,7 +56,7 @@ class LabelField(TensorFieldBase):
         input, target = cls.normalize(input, request), cls.normalize(target, request)
         labels = Labels.collect(input, target, exposed=context.pristine and cls.normalize(context.pristine, request))
         ids = labels.ids(input.values)
-        held = None if request.vocabulary_name is None else (input.placement, ids.copy())
+        held = (input.placement, ids.copy()) if schema.holds(request) else None
         if strata == Strata.train:
             ids = cls.augment(ids, request, context)
         answers = torch.from_numpy(target.place(labels.ids(target.values), fill=-1))

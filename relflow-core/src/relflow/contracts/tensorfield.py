@@ -4,7 +4,9 @@ import copy
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -33,12 +35,15 @@ class TensorFieldBase(ABC):
             record: doubles, positive wherever `trainable`. None in a run without weights.
         held: In a field that names a vocabulary, the labels of the input, before any augmentation: the flat position
             of each, ascending, and its id in the attribute `labels`. Without it, nothing matches or points at them.
+        measures: Once bound, if the embedder `measures`: for each flat position, the slot of the kind of thing that it
+            measures, or -1; and `(positions, n)` numbers on a scale near one.
 
     Any further keyword becomes an attribute that belongs to the batch as a whole.
     """
 
     sample_weight: Tensor | None = None
     held: tuple[Indices, Indices] | None = None
+    measures: tuple[Indices, NDArray[np.float64]] | None = None
 
     def __init__(
         self,

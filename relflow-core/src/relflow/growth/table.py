@@ -35,13 +35,16 @@ class Table(nn.Module):
 
     seed: Tensor
 
-    def __init__(self, width: int, std: float) -> None:
+    def __init__(self, width: int, std: float, fade: int | None = None, learned: bool = True) -> None:
         super().__init__()
-        self.std = std
+        self.std, self.fade = std, fade
         self._size = [0]  # In a list, which tables that share their rows share too.
         #: Whether the optimizer updates only the rows of the batch.
         self.lazy = False
-        self.weight = nn.Parameter(torch.zeros(0, width))
+        if learned:
+            self.weight = nn.Parameter(torch.zeros(0, width))
+        else:
+            self.register_buffer("weight", torch.zeros(0, width))
         self.register_buffer("seed", torch.randint(2**62, ()))
 
     @property
@@ -101,7 +104,10 @@ class Table(nn.Module):
         for start in range(self.size, size, _ROWS_AT_ONCE):
             stop = min(size, start + _ROWS_AT_ONCE)
             draws = uniform(np.arange(start * width, stop * width), int(self.seed)) - 0.5
-            self.weight.data[start:stop] = torch.from_numpy(draws * self.std * math.sqrt(12)).view(-1, width)
+            rows = (draws * self.std * math.sqrt(12)).reshape(-1, width)
+            if self.fade is not None:
+                rows *= np.minimum(self.fade / np.arange(start + 1, stop + 1), 1)[:, None] ** 0.5
+            self.weight.data[start:stop] = torch.from_numpy(rows)
         self.size = size
 
     def _replace(self, rows: Tensor) -> None:

@@ -92,9 +92,17 @@ class Vocabulary(Stored):
         """The Arrow type of the labels: null until there is one."""
         return self._store.chunks[0].type
 
-    def table(self, width: int, *, std: float = 0.1) -> Table:
-        """A new table with a row for each label, now and later. Keep it as an attribute of a module."""
-        table = Table(width, std)
+    def table(self, width: int, *, std: float = 0.1, fade: int | None = None, learned: bool = True) -> Table:
+        """A new table with a row for each label, now and later. Keep it as an attribute of a module.
+
+        Args:
+            width: The numbers in a row.
+            std: The spread of their first values.
+            fade: After this many slots, the first values shrink with the root of the slot. Labels that come late are
+                mostly rare, and then start near the zeros of an unknown one.
+            learned: False for statistics, which no optimizer or average may change.
+        """
+        table = Table(width, std, fade, learned)
         table.reserve(self.capacity)
         table.populate(len(self))
         self._tables.append(table)

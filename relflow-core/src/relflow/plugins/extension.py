@@ -3,7 +3,7 @@
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -33,6 +33,7 @@ class Extension:
         weighted: `loss` and `calibrate` honour `batch.sample_weight`. Otherwise `loss` is called for each weight.
         structural: Each option that decides the shape or the meaning of learned state, with the component that is
             built from it, "Embedder" or "Decoder". Without this, they are found by trial when one is updated.
+        maximized: The metrics of which more is better, for `fit(monitor=)`. A `*` stands for any text.
         version: The version of the options and state that a saved model holds for this datatype.
         migrate: Brings a field that was saved with an earlier `version` up to this one.
         contract: The version of the plugin contract that this datatype was written for.
@@ -48,6 +49,7 @@ class Extension:
         packed: bool = False,
         weighted: bool = False,
         structural: Mapping[str, str] | None = None,
+        maximized: Iterable[str] = (),
         version: int = 1,
         migrate: Migration | None = None,
         contract: int = 1,
@@ -74,6 +76,7 @@ class Extension:
         self.packed = packed
         self.weighted = weighted
         self.structural = None if structural is None else dict(structural)
+        self.maximized = (maximized,) if isinstance(maximized, str) else tuple(maximized)
         self.version = version
         self.migrate = migrate
         self.components: dict[str, Any] = {}

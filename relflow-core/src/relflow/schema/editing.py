@@ -9,7 +9,7 @@ from relflow.schema.options import Options
 from relflow.schema.tree import Schema
 
 #: Every weight follows from these.
-_FIXED = ("d_model", "n_layers", "n_heads", "seed")
+_FIXED = ("d_model", "n_layers", "n_heads", "seed", "edition")
 
 
 def options_of(declared: Options) -> dict[str, Any]:

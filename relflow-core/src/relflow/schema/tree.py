@@ -13,6 +13,8 @@ from relflow.schema.nodes import Branch, Node, RequestBase, split
 from relflow.schema.options import Count, Options, keys_of
 
 MAX_NODES = 10_000
+#: The second edition added the last item and weighted sums to the pools, and the direct path from label counts.
+EDITION = 2
 
 PRESETS: dict[str, dict[str, int]] = {
     "xs": {"d_model": 64, "n_layers": 0, "n_heads": 4},
@@ -34,6 +36,8 @@ class Schema(Options):
         batch_items: The most items to compute at once. A batch with more is computed in parts.
         seed: Decides the initial weights.
         embed: Write each record's embedding in predictions.
+        dropout: The share of what a decoder is given that training drops.
+        edition: The design of the network. A saved model keeps the one that it was built with.
     """
 
     d_model: Annotated[Count, pydantic.Field(le=4096)] = 64
@@ -43,6 +47,8 @@ class Schema(Options):
     batch_items: Count = 100_000
     seed: int = 0
     embed: bool = False
+    dropout: Annotated[float, pydantic.Field(ge=0.0, lt=1.0)] = 0.0
+    edition: Annotated[int, pydantic.Field(ge=1, le=EDITION)] = EDITION
     fields: dict[str, pydantic.SerializeAsAny[Node]]
 
     _takes_fields: ClassVar[bool] = True
@@ -85,6 +91,28 @@ class Schema(Options):
         """The active leaves that name each shared vocabulary."""
         names = dict.fromkeys(leaf.vocabulary_name for leaf in self.leaves if leaf.vocabulary_name is not None)
         return {name: tuple(leaf for leaf in self.leaves if leaf.vocabulary_name == name) for name in names}
+
+    @cached_property
+    def counted(self) -> Mapping[str, tuple[RequestBase, ...]]:
+        """For each input in a list: the record's own targets that the counts of its labels, if any, add to."""
+        targets = tuple(
+            leaf for leaf in self.targets if len(leaf.scopes) == 1 and leaf.extension.components["Decoder"].score
+        )
+        inputs = (leaf for leaf in self.leaves if len(leaf.scopes) > 1 and not leaf.always_hidden)
+        return {leaf.address: targets for leaf in inputs} if targets and self.edition > 1 else {}
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        """The inputs of lists that a sibling refers to. If one has labels, they say what kind of item each is."""
+        lists = (branch for branch in self.branches.values() if branch.length is not None and self.edition > 1)
+        referred = (
+            (branch, self.requests[each]) for branch in lists for leaf in branch.leaves for each in leaf.references()
+        )
+        return frozenset(leaf.address for branch, leaf in referred if leaf.parent is branch and not leaf.always_hidden)
+
+    def holds(self, leaf: RequestBase) -> bool:
+        """Whether the network needs to know which labels a field's items have."""
+        return leaf.vocabulary_name is not None or leaf.address in self.counted or leaf.address in self.kinds
 
     @cached_property
     def columns(self) -> frozenset[str]:

@@ -15,7 +15,7 @@ from relflow.contracts.labelled import LabelField
 from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.contracts.values import ValueField
 from relflow.runtime.batching.columns import GroupColumns
-from relflow.runtime.network.layout import Layout, PointingInput
+from relflow.runtime.network.layout import CountInput, Layout, PointingInput
 from relflow.structs.geometry import Items, Movable, Positions
 from relflow.tokens import Strata, Tokens
 
@@ -67,6 +67,7 @@ class Bound(Encoded):
     """A microbatch whose labels are slots, and which is laid out for the network on its device."""
 
     layouts: Mapping[str, Layout]
+    counts: Mapping[str, CountInput]
     #: For each decoded leaf that names a vocabulary: the labels that its records hold, and those that are unknown.
     pointing: Mapping[str, PointingInput]
     new_labels: Mapping[str, list[Any]]

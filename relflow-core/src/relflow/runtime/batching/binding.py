@@ -1,6 +1,7 @@
 """Brings an encoded batch and the model's learned state together, just before the forward pass."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from relflow.growth.labels import Labels
 from relflow.runtime.batching import layouts
 from relflow.runtime.batching.batch import Bound, Encoded
 from relflow.runtime.batching.columns import GroupColumns
+from relflow.runtime.batching.counts import counted, kinds, learn_mean, measured
 from relflow.runtime.batching.holdings import Holding, nameable, place_match, pointing, strangers
+from relflow.runtime.network.layout import CountInput
 from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded
 from relflow.tokens import Strata, Tokens
@@ -31,6 +34,7 @@ def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
             with checks.calling(leaf, "learn"):
                 moved = binding.moved(observation)
                 leaf.extension.components["learn"](model, moved, address=leaf.address, strata=part.strata)
+        counts = binding.counts(fields)
         if training:
             _record(network, part)
     binding.match()
@@ -49,6 +53,7 @@ def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
             address: layouts.branch_layout(branch, part.items[address], binding.placed[address], attends, training)
             for address, branch in network.schema.branches.items()
         },
+        "counts": counts,
         "pointing": {leaf.address: pointing(leaf, nameable(network, leaf, binding.holdings), part) for leaf in decoded},
         "new_labels": {leaf.address: list(binding.strangers[leaf.vocabulary_name]) for leaf in decoded},
     }
@@ -81,10 +86,11 @@ class _Binding:
         sharing = (
             []
             if group.held is None
-            else [(at, each.leaf) for at, each in enumerate(together.leaves) if each.leaf.vocabulary_name]
+            else [(at, each.leaf) for at, each in enumerate(together.leaves) if self.network.schema.holds(each.leaf)]
         )
         for at, leaf in sharing:
-            labels[at] = labels[at].among(self.strangers[leaf.vocabulary_name])
+            if leaf.vocabulary_name is not None:
+                labels[at] = labels[at].among(self.strangers[leaf.vocabulary_name])
         with checks.calling(together.first, "Group.bind"):
             slots = together.group.bind(labels, strata)
         for at, leaf in sharing:
@@ -104,7 +110,7 @@ class _Binding:
             field = node.embedder.bind(given, self.part.strata)
         if field is not given:
             checks.tensorfield(leaf, field, positions.shape, "Embedder.bind")
-        if given.held is not None and node.vocabulary is not None and node.role is not None:
+        if given.held is not None and node.vocabulary is not None and not leaf.always_hidden:
             places, ids = given.held
             items = places if positions.slots is None else positions.slots.numpy().searchsorted(places)
             checks.held(leaf, self.part.fields[address], places)
@@ -115,10 +121,26 @@ class _Binding:
 
     def match(self) -> None:
         for own in self.holdings.values():
+            if self.network.leaves[own.leaf.address].kinds is not None:
+                self.placed[own.leaf.parent.address].append((kinds(own, self.part), None))
             for above in own.leaf.matched:
                 if above.address in self.holdings:
                     match = place_match(own, self.holdings[above.address], self.part)
                     self.placed[own.leaf.parent.address].append(match)
+
+    def counts(self, fields: Mapping[str, TensorFieldBase]) -> dict[str, CountInput]:
+        found = {}
+        for address in self.network.schema.counted:
+            node = self.network.leaves[address]
+            if node.counts is None:
+                continue
+            if address in fields and (measures := fields[address].measures) is not None:
+                found[address] = measured(node.leaf, measures, self.part)
+            elif address in self.holdings:
+                found[address] = counted(self.holdings[address], self.part)
+            for path in node.counts.values() if address in found and self.part.strata == Strata.train else ():
+                learn_mean(path, found[address])
+        return found
 
 
 def _record(network: Network, part: Encoded) -> None:

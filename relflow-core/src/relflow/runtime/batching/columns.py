@@ -38,7 +38,7 @@ class GroupColumns:
     valued: Flags  # (fields, items)
     types: tuple[pa.DataType, ...]
     labels: tuple[Labels, ...] | None
-    #: If a field names a vocabulary, the ids before augmentation.
+    #: If the network needs them, the ids before augmentation.
     held: Indices | None = None
 
     def sources(self) -> dict[str, pa.DataType]:
@@ -73,13 +73,13 @@ class Columns:
         labels = (whole.some(places[bounds[at] : bounds[at + 1]], holders[at]) for at, whole in enumerate(self.labels))
         return Columns(content, valued, self.types, tuple(labels))
 
-    def in_batch(self, leaves: Sequence[RequestBase], training: Context | None) -> GroupColumns:
+    def in_batch(self, leaves: Sequence[RequestBase], training: Context | None, holds: bool) -> GroupColumns:
         """With ids into each field's own labels. Training counts those, and augments the ids."""
         addresses, valued = tuple(leaf.address for leaf in leaves), self.valued
         if self.labels is None:
             return GroupColumns(addresses, self.content, valued, self.types, None)
         content = np.where(valued, self.content - self._firsts[:-1, None], -1)
-        held = content.copy() if any(leaf.vocabulary_name for leaf in leaves) else None
+        held = content.copy() if holds else None
         if training is not None:
             augment, whole = leaves[0].extension.components["TensorField"].augment, valued.all()
             with checks.calling(leaves[0], "TensorField.augment"):

@@ -134,10 +134,14 @@ class Encoder:
         for branch, level, _ in selected:
             for leaves in branch.groups:
                 whole = kept and kept.columns(leaves, self.sources)
-                if kept and whole:
-                    groups.append(whole.take(kept.places(level), level.rows).in_batch(leaves, context))
-                else:
-                    groups.append(encode_group(leaves, level, self.sources).in_batch(leaves, context))
+                own = (
+                    whole.take(kept.places(level), level.rows)
+                    if kept and whole
+                    else encode_group(leaves, level, self.sources)
+                )
+                groups.append(
+                    own.in_batch(leaves, context, own.labels is not None and any(map(self.schema.holds, leaves)))
+                )
         return tuple(groups)
 
     def _observe(self, leaf: RequestBase, projection: Projection, strata: Strata) -> Any:

@@ -14,7 +14,7 @@ from relflow.arrow.layouts import Indices
 from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.runtime.batching.columns import GroupColumns
 from relflow.runtime.network.attention import Buckets
-from relflow.runtime.network.layout import LabelInput, Layout, LeafInput, MatchInput, ValueInput
+from relflow.runtime.network.layout import KindInput, LabelInput, Layout, LeafInput, MatchInput, ValueInput
 from relflow.runtime.network.leaf import LeafNetwork
 from relflow.runtime.network.segments import Lookup
 from relflow.schema.nodes import Branch
@@ -27,7 +27,7 @@ WORTH_SHARING = 512
 
 #: The rows that each item looks up, and how many rows there are. None if there is a vector for each item.
 Shared = tuple[Indices, int] | None
-Placed = tuple[LeafInput | ValueInput | LabelInput | MatchInput, Shared]
+Placed = tuple[LeafInput | ValueInput | LabelInput | MatchInput | KindInput, Shared]
 
 
 def branch_layout(branch: Branch, items: Items, placed: Sequence[Placed], attends: bool, learning: bool) -> Layout:

@@ -91,10 +91,11 @@ def _unseen(schema: Schema, part: Bound) -> Flags:
     return unseen if part.weights is None else unseen & (part.weights > 0)
 
 
-def calibrate(model: Executor, train: Split, feed: Feed) -> None:
+def calibrate(model: Executor, train: Split, feed: Feed, most_batches: int | None = None) -> None:
     """Offer each target's decoder its predictions on the training rows, or on an even spread of them."""
+    most = min(_CALIBRATION_ROWS, most_batches * model.schema.batch_size if most_batches else math.inf)
     spread = np.zeros(len(train), dtype=np.bool_)
-    spread[:: math.ceil(len(train) / _CALIBRATION_ROWS)] = True
+    spread[:: math.ceil(len(train) / most)] = True
 
     def decoded(leaf: RequestBase) -> Iterator[tuple[Prediction, TensorFieldBase]]:
         for batch in _batches(model, train.only(spread), feed.knowing(model.network), Strata.validate):

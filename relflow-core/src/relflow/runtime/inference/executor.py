@@ -81,18 +81,8 @@ class Executor(nn.Module):
         """Every branch's tokens, and the predictions."""
         network = self.network
         tokens = network(part.layouts)
-        return tokens, {
-            address: network.decode(
-                network.leaves[address].leaf,
-                tokens,
-                positions,
-                part.items,
-                part.pointing.get(address),
-                part.new_labels.get(address, ()),
-            )
-            for address, positions in part.positions.items()
-            if len(positions.selected)
-        }
+        decoded = {address: each for address, each in part.positions.items() if len(each.selected)}
+        return tokens, {address: network.decode(address, tokens, each, part) for address, each in decoded.items()}
 
     def _loss(self, batch: Batch[Encoded]) -> Tensor:
         """The loss, with the metrics recorded in `tracker`."""

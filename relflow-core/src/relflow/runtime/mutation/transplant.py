@@ -152,7 +152,7 @@ def _branch(schema: Schema, address: str, parts: Parts) -> BranchNetwork:
 def _leaf(schema: Schema, leaf: RequestBase, parts: Parts) -> tuple[LeafNetwork, State]:
     """The leaf's module, and the state that it has no place for."""
     old = parts.leaves.get(leaf.address)
-    if old is not None and _built_from(old.leaf) == _built_from(leaf):
+    if old is not None and _built_from(old.leaf) == _built_from(leaf) and _paths_fit(old, schema):
         return old, parts.spare.get(leaf.address, {})
     module, state = LeafNetwork(schema, leaf), parts.state(leaf.address)
     if old is not None and old.leaf.vocabulary_name != leaf.vocabulary_name:
@@ -169,6 +169,15 @@ def _built_from(leaf: RequestBase) -> tuple[object, ...]:
         [(branch.length, branch.mask) for branch in leaf.ancestors],
         [(each.address, len(each.scopes)) for each in leaf.matched],
     )
+
+
+def _paths_fit(module: LeafNetwork, schema: Schema) -> bool:
+    """Whether it has the paths for its labels that the rest of the schema asks of it."""
+    address, counted = module.leaf.address, list(module.counts or ())
+    wanted = [key_of(target.address) for target in schema.counted.get(address, ())], address in schema.kinds
+    if module.vocabulary is None:
+        return module.embedder.measures is not True or counted == wanted[0]
+    return (counted, module.kinds is not None) == wanted
 
 
 def _silence(module: BranchNetwork | LeafNetwork, node: Node, parts: Parts) -> None:

@@ -15,6 +15,8 @@ from relflow.structs.blocks import RECORD_STRENGTH, GatedBlock
 from relflow.structs.geometry import Items
 
 _POSITION_FEATURES = 8
+#: A head's weights start to fall with a power of how many items come later: from none in the first head to this.
+_STEEPEST_DECAY = 1.5
 
 
 def _rounded(longest: int) -> int:
@@ -43,30 +45,49 @@ def _positions(size: int, device: torch.device) -> Tensor:
         return torch.cat([features, none, none, features], dim=1).view(2 * size, -1)
 
 
-def _pooled(tokens: Tensor, score: nn.Linear, segments: Segments) -> tuple[Tensor, Tensor, Tensor]:
-    weights = torch.exp(SCORE_BOUND * torch.tanh(score(tokens) / SCORE_BOUND))  # (items, heads)
+def _pooled(tokens: Tensor, score: nn.Linear, bias: Tensor | None, segments: Segments) -> tuple[Tensor, Tensor, Tensor]:
+    scores = score(tokens) if bias is None else score(tokens) + bias.T
+    weights = torch.exp(SCORE_BOUND * torch.tanh(scores / SCORE_BOUND))  # (items, heads)
     weighted = (tokens.unflatten(1, (weights.shape[1], -1)) * weights.unsqueeze(2)).flatten(1)
     return segments.sum(weights), segments.sum(weighted), segments.sum(tokens)
 
 
 class ItemPool(nn.Module):
-    """Attention and a mean say what the items are like. A sum and the count say how many, which those cannot."""
+    """Attention and a mean say what the items are like. A sum and the count say how many, which those cannot.
 
-    def __init__(self, width: int, heads: int) -> None:
+    With `recency`, the heads lean towards later items, and their sums and the last item join the summary.
+    """
+
+    def __init__(self, width: int, heads: int, recency: bool) -> None:
         super().__init__()
         self.score = nn.Linear(width, heads)
         self.out = nn.Linear(3 * width, width, bias=False)
         self.count = nn.Linear(_POSITION_FEATURES, width, bias=False)
+        self.recent = nn.Linear(2 * width + heads, width, bias=False) if recency else None
+        if recency:
+            self.decay = nn.Parameter(torch.linspace(0, _STEEPEST_DECAY, heads))
 
     def forward(self, tokens: Tensor, segments: Segments, items: Items) -> Tensor:
-        mass, weighted, total = (gradients.pooled if gradients.pays(tokens) else _pooled)(tokens, self.score, segments)
+        bias = None
+        if self.recent is not None:
+            after = items.after if items.unskipped is None else items.after[items.unskipped]
+            bias = -self.decay[:, None] * after.to(self.decay.dtype).log1p()  # (heads, items)
+        mass, weighted, total = (gradients.pooled if gradients.pays(tokens) else _pooled)(
+            tokens, self.score, bias, segments
+        )
         attended = (weighted.unflatten(1, (mass.shape[1], -1)) / mass.clamp(min=1e-6).unsqueeze(2)).flatten(1)
         summary = torch.cat(
             [attended, total / items.counts.clamp(min=1).unsqueeze(1), gradients.asinh(total / 8)], dim=1
         )
         counted = _describe(items.longest, self.count.weight).index_select(0, items.counts)
         pooled: Tensor = self.out(summary) + self.count(counted)
-        return pooled
+        if self.recent is None:
+            return pooled
+        # An empty list takes any row, and then drops it.
+        last = (items.starts + items.counts - 1).clamp(min=0)
+        latest = (tokens.index_select(0, last) if len(tokens) else total) * (items.counts > 0).unsqueeze(1)
+        recent: Tensor = self.recent(torch.cat([latest, gradients.asinh(weighted / 4), mass.log1p()], dim=1))
+        return pooled + recent
 
 
 class BranchNetwork(nn.Module):
@@ -79,7 +100,7 @@ class BranchNetwork(nn.Module):
         self.gate = nn.Parameter(torch.ones(width))
         self.inherit = nn.Linear(width, width, bias=False)
         self.position = nn.Linear(2 * _POSITION_FEATURES, width, bias=False) if repeated else None
-        self.pool = ItemPool(width, schema.n_heads) if repeated else None
+        self.pool = ItemPool(width, schema.n_heads, schema.edition > 1) if repeated else None
         self.layers = nn.ModuleList(ItemAttention(width, schema.n_heads) for _ in range(schema.n_layers * repeated))
 
     def inherited(self, above: Tensor, items: Items) -> list[Tensor]:

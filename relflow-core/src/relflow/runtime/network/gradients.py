@@ -59,9 +59,12 @@ class _Gated(torch.autograd.Function):
         return to_tokens.add_(gradient), to_weight, to_bias, gradient.T @ hidden, ones @ gradient, None
 
 
-def pooled(tokens: Tensor, score: torch.nn.Linear, segments: Segments) -> tuple[Tensor, Tensor, Tensor]:
+def pooled(
+    tokens: Tensor, score: torch.nn.Linear, bias: Tensor | None, segments: Segments
+) -> tuple[Tensor, Tensor, Tensor]:
     """For each parent: the sum of its items' `(heads,)` weights, of their weighted tokens, and of their tokens."""
-    sums: tuple[Tensor, Tensor, Tensor] = _Pooled.apply(tokens, score.weight, score.bias, segments)  # type: ignore[no-untyped-call]
+    bias = score.bias[:, None].expand(-1, len(tokens)) if bias is None else score.bias[:, None] + bias
+    sums: tuple[Tensor, Tensor, Tensor] = _Pooled.apply(tokens, score.weight, bias, segments)  # type: ignore[no-untyped-call]
     return sums
 
 
@@ -69,7 +72,7 @@ class _Pooled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, score: Tensor, bias: Tensor, segments: Segments) -> tuple[Tensor, ...]:
         heads, index, starts = len(score), segments.index, segments.starts
-        bounded = torch.addmm(bias[:, None], score, tokens.T).div_(SCORE_BOUND).tanh_()  # (heads, items)
+        bounded = torch.addmm(bias, score, tokens.T).div_(SCORE_BOUND).tanh_()  # (heads, items)
         weights = (SCORE_BOUND * bounded).exp_()
         # Each head's share of each token is a row of its own, so the weighted tokens are never written out.
         each = torch.arange(heads, device=index.device)[:, None]
@@ -90,7 +93,7 @@ class _Pooled(torch.autograd.Function):
         to_tokens.view(shape).addcmul_(spread.view(shape), weights[..., None])
         to_weights = spread.mul_(tokens).view(shape).sum(2).add_(of_mass.contiguous().index_select(0, owner))
         to_scores = (1 - bounded.square()).mul_(to_weights.mul_(weights).T)  # (heads, items)
-        return to_tokens.addmm_(to_scores.T, score), to_scores @ tokens, to_scores.sum(1), None
+        return to_tokens.addmm_(to_scores.T, score), to_scores @ tokens, to_scores, None
 
 
 def asinh(values: Tensor) -> Tensor:

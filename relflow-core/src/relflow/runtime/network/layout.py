@@ -56,6 +56,29 @@ class MatchInput(Movable):
 
 
 @dataclass(frozen=True, eq=False)
+class CountInput(Movable):
+    """The counts of one field's labels, as a sparse matrix with a row for each record."""
+
+    owners: Tensor
+    places: Tensor
+    values: Tensor
+    records: int
+
+
+@dataclass(frozen=True, eq=False)
+class KindInput(Movable):
+    """A list's items by the label that says what kind each is. It adds no rows to the lookup."""
+
+    address: str
+    weights: Tensor  # (items,) one over the items of its kind in its list
+    owners: Tensor  # (items,)
+    starts: Tensor  # (parents,)
+    last: Tensor  # (kinds in all lists,) the last item of each
+    last_owners: Tensor
+    last_starts: Tensor  # (parents,)
+
+
+@dataclass(frozen=True, eq=False)
 class HeldInput(Movable):
     """One field's visible labels."""
 
@@ -79,6 +102,6 @@ class Layout(Movable):
     """One branch. The lookup's rows are those of the parents and the positions, then those of the shared inputs."""
 
     items: Items
-    inputs: tuple[LeafInput | ValueInput | LabelInput | MatchInput, ...]
+    inputs: tuple[LeafInput | ValueInput | LabelInput | MatchInput | KindInput, ...]
     lookup: Lookup | None
     buckets: Buckets | None  # if the items attend to each other

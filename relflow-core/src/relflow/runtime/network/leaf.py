@@ -17,6 +17,8 @@ from relflow.draws import derive
 from relflow.errors import SchemaError
 from relflow.growth.stored import Stored, from_bytes, to_bytes
 from relflow.growth.vocabulary import Vocabulary
+from relflow.runtime.network.counting import LabelCounts
+from relflow.runtime.network.kinds import KindPool
 from relflow.runtime.network.layout import LeafInput
 from relflow.runtime.network.matching import Match
 from relflow.runtime.network.seeding import seeded
@@ -86,7 +88,15 @@ class LeafNetwork(nn.Module):
                 key_of(each.address): Match(schema.d_model, len(each.scopes) < len(leaf.scopes))
                 for each in leaf.matched
             }
+            labelled = self.vocabulary is not None
+            self.kinds = KindPool(schema.d_model) if labelled and leaf.address in schema.kinds else None
             self.matches = nn.ModuleDict(matches) if matches else None
+        targets = (
+            schema.counted.get(leaf.address, ())
+            if self.vocabulary is not None or self.embedder.measures is True
+            else ()
+        )
+        self.counts = nn.ModuleDict({key_of(each.address): LabelCounts() for each in targets}) if targets else None
         self.decoder: DecoderBase | None = None
         if leaf.reconstructed or leaf.embed:
             with seeded(derive(schema.seed, leaf.address, "decoder")), checks.calling(leaf, "Decoder"):
@@ -117,7 +127,12 @@ class LeafNetwork(nn.Module):
         return functional.pad(vectors, (0, 0, 0, 1)) if given.shared else vectors
 
     def decode(
-        self, ancestors: Sequence[Tensor], positions: Positions, held: Held | None, new_labels: Sequence[Any]
+        self,
+        ancestors: Sequence[Tensor],
+        positions: Positions,
+        held: Held | None,
+        new_labels: Sequence[Any],
+        counted: Tensor | None,
     ) -> Prediction:
         """The prediction for the selected positions, from their ancestors' tokens, nearest first."""
         assert self.decoder is not None
@@ -126,6 +141,9 @@ class LeafNetwork(nn.Module):
         with checks.calling(self.leaf, "Decoder.decode"):
             payload = self.decoder.decode(pooled)
         checks.leading(self.leaf, "the result of Decoder.decode", payload, tuple(pooled.shape[:-1]))
+        if counted is not None:
+            with checks.calling(self.leaf, "Decoder.score"):
+                payload[self.decoder.score] = payload[self.decoder.score] + _in_geometry(counted, positions)
         with checks.calling(self.leaf, "Decoder.point"):
             pointed = None if held is None else self.decoder.point(packed, held)
         if pointed is not None:

@@ -2,23 +2,45 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from relflow.contracts.pointing import Held, HeldItems
 from relflow.draws import derive
 from relflow.runtime.network.branch import BranchNetwork
 from relflow.runtime.network.groups import GroupNetwork
-from relflow.runtime.network.layout import Layout, LeafInput, MatchInput, PointingInput, ValueInput
+from relflow.runtime.network.layout import (
+    CountInput,
+    KindInput,
+    LabelInput,
+    Layout,
+    LeafInput,
+    MatchInput,
+    PointingInput,
+    ValueInput,
+)
 from relflow.runtime.network.leaf import LeafNetwork, key_of
 from relflow.runtime.network.seeding import seeded
 from relflow.runtime.network.sharing import share
-from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Items, Positions
 from relflow.structs.packages import Prediction
+
+
+class Extras(Protocol):
+    """What decoding needs of a bound microbatch."""
+
+    @property
+    def items(self) -> Mapping[str, Items]: ...
+    @property
+    def counts(self) -> Mapping[str, CountInput]: ...
+    @property
+    def pointing(self) -> Mapping[str, PointingInput]: ...
+    @property
+    def new_labels(self) -> Mapping[str, Sequence[Any]]: ...
 
 
 class Network(nn.Module):
@@ -26,6 +48,8 @@ class Network(nn.Module):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
+        #: While a fit runs, its own dropout in place of the schema's.
+        self.dropout: float | None = None
         branches = {}
         for address, branch in schema.branches.items():
             with seeded(derive(schema.seed, address)):
@@ -72,7 +96,13 @@ class Network(nn.Module):
                 tokens[address], summary = self.branches[address].summarize(tokens[address], items, buckets)
                 tokens[branch.parent.address] = tokens[branch.parent.address] + summary
             for given in layouts[address].inputs:
-                if isinstance(given, MatchInput) and (found := self._match(given))[0].pool is not None:
+                if isinstance(given, KindInput):
+                    leaf, parent = self.leaves[given.address], branch.parent.address
+                    assert leaf.kinds is not None
+                    tokens[parent] = (
+                        tokens[parent] + leaf.kinds(tokens[address], given) * leaf.gate * self.branches[address].gate
+                    )
+                elif isinstance(given, MatchInput) and (found := self._match(given))[0].pool is not None:
                     scope = self.leaves[given.above].leaf.scopes[-1].address
                     tokens[scope] = tokens[scope] + found[0].summarize(tokens[address], given, found[1])
         return tokens
@@ -89,7 +119,7 @@ class Network(nn.Module):
             elif isinstance(given, MatchInput):
                 match, gate = self._match(given)
                 shared.append(match.rows(gate))
-            else:
+            elif isinstance(given, LabelInput):
                 shared += self.groups[given.address].labels(given)
         return whole, shared
 
@@ -106,25 +136,25 @@ class Network(nn.Module):
             assert leaf.role is not None
             own = tokens[leaf.leaf.parent.address]
             own = own if each.items is None else own.index_select(0, each.items)
-            fields[each.address] = HeldItems(
-                own + leaf.role if len(given.fields) > 1 else own, each.labels, each.owners
-            )
+            fields[each.address] = HeldItems(own + leaf.role, each.labels, each.owners)
         return Held(fields, given.records, given.candidates)
 
-    def decode(
-        self,
-        leaf: RequestBase,
-        tokens: Mapping[str, Tensor],
-        positions: Positions,
-        items: Mapping[str, Items],
-        pointing: PointingInput | None,
-        new_labels: Sequence[Any],
-    ) -> Prediction:
-        index, own = positions.selected, tokens[leaf.parent.address]
+    def decode(self, address: str, tokens: Mapping[str, Tensor], positions: Positions, extras: Extras) -> Prediction:
+        node = self.leaves[address]
+        index, own = positions.selected, tokens[node.leaf.parent.address]
         ancestors = [own if len(index) == len(own) else own.index_select(0, index)]
-        for child, branch in pairwise(leaf.ancestors):
-            index = items[child.address].owner[index]
+        for child, branch in pairwise(node.leaf.ancestors):
+            index = extras.items[child.address].owner[index]
             ancestors.append(tokens[branch.address].index_select(0, index))
-        return self.leaves[leaf.address].decode(
-            ancestors, positions, None if pointing is None else self._held(pointing, tokens), new_labels
+        if self.training and (dropout := self.schema.dropout if self.dropout is None else self.dropout):
+            ancestors = [functional.dropout(each, dropout) for each in ancestors]
+        paths = ((self.leaves[field].counts, given) for field, given in extras.counts.items())
+        scores = [each[key](given) for each, given in paths if each and (key := key_of(address)) in each]
+        pointing = extras.pointing.get(address)
+        return node.decode(
+            ancestors,
+            positions,
+            held=None if pointing is None else self._held(pointing, tokens),
+            new_labels=extras.new_labels.get(address, ()),
+            counted=sum(scores[1:], scores[0]).index_select(0, index) if scores else None,
         )

@@ -67,6 +67,7 @@ def _from_format_2(header: Json, state: State) -> None:
 
     A file of format 2 may still lack the tensors that say so, in a part that was shelved under format 1.
     """
+    header["schema"]["edition"] = 1
     inner = (address for address, node, _ in _nodes(header["schema"]) if node["type"] == "branch")
     branches = {key_of(address) for address in ("/", *inner)}
     for key in list(state):
