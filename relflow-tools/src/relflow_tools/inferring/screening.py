@@ -79,7 +79,7 @@ def _identifier(column: Column, sampled: float) -> str | None:
     if not named:
         return None
     # In a list, an id that recurs names a product or a place. Beside the target, it names the record's subject.
-    rare = distinct > _FEW and count < (5 if in_list else 20) * distinct
+    rare = distinct > _FEW and count < (2 if in_list else 20) * distinct
     if distinct == count or rare or (not in_list and distinct > _MANY):
         return f"an identifier: named as one, with {distinct:,} different values among {count:,}"
     return None

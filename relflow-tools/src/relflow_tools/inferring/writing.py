@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from relflow_tools.inferring.sizing import Setting
+
 _LONGEST_SIMPLE_KEY = 1000
 
 
@@ -20,8 +22,11 @@ class Choice:
     fields: "Mapping[str, Choice]" = field(default_factory=dict)
 
 
-def document(heading: str, fields: Mapping[str, Choice], left_out: Mapping[str, str]) -> str:
-    lines = [_comment(heading), "fields:", *_lines(fields, "  ")]
+def document(
+    heading: str, settings: Mapping[str, Setting], fields: Mapping[str, Choice], left_out: Mapping[str, str]
+) -> str:
+    options = [f"{name}: {each.value}  {_comment(each.reason)}" for name, each in settings.items()]
+    lines = [_comment(heading), *options, "fields:", *_lines(fields, "  ")]
     if left_out:
         lines += ["", "# Left out. --keep COLUMN brings one back."]
         lines += [_comment(f"  {address}: {reason}") for address, reason in left_out.items()]
