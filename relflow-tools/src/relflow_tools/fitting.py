@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,13 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.inferring import infer, load_schema
 from relflow_tools.outputs import check_writable
 from relflow_tools.reading import leaf_types, open_data
+from relflow_tools.scoring import opened
 
 logger = logging.getLogger("relflow")
 
 CHECKPOINT = "last.ckpt"
 _ROWS_TO_PREPROCESS = 50_000
+_SECONDS_TO_END = 2.0
 
 
 def fit(
@@ -36,12 +39,15 @@ def fit(
     sample_weight: str | None = None,
     seed: int | None = None,
     resume: bool = False,
+    start_from: "rf.Model | str | os.PathLike[str] | None" = None,
+    minutes: float | None = None,
     dialect: Dialect | None = None,
     **options: Any,
 ) -> rf.Model:
     """Train a model on `data`, save it as `out` and return it.
 
-    Until it is saved, a checkpoint is kept in the folder `<out>.checkpoint`. Ctrl-C brings that up to date.
+    Until it is saved, a checkpoint is kept in the folder `<out>.checkpoint`. Ctrl-C brings that up to date,
+    and saves the best model so far: as `out`, or beside it if that would replace a model.
 
     Args:
         data: A file, or anything that `Model.fit` takes.
@@ -55,17 +61,28 @@ def fit(
         sample_weight: The column of each row's weight. It is no input.
         seed: Decides the first weights, the split and the order.
         resume: Go on from the checkpoint.
+        start_from: A model to train further, in place of `target`. A path's file is not changed.
+        minutes: End within this time, which counts reading and saving too.
         dialect: How text files are written.
         **options: For `Model.fit`.
     """
-    path = Path(out)
+    began, path = time.monotonic(), Path(out)
     folder = path.with_name(f"{path.name}.checkpoint")
-    if bool(target) == (schema is not None) or (schema is not None and (keep or drop)):
-        raise rf.SchemaError("Give either --target, with any --keep and --drop, or --schema.")
+    if start_from is not None and (schema is not None or keep or drop):
+        raise rf.SchemaError("--start-from takes its schema from that model. Leave out --schema, --keep and --drop.")
+    if start_from is None and (bool(target) == (schema is not None) or (schema is not None and (keep or drop))):
+        raise rf.SchemaError("Give either --target, with any --keep and --drop, or --schema, or --start-from.")
     if resume and not (folder / CHECKPOINT).exists():
         raise rf.ModelFileError(f"There is no checkpoint in {folder}. Give the same --out, or leave out --resume.")
     check_writable(path, data, validate, schema)
     declared = load_schema(schema) if isinstance(schema, str | os.PathLike) else schema
+    # What a checkpoint or a model was built from holds, whatever `infer` would propose today.
+    earlier = _earlier(
+        folder / CHECKPOINT if resume and declared is None else start_from,
+        target,
+        checkpoint=resume and declared is None,
+    )
+    declared = declared if earlier is None else earlier.schema
     # Steps may turn a column into anything, so the schema then says nothing about the file.
     train = open_data(data, dialect=dialect) if declared is None or preprocess else _read_for(declared, data, dialect)
     if declared is None:
@@ -74,16 +91,49 @@ def fit(
         for address, reason in proposal.left_out.items():
             logger.info(f"Leaving out {address}: {reason}")
         declared = proposal.schema
+        for name, reason in proposal.settings.items():
+            logger.info(f"Choosing {name} {getattr(declared, name)}: {reason}")
     if isinstance(validate, str | os.PathLike):
         types = _types(train, None if preprocess else {*declared.columns, sample_weight})
         validate = open_data(validate, types=types, dialect=dialect)
-    model = rf.Model(declared if seed is None else rf.Schema(**declared.model_dump() | {"seed": seed}))
+    model = earlier or rf.Model(declared if seed is None else rf.Schema(**declared.model_dump() | {"seed": seed}))
     logger.info(model)
+    if minutes is not None:
+        # A moment for saving and leaving. With no time left, a fit still takes a step.
+        options["minutes"] = (
+            max(minutes - (time.monotonic() - began + _SECONDS_TO_END) / 60, 1e-6) if minutes > 0 else minutes
+        )
     with _checkpointing(folder):
-        given = {"preprocess": list(preprocess), "sample_weight": sample_weight, **options}
-        model.fit(train, validate, checkpoint=folder, resume=resume, **given)
+        given = {"preprocess": list(preprocess), "sample_weight": sample_weight, "seed": seed, **options}
+        try:
+            model.fit(train, validate, checkpoint=folder, resume=resume, **given)
+        except KeyboardInterrupt:
+            _save_interrupted(model, path, folder)
+            raise
         model.save(path)
     return model
+
+
+def _earlier(source: Any, target: str | Sequence[str], checkpoint: bool) -> rf.Model | None:
+    """The model to go on from, if there is one. It must have any `target` that is named."""
+    if source is None:
+        return None
+    model = rf.Model.load_from_checkpoint(source) if checkpoint else opened(source)
+    known = [str(leaf.address) for leaf in model.schema.targets]
+    for name in [target] if isinstance(target, str) else target:
+        if not any(name in (leaf.name, leaf.address, leaf.address[1:]) for leaf in model.schema.targets):
+            raise rf.SchemaError(
+                f"That model predicts {', '.join(known)}, and not {name!r}. Leave out --target, or start anew."
+            )
+    return model
+
+
+def _save_interrupted(model: rf.Model, path: Path, folder: Path) -> None:
+    """Only a fit that got as far as a checkpoint has anything to keep."""
+    if (folder / CHECKPOINT).exists():
+        beside = path.with_name(f"{path.stem}.interrupted{path.suffix}") if path.exists() else path
+        model.save(beside)
+        logger.warning(f"Saved the best model so far as {beside}.")
 
 
 @contextlib.contextmanager

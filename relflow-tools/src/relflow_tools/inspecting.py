@@ -12,7 +12,9 @@ def inspect(model: "rf.Model | str | os.PathLike[str]") -> dict[str, Any]:
     facts = _of_file(model) if isinstance(model, str | os.PathLike) else _of_model(model)
     schema, history = facts.pop("schema"), facts.pop("history")
     validated = [epoch for epoch in history if epoch.get("validate_loss") is not None]
-    best = min(validated, key=lambda epoch: epoch["validate_loss"], default=None)
+    monitored = bool(validated) and "monitored" in validated[-1]
+    validated = [epoch for epoch in validated if "monitored" in epoch or not monitored]
+    best = min(validated, key=lambda epoch: epoch["monitored" if monitored else "validate_loss"], default=None)
     return {**facts, "epochs": len(history), "best_epoch": best, "schema": schema, "history": history}
 
 

@@ -1,5 +1,6 @@
 """The entry point. It imports neither torch nor a datatype until a command needs one."""
 
+import gc
 import os
 import sys
 
@@ -42,7 +43,11 @@ def main() -> None:
     # Read as torch loads. By default its threads spin so long for one another that a busy core stalls a fit.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # Importing torch makes a million objects that last, and the collector would go through them again and again.
+    gc.set_threshold(50_000, 20, 100)
     try:
         build()(prog_name="relflow")
     except RelflowError as error:
         sys.exit(str(error))
+    finally:
+        gc.freeze()

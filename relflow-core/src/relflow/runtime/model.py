@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -86,6 +87,11 @@ class Model(Module, Mutable):
         *,
         preprocess: Steps = None,
         sample_weight: str | None = None,
+        learning_rate: float | None = None,
+        weight_decay: float | None = None,
+        dropout: float | None = None,
+        monitor: str | None = None,
+        minutes: float | None = None,
         patience: int | None = None,
         restore_best: bool = True,
         average: float | None = 0.99,
@@ -106,11 +112,16 @@ class Model(Module, Mutable):
             validate: Data, a `Holdout`, the fraction of `train` to hold out, or None for no early stopping.
             preprocess: A step or a list of them, which run on each batch. The model asks for them from then on.
             sample_weight: The column that has each row's weight, in training and in validation.
-            patience: Validations to wait for an improvement. By default, as many as cover 500 steps, from 3 to 100.
+            learning_rate: Of the default optimizer.
+            weight_decay: Likewise.
+            dropout: The share of what a decoder is given that training drops. By default, the schema's.
+            monitor: The metric to stop on, such as "auc", or "/churns/auc" with several targets. By default, the loss.
+            minutes: End within this time, with the best model so far.
+            patience: Validations, one an epoch, to wait for an improvement. By default, both follow from the steps.
             restore_best: End with the state that validated best, and not the last.
             average: The decay of the moving average of the weights, which is what is validated and kept.
             optimizer: A factory from parameters to anything that `configure_optimizers` may return.
-            checkpoint: A folder to keep the latest checkpoint in.
+            checkpoint: A folder to keep the latest checkpoint in. Ctrl-C brings that up to date.
             checkpoint_steps: Optimizer steps between checkpoints within an epoch.
             resume: A checkpoint or its folder; or True, to go on from `checkpoint` if it holds one.
             seed: Decides the split, the order and the masks. By default, the model's seed.
@@ -119,9 +130,22 @@ class Model(Module, Mutable):
             num_workers: Processes that encode batches ahead of the model.
             **trainer: Arguments for Lightning's Trainer, such as `max_epochs` and `devices`.
         """
-        folder = None if checkpoint is None else Path(checkpoint)
+        began, folder = time.time(), None if checkpoint is None else Path(checkpoint)
         start = checkpoints.to_resume(folder, resume)
-        plan = fitting.Plan(patience, restore_best, average, optimizer, folder, checkpoint_steps, start)
+        plan = fitting.Plan(
+            patience,
+            restore_best,
+            average,
+            optimizer,
+            folder,
+            checkpoint_steps,
+            start,
+            learning_rate,
+            weight_decay,
+            dropout,
+            monitor,
+            minutes,
+        )
         data = ArrowDataModule(
             self,
             train,
@@ -133,7 +157,7 @@ class Model(Module, Mutable):
             buffer_mb=buffer_mb,
             num_workers=num_workers,
         )
-        fitting.fit(self, data, plan, trainer)
+        fitting.fit(self, data, plan, trainer, began)
         return self
 
     def evaluate(

@@ -1,5 +1,6 @@
 """`relflow fit`, `evaluate`, `predict` and `inspect`."""
 
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,6 +34,12 @@ def fit(
     sample_weight: Weight = None,
     preprocess: Preprocess = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="Stop after this many, if not earlier.")] = None,
+    minutes: Annotated[float | None, typer.Option(help="End within this time, with the best model so far.")] = None,
+    start_from: Annotated[Path | None, typer.Option(metavar="MODEL", help="Train this model further.")] = None,
+    monitor: Annotated[str | None, typer.Option(metavar="METRIC", help="What to stop on, if not the loss.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="Of AdamW.")] = None,
+    weight_decay: Annotated[float | None, typer.Option(help="Of AdamW.")] = None,
+    dropout: Annotated[float | None, typer.Option(help="The share of a decoder's input that training drops.")] = None,
     seed: Annotated[int | None, typer.Option(help="Decides the first weights, the split and the order.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from where Ctrl-C or a crash stopped.")] = False,
     accelerator: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="auto takes a GPU that works.")] = "auto",
@@ -40,9 +47,14 @@ def fit(
     dialect: Dialect,
 ) -> None:
     """Train a model and save it."""
+    began = time.monotonic()
     if sum(each is not None for each in (validate, holdout_by, holdout_time)) > 1:
         raise rf.SchemaError("Give only one of --validate, --holdout-by and --holdout-time.")
-    model = tools.fit(
+    run = tools.fit  # This imports torch, which takes some of the minutes.
+    if minutes is not None and minutes > 0:
+        minutes = max(minutes - (time.monotonic() - began) / 60, 1e-6)
+    earlier = len(rf.read_header(start_from).history) if start_from else 0
+    model = run(
         data,
         out,
         target=target or (),
@@ -54,10 +66,17 @@ def fit(
         sample_weight=sample_weight,
         seed=seed,
         resume=resume,
+        start_from=start_from,
+        minutes=minutes,
+        monitor=monitor,
+        learning_rate=learning_rate,
+        weight_decay=weight_decay,
+        dropout=dropout,
         accelerator=accelerator,
         dialect=dialect,
         **({} if epochs is None else {"max_epochs": epochs}),
     )
+    del model.history[:earlier]  # Those epochs validated on other rows.
     facts = tools.inspect(model)
     if json:
         print_json({"model": out, **{name: facts[name] for name in ("targets", "columns", "epochs", "best_epoch")}})

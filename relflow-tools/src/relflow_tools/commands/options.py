@@ -50,7 +50,9 @@ _REWORDED = {
     r"or cast to string": "or fit with --text COLUMN if the file is text",
     r"Add it, or name another with query=": "Add it, as null or empty if it is not known",
     r'accelerator="(.*?)"': r"--accelerator \1",
-    r"^(rows|top)=": r"--\1 ",
+    r"^learning_rate=": "--learning-rate ",
+    r"^weight_decay=": "--weight-decay ",
+    r"^(rows|top|dropout|minutes|monitor)=": r"--\1 ",
     r"that Model\.save was given": "that relflow fit was given as --out",
     r"A file from Model\.save is opened with Model\.load": "A saved model cannot be resumed",
 }

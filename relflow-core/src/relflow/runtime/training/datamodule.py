@@ -1,9 +1,13 @@
 """Arrow data for a Lightning Trainer."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
+import pyarrow as pa
 from lightning import LightningDataModule
 
 from relflow.errors import DataError, SchemaError, logger
@@ -13,9 +17,14 @@ from relflow.runtime.batching.precheck import check_splits
 from relflow.runtime.data.holdout import Holdout
 from relflow.runtime.data.sources import Data
 from relflow.runtime.data.steps import Steps
-from relflow.runtime.data.stream import BUFFER_MB, open_split
+from relflow.runtime.data.stream import BUFFER_MB, Stream, open_split
 from relflow.runtime.training.module import Module
 from relflow.tokens import Strata
+
+#: Between validations, a fit takes at least this many steps, and trains on this many rows for each that it validates.
+#: Validation then takes about a sixth of the time.
+_FEWEST_STEPS, _ROWS_BETWEEN = 50, 2
+_MOST_VALIDATED = 20_000
 
 
 class ArrowDataModule(LightningDataModule):
@@ -58,6 +67,7 @@ class ArrowDataModule(LightningDataModule):
         self._loaders: WeakSet[Loader] = WeakSet()
         if not isinstance(buffer_mb, int | float) or not buffer_mb > 0:
             raise SchemaError(f"buffer_mb={buffer_mb!r} leaves no room for a batch. Pass a size in megabytes.")
+        _refuse_answers(validate, model)
         holdout = _holdout(validate)
         if holdout is not None and train is None:
             raise SchemaError(f"validate={validate!r} is a fraction of the training data. Pass train= too.")
@@ -100,6 +110,28 @@ class ArrowDataModule(LightningDataModule):
         self._loaders.add(loader)
         return loader
 
+    def _pace(self, ranks: int) -> int | None:
+        """The steps between validations, if they should come more often than once an epoch.
+
+        Validation then takes a spread of its rows, in memory, so that it costs little however large the data is.
+        """
+        validate, size = self._splits.get(Strata.validate), self._loading.batch_size * ranks
+        if validate is None:
+            return None
+        rows, steps = min(len(validate), _MOST_VALIDATED), math.ceil(len(self._splits[Strata.train]) / size)
+        if (times := int(steps / max(_FEWEST_STEPS, _ROWS_BETWEEN * rows / size))) < 2:
+            return None
+        if isinstance(validate, Stream):
+            sample = next(validate.dealt(size))
+            rows = min(rows, max(size, int(validate.buffer * len(sample) / max(sample.records.nbytes, 1))))
+        if rows < len(validate):
+            logger.info(f"Validating on an even spread of {rows:,} of the {len(validate):,} rows.")
+            spread = np.zeros(len(validate), dtype=np.bool_)
+            spread[np.linspace(0, len(validate) - 1, rows).astype(np.int64)] = True
+            validate = validate.only(spread)
+        self._splits[Strata.validate] = validate.whole() if isinstance(validate, Stream) else validate
+        return steps // times
+
     def train_dataloader(self) -> Loader:
         return self._loader(Strata.train)
 
@@ -118,6 +150,18 @@ class ArrowDataModule(LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")
+
+
+def _refuse_answers(validate: Any, model: Module) -> None:
+    """As in scikit-learn's fit(X, y)."""
+    listed = isinstance(validate, list | tuple) and len(validate) and not isinstance(validate[0], Mapping)
+    column = isinstance(validate, pa.Array | pa.ChunkedArray | np.ndarray) or hasattr(validate, "to_frame")
+    if listed or column:
+        target = next((leaf.name for leaf in model.schema.targets), "y")
+        raise DataError(
+            "The second argument of fit is the data to validate on, and this looks like the answers. They are a column "
+            f"of the training data: add them as {target!r}, as in X.assign({target}=y), and call fit with that alone."
+        )
 
 
 def _holdout(validate: object) -> Holdout | None:

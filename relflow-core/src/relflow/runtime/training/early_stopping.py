@@ -1,6 +1,7 @@
 """Decides when a fit stops, and which weights it ends with."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -8,8 +9,15 @@ from torch import Tensor
 
 from relflow.runtime.training.averaging import Average
 
-_PATIENT_STEPS = 500
-_WORTHWHILE = 1e-4
+#: A fit waits this many steps for an improvement, or this share of all its steps so far if that is more.
+PATIENT_STEPS, _PATIENT_SHARE = 200, 0.25
+#: It waits this long while it has learned next to nothing, since a first plateau can last hundreds of steps.
+_PLATEAU_STEPS, _LEARNED = 500, 0.02
+#: An improvement is worth waiting for if it is this share of the loss, or this much if that is more.
+_WORTHWHILE, _LEAST = 1e-3, 1e-4
+#: It stops at once when so many validations in a row were each worse than the last, and the last was this much worse
+#: than the best. That is overfitting, which more steps do not mend.
+_WORSENING, _OVERFITTED = 4, 0.02
 
 
 class EarlyStopping(Callback):
@@ -23,23 +31,31 @@ class EarlyStopping(Callback):
         self.best_state: dict[str, Tensor] | None = None
         self.mark = math.inf  # the loss at the last improvement that was worth waiting for
         self.waited = 0
+        self.losses: list[float] = []  # the first, and the last few
+        self.coverage = 0.0
 
     @property
     def state_key(self) -> str:
         """Where checkpoints hold this callback's state. It is part of their format."""
         return "Keeper"
 
-    def _patience(self, trainer: Trainer) -> int:
+    def _exhausted(self, trainer: Trainer) -> bool:
         if self.patience is not None:
-            return self.patience
-        # A small data set has few steps between validations, and a plateau can last hundreds.
+            return self.waited >= max(1, self.patience)
+        if self.waited < 2 or not self.losses:
+            return False
+        recent, size = self.losses[1:], abs(self.best_loss)
+        rising = len(recent) > _WORSENING and all(earlier < later for earlier, later in pairwise(recent))
+        steps = max(PATIENT_STEPS, _PATIENT_SHARE * trainer.global_step)
+        if self.losses[0] - self.best_loss < _LEARNED * size:
+            steps = max(steps, _PLATEAU_STEPS)
         between = max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
-        return min(max(3, math.ceil(_PATIENT_STEPS / between)), 100)
+        return (rising and recent[-1] - self.best_loss > _OVERFITTED * size) or self.waited >= min(steps / between, 100)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self.average:
             self.average.follow(pl_module)
-        trainer.should_stop |= self.waited >= max(1, self._patience(trainer))
+        trainer.should_stop |= self._exhausted(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         if self.average:
@@ -52,20 +68,24 @@ class EarlyStopping(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:
             return
-        loss = pl_module._epoch["validate_loss"]
-        # Before one full pass, a model has not met every label.
-        if loss is not None and (trainer.current_epoch or trainer.is_last_batch):
+        if (loss := pl_module._judged) is not None:
+            coverage = sum(named.get("coverage", 0.0) for named in pl_module._validated["validate"].values())
+            if not trainer.current_epoch and coverage > self.coverage + _WORTHWHILE:
+                # A loss leaves out the answers that the model cannot name yet, so the earlier ones were too kind.
+                self.best_loss, self.mark, self.losses, self.coverage = math.inf, math.inf, [], coverage
+                pl_module._epoch = pl_module._validated
             self._judge(loss, pl_module)
-            trainer.should_stop |= self.waited >= max(1, self._patience(trainer))
+            trainer.should_stop |= self._exhausted(trainer)
         if self.average:
             self.average.swap()
 
     def _judge(self, loss: float, model: Any) -> None:
+        self.losses = [(self.losses or [loss])[0], *self.losses[1:][-_WORSENING:], loss]
         if loss < self.best_loss:
             self.best_loss = loss
             if self.restore_best:
                 self.best_state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
-        if loss + _WORTHWHILE * max(1.0, abs(loss)) < self.mark:
+        if loss + max(_WORTHWHILE * abs(loss), _LEAST) < self.mark:
             self.mark, self.waited = loss, 0
         else:
             self.waited += 1
@@ -83,7 +103,9 @@ class EarlyStopping(Callback):
             pl_module.load_state_dict(self.best_state)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("best_loss", "best_state", "mark", "waited")}
+        state = {
+            name: getattr(self, name) for name in ("best_loss", "best_state", "mark", "waited", "losses", "coverage")
+        }
         return {**state, "average": self.average and self.average.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -7,25 +7,45 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
-from relflow.errors import ModelFileError, SchemaError, closest
+from relflow.errors import ModelFileError, SchemaError, closest, logger
 from relflow.runtime.inference.evaluation import calibrate
+from relflow.runtime.storage import saving
 from relflow.runtime.training import accelerators, checkpoints
 from relflow.runtime.training.datamodule import ArrowDataModule
+from relflow.runtime.training.deadline import Deadline
 from relflow.runtime.training.distributed import refuse_what_cannot_grow
-from relflow.runtime.training.early_stopping import EarlyStopping
+from relflow.runtime.training.early_stopping import PATIENT_STEPS, EarlyStopping
 from relflow.runtime.training.launch import launching
 from relflow.runtime.training.module import Module
+from relflow.runtime.training.monitoring import Monitor
 from relflow.runtime.training.progress import FitProgress
 
 _MOST_EPOCHS = 500
 _UNVALIDATED_EPOCHS = 10
 _UNVALIDATED_STEPS = 300
+_RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "learning_rate": (lambda value: 0 < value < math.inf, "a number above 0"),
+    "weight_decay": (lambda value: 0 <= value < math.inf, "a number from 0 up"),
+    "dropout": (lambda value: 0 <= value < 1, "a share from 0 to below 1"),
+    "minutes": (lambda value: 0 < value < math.inf, "a number above 0"),
+}
+#: Whoever gives one of these has decided when to validate.
+_PACING = {
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "limit_train_batches",
+    "limit_val_batches",
+    "accumulate_grad_batches",
+    "overfit_batches",
+    "fast_dev_run",
+}
 
 
 @dataclass(frozen=True)
@@ -39,8 +59,21 @@ class Plan:
     checkpoint: Path | None
     checkpoint_steps: int
     resume: Path | None
+    learning_rate: float | None
+    weight_decay: float | None
+    dropout: float | None
+    monitor: str | None
+    minutes: float | None
 
     def __post_init__(self) -> None:
+        for name, (fits, wanted) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not fits(value)):
+                raise SchemaError(f"{name}={value!r} is not {wanted}. Pass one, or leave it out.")
+        if self.optimizer is not None and (self.learning_rate, self.weight_decay) != (None, None):
+            raise SchemaError(
+                "learning_rate= and weight_decay= set the default optimizer. With optimizer=, set them there."
+            )
         if not 0 <= (self.average or 0) < 1:
             raise SchemaError(f"average={self.average!r} is not a decay. Pass a number from 0 to below 1, or None.")
         if self.patience is not None and self.patience < 0:
@@ -51,11 +84,21 @@ class Plan:
             )
 
 
-def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -> None:
+def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any], began: float) -> None:
+    """`began` is when the call of `Model.fit` did, by `time.time`."""
     if plan.resume is not None:
-        checkpoints.read(plan.resume)
+        model._resume_as(saving.from_checkpoint(checkpoints.read(plan.resume)).schema)
+    monitor = None if plan.monitor is None else Monitor.of(model.schema, plan.monitor)
+    if monitor is not None and not data.val_dataloader():
+        raise SchemaError("monitor= compares validations, and there are none. Pass data or a fraction as validate=.")
     options = _trainer_options(data, plan, given)
-    model._optimizer_factory = plan.optimizer
+    deadline = None if plan.minutes is None else Deadline(began, plan.minutes, len(data.val_dataloader()))
+    if deadline is not None:
+        options["callbacks"].insert(0, deadline)
+    settings = {"lr": plan.learning_rate, "weight_decay": plan.weight_decay}
+    model._settings = {name: value for name, value in settings.items() if value is not None}
+    model._optimizer_factory, model._monitor = plan.optimizer, monitor
+    model.network.dropout = plan.dropout
     model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
     try:
         with _quietly(), checkpoints.restoring_ctrl_c(), launching(model, options) as completed:
@@ -68,9 +111,10 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any])
             raise stop.__context__ from None
         raise
     finally:
-        model._optimizer_factory, model._watched = None, True
+        model._optimizer_factory, model._monitor, model._watched = None, None, True
+        model._settings, model.network.dropout = {}, None
     loader = data.train_dataloader()
-    calibrate(model, loader.split, loader.feed)
+    calibrate(model, loader.split, loader.feed, deadline and deadline.affordable())
 
 
 def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +140,7 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
             ) from error
         callbacks.append(checkpoints.Checkpointer(plan.checkpoint, plan.checkpoint_steps))
     accelerator = accelerators.for_trainer(given.get("accelerator", "auto"), given.get("devices", 1))
-    defaults = {
+    defaults: dict[str, Any] = {
         "devices": 1,
         "max_epochs": -1 if {"max_steps", "max_time"} & given.keys() else _epochs(data, given.get("limit_val_batches")),
         "logger": False,
@@ -104,6 +148,18 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
     }
+    if plan.patience is None and not _PACING & given.keys():
+        devices = given.get("devices", 1)
+        ranks = (devices if isinstance(devices, int) else len(devices) if isinstance(devices, list) else 0) * given.get(
+            "num_nodes", 1
+        )
+        if ranks > 0 and (steps := data._pace(ranks)):
+            defaults["val_check_interval"] = steps
+        if data.val_dataloader():
+            pace = f"{defaults['val_check_interval']:,} steps" if "val_check_interval" in defaults else "epoch"
+            logger.info(
+                f"Validating every {pace}, and stopping once {PATIENT_STEPS} steps or more bring no improvement."
+            )
     return {**defaults, **given, "accelerator": accelerator, "callbacks": callbacks}
 
 

@@ -14,10 +14,12 @@ from relflow.runtime.batching.batch import Batch, Bound
 from relflow.runtime.batching.pipeline import levelled
 from relflow.runtime.inference.executor import Executor
 from relflow.runtime.inference.output import Writer
+from relflow.runtime.network.network import Network
 from relflow.runtime.scoring import diagnostics
 from relflow.runtime.scoring.metrics import Scores, Tracker, total_loss
 from relflow.runtime.storage import saving
 from relflow.runtime.training import accelerators, distributed, lightning_internals
+from relflow.runtime.training.monitoring import Monitor
 from relflow.runtime.training.optimizer import clip_gradients, default_optimizer, extend_history
 from relflow.schema.tree import Schema
 from relflow.tokens import Strata
@@ -31,7 +33,11 @@ class Module(Executor, LightningModule):
         self._optimizer_factory: Callable[..., Any] | None = None
         #: False while no logger, callback or scheduler could read logged values, which are slow to log.
         self._watched = True
+        self._settings: dict[str, float] = {}  # of the default optimizer
+        self._monitor: Monitor | None = None
+        self._judged: float | None = None  # the last validation, by the monitor or else by its loss
         self._tables: list[Table] = []
+        self._validated: dict[str, Any] = {}
         self._epoch: dict[str, Any] = {}
         self._writer: Writer | None = None
         self._step: tuple[Batch[Any], Batch[Bound]] | None = None
@@ -111,7 +117,7 @@ class Module(Executor, LightningModule):
 
     def configure_optimizers(self) -> Any:
         if self._optimizer_factory is None:
-            return default_optimizer(self)
+            return default_optimizer(self, self.schema.d_model, **self._settings)
         return self._optimizer_factory(list(self.parameters()))
 
     def configure_gradient_clipping(
@@ -141,8 +147,16 @@ class Module(Executor, LightningModule):
         if self.trainer.state.fn == "fit" and (problem := diagnostics.unjudgeable(self.network, scores)):
             raise TrainingError(problem)
         self._log(Strata.validate, loss, scores)
-        if not self.trainer.sanity_checking:
-            self._epoch = {"validate_loss": loss, "validate": scores}
+        if self.trainer.sanity_checking:
+            return
+        self._judged = loss if self._monitor is None else self._monitor(scores)
+        self._validated = {"validate_loss": loss, "validate": scores}
+        if self._monitor is not None:
+            self._validated["monitored"] = self._judged
+        # Of an epoch's validations, its history has the best.
+        best = self._epoch.get("monitored", self._epoch.get("validate_loss"))
+        if self.trainer.state.fn != "fit" or best is None or (self._judged is not None and self._judged < best):
+            self._epoch = self._validated
 
     def on_test_epoch_end(self) -> None:
         self._log(Strata.test, *self._close(Strata.test))
@@ -161,10 +175,22 @@ class Module(Executor, LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         schema, checkpoint["state_dict"], self.history = saving.from_checkpoint(checkpoint)
-        saving.require_same_schema(schema, self.schema)
+        if self._resume_as(schema):
+            self.setup("fit")
         self._epoch = checkpoint["relflow"]["epoch"]
         if self.global_rank == 0:
             self.tracker.restore(checkpoint["relflow"]["tracker"])
+
+    def _resume_as(self, saved: Schema) -> bool:
+        """Refuse a checkpoint of another schema. For one of an earlier edition, become that, and say so."""
+        earlier = saved.edition != self.schema.edition
+        saving.require_same_schema(
+            saved, Schema(**self.schema.model_dump() | {"edition": saved.edition}) if earlier else self.schema
+        )
+        if earlier:
+            built = Network(saved).to(self.network.device)
+            self.network.assemble(saved, built.branches, built.leaves)
+        return earlier
 
     def teardown(self, stage: str) -> None:
         ranks.leave()

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from relflow.growth.table import Table, extended, tables_in, touched
 
-LEARNING_RATE = 2e-3
+#: The rate up to a width of 64. Beyond it, the rate falls with the root of the width.
+LEARNING_RATE, WEIGHT_DECAY = 4e-3, 0.01
 
 
 class LazyAdamW(Optimizer):
@@ -20,7 +21,13 @@ class LazyAdamW(Optimizer):
     """
 
     def __init__(self, groups: list[dict[str, Any]], tables: Iterable[Table] = ()) -> None:
-        defaults = {"lr": LEARNING_RATE, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, "fused": True}
+        defaults = {
+            "lr": LEARNING_RATE,
+            "betas": (0.9, 0.999),
+            "eps": 1e-8,
+            "weight_decay": WEIGHT_DECAY,
+            "fused": True,
+        }
         super().__init__(groups, defaults)
         self._tables = {id(table.weight) for table in tables}
 
@@ -116,11 +123,12 @@ def _adamw(operands: list[_Operands], group: dict[str, Any]) -> None:
     )
 
 
-def default_optimizer(model: nn.Module) -> Optimizer:
-    """AdamW, with every table row-lazy whatever its size."""
+def default_optimizer(model: nn.Module, width: int, **settings: float) -> Optimizer:
+    """AdamW, with every table row-lazy whatever its size. `settings` are its `lr` and `weight_decay`."""
     for table in tables_in(model):
         table.lazy = True
-    return LazyAdamW([{"params": list(model.parameters())}], tables_in(model))
+    rate = LEARNING_RATE * min(1, 64 / width) ** 0.5
+    return LazyAdamW([{"params": list(model.parameters()), "lr": rate, **settings}], tables_in(model))
 
 
 def extend_history(optimizers: Iterable[Optimizer], tables: Iterable[Table]) -> None:

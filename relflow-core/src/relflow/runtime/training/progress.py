@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 _SECONDS_BETWEEN_LINES = 5
+#: The training loss that is shown is a mean over about fifty steps.
+_DECAY = 0.98
 
 
 class FitProgress(ProgressBar):
@@ -19,6 +21,9 @@ class FitProgress(ProgressBar):
         self._enabled = True
         self._bar: Progress | None = None
         self._printed = 0.0
+        self._sum: Any = 0.0
+        self._weight = 0.0
+        self._validated: float | None = None
 
     def disable(self) -> None:
         self._enabled = False
@@ -39,7 +44,10 @@ class FitProgress(ProgressBar):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._bar is None:
             return
-        self._bar.update(self._task, description=f"epoch {trainer.current_epoch + 1}", completed=batch_idx + 1)
+        self._sum = _DECAY * self._sum + outputs["loss"].detach() * trainer.accumulate_grad_batches
+        self._weight = _DECAY * self._weight + 1
+        shown: dict[str, Any] = {} if batch_idx % 10 else {"losses": self._losses()}  # Reading it waits for a GPU.
+        self._bar.update(self._task, description=f"epoch {trainer.current_epoch + 1}", completed=batch_idx + 1, **shown)
         # Completing an epoch would stop the clock.
         self._bar.tasks[0].finished_time = None
         console = self._bar.console
@@ -50,14 +58,17 @@ class FitProgress(ProgressBar):
             self._printed = time.monotonic()
             console.print(self._bar.get_renderable())
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._bar is not None and trainer.current_epoch and pl_module.history:
-            losses = {stage: pl_module.history[-1].get(f"{stage}_loss") for stage in ("train", "validate")}
-            self._bar.update(self._task, losses="  ".join(f"{k} {v:.4f}" for k, v in losses.items() if v is not None))
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._validated = pl_module._validated.get("validate_loss")
+
+    def _losses(self) -> str:
+        losses = {"train": float(self._sum / self._weight) if self._weight else None, "validate": self._validated}
+        return "  ".join(f"{stage} {loss:.4f}" for stage, loss in losses.items() if loss is not None)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self._bar is not None:
-            self.on_train_epoch_start(trainer, pl_module)
+            self._bar.update(self._task, losses=self._losses())
             self._bar.stop()
             self._bar = None
 
