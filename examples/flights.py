@@ -15,7 +15,7 @@ from pathlib import Path
 SPEC = Path(__file__).with_suffix(".yaml")
 COMMANDS = (
     "nest flights.yaml --out records",
-    "fit records/train.parquet --target late --validate records/validate.parquet --epochs 2 --out late.relflow",
+    "fit records/train.parquet --target late --validate records/validate.parquet --out late.relflow",
     "evaluate late.relflow records/test.parquet",
     "explain late.relflow records/test.parquet --row 0 --top 5",
     "report late.relflow records/test.parquet --out report.html",

@@ -12,6 +12,8 @@ _KEPT = 0.99
 #: A list's items in an average record, beyond which it is cut further.
 MAX_MEAN_ITEMS = 1024
 MAX_LENGTH = 4096
+#: With fewer items in a batch, a step is mostly overhead. With more, there are too few steps in the time.
+_BATCH_ITEMS = 12_000
 #: It lowered the validation loss of the nested benchmark tasks by up to 1%.
 _DROPOUT = 0.15
 
@@ -40,12 +42,12 @@ class Setting:
 
 def settings(rows: int, items: float) -> dict[str, Setting]:
     """The model's options for so many records, which keep so many items each."""
-    wanted = min(rows / 48, 8192 / max(items, 1))
-    batch_size = int(np.clip(2 ** np.round(np.log2(max(wanted, 1))), 16, 128))
+    wanted = min(rows**0.5, _BATCH_ITEMS / max(items, 1))
+    batch_size = int(np.clip(2 ** np.round(np.log2(max(wanted, 1))), 16, 256))
     d_model = 32 if items >= 16 else 64
     return {
         "batch_size": Setting(
-            batch_size, f"from 16 to 128: a 48th of the {rows:,} rows, or 8,192 items if that is less"
+            batch_size, f"from 16 to 256: the root of the {rows:,} rows, or {_BATCH_ITEMS:,} items if that is less"
         ),
         "d_model": Setting(d_model, f"a record keeps {items:,.0f} items"),
         "dropout": Setting(_DROPOUT, "against memorising records"),
