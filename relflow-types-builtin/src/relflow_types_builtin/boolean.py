@@ -126,7 +126,7 @@ class Ranking(Metric):
 class Decoder(rf.DecoderBase):
     """Predicts how far the odds are from the base rate, so a rare answer is calibrated from the first step."""
 
-    normalized, score = False, "shift"
+    normalized, score_member = False, "shift"
     offset: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:

@@ -41,6 +41,13 @@ class Request(rf.RequestBase):
     def references(self) -> tuple[str, ...]:
         return () if self.by is None else (self.by if self.by.startswith("/") else self.parent.address.child(self.by),)
 
+    def post_bind_validate(self) -> None:
+        for other in (leaf for branch in self.ancestors for leaf in branch.leaves if leaf.address in self.references()):
+            if other.type != "enum" and not issubclass(other.extension.components["TensorField"], rf.LabelField):
+                raise ValueError(
+                    f"by={self.by!r} is a {other.type} field, which has no single label. Declare it as a Category."
+                )
+
 
 @number.register
 class TensorField(numeric.TensorField):
@@ -57,8 +64,9 @@ class Embedder(numeric.Embedder):
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.measurements = None if self.request.by is None else Measurements(schema.d_model)
-        self.measures = self.measurements is not None
-        self.project.requires_grad_(not self.measures)
+        self.binds_measures = self.measurements is not None
+        if self.binds_measures:
+            del self.project  # The scale remains, for the field as a target.
 
     def bind(self, field: Any, strata: rf.Strata) -> rf.TensorFieldBase:
         bound: rf.TensorFieldBase = field if self.measurements is None else self.measurements.bind(field, strata)
@@ -79,7 +87,7 @@ for component in (numeric.Group, numeric.observe, numeric.learn):
 class Decoder(numeric.MeanDecoder):
     """Its output passes through a sinh: linear near the mean, and able to reach a heavy tail in a few steps."""
 
-    normalized, score = False, "standard"
+    normalized, score_member = False, "standard"
     curved: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:

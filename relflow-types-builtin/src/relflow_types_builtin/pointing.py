@@ -48,6 +48,10 @@ class LabelPointer(nn.Module):
 class PointingDecoder(rf.DecoderBase):
     """A decoder of labels, which points if its field names a vocabulary."""
 
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        self.d_model = schema.d_model
+
     def attach(self, embedder: Any) -> None:
         named = self.request.vocabulary_name is not None
         self.pointer = LabelPointer(self.request, self.d_model, embedder.vocabulary) if named else None

@@ -18,6 +18,8 @@ MEMBERS = {
     "tags": pa.list_(pa.string()),
     "truth": pa.bool_(),
     "hide": pa.bool_(),
+    "steady": pa.float64(),
+    "kind": pa.string(),
 }
 LABELS = st.sampled_from(["a", "b", "never seen", "nor this", "nor that"])
 VALUES = {
@@ -29,7 +31,8 @@ VALUES = {
 
 
 def items(**more):
-    return st.fixed_dictionaries({**VALUES, "hide": st.sampled_from([True, False, None]), **more})
+    kept = {"steady": VALUES["x"], "kind": VALUES["label"]}
+    return st.fixed_dictionaries({**VALUES, **kept, "hide": st.sampled_from([True, False, None]), **more})
 
 
 ROWS = st.lists(items(orders=st.lists(items(lines=st.lists(items(), max_size=4)), max_size=4)), min_size=1, max_size=2)
@@ -41,7 +44,7 @@ def table(rows):
 
 
 def example(label, x, hide=False):
-    item = {"x": x, "label": label, "tags": [label], "truth": x > 1, "hide": hide}
+    item = {"x": x, "label": label, "tags": [label], "truth": x > 1, "hide": hide, "steady": 3.0, "kind": "a"}
     return {**item, "orders": [{**item, "lines": [item]}]}
 
 
@@ -53,6 +56,13 @@ def model_with(mask, depth, on, vocabulary=None):
         own = mask if (at, on) == (depth, "leaves") else ()
         label = rf.Category(mask=own, vocabulary=vocabulary)
         fields = {"x": rf.Number(mask=own, embed=True), "label": label, "truth": rf.Boolean(mask=own)}
+        # A measurement may be hidden with its label, or either may be hidden alone.
+        fields["measured"] = rf.Number(query="x", by="label", mask=own)
+        fields["steady"] = rf.Number(by="label")
+        fields["dose"] = rf.Number(query="x", by="kind", mask=own)
+        fields["kind"] = rf.Category
+        if not at:
+            fields["outcome"] = rf.Boolean(query="truth", mask=True)
         if vocabulary:
             fields["tags"] = rf.Set(mask=own, vocabulary=vocabulary)
             fields["guess"] = rf.Category(mask=True, query="label", vocabulary=vocabulary)

@@ -23,6 +23,11 @@ OPTIONS = st.sampled_from(
 )
 
 
+def apart_from_paths(tensors, targets):
+    """Less the direct paths to `targets`, which the labels of other fields hold for them."""
+    return {name: each for name, each in tensors.items() if not any(f".counts.{to}." in name for to in targets)}
+
+
 class Life(RuleBasedStateMachine):
     """`labels` is the independent record of which skus the model should know."""
 
@@ -52,14 +57,14 @@ class Life(RuleBasedStateMachine):
         leaf = self.leaf(address)
         before = weights(self.model)
         after = weights(self.model.update(leaf, **options))
-        assert changed(before, after) <= {leaf}
+        assert changed(*(apart_from_paths(each, [leaf]) for each in (before, after))) <= {leaf}
         assert all(after[name].equal(before[name]) for name in before.keys() & after.keys())
 
     @rule(address=ADDRESSES, verb=st.sampled_from(["delete", "reset"]))
     def discard(self, address, verb):
         within = self.declared(address)
-        before = state(self.model)
-        assert changed(before, state(getattr(self.model, verb)(address))) <= within
+        before = apart_from_paths(state(self.model), within)
+        assert changed(before, apart_from_paths(state(getattr(self.model, verb)(address)), within)) <= within
         self.frozen -= within
         if address == "/orders/sku":
             self.labels.clear()
@@ -83,8 +88,9 @@ class Life(RuleBasedStateMachine):
         before = weights(self.model)
         after = weights(fit(self.model, shoppers(prefix=prefix), epochs=1, validate=validate))
         held = [name for name in before if name.split(".")[1] in self.frozen and not name.endswith("table.weight")]
-        # A decoder that appeared after the freezing is not frozen.
-        assert all(after[name].equal(before[name]) for name in held if "decoder" not in name and "head" not in name)
+        # A decoder or a direct path that appeared after the freezing is not frozen.
+        later = ("decoder", "head", ".counts.")
+        assert all(after[name].equal(before[name]) for name in held if not any(part in name for part in later))
         if self.uses_sku():
             self.labels |= {f"{prefix}{number}" for number in range(6)}
 

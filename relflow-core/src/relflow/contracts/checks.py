@@ -64,6 +64,17 @@ def held(leaf: RequestBase, field: TensorFieldBase, places: Any) -> None:
         raise fault(leaf, "held has a position whose input has no value. Take it from `input`, never from the answers.")
 
 
+def score(leaf: RequestBase, payload: Any, member: str | None, shape: tuple[int, ...]) -> Tensor:
+    found = payload.get(member, None) if isinstance(payload, TensorDictBase) and isinstance(member, str) else None
+    if not isinstance(found, Tensor) or found.shape != shape:
+        raise fault(
+            leaf,
+            f"Decoder.score_member is {member!r:.80}, but the result of decode has no such member with one number "
+            f"for each position. Return one of the shape {shape}, or set score_member to None.",
+        )
+    return found
+
+
 def linear_group(leaf: RequestBase, features: Any, weights: Any, shape: tuple[int, ...], width: int) -> None:
     if not isinstance(features, Tensor) or features.ndim != 3 or features.shape[::2] != shape:
         raise fault(leaf, f"Group.features gave {_shape(features)}. Return (fields, features, items).")

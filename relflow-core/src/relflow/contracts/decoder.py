@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from relflow.address import Address
-from relflow.contracts.pointing import Held
 from relflow.schema.tree import Schema
 from relflow.structs.blocks import RECORD_STRENGTH, GatedBlock
 from relflow.structs.packages import Prediction
@@ -20,20 +19,23 @@ class DecoderBase(nn.Module, ABC):
     """Pools one token from each ancestor, from the leaf's own item up to the root.
 
     The own item's token holds the leaf's siblings. `conditioned=False` leaves it out, unless it is the root's.
+
+    A subclass may define `point(pooled, held)`. It is called for a field that names a vocabulary, with `(positions,
+    d_model)` vectors and the `Held` labels of their records. The TensorDict that it returns joins the payload.
     """
 
     #: False gives `decode` a small multiple of the pooled vector, and not one of fixed length. Evidence then adds up,
     #: and weak evidence stays near zero, which suits a head of one number on few rows.
     normalized: ClassVar[bool] = True
     #: The payload's member that is one number for each position, such as a logit. Label counts then add to it directly.
-    score: ClassVar[str | None] = None
+    score_member: ClassVar[str | None] = None
 
     def __init__(self, schema: Schema, address: Address, conditioned: bool = True) -> None:
         super().__init__()
         self.address = address
         self.request = schema.requests[address]
         self.conditioned = conditioned
-        self.d_model = width = schema.d_model
+        width = schema.d_model
         ancestors = self.request.ancestors
         #: How many of the nearest ancestors are left out.
         self.unconditioned_levels = 0 if conditioned or len(ancestors) == 1 else 1
@@ -53,12 +55,6 @@ class DecoderBase(nn.Module, ABC):
         """One `(n, d_model)` vector for each position, from its ancestors' tokens, nearest first."""
         pooled: Tensor = self.ancestor_pool(tokens[self.unconditioned_levels :])
         return pooled
-
-    def point(self, pooled: Tensor, held: Held) -> Any:
-        """Called for a field that names a vocabulary, with the labels of that vocabulary which its records hold.
-
-        `pooled` is `(positions, d_model)`. Return a TensorDict with a row for each position, to join the payload.
-        """
 
     @abstractmethod
     def decode(self, pooled: Tensor) -> Any:

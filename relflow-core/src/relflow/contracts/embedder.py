@@ -18,7 +18,7 @@ class EmbedderBase(nn.Module, ABC):
     #: A vector follows from its own position's input alone, with no randomness. Equal inputs may then share one.
     pointwise: ClassVar[bool] = False
     #: Whether `bind` gives the field `measures`, whose mean and last for each kind then add to a target's score.
-    measures: bool = False
+    binds_measures: bool = False
 
     def __init__(self, schema: Schema, address: Address) -> None:
         super().__init__()

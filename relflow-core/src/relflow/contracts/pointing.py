@@ -73,7 +73,7 @@ class Pointer(nn.Module):
 
     def __init__(self, request: RequestBase, d_model: int, features: int = 0) -> None:
         super().__init__()
-        width, levels = max(d_model // 2, min(d_model, 32)), range(len(request.scopes))
+        width, levels = max(d_model // 2, min(d_model, 32)), range(len(request.enclosing_scopes))
         self.summaries = nn.ModuleList(nn.Linear(d_model, SUMMARIES * width, bias=False) for _ in levels)
         self.counts = nn.ModuleList(nn.Linear(COUNT_FEATURES, width, bias=False) for _ in levels)
         self.query = nn.Linear(d_model, width)

@@ -33,10 +33,11 @@ class TensorFieldBase(ABC):
         members: For values of varying size, flat input values that `content` points into. It has no geometry.
         sample_weight: In `loss` and `calibrate` of a datatype with `weighted=True`, the weight of each position's
             record: doubles, positive wherever `trainable`. None in a run without weights.
-        held: In a field that names a vocabulary, the labels of the input, before any augmentation: the flat position
-            of each, ascending, and its id in the attribute `labels`. Without it, nothing matches or points at them.
-        measures: Once bound, if the embedder `measures`: for each flat position, the slot of the kind of thing that it
-            measures, or -1; and `(positions, n)` numbers on a scale near one.
+        held: Where `schema.holds(request)`, the labels of the input, before any augmentation: the flat position of
+            each, ascending, and its id in the attribute `labels`. Without it, nothing counts, matches or points at
+            them.
+        measures: Once bound, if the embedder `binds_measures`: for each flat position, the slot of the kind of thing
+            that it measures, or -1; and `(positions, n)` numbers on a scale near one.
 
     Any further keyword becomes an attribute that belongs to the batch as a whole.
     """

@@ -37,7 +37,7 @@ class Table(nn.Module):
 
     def __init__(self, width: int, std: float, fade: int | None = None, learned: bool = True) -> None:
         super().__init__()
-        self.std, self.fade = std, fade
+        self.std, self.fade, self.learned = std, fade, learned
         self._size = [0]  # In a list, which tables that share their rows share too.
         #: Whether the optimizer updates only the rows of the batch.
         self.lazy = False

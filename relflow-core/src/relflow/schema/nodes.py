@@ -128,12 +128,12 @@ class RequestBase(Node):
         return any(mask.always for mask in self.reaching_masks)
 
     @cached_property
-    def scopes(self) -> "tuple[Branch, ...]":
+    def enclosing_scopes(self) -> "tuple[Branch, ...]":
         """The root, and then each list that this leaf lies in."""
         return tuple(each for each in reversed(self.ancestors) if each.length is not None or not each.ancestors)
 
     @cached_property
-    def holders(self) -> "tuple[RequestBase, ...]":
+    def label_holders(self) -> "tuple[RequestBase, ...]":
         """The leaves whose labels the model can see and which name this one's vocabulary. It may be among them."""
         if self.vocabulary_name is None:
             return ()
@@ -141,14 +141,14 @@ class RequestBase(Node):
         return tuple(leaf for leaf in leaves if leaf.vocabulary_name == self.vocabulary_name and not leaf.always_hidden)
 
     @cached_property
-    def matched(self) -> "tuple[RequestBase, ...]":
+    def matched_leaves(self) -> "tuple[RequestBase, ...]":
         """The holders that this leaf's labels are compared with: those above it, and earlier ones in its own item."""
-        if not self.holders or self.always_hidden:
+        if not self.label_holders or self.always_hidden:
             return ()
-        *above, own = (scope.address for scope in self.scopes)
-        earlier = takewhile(lambda leaf: leaf.address != self.address, self.holders)
-        beside = [leaf for leaf in earlier if leaf.scopes[-1].address == own]
-        return (*(leaf for leaf in self.holders if leaf.scopes[-1].address in above), *beside)
+        *above, own = (scope.address for scope in self.enclosing_scopes)
+        earlier = takewhile(lambda leaf: leaf.address != self.address, self.label_holders)
+        beside = [leaf for leaf in earlier if leaf.enclosing_scopes[-1].address == own]
+        return (*(leaf for leaf in self.label_holders if leaf.enclosing_scopes[-1].address in above), *beside)
 
     def references(self) -> tuple[str, ...]:
         """The addresses of the leaves whose input this field reads, as `context.references[address]`.

@@ -96,9 +96,11 @@ class Schema(Options):
     def counted(self) -> Mapping[str, tuple[RequestBase, ...]]:
         """For each input in a list: the record's own targets that the counts of its labels, if any, add to."""
         targets = tuple(
-            leaf for leaf in self.targets if len(leaf.scopes) == 1 and leaf.extension.components["Decoder"].score
+            leaf
+            for leaf in self.targets
+            if len(leaf.enclosing_scopes) == 1 and leaf.extension.components["Decoder"].score_member
         )
-        inputs = (leaf for leaf in self.leaves if len(leaf.scopes) > 1 and not leaf.always_hidden)
+        inputs = (leaf for leaf in self.leaves if len(leaf.enclosing_scopes) > 1 and not leaf.always_hidden)
         return {leaf.address: targets for leaf in inputs} if targets and self.edition > 1 else {}
 
     @cached_property

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from relflow.runtime.batching.batch import Batch, Bound
 from relflow.runtime.batching.encoder import Draw, Encoder
+from relflow.runtime.batching.holdings import held_by
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.model import Model
 from relflow.testing.cases import SHAPES, Case, arrow
@@ -32,11 +33,8 @@ def _tokens(model: Model, bound: Bound) -> Tensor:
 
 def _held(bound: Bound, address: str) -> list[tuple[int, object]]:
     field = bound.fields[address]
-    return (
-        []
-        if field.held is None
-        else list(zip(field.held[0].tolist(), vars(field)["labels"].objects[field.held[1]], strict=True))
-    )
+    held = held_by(field)
+    return [] if held is None else list(zip(held[0].tolist(), vars(field)["labels"].objects[held[1]], strict=True))
 
 
 def _with_other_hidden_values(subject: Subject, case: Case) -> Case:

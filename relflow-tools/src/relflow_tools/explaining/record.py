@@ -169,8 +169,8 @@ class Record:
     def holding(self) -> dict[str, Indices]:
         """For each list, the items that have the followed label in a field of the target's vocabulary."""
         found: dict[str, Indices] = {}
-        for leaf in self.target.holders if self.readout.label is not None else ():
-            scope = leaf.scopes[-1]
+        for leaf in self.target.label_holders if self.readout.label is not None else ():
+            scope = leaf.enclosing_scopes[-1]
             if scope.ancestors and scope.address in self.owner:
                 items = np.flatnonzero(self.readout.equals(paths.values_at(self.values, paths.path_to(leaf))))
                 if len(items := items[items != self.holders(scope)[self.position]]):

@@ -16,7 +16,7 @@ from relflow.runtime.batching import layouts
 from relflow.runtime.batching.batch import Bound, Encoded
 from relflow.runtime.batching.columns import GroupColumns
 from relflow.runtime.batching.counts import counted, kinds, learn_mean, measured
-from relflow.runtime.batching.holdings import Holding, nameable, place_match, pointing, strangers
+from relflow.runtime.batching.holdings import Holding, held_by, nameable, place_match, pointing, strangers
 from relflow.runtime.network.layout import CountInput
 from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded
@@ -110,8 +110,8 @@ class _Binding:
             field = node.embedder.bind(given, self.part.strata)
         if field is not given:
             checks.tensorfield(leaf, field, positions.shape, "Embedder.bind")
-        if given.held is not None and node.vocabulary is not None and not leaf.always_hidden:
-            places, ids = given.held
+        if node.vocabulary is not None and not leaf.always_hidden and (held := held_by(given)) is not None:
+            places, ids = held
             items = places if positions.slots is None else positions.slots.numpy().searchsorted(places)
             checks.held(leaf, self.part.fields[address], places)
             self.holdings[address] = Holding(leaf, items, node.vocabulary.find(given.labels)[ids])
@@ -123,7 +123,7 @@ class _Binding:
         for own in self.holdings.values():
             if self.network.leaves[own.leaf.address].kinds is not None:
                 self.placed[own.leaf.parent.address].append((kinds(own, self.part), None))
-            for above in own.leaf.matched:
+            for above in own.leaf.matched_leaves:
                 if above.address in self.holdings:
                     match = place_match(own, self.holdings[above.address], self.part)
                     self.placed[own.leaf.parent.address].append(match)
@@ -134,7 +134,8 @@ class _Binding:
             node = self.network.leaves[address]
             if node.counts is None:
                 continue
-            if address in fields and (measures := fields[address].measures) is not None:
+            measures = fields[address].measures if node.embedder.binds_measures and address in fields else None
+            if measures is not None:
                 found[address] = measured(node.leaf, measures, self.part)
             elif address in self.holdings:
                 found[address] = counted(self.holdings[address], self.part)

@@ -20,7 +20,7 @@ _MEASURE = 0.3
 def counted(holding: Holding, part: Encoded) -> CountInput:
     """For each record, one more than the log of each known label's count, scaled to unit length."""
     known = holding.labels >= 0
-    keys = holding.beneath(holding.leaf.scopes[0], part)[known] * PLACES + holding.labels[known] % PLACES
+    keys = holding.beneath(holding.leaf.enclosing_scopes[0], part)[known] * PLACES + holding.labels[known] % PLACES
     distinct, counts = np.unique(keys, return_counts=True)
     owners, places = np.divmod(distinct, PLACES)
     values = 1 + np.log(counts)
@@ -34,7 +34,7 @@ def measured(leaf: RequestBase, measures: tuple[Indices, NDArray[np.float64]], p
     (places,) = (slots >= 0).nonzero()
     spread = part.positions[leaf.address].slots
     items = places if spread is None else spread.numpy().searchsorted(places)
-    records = Holding(leaf, items, slots[places]).beneath(leaf.scopes[0], part)
+    records = Holding(leaf, items, slots[places]).beneath(leaf.enclosing_scopes[0], part)
     bundles, counts, last = _bundled(records, slots[places])
     means = [np.bincount(bundles, each) / counts for each in numbers[places].T]
     values = np.column_stack([*means, numbers[places[last]]]) * _MEASURE

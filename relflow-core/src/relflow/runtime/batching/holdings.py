@@ -12,6 +12,7 @@ import torch
 
 from relflow.arrow.layouts import Indices, ranks_within
 from relflow.contracts.pointing import Candidates, Tally
+from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.errors import DataError
 from relflow.growth.labels import Labels
 from relflow.runtime.batching.batch import Encoded
@@ -40,6 +41,13 @@ class Holding:
         return _climb(self.leaf, self.items, scope, part)
 
 
+def held_by(field: TensorFieldBase) -> tuple[Indices, Indices] | None:
+    """The field's `held`, unless its datatype has that name for something of its own."""
+    held = field.held
+    paired = isinstance(held, tuple) and len(held) == 2 and all(isinstance(each, np.ndarray) for each in held)
+    return held if paired and isinstance(getattr(field, "labels", None), Labels) else None
+
+
 def strangers(network: Network, part: Encoded) -> dict[str | None, dict[Any, int]]:
     """For each shared vocabulary, the number of each label of the microbatch that it lacks. Training lacks none."""
     if part.strata == Strata.train or not network.schema.vocabularies:
@@ -61,7 +69,7 @@ def nameable(network: Network, target: RequestBase, holdings: Mapping[str, Holdi
     """
     if not network.leaves[target.address].vocabulary:
         return {}
-    addresses = (leaf.address for leaf in target.holders if leaf.address in holdings)
+    addresses = (leaf.address for leaf in target.label_holders if leaf.address in holdings)
     return {address: holdings[address] for address in addresses if network.leaves[address].gate.any()}
 
 
@@ -79,7 +87,7 @@ def _keys(owners: Indices, labels: Indices) -> Indices:
 
 def place_match(own: Holding, above: Holding, part: Encoded) -> Placed:
     """The items of `own` that hold a label which their ancestor holds in `above`."""
-    scope, count = above.leaf.scopes[-1], len(part.items[own.leaf.parent.address].owner)
+    scope, count = above.leaf.enclosing_scopes[-1], len(part.items[own.leaf.parent.address].owner)
     wanted = np.append(np.sort(_keys(above.beneath(scope, part), above.labels)), -1)
     keys = _keys(own.beneath(scope, part), own.labels)
     marks = np.ones(count, dtype=np.int64)
@@ -94,8 +102,9 @@ def place_match(own: Holding, above: Holding, part: Encoded) -> Placed:
 
 def pointing(target: RequestBase, holdings: Mapping[str, Holding], part: Encoded) -> PointingInput:
     """Each decoded position of `target` beside each label that its record holds."""
-    held = [holdings[leaf.address] for leaf in target.holders if leaf.address in holdings]
-    root, selected, none = target.scopes[0], part.positions[target.address].selected.numpy(), np.zeros(0, np.int64)
+    held = [holdings[leaf.address] for leaf in target.label_holders if leaf.address in holdings]
+    root, none = target.enclosing_scopes[0], np.zeros(0, np.int64)
+    selected = part.positions[target.address].selected.numpy()
     owners, records = [each.beneath(root, part) for each in held], _climb(target, selected, root, part)
     labels = np.concatenate([none, *(each.labels for each in held)])
     keys, whole = _bundled(_keys(np.concatenate([none, *owners]), labels))
@@ -110,8 +119,8 @@ def pointing(target: RequestBase, holdings: Mapping[str, Holding], part: Encoded
     pairs = (distinct.cumsum() - distinct)[records][positions] + columns
     candidates = keys[pairs] % _LABELS - _LABELS // 2
     tallies = [Tally(None, *whole, torch.from_numpy(pairs))]
-    for scope in target.scopes[1:]:
-        inside = [any(branch.address == scope.address for branch in each.leaf.scopes) for each in held]
+    for scope in target.enclosing_scopes[1:]:
+        inside = [any(branch.address == scope.address for branch in each.leaf.enclosing_scopes) for each in held]
         (members,) = np.repeat(np.array(inside, np.bool_), [len(each.items) for each in held]).nonzero()
         parents = [each.beneath(scope, part) for each, within in zip(held, inside, strict=True) if within]
         near, bundles = _bundled(_keys(np.concatenate([none, *parents]), labels[members]))

@@ -56,7 +56,10 @@ def _share_vocabularies(old: LeafNetwork, new: LeafNetwork) -> tuple[str, ...]:
 
 
 def _worth_keeping(unused: State, state: State) -> State:
-    """A decoder that never met a target is still what the seed made it."""
+    """A decoder that never met a target is still what the seed made it, and such a direct path is all zeros."""
+    counted = (name for name in unused if name.startswith("counts.") and name.endswith(".records"))
+    idle = tuple(name.removesuffix("records") for name in counted if not unused[name])
+    unused = {name: tensor for name, tensor in unused.items() if not name.startswith(idle)}
     if "state_head.counts" not in state or not state["state_head.counts"].any():
         unused = {name: tensor for name, tensor in unused.items() if not name.startswith(_DECODING)}
     return unused and {**unused, VERSION: state[VERSION]}

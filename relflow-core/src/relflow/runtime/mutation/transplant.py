@@ -1,8 +1,9 @@
 """Moves what a network has learned to another schema."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from relflow.draws import derive
 from relflow.errors import SchemaError
 from relflow.growth.stored import from_bytes
 from relflow.runtime.mutation import carrying
+from relflow.runtime.mutation.links import Link, linked, links_of, relinked, same
 from relflow.runtime.mutation.shelf import SIZE, VERSION, Shelf, State, state_at
 from relflow.runtime.network.branch import BranchNetwork
 from relflow.runtime.network.leaf import LeafNetwork, key_of
@@ -21,6 +23,8 @@ from relflow.schema.nodes import Node, RequestBase
 from relflow.schema.selecting import enclosed, nodes_of
 from relflow.schema.tree import Schema
 
+_Key = TypeVar("_Key", str, Link)
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -30,6 +34,7 @@ class Parts:
     leaves: dict[str, LeafNetwork]
     spare: dict[str, State]
     frozen: dict[str, set[str]]
+    links: dict[Link, State]
 
     @classmethod
     def of(cls, network: Network, shelf: Shelf) -> Self:
@@ -42,7 +47,9 @@ class Parts:
             frozen[address] = {name for name in {*trains, *frozen.get(address, ())} if not trains.get(name)}
         requests = network.schema.requests
         spare = {address: carrying.current(state, requests[address]) for address, state in shelf.spare.items()}
-        return cls(dict(network.branches), leaves, spare, frozen)
+        held = {address: linked(leaves.get(address), spare.get(address, {})) for address in {*leaves, *spare}}
+        links = dict(pair for address, own in held.items() for pair in links_of(network.schema, address, own))
+        return cls(dict(network.branches), leaves, spare, frozen, links)
 
     def without(self, addresses: Collection[str]) -> Self:
         """These parts, less what was learned at `addresses`."""
@@ -51,17 +58,34 @@ class Parts:
     def restoring(self, earlier: Self, addresses: Collection[str]) -> Self:
         """These parts, with the `earlier` ones at `addresses`."""
         restored = {
-            name: held | {address: part for address, part in vars(earlier)[name].items() if address in addresses}
+            name: held | {address: part for address, part in vars(earlier)[name].items() if _among(address, addresses)}
             for name, held in vars(self.without(addresses)).items()
         }
         return replace(self, **restored)
+
+    def settled(self, schema: Schema) -> Self:
+        """These parts, with each leaf's links as `links` has them, less those to fields that `schema` lacks."""
+        gone = {each for link in self.links for each in link.others if each not in schema.requests}
+        wanted: defaultdict[str, list[State]] = defaultdict(list)
+        for link, state in _omit(self.links, gone).items():
+            wanted[link.holder].append(state)
+        changed = {
+            address: relinked(self.state(address), wanted[address])
+            for address in {*self.leaves, *self.spare}
+            if not same(linked(self.leaves.get(address), self.spare.get(address, {})), relinked({}, wanted[address]))
+        }
+        return replace(self, leaves=_omit(self.leaves, changed), spare=self.spare | changed)
 
     def state(self, address: str) -> State:
         return state_at(address, self.leaves, self.spare)
 
 
-def _omit(held: dict[str, Any], addresses: Collection[str]) -> dict[str, Any]:
-    return {address: part for address, part in held.items() if address not in addresses}
+def _among(key: str | Link, addresses: Collection[str]) -> bool:
+    return key.ends_with(addresses) if isinstance(key, Link) else key in addresses
+
+
+def _omit(held: dict[_Key, Any], addresses: Collection[str]) -> dict[_Key, Any]:
+    return {key: part for key, part in held.items() if not _among(key, addresses)}
 
 
 def invalidated(
@@ -109,6 +133,7 @@ def _has_learned(state: State) -> bool:
 
 def transplant(network: Network, shelf: Shelf, schema: Schema, parts: Parts) -> None:
     """Make `network` the network of `schema`, from `parts` where there are any. If this fails, nothing has changed."""
+    parts = parts.settled(schema)
     branches = {address: parts.branches.get(address) or _branch(schema, address, parts) for address in schema.branches}
     leaves: dict[str, LeafNetwork] = {}
     spare = {address: state for address, state in parts.spare.items() if address in schema.requests}
@@ -158,6 +183,8 @@ def _leaf(schema: Schema, leaf: RequestBase, parts: Parts) -> tuple[LeafNetwork,
     if old is not None and old.leaf.vocabulary_name != leaf.vocabulary_name:
         state = {name: tensor.clone() for name, tensor in state.items()}  # The fields that it leaves keep their rows.
     if state:
+        if module.kinds is not None:
+            module.kinds.out.weight.data.zero_()  # The leaf's gate is open, and a new pool must change nothing yet.
         return module, carrying.carry(state, old, module)
     _silence(module, leaf, parts)
     return module, {}
@@ -167,17 +194,14 @@ def _built_from(leaf: RequestBase) -> tuple[object, ...]:
     return (
         options_of(leaf),
         [(branch.length, branch.mask) for branch in leaf.ancestors],
-        [(each.address, len(each.scopes)) for each in leaf.matched],
+        [(each.address, len(each.enclosing_scopes)) for each in leaf.matched_leaves],
     )
 
 
 def _paths_fit(module: LeafNetwork, schema: Schema) -> bool:
     """Whether it has the paths for its labels that the rest of the schema asks of it."""
-    address, counted = module.leaf.address, list(module.counts or ())
-    wanted = [key_of(target.address) for target in schema.counted.get(address, ())], address in schema.kinds
-    if module.vocabulary is None:
-        return module.embedder.measures is not True or counted == wanted[0]
-    return (counted, module.kinds is not None) == wanted
+    targets = [key_of(target.address) for target in module.counted_for(schema)]
+    return list(module.counts or ()) == targets and (module.kinds is not None) == module.tells_kinds(schema)
 
 
 def _silence(module: BranchNetwork | LeafNetwork, node: Node, parts: Parts) -> None:

@@ -85,17 +85,12 @@ class LeafNetwork(nn.Module):
             #: Tells a decoder that points which field holds a label.
             self.role = nn.Parameter(0.3 * torch.randn(schema.d_model)) if holds else None
             matches = {
-                key_of(each.address): Match(schema.d_model, len(each.scopes) < len(leaf.scopes))
-                for each in leaf.matched
+                key_of(each.address): Match(schema.d_model, len(each.enclosing_scopes) < len(leaf.enclosing_scopes))
+                for each in leaf.matched_leaves
             }
-            labelled = self.vocabulary is not None
-            self.kinds = KindPool(schema.d_model) if labelled and leaf.address in schema.kinds else None
+            self.kinds = KindPool(schema.d_model) if self.tells_kinds(schema) else None
             self.matches = nn.ModuleDict(matches) if matches else None
-        targets = (
-            schema.counted.get(leaf.address, ())
-            if self.vocabulary is not None or self.embedder.measures is True
-            else ()
-        )
+        targets = self.counted_for(schema)
         self.counts = nn.ModuleDict({key_of(each.address): LabelCounts() for each in targets}) if targets else None
         self.decoder: DecoderBase | None = None
         if leaf.reconstructed or leaf.embed:
@@ -109,6 +104,14 @@ class LeafNetwork(nn.Module):
     def vocabulary(self) -> Vocabulary | None:
         found = getattr(self.embedder, "vocabulary", None)
         return found if isinstance(found, Vocabulary) else None
+
+    def counted_for(self, schema: Schema) -> tuple[RequestBase, ...]:
+        """The targets that this leaf has a direct path to."""
+        counts = self.vocabulary is not None or self.embedder.binds_measures
+        return schema.counted.get(self.leaf.address, ()) if counts else ()
+
+    def tells_kinds(self, schema: Schema) -> bool:
+        return self.vocabulary is not None and self.leaf.address in schema.kinds
 
     def forward(self, given: LeafInput) -> Tensor:
         """What this leaf adds to its parent's items."""
@@ -142,10 +145,11 @@ class LeafNetwork(nn.Module):
             payload = self.decoder.decode(pooled)
         checks.leading(self.leaf, "the result of Decoder.decode", payload, tuple(pooled.shape[:-1]))
         if counted is not None:
-            with checks.calling(self.leaf, "Decoder.score"):
-                payload[self.decoder.score] = payload[self.decoder.score] + _in_geometry(counted, positions)
+            score = checks.score(self.leaf, payload, self.decoder.score_member, tuple(pooled.shape[:-1]))
+            payload[self.decoder.score_member] = score + _in_geometry(counted, positions)
+        point = None if held is None else getattr(type(self.decoder), "point", None)
         with checks.calling(self.leaf, "Decoder.point"):
-            pointed = None if held is None else self.decoder.point(packed, held)
+            pointed = None if point is None else point(self.decoder, packed, held)
         if pointed is not None:
             checks.leading(self.leaf, "the result of Decoder.point", pointed, (len(packed),))
             payload.update(mapped(pointed, lambda rows: _in_geometry(rows, positions), pooled.shape[:-1]))

@@ -103,7 +103,7 @@ class Network(nn.Module):
                         tokens[parent] + leaf.kinds(tokens[address], given) * leaf.gate * self.branches[address].gate
                     )
                 elif isinstance(given, MatchInput) and (found := self._match(given))[0].pool is not None:
-                    scope = self.leaves[given.above].leaf.scopes[-1].address
+                    scope = self.leaves[given.above].leaf.enclosing_scopes[-1].address
                     tokens[scope] = tokens[scope] + found[0].summarize(tokens[address], given, found[1])
         return tokens
 

@@ -39,11 +39,15 @@ def share(schema: Schema, leaves: Mapping[str, LeafNetwork], seniors: Mapping[st
 
 
 def shared_tables(leaf: LeafNetwork) -> dict[str, Table]:
-    """The tables whose rows other fields may have too, by their names in the leaf. A decoder's stay its own."""
+    """The tables whose rows other fields may have too, by their names in the leaf. A decoder's stay its own.
+
+    So do statistics, which follow the field's own values.
+    """
     if leaf.leaf.vocabulary_name is None:
         return {}
     modules = leaf.embedder.named_modules(prefix="embedder")
-    return {name: each for name, each in modules if isinstance(each, Table) and _vocabulary(leaf).grows(each)}
+    learned = ((name, each) for name, each in modules if isinstance(each, Table) and each.learned)
+    return {name: each for name, each in learned if _vocabulary(leaf).grows(each)}
 
 
 def freeze_shared_rows(leaves: Iterable[LeafNetwork]) -> None:
