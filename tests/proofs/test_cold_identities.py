@@ -23,8 +23,11 @@ def visits(first, decisive=False, size=1000, seed=1):
 
 
 @functools.cache
-def fitted(decisive=False, std=None, **options):
+def fitted(decisive=False, std=None, fading=False, **options):
+    """Every row starts at full size unless `fading`, since fading rows hide much of what is shown here."""
     model = rf.Model.xs(id=rf.Category(**options), hint=rf.Boolean, y=rf.Category(mask=True))
+    if not fading:
+        model.embedder("/id").table.fade = None
     if std is not None:
         model.embedder("/id").table.std = std
     return model.fit(visits(KNOWN, decisive, size=2560, seed=0), None, max_epochs=5, enable_progress_bar=False)
@@ -70,6 +73,11 @@ def test_unavailable_inputs_teach_honest_doubt_about_cold_identities():
 
 def test_admitting_an_input_label_raises_its_loss_before_any_training():
     assert jump(fitted(), COLD) > 0.1
+
+
+def test_rows_that_fade_with_their_slot_halve_the_jump_and_learn_as_well():
+    assert jump(fitted(fading=True), COLD) < jump(fitted(), COLD) / 2
+    assert known_and_cold(fitted(fading=True))["known_log_loss"] < 0.3
 
 
 def test_control_that_admits_nothing_new_has_no_jump():

@@ -67,7 +67,7 @@ class Measurements(nn.Module):
         rows = self.scales(torch.from_numpy(slots).to(self.scales.weight.device))
         centre, spread = rows[:, :2].double().cpu().numpy().T
         standard = 2 * np.arcsinh((np.arcsinh(numbers) - centre) / np.where(spread, spread, np.inf) / 2).clip(-2.5, 2.5)
-        return np.stack([standard, np.abs(standard) - _USUAL_SIZE], axis=1) * (spread > 0)[:, None]
+        return np.where(spread[:, None] > 0, np.stack([standard, np.abs(standard) - _USUAL_SIZE], axis=1), 0)
 
     def forward(self, members: Tensor) -> Tensor:
         """From rows of the bound field's `members`."""

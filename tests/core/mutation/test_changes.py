@@ -257,12 +257,12 @@ def test_an_override_copies_no_table(options):
 
 
 def test_training_within_an_override_is_kept():
-    model = trained()
-    with model.override("/orders/sku", mask=rf.Mask(rate=0.5, reconstruct=True)):
+    model, mask = trained(), rf.Mask(rate=0.5, reconstruct=True)
+    with model.override("/orders/sku", mask=mask):
         learned = state(fit(model, shoppers(prefix="new")))
     assert model.schema.requests["/orders/sku"].mask == ()
     assert len(rf.Category.vocabulary(model, "/orders/sku")) == 12
-    assert changed(learned, state(model.update("/orders/sku", mask=True))) == set()
+    assert changed(learned, state(model.update("/orders/sku", mask=mask))) == set()
 
 
 def test_a_decoder_does_not_outlive_the_override_that_gave_it_its_meaning():

@@ -17,6 +17,7 @@ from relflow.runtime.batching.batch import Bound, Encoded
 from relflow.runtime.batching.columns import GroupColumns
 from relflow.runtime.batching.counts import counted, kinds, learn_mean, measured
 from relflow.runtime.batching.holdings import Holding, held_by, nameable, place_match, pointing, strangers
+from relflow.runtime.network.counting import LabelCounts
 from relflow.runtime.network.layout import CountInput
 from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded
@@ -140,6 +141,7 @@ class _Binding:
             elif address in self.holdings:
                 found[address] = counted(self.holdings[address], self.part)
             for path in node.counts.values() if address in found and self.part.strata == Strata.train else ():
+                assert isinstance(path, LabelCounts)
                 learn_mean(path, found[address])
         return found
 

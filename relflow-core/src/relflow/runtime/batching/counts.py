@@ -25,7 +25,7 @@ def counted(holding: Holding, part: Encoded) -> CountInput:
     owners, places = np.divmod(distinct, PLACES)
     values = 1 + np.log(counts)
     values /= np.sqrt(np.bincount(owners, values**2))[owners]
-    return CountInput(*map(torch.from_numpy, (owners, places, values.astype(np.float32))), len(part.rows))
+    return _sparse(owners, places, values, part)
 
 
 def measured(leaf: RequestBase, measures: tuple[Indices, NDArray[np.float64]], part: Encoded) -> CountInput:
@@ -39,8 +39,12 @@ def measured(leaf: RequestBase, measures: tuple[Indices, NDArray[np.float64]], p
     means = [np.bincount(bundles, each) / counts for each in numbers[places].T]
     values = np.column_stack([*means, numbers[places[last]]]) * _MEASURE
     columns = (slots[places[last], None] * values.shape[1] + np.arange(values.shape[1])) % PLACES
-    arrays = records[last].repeat(values.shape[1]), columns.ravel(), values.ravel().astype(np.float32)
-    return CountInput(*map(torch.from_numpy, arrays), len(part.rows))
+    return _sparse(records[last].repeat(values.shape[1]), columns.ravel(), values.ravel(), part)
+
+
+def _sparse(owners: Indices, places: Indices, values: NDArray[np.float64], part: Encoded) -> CountInput:
+    numbers = torch.from_numpy(values.astype(np.float32))
+    return CountInput(torch.from_numpy(owners), torch.from_numpy(places), numbers, len(part.rows))
 
 
 def _bundled(owners: Indices, labels: Indices) -> tuple[Indices, Indices, Indices]:
