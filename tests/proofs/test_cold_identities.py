@@ -30,7 +30,8 @@ def fitted(decisive=False, std=None, fading=False, **options):
         model.embedder("/id").table.fade = None
     if std is not None:
         model.embedder("/id").table.std = std
-    return model.fit(visits(KNOWN, decisive, size=2560, seed=0), None, max_epochs=5, enable_progress_bar=False)
+    rows = visits(KNOWN, decisive, size=2560, seed=0)
+    return model.fit(rows, None, max_epochs=5, learning_rate=0.002, enable_progress_bar=False)
 
 
 def known_and_cold(model, decisive=False):

@@ -67,7 +67,7 @@ SIGNALS = {
     ),
     root_id_among_items: lambda: rf.Model.xs(id=rf.Category, items=rf.Branch(length=8, id=rf.Category), y=TARGET),
 }
-EPOCHS = {sibling_branch: 7, root_id_among_items: 14}
+EPOCHS = {sibling_branch: 10, root_id_among_items: 14}
 
 
 def answers(table):

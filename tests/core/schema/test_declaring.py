@@ -41,7 +41,7 @@ def test_json_holds_every_option_and_no_preset():
     saved = json.loads(rf.Model.sm(x=rf.Number, items=rf.Branch(length=2)).schema.to_json())
     assert saved.keys() == rf.Schema.model_fields.keys()
     assert saved["d_model"] == 128
-    assert saved["fields"]["x"].keys() == rf.Number.model_fields.keys()
+    assert saved["fields"]["x"].keys() == rf.Number.model_fields.keys() - {"vocabulary_name"}  # only if it is given
     assert saved["fields"]["items"]["overflow"] == "tail"
 
 
