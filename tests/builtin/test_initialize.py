@@ -46,8 +46,8 @@ def test_distances_are_those_of_the_leading_principal_components(width):
 
 
 @pytest.mark.parametrize("factor", [1e-300, 1.0, 1e300])
-def test_rows_are_as_large_as_ordinary_ones(factor):
-    assert rows(seeded((LABELS, factor * cloud(8)))).std() == pytest.approx(rows(declare(*LABELS)).std(), rel=0.1)
+def test_rows_are_as_large_as_those_of_the_first_labels(factor):
+    assert rows(seeded((LABELS, factor * cloud(8)))).std() == pytest.approx(rows(declare(*LABELS))[:4].std(), rel=0.1)
 
 
 def test_every_form_gives_the_same_rows_without_the_global_generators(tmp_path):

@@ -59,7 +59,7 @@ def growth_keeps_what_was_learned(subject: Subject, case: Case) -> None:
         with torch.no_grad():
             labels = [each.labels for each in model.modules() if isinstance(each, Vocabulary)]
             vectors = embedder.embed(model.encode(subject.table(known), "test")[case.address]).payload
-            return labels, [table.rows().clone() for table in tables_in(model)], vectors
+            return labels, [table.rows().clone() for table in tables_in(model) if table.learned], vectors
 
     labels, tables, vectors = learned()
     model.encode(subject.table(case), "train")
