@@ -20,12 +20,12 @@ _MEASURE = 0.3
 def counted(holding: Holding, part: Encoded) -> CountInput:
     """For each record, one more than the log of each known label's count, scaled to unit length."""
     known = holding.labels >= 0
-    keys = holding.beneath(holding.leaf.scopes[0], part)[known] * PLACES + holding.labels[known] % PLACES
+    keys = holding.beneath(holding.leaf.enclosing_scopes[0], part)[known] * PLACES + holding.labels[known] % PLACES
     distinct, counts = np.unique(keys, return_counts=True)
     owners, places = np.divmod(distinct, PLACES)
     values = 1 + np.log(counts)
     values /= np.sqrt(np.bincount(owners, values**2))[owners]
-    return CountInput(*map(torch.from_numpy, (owners, places, values.astype(np.float32))), len(part.rows))
+    return _sparse(owners, places, values, part)
 
 
 def measured(leaf: RequestBase, measures: tuple[Indices, NDArray[np.float64]], part: Encoded) -> CountInput:
@@ -34,13 +34,17 @@ def measured(leaf: RequestBase, measures: tuple[Indices, NDArray[np.float64]], p
     (places,) = (slots >= 0).nonzero()
     spread = part.positions[leaf.address].slots
     items = places if spread is None else spread.numpy().searchsorted(places)
-    records = Holding(leaf, items, slots[places]).beneath(leaf.scopes[0], part)
+    records = Holding(leaf, items, slots[places]).beneath(leaf.enclosing_scopes[0], part)
     bundles, counts, last = _bundled(records, slots[places])
     means = [np.bincount(bundles, each) / counts for each in numbers[places].T]
     values = np.column_stack([*means, numbers[places[last]]]) * _MEASURE
     columns = (slots[places[last], None] * values.shape[1] + np.arange(values.shape[1])) % PLACES
-    arrays = records[last].repeat(values.shape[1]), columns.ravel(), values.ravel().astype(np.float32)
-    return CountInput(*map(torch.from_numpy, arrays), len(part.rows))
+    return _sparse(records[last].repeat(values.shape[1]), columns.ravel(), values.ravel(), part)
+
+
+def _sparse(owners: Indices, places: Indices, values: NDArray[np.float64], part: Encoded) -> CountInput:
+    numbers = torch.from_numpy(values.astype(np.float32))
+    return CountInput(torch.from_numpy(owners), torch.from_numpy(places), numbers, len(part.rows))
 
 
 def _bundled(owners: Indices, labels: Indices) -> tuple[Indices, Indices, Indices]:
