@@ -18,7 +18,12 @@ import relflow as rf
 from relflow_types_builtin import instants
 
 date_parts = rf.Extension(
-    name="date_parts", types=instants.TYPES, packed=True, weighted=True, structural={"parts": "Embedder"}
+    name="date_parts",
+    types=instants.TYPES,
+    packed=True,
+    weighted=True,
+    maximized="*_accuracy",
+    structural={"parts": "Embedder"},
 )
 
 

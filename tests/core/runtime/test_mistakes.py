@@ -58,7 +58,7 @@ def test_ctrl_c_leaves_the_best_model():
     train, opposite = ([{"x": n % 2, "y": n % 2 == odd} for n in range(20)] for odd in (0, 1))
     model = rf.Model.xs(x=rf.Number, y=rf.Boolean(mask=True))
     with pytest.raises(KeyboardInterrupt):
-        model.fit(train, opposite, callbacks=[Interrupt()], **QUIET)
+        model.fit(train, opposite, patience=10, callbacks=[Interrupt()], **QUIET)
     best, *_, last = (epoch["validate"]["/y"]["log_loss"] for epoch in model.history)
     assert model.evaluate(opposite)["/y"]["log_loss"] == pytest.approx(best)
     assert best < last

@@ -1,6 +1,7 @@
 """Runs a model on data with its learned state frozen, which needs no Trainer."""
 
 import math
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,7 +25,8 @@ from relflow.schema.tree import Schema
 from relflow.structs.packages import Prediction
 from relflow.tokens import Strata
 
-_CALIBRATION_ROWS = 250_000
+#: The most rows to calibrate on, and the fewest that are worth it when there is no time for all.
+_CALIBRATION_ROWS, _FEWEST_ROWS = 250_000, 2_000
 
 
 def _batches(
@@ -91,9 +93,20 @@ def _unseen(schema: Schema, part: Bound) -> Flags:
     return unseen if part.weights is None else unseen & (part.weights > 0)
 
 
-def calibrate(model: Executor, train: Split, feed: Feed, most_batches: int | None = None) -> None:
-    """Offer each target's decoder its predictions on the training rows, or on an even spread of them."""
-    most = min(_CALIBRATION_ROWS, most_batches * model.schema.batch_size if most_batches else math.inf)
+def _affordable(model: Executor, train: Split, feed: Feed, seconds: float) -> float:
+    """How many rows each target can be offered in so many seconds, going by the time of one batch."""
+    batches, began = _batches(model, train, feed.knowing(model.network), Strata.validate), time.time()
+    with frozen(model):
+        for part in next(batches).parts:
+            model._run(part)
+    return seconds / max(time.time() - began, 1e-6) * model.schema.batch_size / len(model.schema.targets)
+
+
+def calibrate(model: Executor, train: Split, feed: Feed, seconds: float | None = None) -> None:
+    """Offer each target's decoder its predictions on the training rows, or on an even spread that fits `seconds`."""
+    most = min(_CALIBRATION_ROWS, math.inf if seconds is None else _affordable(model, train, feed, seconds))
+    if most < min(_FEWEST_ROWS, len(train)):
+        return
     spread = np.zeros(len(train), dtype=np.bool_)
     spread[:: math.ceil(len(train) / most)] = True
 

@@ -12,6 +12,8 @@ from relflow.growth import ranks
 _RESERVE = 0.08
 #: A batch is evaluated in about this share of a step's time, or less.
 _EVALUATED = 0.6
+#: The first steps are slow, and say little of the rest.
+_SLOW_STEPS = 10
 
 
 class Deadline(Callback):
@@ -23,25 +25,28 @@ class Deadline(Callback):
         self._began = self._spent = 0.0
         self._steps = 0
 
-    def affordable(self) -> int | None:
-        """How many batches can be evaluated in half of the reserve, if this process has timed a step."""
-        return max(1, int(self.seconds * _RESERVE / 2 / self._batch_seconds())) if self._steps else None
+    @property
+    def spare_seconds(self) -> float:
+        """What calibrating may take."""
+        return self.seconds * _RESERVE / 2
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._began = time.time()
-
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._began = time.time()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         now = time.time()
         self._spent, self._steps, self._began = self._spent + now - self._began, self._steps + 1, now
-        needed = (self.validation_batches + 2) * self._batch_seconds() + self.seconds * _RESERVE
-        # The first steps are slow, and say little of the rest.
-        late = now + (needed if self._steps > 10 else 0) >= self.end
-        if any(ranks.gather(late)) and not trainer.should_stop:
+        self._stop_if_late(trainer, now)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._began = time.time()
+        # A further step would bring a further validation, for which there may be no time.
+        if self._steps:
+            self._stop_if_late(trainer, self._began)
+
+    def _stop_if_late(self, trainer: Trainer, now: float) -> None:
+        validating = (self.validation_batches + 2) * _EVALUATED * self._spent / self._steps
+        needed = validating + self.seconds * _RESERVE if self._steps > _SLOW_STEPS else 0
+        if any(ranks.gather(now + needed >= self.end)) and not trainer.should_stop:
             logger.info(f"Time is up after {trainer.global_step:,} steps.")
             trainer.should_stop = True
-
-    def _batch_seconds(self) -> float:
-        return _EVALUATED * self._spent / self._steps

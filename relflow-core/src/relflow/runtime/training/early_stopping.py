@@ -7,6 +7,7 @@ from typing import Any
 from lightning import Callback, Trainer
 from torch import Tensor
 
+from relflow.errors import ModelFileError
 from relflow.runtime.training.averaging import Average
 
 #: A fit waits this many steps for an improvement, or this share of all its steps so far if that is more.
@@ -23,8 +24,9 @@ _WORSENING, _OVERFITTED = 4, 0.02
 class EarlyStopping(Callback):
     """Validates the averaged weights, keeps the best of them with their vocabularies, and stops early."""
 
-    def __init__(self, patience: int | None, restore_best: bool, decay: float) -> None:
+    def __init__(self, patience: int | None, restore_best: bool, decay: float, monitor: str | None = None) -> None:
         self.patience = patience
+        self.monitor = monitor
         self.restore_best = restore_best
         self.average = Average(decay) if decay else None
         self.best_loss = math.inf
@@ -68,7 +70,9 @@ class EarlyStopping(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:
             return
-        if (loss := pl_module._judged) is not None:
+        # A patience in validations could run out before the model has met every label, so it starts after one pass.
+        counts = self.patience is None or trainer.current_epoch or trainer.is_last_batch
+        if counts and (loss := pl_module._judged) is not None:
             coverage = sum(named.get("coverage", 0.0) for named in pl_module._validated["validate"].values())
             if not trainer.current_epoch and coverage > self.coverage + _WORTHWHILE:
                 # A loss leaves out the answers that the model cannot name yet, so the earlier ones were too kind.
@@ -103,12 +107,16 @@ class EarlyStopping(Callback):
             pl_module.load_state_dict(self.best_state)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {
-            name: getattr(self, name) for name in ("best_loss", "best_state", "mark", "waited", "losses", "coverage")
-        }
+        names = "best_loss", "best_state", "mark", "waited", "losses", "coverage", "monitor"
+        state = {name: getattr(self, name) for name in names}
         return {**state, "average": self.average and self.average.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (earlier := state_dict.get("monitor")) != self.monitor:
+            raise ModelFileError(
+                f"The checkpoint chose its best state by {earlier or 'the loss'}, and this fit by "
+                f"{self.monitor or 'the loss'}. Resume with the same monitor, or start anew."
+            )
         vars(self).update({name: value for name, value in state_dict.items() if name != "average"})
         if self.average and state_dict["average"]:
             self.average.load_state_dict(state_dict["average"])

@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
 from relflow.errors import ModelFileError, SchemaError, closest, logger
 from relflow.runtime.inference.evaluation import calibrate
+from relflow.runtime.scoring.diagnostics import warn_of_rare_labels
 from relflow.runtime.storage import saving
 from relflow.runtime.training import accelerators, checkpoints
 from relflow.runtime.training.datamodule import ArrowDataModule
@@ -91,14 +92,14 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any],
     monitor = None if plan.monitor is None else Monitor.of(model.schema, plan.monitor)
     if monitor is not None and not data.val_dataloader():
         raise SchemaError("monitor= compares validations, and there are none. Pass data or a fraction as validate=.")
-    options = _trainer_options(data, plan, given)
+    options = _trainer_options(data, plan, given, monitor)
     deadline = None if plan.minutes is None else Deadline(began, plan.minutes, len(data.val_dataloader()))
     if deadline is not None:
         options["callbacks"].insert(0, deadline)
     settings = {"lr": plan.learning_rate, "weight_decay": plan.weight_decay}
     model._settings = {name: value for name, value in settings.items() if value is not None}
     model._optimizer_factory, model._monitor = plan.optimizer, monitor
-    model.network.dropout = plan.dropout
+    model.network.dropout, model._warns_when_validating = plan.dropout, False
     model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
     try:
         with _quietly(), checkpoints.restoring_ctrl_c(), launching(model, options) as completed:
@@ -112,12 +113,16 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any],
         raise
     finally:
         model._optimizer_factory, model._monitor, model._watched = None, None, True
-        model._settings, model.network.dropout = {}, None
+        model._settings, model.network.dropout, model._warns_when_validating = {}, None, True
     loader = data.train_dataloader()
-    calibrate(model, loader.split, loader.feed, deadline and deadline.affordable())
+    calibrate(model, loader.split, loader.feed, None if deadline is None else deadline.spare_seconds)
+    if data.val_dataloader() and trainer.is_global_zero:
+        warn_of_rare_labels(model.network)
 
 
-def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
+def _trainer_options(
+    data: ArrowDataModule, plan: Plan, given: dict[str, Any], monitor: Monitor | None
+) -> dict[str, Any]:
     known = inspect.signature(Trainer).parameters
     for name in given.keys() - known.keys():
         raise SchemaError(f"{name!r} is an argument of neither fit nor Lightning's Trainer.{closest(name, known)}")
@@ -125,7 +130,7 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
         raise SchemaError("Half-precision weights would round the learned scales. Pass precision='bf16-mixed'.")
     own = given.get("callbacks") or []
     callbacks = [
-        EarlyStopping(plan.patience, plan.restore_best, plan.average or 0.0),
+        EarlyStopping(plan.patience, plan.restore_best, plan.average or 0.0, None if monitor is None else str(monitor)),
         checkpoints.Bookmark(),
         *([own] if isinstance(own, Callback) else own),
     ]
@@ -148,19 +153,22 @@ def _trainer_options(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
     }
-    if plan.patience is None and not _PACING & given.keys():
-        devices = given.get("devices", 1)
-        ranks = (devices if isinstance(devices, int) else len(devices) if isinstance(devices, list) else 0) * given.get(
-            "num_nodes", 1
-        )
-        if ranks > 0 and (steps := data._pace(ranks)):
+    if plan.patience is None and not _PACING & given.keys() and data.val_dataloader():
+        ranks = _ranks(given)
+        if steps := ranks and data._pace(ranks):
             defaults["val_check_interval"] = steps
-        if data.val_dataloader():
-            pace = f"{defaults['val_check_interval']:,} steps" if "val_check_interval" in defaults else "epoch"
-            logger.info(
-                f"Validating every {pace}, and stopping once {PATIENT_STEPS} steps or more bring no improvement."
-            )
+        logger.info(
+            f"Validating every {f'{steps:,} steps' if steps else 'epoch'}, and stopping once {PATIENT_STEPS} steps "
+            f"or more bring no improvement in {monitor or 'the loss'}."
+        )
     return {**defaults, **given, "accelerator": accelerator, "callbacks": callbacks}
+
+
+def _ranks(given: dict[str, Any]) -> int | None:
+    """How many ranks will train, unless Lightning is left to decide."""
+    devices = given.get("devices", 1)
+    count = len(devices) if isinstance(devices, list) else devices
+    return count * int(given.get("num_nodes", 1)) if isinstance(count, int) and count > 0 else None
 
 
 def _epochs(data: ArrowDataModule, validated_batches: float | None) -> int:

@@ -32,6 +32,9 @@ class Monitor:
         rises = any(fnmatchcase(metric, pattern) for pattern in targets[address].extension.maximized)
         return cls(address, metric, -1 if rises else 1)
 
+    def __str__(self) -> str:
+        return f"{self.address}/{self.metric}"
+
     def __call__(self, scores: Scores) -> float:
         """Lower is better."""
         named = scores.get(self.address, {})
