@@ -173,7 +173,7 @@ class Model(Module, Mutable):
     ) -> dict[str, dict[str, float]]:
         """What `evaluate` gives for the best prediction that ignores the record, fitted on `train` or else on `data`.
 
-        It has this model's vocabularies and scales, so its losses are in the same units and over the same labels.
+        It has this model's vocabularies and scales, so its losses are in the same units and over the same answers.
         """
         table = self.prepare(data, Strata.test, preprocess=preprocess)
         rows = table if train is None else self.prepare(train, Strata.test, preprocess=preprocess)
@@ -182,7 +182,7 @@ class Model(Module, Mutable):
         if not len(rows):
             raise DataError("There are no rows to fit a baseline on. Check the path, and the filters of any steps.")
         blind = copy.deepcopy(self)
-        if spare := baseline.beside_the_targets(self.schema):
+        if spare := baseline.beside_the_targets(self.network):
             blind._become(editing.without(blind.schema, spare))
         blind.cpu().eval().requires_grad_(False)
         encode = partial(blind.encode, strata=Strata.test, preprocess=False)

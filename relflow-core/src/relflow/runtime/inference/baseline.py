@@ -1,27 +1,39 @@
 """The best prediction that is the same for every row, for any datatype."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 
+from relflow.contracts.pointing import Held, Pointer
 from relflow.runtime.batching.batch import Batch
+from relflow.runtime.network.layout import Layout
 from relflow.runtime.network.network import Network
-from relflow.schema.tree import Schema
 
 #: The rows to compute at once, and the most steps of L-BFGS, which has only one vector to fit for each target.
 _CHUNK, _STEPS = 1024, 25
+#: Where the score of a new label starts, and stays if the rows to fit on hold none.
+_UNLIKELY = -5.0
 
 
-def beside_the_targets(schema: Schema) -> list[str]:
+def beside_the_targets(network: Network) -> list[str]:
     """The addresses of the nodes that cannot reach a prediction once the decoders ignore the record."""
+    schema = network.schema
     needed = list(schema.targets)
+    needed += [holder for leaf in schema.targets if _points(network, leaf.address) for holder in leaf.holders]
     for leaf in needed:
         needed += [each for each in map(schema.leaf, leaf.references()) if all(each is not n for n in needed)]
     kept = {node.address for leaf in needed for node in (leaf, *leaf.ancestors)}
     return [node.address for node in schema.root.walk() if node.address not in kept]
+
+
+def _points(network: Network, address: str) -> bool:
+    decoder = network.leaves[address].decoder
+    return decoder is not None and any(isinstance(each, Pointer) for each in decoder.modules())
 
 
 def fit_constants(
@@ -31,11 +43,17 @@ def fit_constants(
     chunks = [rows.slice(start, _CHUNK) for start in range(0, len(rows), _CHUNK)]
     batches = [(encode(chunk), len(chunk) / len(rows)) for chunk in chunks]
     constants = []
+    vars(network)["forward"] = partial(_no_tokens, network.schema.d_model)
+    for each in network.leaves.values():
+        each.counts = None
     for leaf in network.schema.targets:
         decoder, constant = network.leaves[leaf.address].decoder, _Constant(network.schema.d_model)
         # Not only its ancestor_pool, since a datatype may pool in its own way.
         vars(decoder)["pool"] = constant
         constants.append(constant.vector)
+        if _points(network, leaf.address):
+            vars(decoder)["point"] = alike = _Alike(getattr(leaf, "exclude_seen", False))
+            constants.append(alike.score)
     optimizer = torch.optim.LBFGS(constants, max_iter=_STEPS, tolerance_change=1e-6, line_search_fn="strong_wolfe")
 
     def total() -> float:
@@ -49,6 +67,29 @@ def fit_constants(
         return summed
 
     optimizer.step(total)
+
+
+def _no_tokens(width: int, layouts: Mapping[str, Layout]) -> dict[str, Tensor]:
+    return {address: torch.zeros(width).expand(len(layout.items.owner), -1) for address, layout in layouts.items()}
+
+
+class _Alike(nn.Module):
+    """Points only so that the baseline is judged on the same answers as the model.
+
+    What the model excludes stays excluded. Otherwise a known label is scored as if the record did not hold it, and
+    those that training never met all get one score.
+    """
+
+    def __init__(self, excludes: bool) -> None:
+        super().__init__()
+        self.excludes = excludes
+        self.score = nn.Parameter(torch.tensor(_UNLIKELY))
+
+    def forward(self, pooled: Tensor, held: Held) -> TensorDict:
+        pointed = held.candidates.padded(self.score.expand(len(held.candidates.labels)))
+        if not self.excludes:
+            pointed["held"] = pointed["held"] & (pointed["held_labels"] < 0)
+        return pointed
 
 
 class _Constant(nn.Module):
