@@ -119,7 +119,7 @@ def test_ctrl_c_keeps_a_checkpoint_that_resumes_exactly(model, tmp_path, step, c
     with pytest.raises(KeyboardInterrupt):
         relflow_tools.fit("rows.csv", tmp_path / "m", target="buys", validate="rows.csv", callbacks=[Typist()])
     assert signal.getsignal(signal.SIGINT) is handler
-    assert not (tmp_path / "m").exists()
+    run("predict", tmp_path / "m", "rows.csv", "--out", tmp_path / "p.csv")
     assert "with --resume" in caplog.text
     arguments = ("--target", "buys", "--out", tmp_path / "m", "--epochs", 3, "--validate", "rows.csv")
     run("fit", "rows.csv", *arguments, "--resume")
@@ -134,6 +134,14 @@ def test_ctrl_c_keeps_a_checkpoint_that_resumes_exactly(model, tmp_path, step, c
         ("fit rows.csv --target buys --out nowhere/x", 2, "cannot be written"),
         ("fit rows.csv --target buys --out x --preprocess nothing:here", 2, "cannot be loaded"),
         ("fit rows.csv --target buys --out x --holdout-by who", 3, "no column 'who'"),
+        ("fit rows.csv --target buys --out x --minutes 0", 2, "--minutes 0.0 is not"),
+        ("fit rows.csv --target buys --out x --learning-rate -1", 2, "--learning-rate -1.0 is not"),
+        ("fit rows.csv --target buys --out x --dropout 1", 2, "--dropout 1.0 is not"),
+        ("fit rows.csv --target buys --out x --monitor zip/auc", 2, "--monitor 'zip/auc': /zip is not a target"),
+        ("fit rows.csv --target buys --out x --monitor auk", 2, "Choose one of: accuracy, auc"),
+        ("fit rows.csv --start-from m.relflow --out x --drop zip", 2, "takes its schema from that model"),
+        ("fit rows.csv --start-from m.relflow --out x --target zip", 2, "predicts /buys, and not 'zip'"),
+        ("fit rows.csv --start-from broken.relflow --out x", 4, "damaged"),
         ("fit rows.csv --target buys --out x --resume", 4, "no checkpoint"),
         ("fit rows.csv --target buys --out x --accelerator mps", 2, "Pass --accelerator cpu"),
         ("fit rows.csv --target buys --out x --accelerator cdua", 2, "closest name is 'cuda'"),

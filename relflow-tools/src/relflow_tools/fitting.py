@@ -17,6 +17,7 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.inferring import infer, load_schema
 from relflow_tools.outputs import check_writable
 from relflow_tools.reading import leaf_types, open_data
+from relflow_tools.reading.types import is_text
 from relflow_tools.scoring import opened
 
 logger = logging.getLogger("relflow")
@@ -61,7 +62,7 @@ def fit(
         sample_weight: The column of each row's weight. It is no input.
         seed: Decides the first weights, the split and the order.
         resume: Go on from the checkpoint.
-        start_from: A model to train further, in place of `target`. A path's file is not changed.
+        start_from: A model to train further, in place of `target`. What it learned as text is read as text.
         minutes: End within this time, which counts reading and saving too.
         dialect: How text files are written.
         **options: For `Model.fit`.
@@ -77,14 +78,12 @@ def fit(
     check_writable(path, data, validate, schema)
     declared = load_schema(schema) if isinstance(schema, str | os.PathLike) else schema
     # What a checkpoint or a model was built from holds, whatever `infer` would propose today.
-    earlier = _earlier(
-        folder / CHECKPOINT if resume and declared is None else start_from,
-        target,
-        checkpoint=resume and declared is None,
-    )
+    resumed = resume and declared is None
+    earlier = _earlier(folder / CHECKPOINT if resumed else start_from, target, checkpoint=resumed)
     declared = declared if earlier is None else earlier.schema
     # Steps may turn a column into anything, so the schema then says nothing about the file.
-    train = open_data(data, dialect=dialect) if declared is None or preprocess else _read_for(declared, data, dialect)
+    leaves = () if declared is None or preprocess else declared.leaves
+    train = _read_for(leaves, earlier, data, dialect) if leaves or earlier else open_data(data, dialect=dialect)
     if declared is None:
         shown = _preprocessed(train, preprocess) if preprocess else train
         proposal = infer(shown, target, keep=keep, drop=[*drop, *([sample_weight] if sample_weight else [])])
@@ -105,10 +104,13 @@ def fit(
         )
     with _checkpointing(folder):
         given = {"preprocess": list(preprocess), "sample_weight": sample_weight, "seed": seed, **options}
+        before = _written(folder)
         try:
             model.fit(train, validate, checkpoint=folder, resume=resume, **given)
         except KeyboardInterrupt:
-            _save_interrupted(model, path, folder)
+            # Only a fit that got as far as a checkpoint has anything to keep, and ranks keep theirs to themselves.
+            if _written(folder) != before and options.get("devices", 1) == 1:
+                _save_interrupted(model, path)
             raise
         model.save(path)
     return model
@@ -128,12 +130,18 @@ def _earlier(source: Any, target: str | Sequence[str], checkpoint: bool) -> rf.M
     return model
 
 
-def _save_interrupted(model: rf.Model, path: Path, folder: Path) -> None:
-    """Only a fit that got as far as a checkpoint has anything to keep."""
-    if (folder / CHECKPOINT).exists():
-        beside = path.with_name(f"{path.stem}.interrupted{path.suffix}") if path.exists() else path
-        model.save(beside)
-        logger.warning(f"Saved the best model so far as {beside}.")
+def _written(folder: Path) -> tuple[int, int] | None:
+    """What tells one writing of the checkpoint from another."""
+    with contextlib.suppress(OSError):
+        status = (folder / CHECKPOINT).stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _save_interrupted(model: rf.Model, path: Path) -> None:
+    beside = path.with_name(f"{path.stem}.interrupted{path.suffix}") if path.exists() else path
+    model.save(beside)
+    logger.warning(f"Saved the best model so far as {beside}.")
 
 
 @contextlib.contextmanager
@@ -151,8 +159,8 @@ def _checkpointing(folder: Path) -> Iterator[None]:
             folder.rmdir()
 
 
-def _read_for(schema: rf.Schema, data: Any, dialect: Dialect | None) -> Any:
-    """The data, with text wherever a field's datatype takes that and refuses the type that the values suggest."""
+def _read_for(leaves: Sequence[rf.RequestBase], earlier: rf.Model | None, data: Any, dialect: Dialect | None) -> Any:
+    """The data, with text where `earlier` learned text, and where a field takes that and refuses the guessed type."""
     held: list[logging.LogRecord] = []
     notes = logging.getLogger("relflow_tools.reading.numbers")  # A second reading makes its notes untrue.
     notes.addFilter(held.append)  # type: ignore[arg-type]
@@ -162,8 +170,10 @@ def _read_for(schema: rf.Schema, data: Any, dialect: Dialect | None) -> Any:
         notes.removeFilter(held.append)  # type: ignore[arg-type]
     if guessed is data:
         return data
-    types, text = dict(leaf_types(pa.struct(guessed.schema))), []
-    for leaf in schema.leaves:
+    types = dict(leaf_types(pa.struct(guessed.schema)))
+    learned = leaf_types(pa.struct(earlier.input_schema(targets=True))) if earlier else ()
+    text = [name for name, kind in learned if is_text(kind) and name in types and not is_text(types[name])]
+    for leaf in leaves:
         name = "/".join(str(key) for node in (*reversed(leaf.ancestors[:-1]), leaf) for key in node.source_keys)
         if name in types and leaf.extension.accepts(pa.string()) and _refuses(leaf, types[name]):
             text.append(name)

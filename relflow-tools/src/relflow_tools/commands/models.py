@@ -76,7 +76,8 @@ def fit(
         dialect=dialect,
         **({} if epochs is None else {"max_epochs": epochs}),
     )
-    del model.history[:earlier]  # Those epochs validated on other rows.
+    # Only this run's epochs are printed, since the earlier ones validated on other rows.
+    model.history = [{**epoch, "epoch": number} for number, epoch in enumerate(model.history[earlier:])]
     facts = tools.inspect(model)
     if json:
         print_json({"model": out, **{name: facts[name] for name in ("targets", "columns", "epochs", "best_epoch")}})

@@ -50,6 +50,7 @@ _REWORDED = {
     r"or cast to string": "or fit with --text COLUMN if the file is text",
     r"Add it, or name another with query=": "Add it, as null or empty if it is not known",
     r'accelerator="(.*?)"': r"--accelerator \1",
+    r"Lower the learning rate with optimizer=": "Lower --learning-rate",
     r"^learning_rate=": "--learning-rate ",
     r"^weight_decay=": "--weight-decay ",
     r"^(rows|top|dropout|minutes|monitor)=": r"--\1 ",
