@@ -11,6 +11,7 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining import paths
+from relflow_tools.explaining.kinds import Kind, commonest
 from relflow_tools.explaining.paths import Indices
 from relflow_tools.explaining.record import Record
 from relflow_tools.explaining.samples import Rows, drawn, encoded, loaded, without_repeats
@@ -125,7 +126,10 @@ def _typical(model: rf.Model, rows: Rows, preprocess: Any, seed: int) -> pa.Arra
 
 
 def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str]) -> list[Effect]:
-    """Each field and branch against the mean prediction with other rows' values in its place."""
+    """Each field and branch against the mean prediction with other rows' values in its place.
+
+    A field whose kind a label names gets values of the same label, and is also tried for each common label alone.
+    """
     nodes = [
         node
         for node in list(record.model.schema.root.walk())[1:]
@@ -137,10 +141,16 @@ def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str]) -> l
         notes.append(f"Only the first {_MOST_FIELDS} of {len(nodes):,} fields were tried.")
     if not (nodes := nodes[:_MOST_FIELDS]):
         return []
-    draws = int(np.clip(_BUDGET // (len(nodes) * (record.size + len(nodes) // 10)), 2, _MOST_DRAWS))
+    wholes = {node.address: kind for node in nodes if (kind := Kind.of(record.model, node))}
+    parts = commonest(list(wholes.values()), record.values)
+    count = len(nodes) + len(parts)
+    draws = int(np.clip(_BUDGET // (count * (record.size + len(nodes) // 10)), 2, _MOST_DRAWS))
     copies = []
     for node in nodes:
         changed = record.copies(draws)
+        if node.address in wholes:
+            copies.append(wholes[node.address].redrawn(changed, typical, seed))
+            continue
         for path in paths.inputs_of(node):
             pool = paths.values_at(typical, path)
             # Without replacement while the pool lasts, and the same items for every path of a branch.
@@ -148,11 +158,18 @@ def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str]) -> l
             values = pool.take(np.resize(order, len(paths.values_at(changed, path))))
             changed = paths.rewritten(changed, path, lambda _, values=values: values)  # type: ignore[misc]
         copies.append(changed)
-    means = record.predictions(copies).reshape(len(nodes), draws).mean(axis=1)
+    copies += [each.redrawn(record.copies(draws), typical, seed) for each in parts]
+    shown = [(str(node.address), _value(record, node)) for node in nodes]
+    shown += [(each.address, _last(each.values(record.values).filter(each.chosen(record.values)))) for each in parts]
+    means = record.predictions(copies).reshape(count, draws).mean(axis=1)
     return [
-        Effect(str(node.address), record.prediction - float(mean), _value(record, node))
-        for node, mean in zip(nodes, means, strict=True)
+        Effect(address, record.prediction - float(mean), value)
+        for (address, value), mean in zip(shown, means, strict=True)
     ]
+
+
+def _last(values: pa.Array) -> dict[str, Any]:
+    return {"values": len(values), "last": values[-_SHOWN_VALUES:].to_pylist()}
 
 
 def _value(record: Record, node: Any) -> Any:
@@ -163,7 +180,7 @@ def _value(record: Record, node: Any) -> Any:
     if isinstance(node, rf.Branch):
         read = [child for child in (*node.leaves, *node.branches) if paths.inputs_of(child)]
         return {child.name: _value(record, child) for child in read} if values.null_count < len(values) else None
-    return {"values": len(values), "last": values[-_SHOWN_VALUES:].to_pylist()} if None in path else values[0].as_py()
+    return _last(values) if None in path else values[0].as_py()
 
 
 def _items(record: Record, held: Mapping[str, Indices], notes: list[str]) -> list[Effect]:

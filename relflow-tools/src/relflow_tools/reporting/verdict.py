@@ -86,7 +86,7 @@ def _of_target(target: Target) -> Iterator[Concern]:
                 "Use them to rank, not as chances, or train on rows more like these."
             )
             yield Concern("calibration", "Miscalibrated", text)
-    fields = [each for each in target.importance if not each.branch]
+    fields = [each for each in target.importance if not each.branch and not each.part]
     if len(fields) >= _FIELDS_TO_DOMINATE and (target.gain or 0) >= _LEAST_GAIN:
         first, whole = fields[0], sum(max(each.rise, 0) for each in fields)
         # A branch may matter by its number of items, while all of its fields are noise.
