@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import relflow as rf
 from relflow_tools.commands import infer as command_module
 from relflow_tools.commands.options import command
-from relflow_tools.inferring import infer, load_schema, sampling
+from relflow_tools.inferring import infer, load_schema, sampling, sizing
 
 N = 600
 RANDOM = np.random.default_rng(0)
@@ -142,9 +142,27 @@ def test_every_nesting_gives_a_schema_that_reads_the_data():
     reads(proposal, table)
 
 
-def test_a_length_is_a_power_of_two_that_ignores_outliers_and_has_a_limit():
-    lists = {"a": [list(range(900 if n == 0 else n % 20)) for n in ROWS], "b": [list(range(n)) for n in ROWS]}
-    assert [proposed(**lists).schema.branches[address].length for address in ("/a", "/b")] == [32, 256]
+def test_a_length_is_the_least_power_of_two_that_keeps_nearly_all_items():
+    lists = {"a": [list(range(70 if n == 0 else n % 20)) for n in ROWS], "b": [list(range(n)) for n in ROWS]}
+    proposal = proposed(**lists)
+    assert [proposal.schema.branches[address].length for address in ("/a", "/b")] == [32, 1024]
+    assert "the last 32 of each are 99.3% of them" in proposal.reasons["/a"]
+
+
+def test_a_list_is_cut_further_if_an_average_record_would_keep_too_many_items(monkeypatch):
+    monkeypatch.setattr(sizing, "MAX_MEAN_ITEMS", 40)
+    assert proposed(a=[list(range(n)) for n in ROWS]).schema.branches["/a"].length == 32
+
+
+def test_settings_are_in_the_schema_and_its_file_with_their_reasons():
+    proposal = proposed()
+    assert {"batch_size", "d_model"} <= proposal.settings.keys()
+    for name, reason in proposal.settings.items():
+        assert f"\n{name}: {getattr(proposal.schema, name)}  # {reason}\n" in proposal.yaml
+
+
+def test_few_rows_get_smaller_batches_than_many():
+    assert sizing.settings(300, 0)["batch_size"].value < sizing.settings(300_000, 0)["batch_size"].value
 
 
 def test_a_nested_target_is_judged_among_its_items():

@@ -33,9 +33,13 @@ def infer(
             partial.write_text(proposal.yaml, encoding="utf-8")
         for address, reason in proposal.left_out.items():
             print(printable(f"Left out {address}: {reason}."), file=sys.stderr)
+        for name, reason in proposal.settings.items():
+            print(f"Chose {name} {getattr(proposal.schema, name)}: {reason}.", file=sys.stderr)
         print(f"Wrote {out}.", file=sys.stderr)
     if as_json:
         schema = proposal.schema.model_dump(mode="json")
-        print_json({"schema": schema, "reasons": proposal.reasons, "left_out": proposal.left_out})
+        print_json(
+            {"schema": schema, **{name: getattr(proposal, name) for name in ("reasons", "left_out", "settings")}}
+        )
     elif not out:
         print(proposal.yaml, end="")

@@ -1,47 +1,77 @@
 """Finds fields that belong together: those with the same labels, and numbers whose kind a label names."""
 
-from collections.abc import Mapping
-from itertools import combinations
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from relflow_tools.inferring.columns import Column
 
 #: Two columns share a vocabulary if this share of one's values is among the other's labels.
 _OVERLAP = 0.5
-#: Fewer labels than this overlap by chance, as yes and no or small codes do, unless the columns have one name.
-_FEW_LABELS, _FEW_CODES = 8, 100
+#: Fewer labels than this overlap by chance, as yes and no do, unless the columns have one name.
+_FEW_LABELS = 8
+#: Integers that fill this share of their range overlap by chance too, unless there are many and nearly all are in both.
+_DENSE, _MANY_CODES, _NEARLY_ALL = 0.25, 100, 0.7
+#: The share of a column's values that their record must hold again, and how many times what another record does.
+_RECURRING, _ABOVE_CHANCE = 0.05, 1.5
 #: The share of the variance of a number's ranks that a label must explain, and the values that it needs for that.
 _EXPLAINED, _VALUES_A_LABEL = 0.6, 20
-#: The share of the records that must hold a label twice.
-_RECURRING = 0.05
+#: A number that its label all but fixes, as a product does its price, has no scale of its own to learn.
+_FIXED = 0.998
 #: More labels than this name things, as products do, and not kinds of measurement.
 _MOST_KINDS = 1000
+_MOST_VALUES = 100_000
+
+Pair: TypeAlias = tuple[Column, Column]
+
+
+def _flat(column: Column) -> Column:
+    return column.children[0] if column.listed else column
 
 
 def _labels(column: Column) -> pa.Array:
-    values = column.present.flatten().drop_null() if column.listed else column.present
+    values = _flat(column).present
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return values.cast(pa.int64(), safe=False)
     return values.cast(pa.large_string()) if pa.types.is_string(values.type) else values
 
 
-def shared_vocabularies(labelled: list[Column], targets: Mapping[Column, object]) -> dict[Column, tuple[str, str]]:
-    """For each column that should share its labels: the vocabulary's name, and why."""
-    counted = {column: pc.value_counts(_labels(column)) for column in labelled}
-    groups, reasons = {column: [column] for column in labelled}, {}
-    # Only a list, or a target, has a use for another column's labels. That also keeps a wide table cheap.
-    for pair in combinations(labelled, 2):
-        if any(each.listed or len(each.owners) > 1 or each in targets for each in pair) and _comparable(pair, targets):
-            for own, other in (pair, pair[::-1]):
-                if share := _overlap(counted[own], counted[other], own.title == other.title):
-                    reasons.setdefault(own, f"{share:.0%} of its values are labels of {other.address}")
-                    reasons.setdefault(other, f"it has the labels of {own.address}")
-                    joined = list(dict.fromkeys(groups[own] + groups[other]))
-                    groups.update(dict.fromkeys(joined, joined))
-                    break
+def comparable(labelled: list[Column], targets: Container[Column]) -> Iterator[Pair]:
+    """Each target with each input, and each input with those in the lists beneath it. Two of one item stay apart."""
+    inputs = [each for each in labelled if each not in targets]
+    yield from ((target, each) for target in labelled if target in targets for each in inputs)
+    # Only what lies in a list can be the inner one, which keeps a wide table cheap.
+    for inner in (each for each in inputs if each.listed or len(each.owners) > 1):
+        for outer in inputs:
+            beside = outer.owners.keys() == inner.owners.keys() and inner.listed and not outer.listed
+            if beside or outer.owners.keys() < inner.owners.keys():
+                yield outer, inner
+
+
+def shared_vocabularies(
+    labelled: list[Column], targets: Container[Column], matched: list[Pair]
+) -> dict[Column, tuple[str, str]]:
+    """For each column that should share its labels: the vocabulary's name, and why. Those `matched` always do."""
+    pairs = list(comparable(labelled, targets))
+    counted = {column: pc.value_counts(_labels(column)) for column in {each for pair in pairs for each in pair}}
+    groups, reasons = {column: [column] for column in labelled}, dict[Column, str]()
+    for pair in pairs:
+        overlaps = ((each, share) for each in (pair, pair[::-1]) if (share := _overlap(each, counted, pair)))
+        (own, other), share = next(overlaps, (pair, 0.0))
+        if share:
+            reasons.setdefault(own, f"{share:.0%} of its values are labels of {other.address}")
+        elif pair in matched:
+            reasons.setdefault(own, f"records hold its label again in {other.address}")
+        else:
+            continue
+        reasons.setdefault(other, f"it has the labels of {own.address}")
+        joined = list(dict.fromkeys(groups[own] + groups[other]))
+        groups.update(dict.fromkeys(joined, joined))
     names: dict[int, str] = {}
     for column in filter(reasons.__contains__, labelled):
         deepest = max(groups[column], key=lambda each: (len(each.owners), each not in targets))
@@ -50,76 +80,87 @@ def shared_vocabularies(labelled: list[Column], targets: Mapping[Column, object]
     return {column: (names[id(groups[column])], reason) for column, reason in reasons.items()}
 
 
-def _comparable(pair: tuple[Column, Column], targets: Mapping[Column, object]) -> bool:
-    """Whether one can point at the other or be matched with it. Two inputs of one item are left apart."""
-    if pair[0] is pair[1]:
-        return False
-    inputs = [each for each in pair if each not in targets]
-    if len(inputs) < 2:
-        return len(inputs) == 1
-    outer, inner = sorted(pair, key=lambda each: len(each.owners))
-    return outer.owners.keys() < inner.owners.keys() or (
-        outer.owners.keys() == inner.owners.keys() and outer.listed != inner.listed
-    )
-
-
-def _overlap(own: pa.StructArray, other: pa.StructArray, same_name: bool) -> float:
-    """The share of one column's values that are labels of the other, or 0 if that is small or may be chance."""
-    labels, counts = own.field("values"), own.field("counts").to_numpy()
-    if labels.type != other.field("values").type:
+def _overlap(ordered: Pair, counted: dict[Column, pa.StructArray], pair: Pair) -> float:
+    """The share of the first column's values that are labels of the second, or 0 if that is small or may be chance."""
+    own, other = (counted[each].field("values") for each in ordered)
+    if own.type != other.type:
         return 0
-    common = np.asarray(pc.is_in(labels, other.field("values")))
-    if pa.types.is_integer(labels.type) and not same_name:
-        # Codes that count up from one overlap whatever they stand for, so they must overlap both ways.
-        if common.sum() < _FEW_LABELS or common.sum() < 0.7 * max(len(own), len(other)) < _FEW_CODES:
+    counts, common = np.asarray(counted[ordered[0]].field("counts")), np.asarray(pc.is_in(own, other))
+    same_name = pair[0].title == pair[1].title
+    if common.sum() < (2 if same_name else _FEW_LABELS) or (share := counts[common].sum() / counts.sum()) < _OVERLAP:
+        return 0
+    if pa.types.is_integer(own.type) and not same_name:
+        # Codes that count up from one overlap whatever they stand for, so the records must bear it out.
+        low, high = np.quantile(np.asarray(own)[common], [0.1, 0.9])
+        dense = ((low <= np.asarray(other)) & (np.asarray(other) <= high)).sum() >= _DENSE * (high - low)
+        alike = common.sum() >= max(_MANY_CODES, _NEARLY_ALL * max(len(own), len(other)))
+        if dense and not alike and not _held_again(*pair):
             return 0
-    elif common.sum() < (2 if same_name else _FEW_LABELS):
-        return 0
-    share = float(counts[common].sum() / counts.sum())
-    return share if share >= _OVERLAP else 0
+    return float(share)
 
 
-def recurs(own: Column, other: Column, targets: Mapping[Column, object]) -> bool:
-    """Whether records hold one column's label in the other too, often enough to tell something. Even an identifier
-    that no other record has is then worth keeping."""
-    outer, inner = sorted((own, other), key=lambda each: (each not in targets, len(each.owners), each.listed))
-    if not _comparable((outer, inner), targets) or _labels(outer).type != _labels(inner).type:
+def recurs(outer: Column, inner: Column, targets: Container[Column]) -> bool:
+    """Whether records hold one column's label in the other too, often enough to tell something.
+
+    Even an identifier that no other record has is then worth keeping.
+    """
+    if _labels(outer).type != _labels(inner).type or not _held_again(outer, inner):
         return False
-    asked, held = (pa.table({"record": _records(each), "label": _labels(each)}) for each in (outer, inner))
-    found, holding = (
-        len(a.join(b, ["record", "label"], join_type="left semi")) / len(a) for a, b in ((asked, held), (held, asked))
-    )
     # Where every item has it, it is the record's own key.
-    return found >= _RECURRING and (holding < 1 - _RECURRING or outer in targets)
+    return outer in targets or _found(inner, outer) < 1 - _RECURRING
 
 
-def _records(column: Column) -> pa.Array:
-    """The record of each of `_labels`."""
-    records = pa.array(column.owners["/"]).filter(column.values.is_valid())
-    if not column.listed:
-        return records
-    return records.take(pc.list_parent_indices(column.present)).filter(column.present.flatten().is_valid())
+def _held_again(outer: Column, inner: Column) -> bool:
+    found = _found(outer, inner)
+    return found >= _RECURRING and found >= _ABOVE_CHANCE * _found(outer, inner, elsewhere=True)
 
 
-def kind_of(number: Column, labelled: list[Column]) -> tuple[str, str] | None:
-    """The name of the label beside `number` that says what it measures, if one does, and why."""
-    siblings = [each for each in labelled if each.address.names[:-1] == number.address.names[:-1] and not each.nested]
-    if len(number.owners) == 1 or number.nested or not siblings:
-        return None
-    explained, label = max(((_explained(number, each), each) for each in siblings), key=lambda found: found[0])
-    if explained < _EXPLAINED:
-        return None
-    return label.address.names[-1], f"{label.address.names[-1]} explains {explained:.0%} of their order"
+def _found(asked: Column, held: Column, elsewhere: bool = False) -> float:
+    """The share of one column's labels that the other has in the same record, or in one drawn at random."""
+    own, other = (_flat(each).owners["/"][np.asarray(_flat(each).values.is_valid())] for each in (asked, held))
+    if elsewhere:
+        records = int(max(own.max(initial=0), other.max(initial=0))) + 1
+        own = np.random.default_rng(0).permutation(records)[own]
+    left, right = (
+        pa.table({"record": own, "label": _labels(asked)}),
+        pa.table({"record": other, "label": _labels(held)}),
+    )
+    return len(left.join(right, ["record", "label"], join_type="left semi")) / max(len(left), 1)
 
 
-def _explained(number: Column, label: Column) -> float:
-    step = len(number.values) // 100_000 + 1
-    numbers, labels = (each.values.take(np.arange(0, len(each.values), step)) for each in (number, label))
-    both = pc.and_(numbers.is_valid(), labels.is_valid())
-    coded = labels.filter(both).dictionary_encode()
-    if not 2 <= len(coded.dictionary) <= _MOST_KINDS or len(coded) < _VALUES_A_LABEL * len(coded.dictionary):
+def kinds(numbers: list[Column], labelled: list[Column]) -> dict[Column, tuple[str, str]]:
+    """For each number in a list whose sibling says what it measures: that sibling's name, and why."""
+    siblings = defaultdict[tuple[str, ...], dict[Column, NDArray[np.int64]]](dict)
+    for label in (each for each in labelled if len(each.owners) > 1 and not each.nested):
+        coded = _spread(label).dictionary_encode()
+        if 2 <= len(coded.dictionary) <= _MOST_KINDS:
+            siblings[label.address.names[:-1]][label] = np.asarray(coded.indices.fill_null(-1))
+    found = {}
+    for number in numbers:
+        if (beside := siblings.get(number.address.names[:-1])) and not number.nested:
+            values = _spread(number)
+            ranks, valid = np.asarray(pc.rank(values, tiebreaker="min"), np.float64), np.asarray(values.is_valid())
+            shares = {label: _explained(ranks[valid], codes[valid]) for label, codes in beside.items()}
+            label = max(shares, key=shares.__getitem__)
+            if shares[label] >= _EXPLAINED:
+                name = label.address.names[-1]
+                given = str(label.address) if name.startswith("/") else name
+                found[number] = given, f"{name} explains {shares[label]:.0%} of their order"
+    return found
+
+
+def _spread(column: Column) -> pa.Array:
+    """The same items for every column of one list. They are drawn, since labels often take turns."""
+    count = len(column.values)
+    if count <= _MOST_VALUES:
+        return column.values
+    return column.values.take(np.random.default_rng(0).integers(count, size=_MOST_VALUES))
+
+
+def _explained(ranks: NDArray[np.float64], codes: NDArray[np.int64]) -> float:
+    ranks, codes = ranks[codes >= 0], codes[codes >= 0]
+    counts = np.bincount(codes)
+    if len(codes) < _VALUES_A_LABEL * max(np.count_nonzero(counts), 1) or not (variance := ranks.var()):
         return 0
-    ranks, codes = np.asarray(pc.rank(numbers.filter(both), tiebreaker="min"), np.float64), np.asarray(coded.indices)
-    within = np.square(ranks - (np.bincount(codes, ranks) / np.bincount(codes))[codes]).mean()
-    # A number that its label all but fixes, as a product does its price, has no scale of its own to learn.
-    return float(1 - within / ranks.var()) if within > 0.002 * ranks.var() else 0
+    within = np.square(ranks - (np.bincount(codes, ranks) / counts.clip(min=1))[codes]).mean()
+    return share if (share := float(1 - within / variance)) < _FIXED else 0
