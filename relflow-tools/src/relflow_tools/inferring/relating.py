@@ -160,7 +160,7 @@ def _spread(column: Column) -> pa.Array:
 def _explained(ranks: NDArray[np.float64], codes: NDArray[np.int64]) -> float:
     ranks, codes = ranks[codes >= 0], codes[codes >= 0]
     counts = np.bincount(codes)
-    if len(codes) < _VALUES_A_LABEL * max(np.count_nonzero(counts), 1) or not (variance := ranks.var()):
+    if len(codes) < _VALUES_A_LABEL * max(int(np.count_nonzero(counts)), 1) or not (variance := ranks.var()):
         return 0
     within = np.square(ranks - (np.bincount(codes, ranks) / counts.clip(min=1))[codes]).mean()
     return share if (share := float(1 - within / variance)) < _FIXED else 0
