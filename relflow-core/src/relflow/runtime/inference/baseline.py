@@ -24,7 +24,8 @@ def beside_the_targets(network: Network) -> list[str]:
     """The addresses of the nodes that cannot reach a prediction once the decoders ignore the record."""
     schema = network.schema
     needed = list(schema.targets)
-    needed += [holder for leaf in schema.targets if _points(network, leaf.address) for holder in leaf.holders]
+    pointed_at = {leaf.vocabulary_name for leaf in schema.targets if _points(network, leaf.address)}
+    needed += [leaf for name, sharing in schema.vocabularies.items() if name in pointed_at for leaf in sharing]
     for leaf in needed:
         needed += [each for each in map(schema.leaf, leaf.references()) if all(each is not n for n in needed)]
     kept = {node.address for leaf in needed for node in (leaf, *leaf.ancestors)}
