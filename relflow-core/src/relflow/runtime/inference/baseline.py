@@ -53,7 +53,8 @@ def fit_constants(
         vars(decoder)["pool"] = constant
         constants.append(constant.vector)
         if _points(network, leaf.address):
-            vars(decoder)["point"] = alike = _Alike(getattr(leaf, "exclude_seen", False))
+            alike = _Alike(getattr(leaf, "exclude_seen", False))
+            alike.stand_in(decoder)
             constants.append(alike.score)
     optimizer = torch.optim.LBFGS(constants, max_iter=_STEPS, tolerance_change=1e-6, line_search_fn="strong_wolfe")
 
@@ -85,6 +86,11 @@ class _Alike(nn.Module):
         super().__init__()
         self.excludes = excludes
         self.score = nn.Parameter(torch.tensor(_UNLIKELY))
+
+    def stand_in(self, decoder: Any) -> None:
+        """Become this one decoder's `point`, which is a method of its class."""
+        own = type(decoder)
+        decoder.__class__ = type(own.__name__, (own,), {"point": lambda _, pooled, held: self(pooled, held)})
 
     def forward(self, pooled: Tensor, held: Held) -> TensorDict:
         pointed = held.candidates.padded(self.score.expand(len(held.candidates.labels)))
