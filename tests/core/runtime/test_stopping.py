@@ -122,13 +122,6 @@ def test_the_progress_line_has_a_loss_before_any_validation(capsys):
     assert re.search(r"train 0\.\d{4}", capsys.readouterr().err)
 
 
-def test_rare_labels_are_told_once_with_the_counts_of_the_model_that_is_kept(often, caplog):
-    rows = [{**row, "name": f"n{min(row['id'], 7)}", "half": row["id"] % 2} for row in TRAIN]
-    model = fitted(small(name=rf.Category, half=rf.Category), rows, rows[:8], restore_best=False)
-    assert sum(count < 10 for count in rf.Category.counts(model, "/name").values()) == 7
-    assert [each.partition(" labels")[0] for each in caplog.messages if "observations" in each] == ["/name: 7 of 8"]
-
-
 # The metric to stop on.
 
 

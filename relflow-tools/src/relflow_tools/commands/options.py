@@ -99,10 +99,12 @@ def _reworded(message: str) -> str:
 def _without_repeats(training: bool) -> Iterator[None]:
     """A model repeats some warnings at every pass, with other counts. Rare labels are for training alone to tell."""
     said: set[tuple[str, str]] = set()
+    rare: dict[str, logging.LogRecord] = {}  # the last for each field, since the first counts only a few steps
 
     def fresh(record: logging.LogRecord) -> bool:
         subject, _, rest = record.getMessage().partition(": ")
-        if not training and re.search(r"labels have fewer than \d+ training observations", rest):
+        if re.search(r"labels have fewer than \d+ training observations", rest):
+            rare[subject] = record
             return False
         before = len(said)
         said.add((subject, re.sub(r"[\d,]+", "", rest)))
@@ -113,6 +115,8 @@ def _without_repeats(training: bool) -> Iterator[None]:
         yield
     finally:
         logging.getLogger("relflow").removeFilter(fresh)
+    for record in rare.values() if training else ():
+        logging.getLogger("relflow").handle(record)
 
 
 def steps(names: list[str] | None) -> list[Callable[..., Any]]:

@@ -49,6 +49,8 @@ def settings(rows: int, items: float) -> dict[str, Setting]:
         "batch_size": Setting(
             batch_size, f"from 16 to 512: the root of the {rows:,} rows, or {_BATCH_ITEMS:,} items if that is less"
         ),
-        "d_model": Setting(d_model, f"a record keeps {items:,.0f} items"),
+        "d_model": Setting(
+            d_model, f"32 where a record keeps 16 items or more, and otherwise 64; here it keeps {items:,.0f}"
+        ),
         "dropout": Setting(_DROPOUT, "against memorising records"),
     }

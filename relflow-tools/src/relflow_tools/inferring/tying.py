@@ -11,6 +11,10 @@ from relflow_tools.inferring.columns import Column
 from relflow_tools.inferring.planning import Planner
 from relflow_tools.inferring.writing import Choice
 
+#: To pick from a record's own labels, when and how often it had them say more than which they are. With this share of
+#: them hidden, the validation NDCG of retail's baskets was a little higher, and fell more slowly after its peak.
+_FORGOTTEN = 0.6
+
 
 def recurring(planner: Planner) -> list[relating.Pair]:
     """Each column that was left out as an identifier, with each that it could be matched with or pointed at from."""
@@ -35,6 +39,8 @@ def tied(planner: Planner, root: Column, fields: dict[str, Choice], matched: lis
         for column, why in found.items()
     }
 
+    recommended = {name for column, (name, _) in shared.items() if column in planner.targets and column.listed}
+
     def extended(parent: Column, own: Mapping[str, Choice]) -> dict[str, Choice]:
         children, result = {each.address.names[-1]: each for each in parent.children}, {}
         for name, choice in own.items():
@@ -42,7 +48,10 @@ def tied(planner: Planner, root: Column, fields: dict[str, Choice], matched: lis
             result[name] = replace(choice, fields=extended(column, choice.fields)) if choice.fields else choice
             if column in more:
                 option, value, why = more[column]
-                result[name] = Choice({**choice.options, option: value}, f"{choice.reason}; {why}")
+                options = {**choice.options, option: value}
+                if option == "vocabulary" and value in recommended and "p_unavailable" in options:
+                    options["p_unavailable"] = _FORGOTTEN
+                result[name] = Choice(options, f"{choice.reason}; {why}")
                 planner.reasons[column.address] = result[name].reason
         return result
 

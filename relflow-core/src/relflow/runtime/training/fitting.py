@@ -16,7 +16,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
 from relflow.errors import ModelFileError, SchemaError, closest, logger
 from relflow.runtime.inference.evaluation import calibrate
-from relflow.runtime.scoring.diagnostics import warn_of_rare_labels
 from relflow.runtime.storage import saving
 from relflow.runtime.training import accelerators, checkpoints
 from relflow.runtime.training.datamodule import ArrowDataModule
@@ -99,7 +98,7 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any],
     settings = {"lr": plan.learning_rate, "weight_decay": plan.weight_decay}
     model._settings = {name: value for name, value in settings.items() if value is not None}
     model._optimizer_factory, model._monitor = plan.optimizer, monitor
-    model.network.dropout, model._warns_when_validating = plan.dropout, False
+    model.network.dropout = plan.dropout
     model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
     try:
         with _quietly(), checkpoints.restoring_ctrl_c(), launching(model, options) as completed:
@@ -113,11 +112,9 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any],
         raise
     finally:
         model._optimizer_factory, model._monitor, model._watched = None, None, True
-        model._settings, model.network.dropout, model._warns_when_validating = {}, None, True
+        model._settings, model.network.dropout = {}, None
     loader = data.train_dataloader()
     calibrate(model, loader.split, loader.feed, None if deadline is None else deadline.spare_seconds)
-    if data.val_dataloader() and trainer.is_global_zero:
-        warn_of_rare_labels(model.network)
 
 
 def _trainer_options(

@@ -33,8 +33,6 @@ class Module(Executor, LightningModule):
         self._optimizer_factory: Callable[..., Any] | None = None
         #: False while no logger, callback or scheduler could read logged values, which are slow to log.
         self._watched = True
-        #: False in `Model.fit`, which tells of rare labels once, with the counts of the model that it ends with.
-        self._warns_when_validating = True
         self._settings: dict[str, float] = {}  # of the default optimizer
         self._monitor: Monitor | None = None
         self._judged: float | None = None  # the last validation, by the monitor or else by its loss
@@ -135,8 +133,7 @@ class Module(Executor, LightningModule):
     def on_validation_start(self) -> None:
         # A datatype may update one Metric in every stage, so training's share is taken out first.
         self.tracker.set_aside(Strata.train)
-        if self._warns_when_validating or self.trainer.sanity_checking:
-            self._start_evaluating()
+        self._start_evaluating()
 
     def on_test_start(self) -> None:
         self._start_evaluating()
