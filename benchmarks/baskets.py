@@ -57,8 +57,8 @@ def baselines(train: list[Record], scored: list[Record]) -> tuple[float, float]:
 
 def next_basket(data: Path) -> dict[str, str]:
     train, validate, test = split(customers(data))
-    invoices = rf.Branch(length=32, overflow="tail", days_ago=rf.Number, skus=rf.Set)
-    model = rf.Model.xs(invoices=invoices, basket=rf.Set(mask=True, topk=K))
+    invoices = rf.Branch(length=32, overflow="tail", days_ago=rf.Number, skus=rf.Set(vocabulary="sku"))
+    model = rf.Model.xs(invoices=invoices, basket=rf.Set(mask=True, topk=K, vocabulary="sku"))
     model.fit(train, validate, enable_progress_bar=False)
     rows = {}
     for name, scored in (("validation", validate), ("test", test)):
