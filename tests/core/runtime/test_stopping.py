@@ -78,13 +78,15 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
 
 
 @pytest.mark.parametrize(
-    ("values", "last"),
-    [((1.0, 0.5), 30), ((1.0,), 54), ((1.0, 1.1, 1.2, 1.3, 1.4), 30)],
-    ids=["after learning", "on a first plateau", "overfitting"],
+    ("values", "patient", "last"),
+    [((1.0, 0.5), 18, 30), ((1.0,), 18, 54), ((1.0, 1.01), 18, 24), ((1.0, 1.1, 1.2, 1.3, 1.4), 48, 30)],
+    ids=["after learning", "on a first plateau", "past an early best", "overfitting"],
 )
-def test_a_fit_stops_once_so_many_steps_bring_no_improvement(often, losses, values, last):
+def test_a_fit_stops_once_so_many_steps_bring_no_improvement(often, losses, monkeypatch, values, patient, last):
+    options = losses(*values)
+    monkeypatch.setattr(early_stopping, "PATIENT_STEPS", patient)
     seen = Validations()
-    fitted(small(), TRAIN, VALIDATE, callbacks=seen, **losses(*values))
+    fitted(small(), TRAIN, VALIDATE, callbacks=seen, **options)
     assert seen.steps[-1] == last
 
 

@@ -42,12 +42,14 @@ class Setting:
 
 def settings(rows: int, items: float) -> dict[str, Setting]:
     """The model's options for so many records, which keep so many items each."""
-    wanted = min(rows**0.5, _BATCH_ITEMS / max(items, 1))
+    wanted = min(rows**0.5 * (1 if items else 2), _BATCH_ITEMS / max(items, 1))
     batch_size = int(np.clip(2 ** np.round(np.log2(max(wanted, 1))), 16, 512))
     d_model = 32 if items >= 16 else 64
     return {
         "batch_size": Setting(
-            batch_size, f"from 16 to 512: the root of the {rows:,} rows, or {_BATCH_ITEMS:,} items if that is less"
+            batch_size,
+            f"from 16 to 512: the root of the {rows:,} rows (twice that without lists), "
+            f"or {_BATCH_ITEMS:,} items if that is less",
         ),
         "d_model": Setting(
             d_model, f"32 where a record keeps 16 items or more, and otherwise 64; here it keeps {items:,.0f}"

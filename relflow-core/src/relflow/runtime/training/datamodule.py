@@ -25,6 +25,8 @@ from relflow.tokens import Strata
 #: Validation then takes about a sixth of the time.
 _FEWEST_STEPS, _ROWS_BETWEEN = 50, 2
 _MOST_VALIDATED = 20_000
+#: Such frequent validations take batches this many times as large, which spares most of their overhead.
+_WIDER = 2
 
 
 class ArrowDataModule(LightningDataModule):
@@ -61,7 +63,7 @@ class ArrowDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         schema = model.schema
-        self.model = model
+        self.model, self._paced = model, False
         seed = schema.seed if seed is None else seed
         self._loading = Loading(schema.batch_size, seed, shuffle, num_workers, multiprocessing_context)
         self._loaders: WeakSet[Loader] = WeakSet()
@@ -106,7 +108,10 @@ class ArrowDataModule(LightningDataModule):
         if strata != Strata.train and self.trainer is not None and self.trainer.state.fn != "fit":
             self.model.trained_with.require(self._feed.steps)
         feed = replace(self._feed, schema=self.model.schema, weight=None if strata == "predict" else self._feed.weight)
-        loader = Loader(self.model.network, self._splits[strata], feed, strata, self._loading, self.trainer)
+        loading = self._loading
+        if strata == Strata.validate and self._paced:
+            loading = replace(loading, batch_size=_WIDER * loading.batch_size)
+        loader = Loader(self.model.network, self._splits[strata], feed, strata, loading, self.trainer)
         self._loaders.add(loader)
         return loader
 
@@ -130,6 +135,7 @@ class ArrowDataModule(LightningDataModule):
             spread[np.linspace(0, len(validate) - 1, rows).astype(np.int64)] = True
             validate = validate.only(spread)
         self._splits[Strata.validate] = validate.whole() if isinstance(validate, Stream) else validate
+        self._paced = True
         return steps // times
 
     def train_dataloader(self) -> Loader:

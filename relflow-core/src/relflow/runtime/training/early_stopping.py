@@ -11,9 +11,9 @@ from relflow.errors import ModelFileError
 from relflow.runtime.training.averaging import Average
 
 #: A fit waits this many steps for an improvement, or this share of all its steps so far if that is more.
-PATIENT_STEPS, _PATIENT_SHARE = 200, 0.25
-#: It waits this long while it has learned next to nothing, since a first plateau can last hundreds of steps.
-_PLATEAU_STEPS, _LEARNED = 500, 0.02
+PATIENT_STEPS, _PATIENT_SHARE = 120, 0.2
+#: It waits this long while it has gained under 2% and stays within 0.3% of its best: a first plateau can be long.
+_PLATEAU_STEPS, _LEARNED, _FLAT = 500, 0.02, 0.003
 #: An improvement is worth waiting for if it is this share of the loss, or this much if that is more.
 _WORTHWHILE, _LEAST = 1e-3, 1e-4
 #: It stops at once when so many validations in a row were each worse than the last, and the last was this much worse
@@ -49,7 +49,7 @@ class EarlyStopping(Callback):
         recent, size = self.losses[1:], abs(self.best_loss)
         rising = len(recent) > _WORSENING and all(earlier < later for earlier, later in pairwise(recent))
         steps = max(PATIENT_STEPS, _PATIENT_SHARE * trainer.global_step)
-        if self.losses[0] - self.best_loss < _LEARNED * size:
+        if self.losses[0] - self.best_loss < _LEARNED * size and self.losses[-1] - self.best_loss <= _FLAT * size:
             steps = max(steps, _PLATEAU_STEPS)
         between = max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
         return (rising and recent[-1] - self.best_loss > _OVERFITTED * size) or self.waited >= min(steps / between, 100)

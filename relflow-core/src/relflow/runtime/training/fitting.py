@@ -15,6 +15,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
 from relflow.errors import ModelFileError, SchemaError, closest, logger
+from relflow.runtime.batching.loader import Loader
 from relflow.runtime.inference.evaluation import calibrate
 from relflow.runtime.storage import saving
 from relflow.runtime.training import accelerators, checkpoints
@@ -92,8 +93,11 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any],
     if monitor is not None and not data.val_dataloader():
         raise SchemaError("monitor= compares validations, and there are none. Pass data or a fraction as validate=.")
     options = _trainer_options(data, plan, given, monitor)
-    deadline = None if plan.minutes is None else Deadline(began, plan.minutes, len(data.val_dataloader()))
-    if deadline is not None:
+    deadline = None
+    if plan.minutes is not None:
+        validation = data.val_dataloader()
+        rows = len(validation) * validation.loading.batch_size if isinstance(validation, Loader) else 0
+        deadline = Deadline(began, plan.minutes, rows // model.schema.batch_size)
         options["callbacks"].insert(0, deadline)
     settings = {"lr": plan.learning_rate, "weight_decay": plan.weight_decay}
     model._settings = {name: value for name, value in settings.items() if value is not None}
