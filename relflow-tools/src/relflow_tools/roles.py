@@ -1,0 +1,41 @@
+"""What each column of `nest`'s records is for. It travels in their Parquet metadata, and then in the model."""
+
+from typing import Any, Self
+
+import pyarrow as pa
+import pydantic
+
+import relflow as rf
+
+_KEY = b"relflow.roles"
+
+
+class Roles(pydantic.BaseModel, frozen=True):
+    """Columns are named as they stand in the records, and a nested one as `orders/days_ago`.
+
+    Attributes:
+        targets: The columns that hold answers from after the cutoff.
+        keys: The columns that together identify the entity that a record is about.
+        cutoff: The column of the time at which each record stands.
+        ages: The columns that say how long before the cutoff something happened.
+        spec: The spec that made the records, as JSON that `nest` takes, with no password.
+    """
+
+    targets: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    cutoff: str | None = None
+    ages: tuple[str, ...] = ()
+    spec: dict[str, Any] | None = None
+
+    def attached(self, schema: pa.Schema) -> pa.Schema:
+        return schema.with_metadata({**(schema.metadata or {}), _KEY: self.model_dump_json()})
+
+    @classmethod
+    def of(cls, schema: pa.Schema) -> Self | None:
+        if _KEY not in (schema.metadata or {}):
+            return None
+        try:
+            return cls.model_validate_json(schema.metadata[_KEY])
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise rf.DataError(f"The records' list of roles is damaged ({problem}). Run relflow nest again.") from None
