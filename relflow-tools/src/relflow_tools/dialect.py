@@ -14,6 +14,7 @@ class Dialect:
         encoding: The text's encoding, if it is not UTF-8.
         null: Further spellings of a missing value.
         text: Columns to keep as they are written, such as codes. A nested one is named as `orders/sku`.
+        sheet: The sheet of a workbook, if several hold data.
     """
 
     separator: str | None = None
@@ -22,3 +23,4 @@ class Dialect:
     encoding: str | None = None
     null: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
+    sheet: str | None = None

@@ -1,6 +1,25 @@
 """Files as people save them, as DuckDB relations or Arrow tables."""
 
 from relflow_tools.reading.engine import connect
-from relflow_tools.reading.tables import first_rows, leaf_types, open_data, read_table, relation
+from relflow_tools.reading.names import check_names
+from relflow_tools.reading.tables import (
+    arrow_dataset,
+    dialect_of,
+    first_rows,
+    leaf_types,
+    open_data,
+    read_table,
+    relation,
+)
 
-__all__ = ["connect", "first_rows", "leaf_types", "open_data", "read_table", "relation"]
+__all__ = [
+    "arrow_dataset",
+    "check_names",
+    "connect",
+    "dialect_of",
+    "first_rows",
+    "leaf_types",
+    "open_data",
+    "read_table",
+    "relation",
+]

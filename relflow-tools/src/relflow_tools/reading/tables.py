@@ -2,6 +2,7 @@
 
 import os
 import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +18,8 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.reading import delimited, files, records
 from relflow_tools.reading.engine import Connection, Relation, connect, reason, scratch, stored
 
+_DIALECTS: dict[int, Dialect] = {}
+
 
 def relation(
     connection: Connection,
@@ -25,6 +28,7 @@ def relation(
     types: pa.Schema | None = None,
     dialect: Dialect | None = None,
     alone: bool = True,
+    remembered: Dialect | None = None,
 ) -> Relation:
     """A file's rows in order, out of core, as for `read_table`. Unless it is `alone`, --text may be for other files."""
     file, kind = files.located(path)
@@ -35,6 +39,7 @@ def relation(
         if kind in files.COLUMNAR:
             return connection.from_arrow(_dataset(file, kind))
         dialect = _checked(connection, dialect or Dialect())
+        dialect = replace(dialect, null=(*dialect.null, *(remembered.null if remembered else ())))
         with scratch(connection) as kept:
             if kind in ("csv", "tsv"):
                 query = delimited.query(connection, file, "," if kind == "csv" else "\t", types, dialect)
@@ -48,7 +53,11 @@ def relation(
 
 
 def read_table(
-    path: str | os.PathLike[str], *, types: pa.Schema | None = None, dialect: Dialect | None = None
+    path: str | os.PathLike[str],
+    *,
+    types: pa.Schema | None = None,
+    dialect: Dialect | None = None,
+    remembered: Dialect | None = None,
 ) -> pa.Table:
     """A CSV, TSV, JSON, JSON Lines or Parquet file, or a folder of Parquet files.
 
@@ -63,8 +72,27 @@ def read_table(
         if kind in files.COLUMNAR:
             return _dataset(file, kind).to_table()
         with connect() as connection:
-            table = pa.table(relation(connection, file, types=types, dialect=dialect))
-        return table if types is None else table.cast(pa.schema(_zoned(pa.struct(table.schema), pa.struct(types))))
+            table = pa.table(relation(connection, file, types=types, dialect=dialect, remembered=remembered))
+        table = table if types is None else table.cast(pa.schema(_zoned(pa.struct(table.schema), pa.struct(types))))
+        _DIALECTS[id(table)] = dialect or Dialect()
+        weakref.finalize(table, _DIALECTS.pop, id(table))
+        return table
+
+
+def dialect_of(opened: Any) -> Dialect | None:
+    """The dialect in which `open_data` or `read_table` read this very object from text or a workbook."""
+    return _DIALECTS.get(id(opened))
+
+
+def arrow_dataset(data: Any) -> Any:
+    """A pyarrow Dataset, with the schema's metadata, of whatever `open_data` returns for a path."""
+    import pyarrow.dataset  # Slow to import.
+
+    if not isinstance(data, str | os.PathLike):
+        return data if isinstance(data, pyarrow.dataset.Dataset) else pyarrow.dataset.dataset(data)
+    file, kind = files.located(data)
+    with _reading(file):
+        return _dataset(file, kind)
 
 
 def first_rows(path: str | os.PathLike[str], count: int) -> pa.Table:
@@ -92,11 +120,13 @@ def _check_text(dialect: Dialect, schema: pa.Schema, path: Path) -> None:
             raise rf.SchemaError(f"--text {name!r}: {path} has no such column. Name a nested one as orders/sku.")
 
 
-def open_data(data: Any, *, types: pa.Schema | None = None, dialect: Dialect | None = None) -> Any:
+def open_data(
+    data: Any, *, types: pa.Schema | None = None, dialect: Dialect | None = None, remembered: Dialect | None = None
+) -> Any:
     """What a model takes. Text files are read; Parquet and data in memory pass through, and so can stream."""
     if not isinstance(data, str | os.PathLike) or files.located(data)[1] in files.COLUMNAR:
         return data
-    return read_table(data, types=types, dialect=dialect)
+    return read_table(data, types=types, dialect=dialect, remembered=remembered)
 
 
 @contextmanager
