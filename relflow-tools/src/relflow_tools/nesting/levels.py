@@ -23,7 +23,8 @@ class Node:
     """A planned level. `values` is the SQL of each column that it selects, by that column's internal name.
 
     `keys` are the parent's values that it is joined by, and `own` says whether an event's row could be among its rows.
-    Records for pairs have `candidates`, whose `key` is the columns that name one.
+    Records for pairs have `candidates`, whose `key` is the columns that name one. `ages` are those that its expressions
+    use, and `aged` the values that are themselves an age.
     """
 
     place: str
@@ -33,6 +34,7 @@ class Node:
     last: int | None = None
     values: dict[str, str] = field(default_factory=dict)
     ages: set[str] = field(default_factory=set)
+    aged: set[str] = field(default_factory=set)
     fields: dict[str, str] = field(default_factory=dict)
     latest: dict[str, "Node"] = field(default_factory=dict)
     lists: dict[str, "Node"] = field(default_factory=dict)
@@ -48,10 +50,22 @@ class Node:
         sql = f"arg_max({found.sql}, _rf_seq)" if grouped and not found.aggregates else found.sql
         ages = "".join(f", 0.0::DOUBLE AS {name}" for name in aged)
         with blaming(place):
-            database.columns(f"SELECT {sql} FROM (SELECT *{ages} FROM {self.line.rows})")
+            kind = database.columns(f"SELECT {sql} AS kind FROM (SELECT *{ages} FROM {self.line.rows})")["kind"]
         if sql not in self.values.values():
             self.values[f"_rf_value{len(self.values)}"] = sql
-        return next(name for name, each in self.values.items() if each == sql)
+        value = next(name for name, each in self.values.items() if each == sql)
+        if found.columns and found.columns <= aged and kind == "DOUBLE":
+            self.aged.add(value)
+        return value
+
+    def age_fields(self) -> list[str]:
+        """The fields here and below that hold an age, named as `orders/days_ago`."""
+        aged = self.aged | {CANDIDATE + value for value in (self.candidates.aged if self.candidates else ())}
+        return [
+            *(name for name, value in self.fields.items() if value in aged),
+            *(name for name, child in self.latest.items() if child.age_fields()),
+            *(f"{name}/{inner}" for name, child in self.lists.items() for inner in child.age_fields()),
+        ]
 
     def query(self, chosen: str) -> str:
         """The values of the `chosen` items, each from the rows known at its cutoff, numbered in order as `_rf_id`."""

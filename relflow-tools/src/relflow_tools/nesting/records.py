@@ -22,6 +22,7 @@ class Records:
     root: Node
     table: str
     targets: list[str]
+    keys: list[str]
 
 
 def plan_records(database: Database, at: datetime | None) -> Records:
@@ -56,7 +57,13 @@ def plan_records(database: Database, at: datetime | None) -> Records:
             crossing = " OR ".join(f"_rf_at < '{edge}' AND {stop} > '{edge}'" for edge in splits.parts.values())
             message = f"records whose window for {name} reaches into the next split, which flatters its scores"
             database.note("crossing_windows", "splits", f"{table} WHERE {crossing}", message)
-    return Records(root, table, list(targets))
+    return Records(root, table, list(targets), [_renamed(name, level.fields) for name in key])
+
+
+def _renamed(key: str, fields: dict[str, str]) -> str:
+    """The field that holds a column of the key."""
+    copies = (name for name, text in fields.items() if text.lower() == key.lower())
+    return next(copies, next((name for name in fields if name.lower() == key.lower()), key))
 
 
 def _root(database: Database) -> tuple[Node, list[str]]:

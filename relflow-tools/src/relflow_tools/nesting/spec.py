@@ -191,6 +191,14 @@ class Spec(Part, frozen=True):
     unknown_targets: Literal["keep", "drop"] = "keep"
     splits: Splits | None = None
 
+    def stored(self) -> dict[str, Any]:
+        """As JSON that may be shared: it has no absolute path."""
+        given = self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        for table in given["tables"].values():
+            if Path(table["file"]).is_absolute():
+                table["file"] = Path(table["file"]).name
+        return given
+
 
 def _parse(text: bytes) -> Any:
     if len(text) > MAX_BYTES:

@@ -18,6 +18,7 @@ from relflow_tools.nesting.spec import Spec, closest, instant, load
 from relflow_tools.nesting.tables import Database, Note, blaming
 from relflow_tools.outputs import replacing
 from relflow_tools.reading import connect
+from relflow_tools.roles import Roles
 
 #: Records that are held in memory at once.
 BATCH = 32_768
@@ -115,6 +116,16 @@ def _order(records: Records) -> list[str]:
     return [*(name for name in root.fields if name not in records.targets), *root.latest, *root.lists, *records.targets]
 
 
+def _roles(spec: Spec, records: Records) -> Roles:
+    return Roles(
+        targets=tuple(records.targets),
+        keys=tuple(records.keys),
+        cutoff="cutoff" if spec.cutoffs else None,
+        ages=tuple(name for name in records.root.age_fields() if name not in records.targets),
+        spec=spec.stored(),
+    )
+
+
 def _write(database: Database, records: Records, split: str, path: Path) -> int:
     rows = f"{records.table} WHERE _rf_split = '{split}'"
     count: int = database.value(f"SELECT count(*) FROM {rows}")
@@ -125,6 +136,7 @@ def _write(database: Database, records: Records, split: str, path: Path) -> int:
             _, columns = build(database, records.root, batch)
             database.connection.execute(f"DROP TABLE {batch}").fetchall()
             table = pa.table({name: columns[name] for name in _order(records)})
+            table = table.replace_schema_metadata(_roles(database.spec, records).attached(table.schema).metadata)
             writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema, compression="zstd"))
             writer.write_table(table, row_group_size=_ROW_GROUP)
     return count
