@@ -45,6 +45,7 @@ PUBLIC = [
     "Prediction",
     "RaggedField",
     "RelflowError",
+    "RelflowWarning",
     "RequestBase",
     "Schema",
     "SchemaError",
@@ -67,6 +68,7 @@ PUBLIC = [
     "postprocess",
     "preprocess",
     "read_header",
+    "replacing",
     "run_steps",
 ]
 

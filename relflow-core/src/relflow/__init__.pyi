@@ -3,6 +3,7 @@ from typing import Any
 
 from relflow.address import Address as Address
 from relflow.arrow.ragged import RaggedField as RaggedField
+from relflow.arrow.summary import Summary as Summary
 from relflow.contracts.context import Context as Context
 from relflow.contracts.decoder import DecoderBase as DecoderBase
 from relflow.contracts.embedder import EmbedderBase as EmbedderBase
@@ -22,12 +23,14 @@ from relflow.errors import DataError as DataError
 from relflow.errors import ModelFileError as ModelFileError
 from relflow.errors import PluginError as PluginError
 from relflow.errors import RelflowError as RelflowError
+from relflow.errors import RelflowWarning as RelflowWarning
 from relflow.errors import SchemaError as SchemaError
 from relflow.errors import TrainingError as TrainingError
 from relflow.growth.labels import Labels as Labels
 from relflow.growth.ranks import gather as gather
 from relflow.growth.table import Table as Table
 from relflow.growth.vocabulary import Vocabulary as Vocabulary
+from relflow.outputs import replacing as replacing
 from relflow.plugins.extension import Extension as Extension
 from relflow.plugins.hookspecs import hookimpl as hookimpl
 from relflow.plugins.registry import datatype as datatype

@@ -30,6 +30,10 @@ class ModelFileError(RelflowError):
     """A saved model or a checkpoint cannot be read or written."""
 
 
+class RelflowWarning(UserWarning):
+    """A result was given, but there is a reason to doubt it."""
+
+
 def closest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, with a leading space; empty if none is known."""
     folded = {candidate.casefold(): candidate for candidate in known}

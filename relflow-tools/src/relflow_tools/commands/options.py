@@ -20,7 +20,9 @@ from relflow_tools.dialect import Dialect
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model.")]
 DataFile = Annotated[
     Path,
-    typer.Argument(metavar="DATA", help="A CSV, TSV, JSON, JSON Lines or Parquet file, or a folder of Parquet files."),
+    typer.Argument(
+        metavar="DATA", help="A CSV, TSV, JSON, JSON Lines, .xlsx or Parquet file, or a folder of Parquet files."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Preprocess = Annotated[
@@ -66,7 +68,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     reads = "dialect" in signature.parameters
     for name, text in _DIALECT.items() if reads else ():
         kind: Any = list[str] | None if name in _REPEATED else str | None
-        annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Reading text files")]
+        annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Reading files")]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
 
     @functools.wraps(function)

@@ -8,15 +8,16 @@ import pyarrow as pa
 import torch
 
 from relflow.errors import DataError, SchemaError, closest
+from relflow.outputs import replacing
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.batching.pipeline import Feed, known_labels
+from relflow.runtime.batching.summaries import Watch
 from relflow.runtime.data import sources
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.steps import Steps, steps_of
 from relflow.runtime.inference.executor import Executor
 from relflow.runtime.inference.modes import frozen
 from relflow.runtime.inference.output import Writer
-from relflow.runtime.storage import archive
 from relflow.schema.tree import writes
 from relflow.tokens import Strata
 
@@ -28,8 +29,11 @@ _ROW_GROUP_BYTES = 2**24
 class Predictions:
     """An iterable of output tables. The arguments are checked at once, and the data as it is read."""
 
-    def __init__(self, model: Executor, data: sources.Data, retain: Retain, before: Steps, after: Steps) -> None:
+    def __init__(
+        self, model: Executor, data: sources.Data, retain: Retain, before: Steps, after: Steps, warn: bool = True
+    ) -> None:
         self.model, self.data = model, data
+        self.watch = Watch(model.trained_with.summary if warn else {})
         self.after = steps_of(after, "postprocess")
         self.outputs = {name for name, node in model.schema.fields.items() if writes(node)}
         self.outputs |= {"embedding"} if model.schema.embed else set()
@@ -38,6 +42,8 @@ class Predictions:
         self.feed = Feed.of(model.schema, before, also={*self.retained.values(), *self.declared})
         model.trained_with.require(self.feed.steps)
         self.writer = Writer(model)
+        if warn:
+            model._warn_if_unfitted("its predictions mean nothing")
 
     def __iter__(self) -> Iterator[pa.Table]:
         model, size, first = self.model, self.model.schema.batch_size, 0
@@ -55,6 +61,7 @@ class Predictions:
                     output = step.run(output, offered)
                 yield output
             first += len(table)
+        self.watch.warn(feed.schema, Strata.predict)
 
     def table(self) -> pa.Table:
         tables = list(self)
@@ -73,7 +80,7 @@ class Predictions:
         if target.exists() and any(target.is_relative_to(Path(each).expanduser().resolve()) for each in given):
             raise DataError(f"{path} is a part of the data to predict, and would be lost. Write to another file.")
         groups = sources.gathered(iter(self), lambda rows, size: size >= _ROW_GROUP_BYTES)
-        with archive.replacing(Path(path).expanduser(), DataError) as file:
+        with replacing(Path(path).expanduser(), DataError) as file:
             try:
                 first = next(groups)
                 with pq.ParquetWriter(file, first.schema) as writer:
@@ -86,6 +93,7 @@ class Predictions:
     def _output(self, given: pa.Table, rows: Rows, feed: Feed, encoder: Encoder) -> pa.Table:
         prepared = feed.prepared(rows, Strata.predict, trace=True)
         batch = feed.encoded(rows, prepared, encoder, Strata.predict, Draw.fixed(feed.schema))
+        self.watch.add(prepared)
         with frozen(self.model), torch.inference_mode():
             output = self.model._written(batch, self.writer)
         if not (self.retained or self.declared):

@@ -1,35 +1,16 @@
 """The file that a model is saved in: a ZIP of `model.json` and `state.safetensors`, each with its checksum."""
 
-import os
-import secrets
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from relflow.errors import ModelFileError, RelflowError
+from relflow.outputs import replacing
 
 _HEADER = "model.json"
 _STATE = "state.safetensors"
 _CHUNK = 2**20
-
-
-@contextmanager
-def replacing(path: Path, failure: type[RelflowError]) -> Iterator[BinaryIO]:
-    """Replaces `path` in one step, so that it is whole even if this fails or several ranks do it at once."""
-    partial = path.parent / f".{path.name:.32}.{secrets.token_hex(8)}"
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise failure(f"{path} cannot be written: {error.strerror}. Name a file in a writable folder.") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
 
 
 def write(path: Path, header: str, tensors: bytes) -> None:

@@ -7,7 +7,7 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from relflow.errors import ModelFileError, SchemaError, logger
+from relflow.outputs import replacing
 from relflow.runtime.scoring.diagnostics import broken_weights
 from relflow.runtime.training import lightning_internals
 
@@ -73,14 +74,10 @@ class Checkpointer(Checkpoint):
     def _save(self, trainer: Any) -> None:
         if broken_weights(trainer.lightning_module.network):
             return
-        partial = self.path.with_suffix(".partial")
-        try:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        # Every rank takes part, and only the first writes.
+        with replacing(self.path, ModelFileError) if trainer.is_global_zero else nullcontext(self.path) as partial:
             trainer.save_checkpoint(partial, weights_only=False)
-            if trainer.is_global_zero:
-                partial.replace(self.path)
-        finally:
-            if trainer.is_global_zero:
-                partial.unlink(missing_ok=True)
         self._saved_step = trainer.global_step
 
 
