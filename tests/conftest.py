@@ -1,6 +1,10 @@
 """Settings that make every test quick and repeatable."""
 
+import os
+import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,3 +30,18 @@ def ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture(scope="module")
+def server():
+    """A PostgreSQL that the module has to itself."""
+    from tests.postgresql import Server
+
+    initdb = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=shutil.which("initdb"))
+    if initdb is None:
+        (pytest.fail if "CI" in os.environ else pytest.skip)("Install PostgreSQL to run this test.")
+    # pytest's own folders are closed to other users, and too deep for a socket's path.
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(Path(initdb).resolve().parent, Path(folder))
+        yield server
+        server.stop()

@@ -2,15 +2,10 @@
 
 import http.client
 import json
-import os
-import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,74 +14,27 @@ import psycopg
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from psycopg import sql
-from psycopg.rows import dict_row
 
 import relflow as rf
 from relflow_embed import run_embed_train
 from relflow_embed.spec import ObservationOutput, Runtime
 from relflow_embed.telemetry import CATALOGUE, Telemetry, geometry, postgres
 from tests.embed.corpus import planted_spec, purity
+from tests.postgresql import PASSWORD
 
-PASSWORD = "hunter2secret"
 TABLE = 'Runs.100%s "x"; DROP'
 EVERYTHING = {name: float(value) for value, name in enumerate(CATALOGUE)}
 
 
-class Server:
-    """A PostgreSQL of our own, which listens on a Unix socket alone."""
+def stored_rows(server):
+    try:
+        return server.query(on_table("SELECT * FROM {} ORDER BY sequence"))
+    except psycopg.errors.UndefinedTable:
+        return []
 
-    def __init__(self, programs, folder):
-        self.programs, self.folder, self.user = programs, folder, []
-        if os.geteuid() == 0:
-            shutil.chown(folder, "postgres")
-            self.user = [shutil.which("runuser") or "/usr/sbin/runuser", "-u", "postgres", "--"]
-        self.dsn = f"host={folder} port=5432 user=relflow dbname=postgres password={PASSWORD}"
-        self.run("initdb", "--auth=trust", "--username=relflow", "--no-sync", "--no-locale", "--encoding=UTF8")
-        self.start()
 
-    def run(self, program, *arguments):
-        command = [*self.user, self.programs / program, "-D", self.folder / "data", *arguments]
-        subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
-
-    def start(self):
-        self.run("pg_ctl", "start", "-l", self.folder / "log", "-o", f"-F -h '' -p 5432 -k {self.folder}")
-
-    def stop(self):
-        self.run("pg_ctl", "stop", "--mode=fast")
-
-    def query(self, statement):
-        with psycopg.connect(self.dsn, autocommit=True, row_factory=dict_row) as connection:
-            cursor = connection.execute(statement)
-            return cursor.fetchall() if cursor.description else None
-
-    def rows(self):
-        try:
-            return self.query(on_table("SELECT * FROM {} ORDER BY sequence"))
-        except psycopg.errors.UndefinedTable:
-            return []
-
-    def writers(self):
-        return self.query("SELECT pid, wait_event_type FROM pg_stat_activity WHERE application_name = 'relflow-embed'")
-
-    @contextmanager
-    def stopped(self):
-        self.stop()
-        try:
-            yield
-        finally:
-            self.start()
-
-    @contextmanager
-    def stalled(self):
-        leader = int((self.folder / "data" / "postmaster.pid").read_text().split()[0])
-        pids = [*(row["pid"] for row in self.writers()), leader]
-        try:
-            for pid in pids:
-                os.kill(pid, signal.SIGSTOP)
-            yield
-        finally:
-            for pid in pids:
-                os.kill(pid, signal.SIGCONT)
+def writers(server):
+    return server.query("SELECT pid, wait_event_type FROM pg_stat_activity WHERE application_name = 'relflow-embed'")
 
 
 def on_table(statement):
@@ -104,18 +52,6 @@ def no_writer_thread():
     return all(thread.name != "relflow-observations" for thread in threading.enumerate())
 
 
-@pytest.fixture(scope="module")
-def server():
-    initdb = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=shutil.which("initdb"))
-    if initdb is None:
-        (pytest.fail if "CI" in os.environ else pytest.skip)("Install PostgreSQL to run this test.")
-    # pytest's own folders are closed to other users, and too deep for a socket's path.
-    with tempfile.TemporaryDirectory() as folder:
-        server = Server(Path(initdb).resolve().parent, Path(folder))
-        yield server
-        server.stop()
-
-
 @pytest.fixture
 def unconnected(tmp_path):
     runtime = Runtime("first", observation_q_max=4)
@@ -126,7 +62,7 @@ def unconnected(tmp_path):
 def spec(unconnected, server, monkeypatch):
     monkeypatch.setenv("WORDS_DSN", server.dsn)
     yield unconnected
-    until(lambda: no_writer_thread() and not server.writers())
+    until(lambda: no_writer_thread() and not writers(server))
     server.query(on_table("DROP TABLE IF EXISTS {}"))
 
 
@@ -144,7 +80,7 @@ def test_one_catalogue_feeds_prometheus_and_the_observations(spec, server):
         assert scrape(telemetry) == {"loss": 2}
         telemetry.finish(EVERYTHING)
         assert scrape(telemetry) == EVERYTHING
-    live, terminal = server.rows()
+    live, terminal = stored_rows(server)
     assert (live["status"], live["loss"], live["hubness"]) == ("running", 2, None)
     assert terminal.items() >= {"run_id": "first", "step": spec.step, "status": "finished", **EVERYTHING}.items()
     assert telemetry.report == {"written": 1, "dropped": 0, "terminal_written": True, "error": None}
@@ -159,7 +95,9 @@ def test_a_failed_run_has_one_terminal_row_with_its_last_metrics(spec, server, m
 
     with pytest.raises(KeyboardInterrupt):
         run()
-    assert [(row["status"], row["loss"]) for row in server.rows() if row["status"] != "running"] == [("failed", np.inf)]
+    assert [(row["status"], row["loss"]) for row in stored_rows(server) if row["status"] != "running"] == [
+        ("failed", np.inf)
+    ]
 
 
 def test_a_full_channel_keeps_the_newest_observation_q_max_rows(spec, server):
@@ -169,11 +107,11 @@ def test_a_full_channel_keeps_the_newest_observation_q_max_rows(spec, server):
         with psycopg.connect(server.dsn) as other:
             other.execute(on_table("LOCK TABLE {}"))
             telemetry.observe({"pairs_trained": 1})
-            until(lambda: server.writers()[0]["wait_event_type"] == "Lock")
+            until(lambda: writers(server)[0]["wait_event_type"] == "Lock")
             for count in range(2, 100):
                 telemetry.observe({"pairs_trained": count})
         telemetry.finish({"pairs_trained": 100})
-    assert [row["pairs_trained"] for row in server.rows()] == [0, 1, 96, 97, 98, 99, 100]
+    assert [row["pairs_trained"] for row in stored_rows(server)] == [0, 1, 96, 97, 98, 99, 100]
     assert telemetry.report == {"written": 6, "dropped": 94, "terminal_written": True, "error": None}
 
 
@@ -202,12 +140,12 @@ def test_a_restarted_server_still_gets_the_terminal_row(spec, server):
         server.stop()
         server.start()
         telemetry.finish({})
-    assert [row["status"] for row in server.rows()] == ["running", "finished"]
+    assert [row["status"] for row in stored_rows(server)] == ["running", "finished"]
 
 
 def test_a_run_records_live_rows_and_every_metric_in_its_terminal_row(spec, server):
     result = run_embed_train(spec)
-    *live, terminal = server.rows()
+    *live, terminal = stored_rows(server)
     assert {row["status"] for row in live} == {"running"}
     assert terminal["status"] == "finished"
     assert [name for name in CATALOGUE if terminal[name] is None] == []
@@ -216,7 +154,7 @@ def test_a_run_records_live_rows_and_every_metric_in_its_terminal_row(spec, serv
 
 def test_a_run_writes_its_snapshot_although_the_server_is_stalled(spec, server, monkeypatch):
     monkeypatch.setattr(postgres, "EXIT_SECONDS", 0.5)
-    with server.stalled():
+    with server.stalled(writers(server)):
         result = run_embed_train(spec)
     assert purity(spec) > 0.9
     assert result["observations"]["dropped"] > 0
