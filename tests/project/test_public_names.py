@@ -51,6 +51,7 @@ PUBLIC = [
     "SchemaError",
     "Strata",
     "Suggestion",
+    "Summary",
     "Table",
     "TableGroup",
     "TensorFieldBase",

@@ -9,6 +9,7 @@ import pluggy
 import typer
 
 from relflow.cli.plugins import plugins
+from relflow.cli.signals import stopping_quietly
 from relflow.errors import RelflowError
 from relflow.plugins import hookspecs
 from relflow.plugins.registry import distribution_of
@@ -46,7 +47,8 @@ def main() -> None:
     # Importing torch makes a million objects that last, and the collector would go through them again and again.
     gc.set_threshold(50_000, 20, 100)
     try:
-        build()(prog_name="relflow")
+        with stopping_quietly():
+            build()(prog_name="relflow")
     except RelflowError as error:
         sys.exit(str(error))
     finally:

@@ -10,7 +10,9 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from relflow.arrow.summary import Summary
 from relflow.errors import DataError, ModelFileError, SchemaError
+from relflow.runtime.batching import summaries
 from relflow.runtime.batching.batch import Batch
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.batching.pipeline import Feed
@@ -18,7 +20,7 @@ from relflow.runtime.data.holdout import Holdout
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.sources import Data
 from relflow.runtime.data.steps import Steps, StepsOrDone, stage
-from relflow.runtime.data.stream import BUFFER_MB
+from relflow.runtime.data.stream import BUFFER_MB, open_split
 from relflow.runtime.inference import baseline, evaluation, preparation
 from relflow.runtime.inference.input_schema import input_schema
 from relflow.runtime.inference.prediction import Predictions, Retain
@@ -28,8 +30,6 @@ from relflow.runtime.mutation.transplant import open_gates
 from relflow.runtime.network.description import describe
 from relflow.runtime.scoring.diagnostics import broken_weights
 from relflow.runtime.storage import archive, saving
-from relflow.runtime.storage.header import History
-from relflow.runtime.storage.migrations import State
 from relflow.runtime.training import checkpoints, fitting
 from relflow.runtime.training.datamodule import ArrowDataModule
 from relflow.runtime.training.module import Module
@@ -184,6 +184,7 @@ class Model(Module, Mutable):
         blind = copy.deepcopy(self)
         if spare := baseline.beside_the_targets(self.network):
             blind._become(editing.without(blind.schema, spare))
+        blind.trained_with.summary = {}
         blind.cpu().eval().requires_grad_(False)
         encode = partial(blind.encode, strata=Strata.test, preprocess=False)
         baseline.fit_constants(blind.network, rows, encode, blind.test_step)
@@ -191,10 +192,19 @@ class Model(Module, Mutable):
         return blind.evaluate(table, preprocess=False)
 
     def predict(
-        self, data: Data, *, retain: Retain = (), preprocess: StepsOrDone = None, postprocess: Steps = None
+        self,
+        data: Data,
+        *,
+        retain: Retain = (),
+        preprocess: StepsOrDone = None,
+        postprocess: Steps = None,
+        warn: bool = True,
     ) -> pa.Table:
-        """One row for each row of `data`, in order, after the columns that `retain` names or renames."""
-        return Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess).table()
+        """One row for each row of `data`, in order, after the columns that `retain` names or renames.
+
+        A `RelflowWarning` names each field that is grossly unlike training's, unless `warn` is False.
+        """
+        return Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess, warn).table()
 
     def predict_batches(
         self, data: Data, *, retain: Retain = (), preprocess: StepsOrDone = None, postprocess: Steps = None
@@ -264,10 +274,26 @@ class Model(Module, Mutable):
         """The names of the preprocess steps that the model was last trained with."""
         return self.trained_with.names
 
+    @property
+    def training_summary(self) -> dict[str, Summary]:
+        """What each input and each list's length looked like in the last fit, by address."""
+        return dict(self.trained_with.summary)
+
+    def summarize(self, data: Data, *, preprocess: StepsOrDone = None) -> dict[str, Summary]:
+        """As `training_summary`, for other data. It needs no answers."""
+        feed = self._feed(preprocess)
+        return summaries.of_split(open_split(data, feed.columns), feed, Strata.predict)
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """JSON values that are saved with the model, such as where its data came from. Add keys of your own."""
+        return self.trained_with.provenance
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the schema, the learned state and the history to one file."""
         if problem := broken_weights(self.network):
             raise ModelFileError(f"{path} was not written. {problem}")
+        self._warn_if_unfitted("the file holds nothing learned")
         columns = input_schema(self.network, self.trained_with.as_stored(), targets=False)
         saving.write(Path(path).expanduser(), self.state_dict(), self.network, self.trained_with, self.history, columns)
 
@@ -276,16 +302,17 @@ class Model(Module, Mutable):
         """The model that `save` wrote, on the CPU. No code from the file is run."""
         file = Path(path).expanduser()
         with archive.blaming(file):
-            return cls._restored(*saving.read(file))
+            return cls._restored(saving.read(file))
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | os.PathLike[str]) -> Self:  # type: ignore[override]
         """The model at the last step of a checkpoint, on the CPU, with its weights not averaged."""
-        return cls._restored(*saving.from_checkpoint(checkpoints.read(checkpoint_path)))
+        return cls._restored(saving.from_checkpoint(checkpoints.read(checkpoint_path)))
 
     @classmethod
-    def _restored(cls, schema: Schema, state: State, history: History) -> Self:
-        model = cls(schema)
-        model.load_state_dict(state)
-        model.history = history
+    def _restored(cls, saved: saving.Contents) -> Self:
+        model = cls(saved.schema)
+        model.load_state_dict(saved.state)
+        model.history = saved.history
+        model.trained_with.summary, model.trained_with.provenance = saved.summary, saved.provenance
         return model

@@ -12,6 +12,7 @@ import pyarrow as pa
 from torch import nn
 
 from relflow.arrow.layouts import plain
+from relflow.arrow.summary import Summary
 from relflow.errors import DataError, RelflowError, SchemaError, closest
 from relflow.growth.stored import from_bytes, to_bytes
 from relflow.tokens import Strata
@@ -168,10 +169,18 @@ _ALREADY_RUN = Step("preprocess", _as_it_is, (), "already run", keeps_rows=True)
 
 
 class TrainedWith(nn.Module):
-    """The names of the steps that the last fit ran, and the columns that it read. A state may lack both."""
+    """The names of the steps that the last fit ran, and the columns that it read. A state may lack both.
+
+    The summary and the provenance are stored in a model's header, and not in its state.
+    """
 
     names: tuple[str, ...] = ()
     columns: pa.Schema = pa.schema([])
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.summary: dict[str, Summary] = {}
+        self.provenance: dict[str, Any] = {}
 
     def resolve(self, given: StepsOrDone) -> Steps:
         """The steps to run. False says that the rows have been through them."""

@@ -13,6 +13,7 @@ from relflow.errors import DataError, SchemaError
 from relflow.runtime.batching.batch import Batch, Bound
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.batching.pipeline import Feed
+from relflow.runtime.batching.summaries import Watch
 from relflow.runtime.data import sources
 from relflow.runtime.data.stream import Split, open_split
 from relflow.runtime.inference.executor import Executor
@@ -30,7 +31,7 @@ _CALIBRATION_ROWS, _FEWEST_ROWS = 250_000, 2_000
 
 
 def _batches(
-    model: Executor, split: Split, feed: Feed, strata: Strata, chosen: Flags | None = None
+    model: Executor, split: Split, feed: Feed, strata: Strata, chosen: Flags | None = None, watch: Watch | None = None
 ) -> Iterator[Batch[Bound]]:
     """The rows in order. `chosen` picks among them as they are after preprocessing."""
     encoder, draw, done = Encoder.of(model.network), Draw.fixed(model.schema), 0
@@ -40,6 +41,8 @@ def _batches(
         prepared = feed.prepared(rows, strata)
         if chosen is not None:
             prepared, done = prepared.only(np.flatnonzero(chosen[done:][: len(prepared)])), done + len(prepared)
+        if watch is not None:
+            watch.add(prepared)
         yield model._bound(feed.encoded(rows, prepared, encoder, strata, draw))
 
 
@@ -51,7 +54,9 @@ def evaluate(model: Executor, data: sources.Data, feed: Feed) -> Scores:
     if not len(split):
         raise DataError("The data has no rows to evaluate. Check the path or the filter that produced it.")
     warn_of_rare_labels(model.network)
-    scores, unseen = _score(model, _batches(model, split, feed, Strata.test))
+    watch = Watch(model.trained_with.summary)
+    scores, unseen = _score(model, _batches(model, split, feed, Strata.test, watch=watch))
+    watch.warn(model.schema, Strata.test)
     if not len(unseen):
         raise DataError("The preprocess steps leave no rows to evaluate. Check their filters.")
     if unseen.any():

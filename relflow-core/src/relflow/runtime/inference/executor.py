@@ -1,12 +1,13 @@
 """A model without Lightning: its learned state, and the four things that every caller does with a batch."""
 
+import warnings
 from typing import Any
 
 import pyarrow as pa
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from relflow.errors import SchemaError
+from relflow.errors import RelflowWarning, SchemaError
 from relflow.runtime.batching.batch import Batch, Bound, Encoded
 from relflow.runtime.batching.binding import bind
 from relflow.runtime.data.steps import TrainedWith
@@ -72,6 +73,12 @@ class Executor(nn.Module):
     def forward(self, batch: Batch[Encoded]) -> dict[str, Prediction]:
         """The prediction of each leaf that has selected positions."""
         return self._run(self._bound(batch).parts[0])[1]
+
+    def _warn_if_unfitted(self, consequence: str) -> None:
+        # A loop of one's own leaves no history, but its batches teach the fields their types.
+        if not self.history and all(leaf.source.datatype is None for leaf in self.network.leaves.values()):
+            message = f"This model was never fitted, so {consequence}. Call fit first, or load a fitted model."
+            warnings.warn(message, RelflowWarning, stacklevel=2)
 
     def _bound(self, batch: Batch[Encoded]) -> Batch[Bound]:
         parts = [part if isinstance(part, Bound) else bind(self, self.network, part) for part in batch.parts]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ History = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Header:
-    """A saved model without its tensors, as it was written. Before format 3, the last three attributes are None.
+    """A saved model without its tensors, as it was written. Before format 3, three attributes are None.
 
     Attributes:
         format: The version of the file's layout.
@@ -27,6 +27,7 @@ class Header:
         description: What `print(model)` showed.
         targets: The addresses of the targets.
         columns: The columns that `predict` reads, each with its Arrow type as text.
+        provenance: The model's `provenance`.
     """
 
     format: int
@@ -36,6 +37,7 @@ class Header:
     description: str | None
     targets: tuple[str, ...] | None
     columns: dict[str, str] | None
+    provenance: dict[str, Any] = field(default_factory=dict)
 
 
 def read_header(path: str | os.PathLike[str]) -> Header:
@@ -46,7 +48,8 @@ def read_header(path: str | os.PathLike[str]) -> Header:
         known = saved["format"], dict(saved["schema"]), tuple(saved.get("preprocess", ())), list(saved["history"])
         if "description" not in saved:
             return Header(*known, description=None, targets=None, columns=None)
-        return Header(*known, saved["description"], tuple(saved["targets"]), dict(saved["columns"]))
+        described = saved["description"], tuple(saved["targets"]), dict(saved["columns"])
+        return Header(*known, *described, dict(saved.get("provenance", {})))
 
 
 def parse(text: str | bytes) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Writes a model to its file or into a checkpoint, and reads it back."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import safetensors.torch
 
+from relflow.arrow.summary import Summary
 from relflow.errors import ModelFileError
 from relflow.runtime.data.steps import TrainedWith
 from relflow.runtime.network.description import describe
@@ -26,6 +28,8 @@ class Contents(NamedTuple):
     schema: Schema
     state: State
     history: History
+    summary: dict[str, Summary]
+    provenance: dict[str, Any]
 
 
 def header_of(network: Network, trained_with: TrainedWith, history: History, **more: Any) -> str:
@@ -41,7 +45,12 @@ def header_of(network: Network, trained_with: TrainedWith, history: History, **m
         }
     schema = json.loads(network.schema.to_json())
     saved = {"format": FORMAT, "schema": schema, "fields": fields, "preprocess": trained_with.names}
-    return json.dumps({**saved, **more, "history": history}, indent=1)
+    summary = {address: asdict(each) for address, each in trained_with.summary.items()}
+    origin = {"provenance": trained_with.provenance, "summary": summary}
+    try:
+        return json.dumps({**saved, **more, **origin, "history": history}, indent=1)
+    except TypeError as error:
+        raise ModelFileError(f"The model's provenance cannot be stored ({error}). Keep only JSON values.") from None
 
 
 def write(
@@ -81,7 +90,8 @@ def from_checkpoint(checkpoint: dict[str, Any]) -> Contents:
 
 def _contents(header: str | bytes, state: State) -> Contents:
     saved, state = upgrade(parse(header), state)
-    return Contents(Schema(**saved["schema"]), state, saved["history"])
+    summary = {address: Summary.from_json(each) for address, each in saved.get("summary", {}).items()}
+    return Contents(Schema(**saved["schema"]), state, saved["history"], summary, dict(saved.get("provenance", {})))
 
 
 def require_same_schema(saved: Schema, own: Schema) -> None:

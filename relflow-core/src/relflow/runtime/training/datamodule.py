@@ -10,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 from lightning import LightningDataModule
 
+from relflow.arrow.summary import Summary
 from relflow.errors import DataError, SchemaError, logger
+from relflow.runtime.batching import summaries
 from relflow.runtime.batching.loader import Loader, Loading
 from relflow.runtime.batching.pipeline import Feed
-from relflow.runtime.batching.precheck import check_splits
+from relflow.runtime.batching.precheck import check_splits, warn_of_held_out_classes
 from relflow.runtime.data.holdout import Holdout
 from relflow.runtime.data.sources import Data
 from relflow.runtime.data.steps import Steps
@@ -67,6 +69,7 @@ class ArrowDataModule(LightningDataModule):
         seed = schema.seed if seed is None else seed
         self._loading = Loading(schema.batch_size, seed, shuffle, num_workers, multiprocessing_context)
         self._loaders: WeakSet[Loader] = WeakSet()
+        self._summary: dict[str, Summary] = {}
         if not isinstance(buffer_mb, int | float) or not buffer_mb > 0:
             raise SchemaError(f"buffer_mb={buffer_mb!r} leaves no room for a batch. Pass a size in megabytes.")
         _refuse_answers(validate, model)
@@ -87,6 +90,9 @@ class ArrowDataModule(LightningDataModule):
             feed = self._feed.knowing(model.network)
             mean = check_splits(feed, self._splits[Strata.train], self._splits.get(Strata.validate))
             self._feed = replace(self._feed, mean_weight=mean)
+            self._summary = summaries.of_split(self._splits[Strata.train], feed, Strata.train)
+            if holdout is not None:
+                warn_of_held_out_classes(model.network, self._splits[Strata.train], self._splits[Strata.validate])
             if model.trained_with.lacking(feed.steps):
                 logger.warning(
                     f"The model was trained with the preprocess steps {list(model.trained_with.names)}. This fit has "
@@ -99,6 +105,10 @@ class ArrowDataModule(LightningDataModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _loaders=WeakSet())
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.model.trained_with.summary = self._summary
 
     def _loader(self, strata: Strata) -> Loader:
         if strata not in self._splits:

@@ -117,6 +117,7 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any],
     finally:
         model._optimizer_factory, model._monitor, model._watched = None, None, True
         model._settings, model.network.dropout = {}, None
+    data.setup("fit")  # Spawned ranks did so for their own copies of the model.
     loader = data.train_dataloader()
     calibrate(model, loader.split, loader.feed, None if deadline is None else deadline.spare_seconds)
 

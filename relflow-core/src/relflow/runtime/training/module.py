@@ -174,8 +174,10 @@ class Module(Executor, LightningModule):
         checkpoint["relflow"] = {"header": header, "tracker": self.tracker.state(), "epoch": self._epoch}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        schema, checkpoint["state_dict"], self.history = saving.from_checkpoint(checkpoint)
-        if self._resume_as(schema):
+        saved = saving.from_checkpoint(checkpoint)
+        checkpoint["state_dict"], self.history = saved.state, saved.history
+        self.trained_with.provenance = saved.provenance | self.trained_with.provenance
+        if self._resume_as(saved.schema):
             self.setup("fit")
         self._epoch = checkpoint["relflow"]["epoch"]
         if self.global_rank == 0:
