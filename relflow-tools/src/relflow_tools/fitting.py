@@ -1,11 +1,10 @@
 """From a file and a target to a saved model."""
 
-import contextlib
 import dataclasses
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,20 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 
 import relflow as rf
+from relflow_tools.checkpointing import CHECKPOINT, checkpointing, written
 from relflow_tools.dialect import Dialect
 from relflow_tools.inferring import infer, load_schema
 from relflow_tools.outputs import check_writable
-from relflow_tools.reading import leaf_types, open_data
+from relflow_tools.provenance import remember, remembered_dialect
+from relflow_tools.reading import arrow_dataset, dialect_of, leaf_types, open_data
 from relflow_tools.reading.types import is_text
+from relflow_tools.records_folder import split_file, training_file
+from relflow_tools.roles import Roles, roles_of
 from relflow_tools.scoring import opened
+from relflow_tools.validation import holdout_for, warn_of_overlap
 
 logger = logging.getLogger("relflow")
 
-CHECKPOINT = "last.ckpt"
 _ROWS_TO_PREPROCESS = 50_000
 _SECONDS_TO_END = 2.0
 
@@ -33,7 +36,7 @@ def fit(
     *,
     target: str | Sequence[str] = (),
     schema: "rf.Schema | str | os.PathLike[str] | None" = None,
-    validate: Any = 0.1,
+    validate: Any = "auto",
     keep: Sequence[str] = (),
     drop: Sequence[str] = (),
     preprocess: Sequence[Callable[..., Any]] = (),
@@ -51,11 +54,13 @@ def fit(
     and saves the best model so far: as `out`, or beside it if that would replace a model.
 
     Args:
-        data: A file, or anything that `Model.fit` takes.
+        data: A file, a folder that `nest` wrote, or anything that `Model.fit` takes.
         out: The model's file.
-        target: What to predict. The schema is then inferred, with `keep` and `drop` as for `infer`.
+        target: What to predict. The schema is then inferred, with `keep` and `drop` as for `infer`. Records
+            from `nest` that have one target need none.
         schema: A schema or its YAML file, in place of `target`.
-        validate: A file, or anything that `Model.fit` takes.
+        validate: A file, or anything that `Model.fit` takes. By default, the folder's own split, or else a tenth of
+            `data`: by time or by entity if the records have those, and otherwise at random.
         keep: Columns to use although `infer` would leave them out.
         drop: Columns to leave out.
         preprocess: Steps that run on each batch. A schema is inferred from what they return.
@@ -71,11 +76,18 @@ def fit(
     folder = path.with_name(f"{path.name}.checkpoint")
     if start_from is not None and (schema is not None or keep or drop):
         raise rf.SchemaError("--start-from takes its schema from that model. Leave out --schema, --keep and --drop.")
-    if start_from is None and (bool(target) == (schema is not None) or (schema is not None and (keep or drop))):
+    check_writable(path, data, validate, schema)
+    automatic = isinstance(validate, str) and validate == "auto"
+    if automatic and (file := split_file(data, "validate")):
+        logger.info(f"Validating on {file}.")
+        validate, automatic = file, False
+    data = training_file(data)
+    roles = roles_of(data)
+    told = bool(target) or (schema is None and roles is not None and bool(roles.targets))
+    if start_from is None and (told == (schema is not None) or (schema is not None and (keep or drop))):
         raise rf.SchemaError("Give either --target, with any --keep and --drop, or --schema, or --start-from.")
     if resume and not (folder / CHECKPOINT).exists():
         raise rf.ModelFileError(f"There is no checkpoint in {folder}. Give the same --out, or leave out --resume.")
-    check_writable(path, data, validate, schema)
     declared = load_schema(schema) if isinstance(schema, str | os.PathLike) else schema
     # What a checkpoint or a model was built from holds, whatever `infer` would propose today.
     resumed = resume and declared is None
@@ -86,30 +98,42 @@ def fit(
     train = _read_for(leaves, earlier, data, dialect) if leaves or earlier else open_data(data, dialect=dialect)
     if declared is None:
         shown = _preprocessed(train, preprocess) if preprocess else train
+        if preprocess and roles is not None:
+            shown = shown.replace_schema_metadata(roles.attached(shown.schema).metadata)
         proposal = infer(shown, target, keep=keep, drop=[*drop, *([sample_weight] if sample_weight else [])])
         for address, reason in proposal.left_out.items():
             logger.info(f"Leaving out {address}: {reason}")
+        for address, remark in proposal.remarks.items():
+            logger.warning(f"{address}: {remark}")
         declared = proposal.schema
         for name, reason in proposal.settings.items():
             logger.info(f"Choosing {name} {getattr(declared, name)}: {reason}")
-    if isinstance(validate, str | os.PathLike):
+    elif roles is not None:
+        _warn_of_answers_as_inputs(declared, roles)
+    if automatic:
+        validate = holdout_for(_dataset(train), roles) if roles else rf.Holdout()
+    elif isinstance(validate, str | os.PathLike):
         types = _types(train, None if preprocess else {*declared.columns, sample_weight})
-        validate = open_data(validate, types=types, dialect=dialect)
+        validate = split_file(validate, "validate") or validate
+        validate = open_data(validate, types=types, dialect=dialect, remembered=dialect_of(train))
+        read = _dataset(train), _dataset(validate)
+        warn_of_overlap(*read, roles, None if preprocess else declared.columns)
     model = earlier or rf.Model(declared if seed is None else rf.Schema(**declared.model_dump() | {"seed": seed}))
+    remember(model, roles, dialect_of(train))
     logger.info(model)
     if minutes is not None:
         # A moment for saving and leaving. With no time left, a fit still takes a step.
         options["minutes"] = (
             max(minutes - (time.monotonic() - began + _SECONDS_TO_END) / 60, 1e-6) if minutes > 0 else minutes
         )
-    with _checkpointing(folder):
+    with checkpointing(folder, resume):
         given = {"preprocess": list(preprocess), "sample_weight": sample_weight, "seed": seed, **options}
-        before = _written(folder)
+        before = written(folder)
         try:
             model.fit(train, validate, checkpoint=folder, resume=resume, **given)
         except KeyboardInterrupt:
             # Only a fit that got as far as a checkpoint has anything to keep, and ranks keep theirs to themselves.
-            if _written(folder) != before and options.get("devices", 1) == 1:
+            if written(folder) != before and options.get("devices", 1) == 1:
                 _save_interrupted(model, path)
             raise
         model.save(path)
@@ -130,12 +154,14 @@ def _earlier(source: Any, target: str | Sequence[str], checkpoint: bool) -> rf.M
     return model
 
 
-def _written(folder: Path) -> tuple[int, int] | None:
-    """What tells one writing of the checkpoint from another."""
-    with contextlib.suppress(OSError):
-        status = (folder / CHECKPOINT).stat()
-        return status.st_ino, status.st_mtime_ns
-    return None
+def _warn_of_answers_as_inputs(schema: rf.Schema, roles: Roles) -> None:
+    for leaf in schema.leaves:
+        column = (*reversed(leaf.ancestors[:-1]), leaf)[0].source_keys[:1]
+        if column and column[0] in roles.targets and not leaf.reaching_masks:
+            logger.warning(
+                f"{leaf.address} is an input, but the records say that it is a target, known only after the cutoff. "
+                "The model will seem better than it is. Take it out of the schema, or give it mask: true."
+            )
 
 
 def _save_interrupted(model: rf.Model, path: Path) -> None:
@@ -144,28 +170,14 @@ def _save_interrupted(model: rf.Model, path: Path) -> None:
     logger.warning(f"Saved the best model so far as {beside}.")
 
 
-@contextlib.contextmanager
-def _checkpointing(folder: Path) -> Iterator[None]:
-    """Keeps the checkpoint only if the work inside does not finish, and after Ctrl-C says how to go on."""
-    try:
-        yield
-        (folder / CHECKPOINT).unlink(missing_ok=True)
-    except KeyboardInterrupt:
-        if (folder / CHECKPOINT).exists():
-            logger.warning(f"Stopped, with a checkpoint in {folder}. To go on, run the same command with --resume.")
-        raise
-    finally:
-        with contextlib.suppress(OSError):  # Only an empty folder goes.
-            folder.rmdir()
-
-
 def _read_for(leaves: Sequence[rf.RequestBase], earlier: rf.Model | None, data: Any, dialect: Dialect | None) -> Any:
     """The data, with text where `earlier` learned text, and where a field takes that and refuses the guessed type."""
     held: list[logging.LogRecord] = []
+    remembered = remembered_dialect(earlier) if earlier else None
     notes = logging.getLogger("relflow_tools.reading.numbers")  # A second reading makes its notes untrue.
     notes.addFilter(held.append)  # type: ignore[arg-type]
     try:
-        guessed = open_data(data, dialect=dialect)
+        guessed = open_data(data, dialect=dialect, remembered=remembered)
     finally:
         notes.removeFilter(held.append)  # type: ignore[arg-type]
     if guessed is data:
@@ -179,7 +191,7 @@ def _read_for(leaves: Sequence[rf.RequestBase], earlier: rf.Model | None, data: 
             text.append(name)
     if text:
         dialect = dialect or Dialect()
-        return open_data(data, dialect=dataclasses.replace(dialect, text=(*dialect.text, *text)))
+        return open_data(data, dialect=dataclasses.replace(dialect, text=(*dialect.text, *text)), remembered=remembered)
     for record in held:
         notes.handle(record)
     return guessed
@@ -198,8 +210,8 @@ def _refuses(leaf: rf.RequestBase, guessed: pa.DataType) -> bool:
 
 
 def _dataset(data: Any) -> Any:
-    if isinstance(data, str | os.PathLike):
-        return ds.dataset(data)
+    if isinstance(data, str | os.PathLike | ds.Dataset):
+        return arrow_dataset(data)
     return ds.dataset(pa.Table.from_pylist(data) if isinstance(data, list) else pa.table(data))
 
 

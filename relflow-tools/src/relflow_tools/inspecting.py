@@ -8,7 +8,7 @@ import relflow as rf
 
 
 def inspect(model: "rf.Model | str | os.PathLike[str]") -> dict[str, Any]:
-    """The model's tree as text, its schema, the columns that it reads, its steps and its history, as JSON values."""
+    """The tree as text, the schema, the columns that are read, the steps, provenance and history, as JSON values."""
     facts = _of_file(model) if isinstance(model, str | os.PathLike) else _of_model(model)
     schema, history = facts.pop("schema"), facts.pop("history")
     validated = [epoch for epoch in history if epoch.get("validate_loss") is not None]
@@ -28,6 +28,7 @@ def _of_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         "targets": list(header.targets),
         "columns": header.columns,
         "preprocess": list(header.preprocess),
+        "provenance": header.provenance,
         "schema": header.schema,
         "history": header.history,
     }
@@ -39,6 +40,7 @@ def _of_model(model: "rf.Model") -> dict[str, Any]:
         "targets": [str(leaf.address) for leaf in model.schema.targets],
         "columns": {column.name: str(column.type) for column in model.input_schema()},
         "preprocess": list(model.preprocess_names),
+        "provenance": model.provenance,
         "schema": json.loads(model.schema.to_json()),
         "history": model.history,
     }

@@ -1,11 +1,14 @@
 """What each column of `nest`'s records is for. It travels in their Parquet metadata, and then in the model."""
 
+import os
 from typing import Any, Self
 
 import pyarrow as pa
 import pydantic
 
 import relflow as rf
+from relflow_tools.reading import arrow_dataset
+from relflow_tools.reading.files import COLUMNAR, located
 
 _KEY = b"relflow.roles"
 
@@ -39,3 +42,11 @@ class Roles(pydantic.BaseModel, frozen=True):
         except pydantic.ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise rf.DataError(f"The records' list of roles is damaged ({problem}). Run relflow nest again.") from None
+
+
+def roles_of(data: Any) -> Roles | None:
+    """Of a Parquet or Arrow file, a folder of them, a table or a dataset."""
+    if isinstance(data, str | os.PathLike):
+        data = arrow_dataset(data) if located(data)[1] in COLUMNAR else None
+    schema = getattr(data, "schema", None)
+    return Roles.of(schema) if isinstance(schema, pa.Schema) else None

@@ -13,8 +13,9 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.outputs import replacing
+from relflow_tools.provenance import data_for
 from relflow_tools.ranking import label_rows
-from relflow_tools.reading import first_rows, open_data
+from relflow_tools.reading import first_rows
 from relflow_tools.targets import target_named
 from relflow_tools.writing import writer_for
 
@@ -41,9 +42,9 @@ def evaluate(
     dialect: Dialect | None = None,
     accelerator: str | None = None,
 ) -> dict[str, dict[str, float]]:
-    """Each target's metrics by its address. A text file is read in the types that the model was trained on."""
+    """Each target's metrics by its address. A text file is read as the model's training file was."""
     loaded = opened(model, accelerator)
-    rows = open_data(data, types=loaded.input_schema(targets=True), dialect=dialect)
+    rows = data_for(loaded, data, targets=True, dialect=dialect)
     scores = loaded.evaluate(rows, preprocess=list(preprocess), sample_weight=sample_weight)
     for address, metrics in scores.items():
         if (unknown := 1 - metrics.get("coverage", 1)) > _NOTABLE_SHARE:
@@ -89,9 +90,8 @@ def predict(
     with replacing(Path(out), data, model) as partial:
         loaded = opened(model, accelerator)
         target = None if ranked is None else target_named(loaded.schema, ranked, "--ranked")
-        read = {*loaded.input_schema().names, *(retain.values() if isinstance(retain, Mapping) else retain)}
-        types = pa.schema([column for column in loaded.input_schema(targets=True) if column.name in read])
-        rows = open_data(data, types=types, dialect=dialect)
+        retained = retain.values() if isinstance(retain, Mapping) else retain
+        rows = data_for(loaded, data, targets=False, dialect=dialect, also=retained)
         batches = reported(
             loaded.predict_batches(rows, retain=retain, preprocess=list(preprocess), postprocess=list(postprocess))
         )
@@ -105,6 +105,8 @@ def predict(
 def _note_unknown_labels(model: rf.Model, rows: Any, preprocess: Steps) -> None:
     if isinstance(rows, str | os.PathLike):
         rows = first_rows(rows, _SAMPLE_ROWS)
+    elif hasattr(rows, "scanner"):
+        rows = rows.head(_SAMPLE_ROWS)
     if not isinstance(rows, pa.Table | list) or not len(rows):
         return
     values, unknown = Counter[str](), Counter[str]()

@@ -23,10 +23,12 @@ def _column(text: str) -> Any:
 def fit(
     data: DataFile,
     *,
-    out: Annotated[Path, typer.Option(metavar="MODEL", help="Where to save the model.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="MODEL", help="Where to save the model. By default, DATA's name + .relflow.")
+    ] = None,
     target: Annotated[Columns, _column("What to predict. The schema is then inferred.")] = None,
     schema: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML schema, in place of --target.")] = None,
-    validate: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, a tenth of DATA.")] = None,
+    validate: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, a part of DATA.")] = None,
     holdout_by: Annotated[str | None, _column("Validate on all rows of a tenth of these entities.")] = None,
     holdout_time: Annotated[str | None, _column("Validate on the latest tenth by this time.")] = None,
     keep: Annotated[Columns, _column("Use a column that would be left out.")] = None,
@@ -50,6 +52,9 @@ def fit(
     began = time.monotonic()
     if sum(each is not None for each in (validate, holdout_by, holdout_time)) > 1:
         raise rf.SchemaError("Give only one of --validate, --holdout-by and --holdout-time.")
+    if out is None and (out := Path(f"{data.resolve().stem}.relflow")).exists() and not resume:
+        raise rf.SchemaError(f"{out} exists. Name the new model with --out, which may be that file.")
+    holdout = rf.Holdout(by=holdout_by, time=holdout_time) if holdout_by or holdout_time else "auto"
     run = tools.fit  # This imports torch, which takes some of the minutes.
     if minutes is not None and minutes > 0:
         minutes = max(minutes - (time.monotonic() - began) / 60, 1e-6)
@@ -59,7 +64,7 @@ def fit(
         out,
         target=target or (),
         schema=schema,
-        validate=validate or rf.Holdout(by=holdout_by, time=holdout_time),
+        validate=validate or holdout,
         keep=keep or (),
         drop=drop or (),
         preprocess=steps(preprocess),

@@ -14,6 +14,7 @@ from starlette.requests import ClientDisconnect
 import relflow as rf
 from relflow_tools.serving import ipc
 from relflow_tools.serving.batching import Batcher
+from relflow_tools.serving.drift import Drift
 from relflow_tools.serving.limits import Limits, RequestError
 from relflow_tools.serving.openapi import describe
 from relflow_tools.serving.predictor import JSON, Predictor, Steps
@@ -66,6 +67,18 @@ class _Routes:
         buckets = [2**power for power in range(11)]
         rows = prometheus.Histogram("relflow_batch_rows", "Records in a batch.", buckets=buckets, registry=registry)
         prometheus.Gauge("relflow_queue", "Requests in hand.", registry=registry).set_function(lambda: self.queued)
+        unlike = prometheus.Counter(
+            "relflow_unlike_training",
+            "Records among which a field was unlike training's.",
+            ["field"],
+            registry=registry,
+        )
+        self.drift = Drift(
+            predictor.model.training_summary,
+            lambda table: predictor.model.summarize(table, preprocess=predictor.before),
+            lambda address, records: unlike.labels(address).inc(records),
+        )
+        predictor.served = self.drift.add
         prometheus.ProcessCollector(registry=registry)
         self.batcher = Batcher(predictor, rows.observe)
 
@@ -84,6 +97,7 @@ class _Routes:
 
     async def metrics(self, request: Request) -> Response:
         self._authorize(request)
+        await self.batcher.between_batches(self.drift.judge)
         return Response(prometheus.generate_latest(self.registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
     async def openapi(self, request: Request) -> Response:

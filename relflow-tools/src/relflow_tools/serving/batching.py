@@ -25,6 +25,10 @@ class Batcher:
             self._worker = loop.create_task(self._work())
         return await future
 
+    async def between_batches(self, task: Callable[[], None]) -> None:
+        """Run it in the model's thread, where the user's steps need not be safe for threads."""
+        await asyncio.get_running_loop().run_in_executor(self._thread, task)
+
     async def _work(self) -> None:
         while self._waiting:
             await self._gather()

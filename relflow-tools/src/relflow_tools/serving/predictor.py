@@ -35,6 +35,8 @@ class Job:
 class Predictor:
     def __init__(self, model: rf.Model, preprocess: Steps, postprocess: Steps, limits: Limits) -> None:
         self.model, self.limits = model, limits
+        #: It is shown each table that the model has answered.
+        self.served: Callable[[pa.Table], None] = lambda table: None
         self.before, self.after = _listed(preprocess), _listed(postprocess)
         # This checks the steps, and runs nothing.
         model.predict_batches([], preprocess=self.before, postprocess=self.after)
@@ -55,7 +57,9 @@ class Predictor:
         return Job(self._for_steps(given) if self.alone else self.reader.checked(given), accept)
 
     def predict(self, table: pa.Table) -> pa.Table:
-        return self.model.predict(table, preprocess=self.before, postprocess=self.after)
+        output = self.model.predict(table, preprocess=self.before, postprocess=self.after, warn=False)
+        self.served(table)
+        return output
 
     def together(self, one: Job, other: Job) -> bool:
         if self.alone or type(one.rows) is not type(other.rows) or not len(one.rows) or not len(other.rows):
@@ -93,7 +97,7 @@ class Predictor:
         reader = records.Reader(columns, places)
         for only in (places, None):
             with suppress(rf.DataError):
-                self.model.predict(reader.table(reader.checked([example(reader.type, only)])))
+                self.model.predict(reader.table(reader.checked([example(reader.type, only)])), warn=False)
                 return places
         half = len(places) // 2
         return self._fractional(columns, places[:half]) + self._fractional(columns, places[half:]) if half else []
