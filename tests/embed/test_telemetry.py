@@ -103,7 +103,7 @@ def test_a_failed_run_has_one_terminal_row_with_its_last_metrics(spec, server, m
 def test_a_full_channel_keeps_the_newest_observation_q_max_rows(spec, server):
     with Telemetry(spec) as telemetry:
         telemetry.observe({"pairs_trained": 0})
-        until(server.rows)
+        until(lambda: stored_rows(server))
         with psycopg.connect(server.dsn) as other:
             other.execute(on_table("LOCK TABLE {}"))
             telemetry.observe({"pairs_trained": 1})
@@ -120,7 +120,7 @@ def test_an_outage_in_mid_run_slows_nothing_and_is_reported(spec, server, outage
     monkeypatch.setattr(postgres, "EXIT_SECONDS", 0.5)
     telemetry = Telemetry(spec).__enter__()
     telemetry.observe({"loss": 1})
-    until(server.rows)
+    until(lambda: stored_rows(server))
     with getattr(server, outage)():
         start = time.monotonic()
         for _ in range(1000):
@@ -136,7 +136,7 @@ def test_an_outage_in_mid_run_slows_nothing_and_is_reported(spec, server, outage
 def test_a_restarted_server_still_gets_the_terminal_row(spec, server):
     with Telemetry(spec) as telemetry:
         telemetry.observe({"loss": 1})
-        until(server.rows)
+        until(lambda: stored_rows(server))
         server.stop()
         server.start()
         telemetry.finish({})

@@ -11,6 +11,9 @@ from relflow_tools.reading.transfer import Transfer
 
 __all__ = ["database_file", "database_relation", "without_password"]
 
+#: The semicolon that ends a query, with any comments after it.
+_END = re.compile(r""";[;\s]*(--[^\n'"]*\s*)*+\Z""")
+
 
 def database_relation(
     connection: Connection, database: str, *, table: str | None, query: str | None, folder: Path
@@ -32,7 +35,7 @@ def database_relation(
     address = for_libpq(database) if file is None else str(file.absolute())
     if table is None:
         # The line end closes a comment.
-        rows = "(" + re.sub(r";[;\s]*(--[^\n']*\s*)*+\Z", "", query or "") + "\n)"
+        rows = "(" + _END.sub("", query or "") + "\n)"
     else:
         rows = f"(SELECT * FROM {identifier(table) if read is sqlite.read else _qualified(table)})"
     transfer = Transfer(connection, f"{shown}, " + ("the query" if table is None else f"table {table}"))

@@ -1,7 +1,9 @@
 """Rows from a DuckDB file."""
 
+import pyarrow as pa
+
 from relflow_tools.reading.engine import connect, literal
-from relflow_tools.reading.transfer import BATCH_ROWS, Transfer
+from relflow_tools.reading.transfer import Transfer
 
 #: Types that Arrow lacks, or that are only labels.
 _AS_TEXT = ("UUID", "ENUM(", "UHUGEINT", "BIGNUM", "VARINT", "BIT", "TIME WITH TIME ZONE")
@@ -16,6 +18,6 @@ def read(transfer: Transfer, file: str, rows: str) -> dict[str, str]:
         aliases, kinds = transfer.aliases(found.columns), [str(kind) for kind in found.types]
         casts = ["::VARCHAR" * (kind.startswith(_AS_TEXT) and not kind.endswith("]")) for kind in kinds]
         chosen = ", ".join(alias + cast + f" AS {alias}" for alias, cast in zip(aliases, casts, strict=True))
-        batches = source.execute(f"SELECT {chosen} FROM {rows} q({', '.join(aliases)})").arrow(BATCH_ROWS)
+        batches = pa.RecordBatchReader.from_stream(source.sql(f"SELECT {chosen} FROM {rows} q({', '.join(aliases)})"))
         transfer.receive(batches.schema, batches)
         return dict(zip(found.columns, aliases, strict=True))

@@ -1,6 +1,8 @@
 """Rows from PostgreSQL, in types that lose nothing."""
 
 import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pyarrow as pa
@@ -28,9 +30,9 @@ def read(transfer: Transfer, address: str, rows: str) -> dict[str, str]:
         aliases = transfer.aliases(fields.names)
         columns = list(zip(fields, aliases, strict=True))
         chosen = ", ".join(f"{_sent(transfer, field, alias)} AS {alias}" for field, alias in columns)
-        cursor.execute(f"SELECT {chosen} FROM {rows} q({', '.join(aliases)})")
+        _awaited(cursor, lambda: cursor.execute(f"SELECT {chosen} FROM {rows} q({', '.join(aliases)})"))
         batches = cursor.fetch_record_batch()
-        transfer.receive(batches.schema, batches)
+        transfer.receive(batches.schema, iter(lambda: _awaited(cursor, lambda: next(batches, None)), None))
     return {field.name: _kept(transfer, field, alias) for field, alias in columns}
 
 
@@ -43,6 +45,16 @@ def _connected(transfer: Transfer, address: str) -> Any:
             raise
     # libpq's other complaints quote a piece of the string, which may be a piece of the password.
     raise rf.SchemaError(f"{transfer.place}: the database {MALFORMED}")
+
+
+def _awaited(cursor: Any, call: Callable[[], Any]) -> Any:
+    """Waits for the server on another thread, so that a signal is heard meanwhile, and cancels the query."""
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(call).result()
+        except KeyboardInterrupt:
+            cursor.adbc_cancel()
+            raise
 
 
 def _kind(field: pa.Field) -> str:

@@ -10,8 +10,10 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.reading import dates
 from relflow_tools.reading.columns import DATE, Column
 from relflow_tools.reading.engine import literal
-from relflow_tools.reading.transfer import BATCH_ROWS, Transfer
+from relflow_tools.reading.transfer import Transfer
 
+#: DuckDB's row group, so that a batch is appended as one.
+BATCH_ROWS = 122_880
 _SAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x'00'"}
 
 

@@ -10,9 +10,6 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.reading.engine import Connection, stored
 
-#: DuckDB's row group, so that a batch is appended as one.
-BATCH_ROWS = 122_880
-
 
 class Transfer:
     """The rows arrive in `table`, with the columns `c0`, `c1` and so on, so that DuckDB has no name to change.
