@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import tempfile
 import unicodedata
 from os import PathLike
 from pathlib import Path
@@ -61,16 +60,13 @@ def export(snapshot: Snapshot, out: str | PathLike[str], *, binary: bool = False
     escaped, numbers = 0, " ".join(["%.9g"] * vectors.shape[1])
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as folder:
-            partial = Path(folder) / target.name
-            with partial.open("wb") as file:
-                file.write(f"{len(vectors)} {vectors.shape[1]}\n".encode())
-                for token, vector in zip(ids.to_pylist(), vectors, strict=True):
-                    name, changes = UNSAFE.subn(lambda match: quote(match[0]), str(token))
-                    escaped += changes > 0
-                    values = vector.astype("<f4").tobytes() if binary else (numbers % tuple(vector.tolist())).encode()
-                    file.write(name.encode() + b" " + values + b"\n")
-            partial.replace(target)
     except OSError as error:
         raise SinkError(f"{target}: cannot be written ({error.strerror}). Name a file in a writable folder.") from error
+    with rf.replacing(target, SinkError) as partial, partial.open("wb") as file:
+        file.write(f"{len(vectors)} {vectors.shape[1]}\n".encode())
+        for token, vector in zip(ids.to_pylist(), vectors, strict=True):
+            name, changes = UNSAFE.subn(lambda match: quote(match[0]), str(token))
+            escaped += changes > 0
+            values = vector.astype("<f4").tobytes() if binary else (numbers % tuple(vector.tolist())).encode()
+            file.write(name.encode() + b" " + values + b"\n")
     return {"path": str(target), "tokens": len(vectors), "dim": vectors.shape[1], "escaped_tokens": escaped}

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -210,8 +211,12 @@ def make_pairs(
     name = source if isinstance(source, Path) else "The table"
     try:
         out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".pairs-", dir=out) as folder, tempfile.TemporaryFile(dir=out) as spool:
-            scratch, counts, sizes = Path(folder), np.zeros(0, np.int64), []
+        with ExitStack() as stack:
+            # No file takes its place until all three are written.
+            partials = [stack.enter_context(rf.replacing(out / file, rf.DataError)) for file in FILES]
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".pairs-", dir=out)))
+            spool = stack.enter_context(tempfile.TemporaryFile(dir=out))
+            counts, sizes = np.zeros(0, np.int64), []
             for chunk in chunks:
                 spool.write(chunk.tobytes())
                 sizes.append(len(chunk))
@@ -226,14 +231,12 @@ def make_pairs(
                 )
             tokens, keep = lexicon.tokens(), _chances(counts, min_count, subsample)
             drawn = (part for _ in range(passes) for part in pair(_replay(spool, sizes), keep, reach, rng))
-            rows = _write_pairs(_grouped(drawn, scratch), tokens, kind, unit * passes, scratch / FILES[0])
+            rows = _write_pairs(_grouped(drawn, scratch), tokens, kind, unit * passes, partials[0])
             if not rows:
                 fix = "min_count, or set subsample to 0" if subsample else "min_count"
                 raise rf.DataError(f"{name}: no line or basket keeps two tokens, so there are no pairs. Lower {fix}.")
-            pq.write_table(pa.table({"token_id": tokens, "count": counts}), scratch / FILES[1])
-            (scratch / FILES[2]).write_text(_manifest(kind, str(tokens.type), min_count, seed), encoding="utf-8")
-            for file in FILES:
-                (scratch / file).replace(out / file)
+            pq.write_table(pa.table({"token_id": tokens, "count": counts}), partials[1])
+            partials[2].write_text(_manifest(kind, str(tokens.type), min_count, seed), encoding="utf-8")
     except (OSError, duckdb.IOException, duckdb.OutOfMemoryException) as error:
         raise rf.DataError(f"{out}: cannot be written ({error}). Choose a writable folder with more room.") from error
     return {

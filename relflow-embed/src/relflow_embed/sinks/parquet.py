@@ -1,14 +1,13 @@
 """A snapshot as one Parquet file, which a rename replaces."""
 
-import os
 import tempfile
-import uuid
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import relflow as rf
 from relflow_embed.errors import SinkError
 
 VALUES_PER_GROUP = 1 << 22
@@ -26,39 +25,30 @@ def check_writable(folder: Path) -> None:
 
 
 def check(path: Path) -> None:
-    check_writable(path.resolve().parent)
+    # A pipe or a device is written to, and not replaced within its folder.
+    if path.is_file() or not path.exists():
+        check_writable(path.resolve().parent)
     if path.is_dir():
         raise SinkError(f"{path} is a folder. Set the output's path to a file, such as {path / 'vectors.parquet'}.")
 
 
 def write(path: Path, uniq: str, run_id: str, ids: pa.Array, vectors: np.ndarray) -> None:
-    # A link stays a link: it is its target that is replaced.
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
     dim = vectors.shape[1]
     table = pa.Table.from_arrays(
         [pa.repeat(run_id, len(ids)), ids, pa.FixedSizeListArray.from_arrays(pa.array(vectors.reshape(-1)), dim)],
         names=["run_id", uniq, "vector"],
     )
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            # Trained floats neither repeat nor compress.
-            pq.write_table(
-                table,
-                file,
-                row_group_size=max(1, VALUES_PER_GROUP // dim),
-                compression="none",
-                use_dictionary=["run_id"],
-                write_statistics=["run_id", uniq],
-            )
-            file.flush()
-            os.fsync(file.fileno())
-        if path.is_file():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with rf.replacing(path, SinkError) as partial:
+        # Trained floats neither repeat nor compress.
+        pq.write_table(
+            table,
+            partial,
+            row_group_size=max(1, VALUES_PER_GROUP // dim),
+            compression="none",
+            use_dictionary=["run_id"],
+            write_statistics=["run_id", uniq],
+        )
 
 
 def read(path: Path, uniq: str | None) -> tuple[pa.Array, np.ndarray]:

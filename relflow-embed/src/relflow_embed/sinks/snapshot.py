@@ -40,7 +40,7 @@ def write_snapshot(spec: EmbedTrainModeSpec, ids: pa.Array, vectors: np.ndarray)
         else:
             qdrant.write(output, run_id, ids, vectors)
     except Exception as error:
-        raise SinkError(f"Cannot write {place}: {error}. {_rescue(spec, ids, vectors)}") from error
+        raise SinkError(f"Cannot write {place}: {_reason(error)}. {_rescue(spec, ids, vectors)}") from error
     return place
 
 
@@ -53,6 +53,11 @@ def read_snapshot(source: str | os.PathLike[str] | ParquetOutput | QdrantOutput)
     return parquet.read(Path(source), None)
 
 
+def _reason(error: Exception) -> BaseException:
+    """The system's own words, without a remedy that the rescue file makes needless."""
+    return error.__cause__ if isinstance(error.__cause__, OSError) else error
+
+
 def _rescue(spec: EmbedTrainModeSpec, ids: pa.Array, vectors: np.ndarray) -> str:
     """Save the vectors in the first folder that takes them, and say so in a sentence."""
     label = re.sub(r"[^A-Za-z0-9_-]", "_", spec.runtime.run_id)[:64]
@@ -62,8 +67,8 @@ def _rescue(spec: EmbedTrainModeSpec, ids: pa.Array, vectors: np.ndarray) -> str
     for folder in (*beside, Path(), Path(tempfile.gettempdir())):
         try:
             parquet.write(folder / name, spec.output.uniq, spec.runtime.run_id, ids, vectors)
-        except (OSError, pa.ArrowException) as error:
-            failures.append(f"{folder}: {error}")
+        except (OSError, SinkError, pa.ArrowException) as error:
+            failures.append(f"{folder}: {_reason(error)}")
         else:
             return f"The trained vectors are saved in {(folder / name).absolute()}"
     return f"No rescue file could be written either ({'; '.join(failures)}). Free some space and train again."
