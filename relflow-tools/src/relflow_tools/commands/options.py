@@ -8,6 +8,7 @@ import json
 import logging
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -40,6 +41,7 @@ _DIALECT = {
     "encoding": "The text's encoding, if not UTF-8.",
     "null": "A spelling of a missing value. Repeat it for several.",
     "text": "A column to keep as it is written, such as codes. Repeat it for several.",
+    "sheet": "The sheet to read of an .xlsx workbook.",
 }
 _REPEATED = ("null", "text")
 #: The library's advice for Python, and the same advice for a command.
@@ -78,9 +80,11 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
                 chosen = {name: given.pop(name) for name in _DIALECT}
                 chosen.update({name: tuple(chosen[name] or ()) for name in _REPEATED})
                 given["dialect"] = Dialect(**chosen)
-            with _without_repeats(training=function.__name__ == "fit"):
+            with _without_repeats(training=function.__name__ == "fit"), _warnings_as_lines():
                 function(**given)
         except (rf.RelflowError, OSError) as error:
+            if _follows_interrupt(error):
+                raise typer.Exit(130) from None
             print(_reworded(str(error)), file=sys.stderr)
             raise typer.Exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)) from None
         except KeyboardInterrupt:
@@ -95,6 +99,29 @@ def _reworded(message: str) -> str:
     for python, flag in _REWORDED.items():
         message = re.sub(python, flag, message)
     return message
+
+
+def _follows_interrupt(error: BaseException | None) -> bool:
+    """A library that is interrupted may raise an error of its own, which would be blamed on the data."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _follows_interrupt(error.__context__))
+
+
+@contextlib.contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    """Each `rf.RelflowWarning` once, without the place in the source that Python adds."""
+    said: set[str] = set()
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **rest: Any) -> None:
+        if not issubclass(category, rf.RelflowWarning):
+            usual(message, category, *place, **rest)
+        elif (line := _reworded(" ".join(str(message).splitlines()))) not in said:
+            said.add(line)
+            print(line, file=sys.stderr)
+
+    with warnings.catch_warnings(action="always", category=rf.RelflowWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 @contextlib.contextmanager

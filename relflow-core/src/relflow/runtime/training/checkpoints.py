@@ -36,11 +36,13 @@ class Checkpointer(Checkpoint):
         self._saved_step = 0
         self._cut_short = False
         self._interrupted = False
+        self._trainer: Trainer | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._saved_step = trainer.global_step
         # Ranks would have to agree on the step, and a program's own handler is its own business.
         if trainer.world_size == 1 and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            self._trainer = trainer
             _handle_ctrl_c(self._put_off)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -66,6 +68,9 @@ class Checkpointer(Checkpoint):
     def _put_off(self, *_: object) -> None:
         self._stop_if_interrupted()
         self._interrupted = True
+        # The command line passes SIGTERM on as Ctrl-C.
+        if self._trainer is not None:
+            lightning_internals.forget_sigterm(self._trainer)
 
     def _stop_if_interrupted(self) -> None:
         if self._interrupted:

@@ -39,6 +39,11 @@ def stop_broadcasting_sigterm(trainer: Trainer) -> None:
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
 
+def forget_sigterm(trainer: Trainer) -> None:
+    """Keep Lightning from leaving in the middle of a validation because its own handler has heard SIGTERM."""
+    trainer._signal_connector.received_sigterm = False
+
+
 class ChildProcessDDP(DDPStrategy):
     """DDP in child processes, with two public hooks where Lightning has only private ones."""
 
