@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import relflow as rf
 from relflow_tools.commands import relflow_commands
-from relflow_tools.nesting import nest, writing
+from relflow_tools.nesting import folding, nest
 
 FILES = {
     "customers.csv": "id,Home Town\n007,Oslo\n7,Rome\n7,Bern\n,Lima\n",
@@ -62,7 +62,7 @@ def run(tmp_path):
 
 
 def test_tables_nest_and_what_does_not_fit_is_reported(run, monkeypatch):
-    monkeypatch.setattr(writing, "BATCH", 3)
+    monkeypatch.setattr(folding, "BATCH", 3)
     notes, table = run()
     february, march = datetime(2024, 2, 1), datetime(2024, 3, 1)
     assert [tuple(row.values()) for row in table.to_pylist()] == [
@@ -87,8 +87,8 @@ def test_tables_nest_and_what_does_not_fit_is_reported(run, monkeypatch):
 
 def test_a_table_gives_cutoffs_and_a_bare_date_is_known_when_its_day_ends(run):
     notes, table = run(SPEC.replace(GRID, "cutoffs: {table: asks}"))
-    assert table["orders"].to_pylist() == [[], [SECOND]]
-    assert notes["duplicate_keys", "cutoffs"] == notes["orphan_rows", "cutoffs"] == 1
+    assert table["orders"].to_pylist() == [[], [SECOND], [SECOND]]
+    assert notes["orphan_rows", "cutoffs"] == 1
 
 
 def test_without_cutoffs_a_record_holds_everything(run):

@@ -9,6 +9,7 @@ import typer
 
 import relflow as rf
 from relflow_tools.commands.options import Json, print_json
+from relflow_tools.commands.progress import progress_bar
 from relflow_tools.dialect import Dialect
 
 
@@ -20,6 +21,9 @@ def nest(
     table: Annotated[
         list[str] | None, typer.Option(metavar="NAME=FILE", help="Read a table from this file. Repeat it for several.")
     ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="About how much memory to use. By default, 2GB.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Build nested records from flat tables, without leaking the future."""
@@ -28,12 +32,15 @@ def nest(
     tables: dict[str, str] = {}
     for given in table or ():
         name, _, file = given.partition("=")
-        if not file or name in tables:
-            raise rf.SchemaError(f"--table {given}: give each table once, as NAME=FILE, such as orders=orders.csv.")
+        if not file or name in tables or "://" in name:
+            shown = "" if "://" in given else f" {given}"  # A URL may hold a password.
+            raise rf.SchemaError(f"--table{shown}: give each table once, as NAME=FILE, such as orders=orders.csv.")
         tables[name] = file
-    summary = nesting.nest(spec, out, at=at, dialect=dialect, tables=tables)
+    with progress_bar("Nesting") as advance:
+        summary = nesting.nest(spec, out, at=at, dialect=dialect, tables=tables, memory=memory, progress=advance)
     for note in summary.notes:
-        print(f"{note.place}: {note.message}", file=sys.stderr)
+        if note.kind != "square_output":  # It was given as a warning, before the work.
+            print(f"{note.place}: {note.message}", file=sys.stderr)
     if json:
         print_json(dataclasses.asdict(summary))
     else:

@@ -45,14 +45,15 @@ def add_candidates(database: Database, records: str, node: Node) -> str:
         asks = database.store(
             f"SELECT *, row_number() OVER () AS _rf_id FROM (SELECT DISTINCT {', '.join(shared)} FROM {records})"
         )
-        found = node.query(
+        found = node.store(
+            database,
             "SELECT p._rf_id AS _rf_parent, i._rf_seq AS _rf_item, p._rf_at, p._rf_until, 0 AS _rf_own "
-            f"FROM {asks} p JOIN {node.line.items} i ON {known}i._rf_known < p._rf_until"
+            f"FROM {asks} p JOIN {node.line.items} i ON {known}i._rf_known < p._rf_until",
         )
         pairs = database.store(
             f"SELECT p.* EXCLUDE (_rf_id){values}, p._rf_id AS _rf_entity, "
             "row_number() OVER (ORDER BY p._rf_id, c._rf_item) AS _rf_id "
-            f"FROM {records} p JOIN {asks} a ON {same} JOIN ({found}) c ON c._rf_parent = a._rf_id"
+            f"FROM {records} p JOIN {asks} a ON {same} JOIN {found} c ON c._rf_parent = a._rf_id"
         )
     alone = f"{records} p ANTI JOIN {pairs} c ON c._rf_entity = p._rf_id"
     database.note("no_candidates", node.place, alone, "entities left out at a cutoff, for having no candidate")

@@ -28,9 +28,12 @@ _ORDERED = {"first", "last", "any_value", "arbitrary", *_COLLECTING}
 
 @dataclass(frozen=True)
 class Expression:
+    """`members` are the parts of `columns` that it names, as `products.price`, in lower case."""
+
     sql: str
     aggregates: bool
     columns: frozenset[str]
+    members: frozenset[str] = frozenset()
 
 
 def quote(name: str) -> str:
@@ -108,10 +111,32 @@ def _sorted(connection: duckdb.DuckDBPyConnection, tree: Any, text: str) -> str:
         call["order_bys"]["orders"] = [
             {"type": "ASCENDING", "null_order": "NULLS LAST", "expression": each} for each in given[:1]
         ]
-    if not calls:
-        return text
+    return _text(connection, tree) if calls else text
+
+
+def _text(connection: duckdb.DuckDBPyConnection, tree: Any) -> str:
     [(query,)] = connection.execute("SELECT json_deserialize_sql(?::JSON)", [json.dumps(tree)]).fetchall()
     return str(query).removeprefix("SELECT ")
+
+
+def aggregates_apart(
+    connection: duckdb.DuckDBPyConnection, sql: str, allowed: Collection[str]
+) -> tuple[str, list[str]] | None:
+    """`sql` over `_rf_aggregate0` and so on, and the calls that those stand for. None if one is not `allowed`."""
+    tree, single, calls = _tree(connection, sql, "targets"), _tree(connection, "1", "targets"), []
+    for node in _nodes(tree["statements"][0]["node"]["select_list"]):
+        # A column outside every aggregate is inside a macro or a lambda.
+        if node.get("class") == "COLUMN_REF":
+            return None
+        if node.get("class") == "FUNCTION" and _functions().get(node["function_name"].lower()):
+            if node["function_name"].lower() not in allowed or node["order_bys"].get("orders"):
+                return None
+            single["statements"][0]["node"]["select_list"] = [node]
+            name = _tree(connection, f"_rf_aggregate{len(calls)}", "targets")
+            calls.append(_text(connection, single))
+            node.clear()
+            node.update(name["statements"][0]["node"]["select_list"][0])
+    return _text(connection, tree), calls
 
 
 def parse(
@@ -140,7 +165,8 @@ def parse(
                 used.add(column(name, columns, place))
         elif node.get("class") == "FUNCTION":
             aggregates |= _check_call(node, place, grouped)
-    return Expression(f"({text}\n)", aggregates, frozenset(used))
+    members = frozenset(".".join(each).lower() for node in nodes if len(each := node.get("column_names", ())) > 1)
+    return Expression(f"({text}\n)", aggregates, frozenset(used), members)
 
 
 def _check_call(node: dict[str, Any], place: str, grouped: bool) -> bool:

@@ -3,16 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import numpy as np
-import pyarrow as pa
-
 import relflow as rf
 from relflow_tools.nesting.expressions import parse, quote
+from relflow_tools.nesting.parts import by_length
 from relflow_tools.nesting.spec import Level, Link
 from relflow_tools.nesting.tables import Database, Source, blaming, present
 from relflow_tools.nesting.timelines import Timeline, timeline
 
-_AGES = {"days_ago": 86_400, "hours_ago": 3_600, "minutes_ago": 60, "seconds_ago": 1}
 _CARRIED = "p._rf_parent, p._rf_item, p._rf_at, p._rf_until, p._rf_own"
 #: What the names of a candidate's values begin with, once they are columns of its record.
 CANDIDATE = "_rf_candidate"
@@ -33,7 +30,7 @@ class Node:
     own: bool
     last: int | None = None
     values: dict[str, str] = field(default_factory=dict)
-    ages: set[str] = field(default_factory=set)
+    ages: dict[str, int] = field(default_factory=dict)
     aged: set[str] = field(default_factory=set)
     fields: dict[str, str] = field(default_factory=dict)
     latest: dict[str, "Node"] = field(default_factory=dict)
@@ -44,9 +41,10 @@ class Node:
     def select(self, database: Database, text: str, place: str) -> str:
         """Adds an expression. In a group, one without an aggregate gives its last known value."""
         columns, grouped = self.line.source.columns, bool(self.line.group)
-        aged = _AGES.keys() - set(map(str.lower, columns)) if database.spec.cutoffs and self.line.link.time else set()
+        units = database.clock.ages if database.spec.cutoffs and self.line.link.time else {}
+        aged = units.keys() - set(map(str.lower, columns))
         found = parse(database.connection, text, [*columns, *sorted(aged)], place, grouped=grouped)
-        self.ages |= found.columns & aged
+        self.ages |= {name: units[name] for name in found.columns & aged}
         sql = f"arg_max({found.sql}, _rf_seq)" if grouped and not found.aggregates else found.sql
         ages = "".join(f", 0.0::DOUBLE AS {name}" for name in aged)
         with blaming(place):
@@ -67,30 +65,41 @@ class Node:
             *(f"{name}/{inner}" for name, child in self.lists.items() for inner in child.age_fields()),
         ]
 
-    def query(self, chosen: str) -> str:
-        """The values of the `chosen` items, each from the rows known at its cutoff, numbered in order as `_rf_id`."""
-        line, grouped = self.line, bool(self.line.group)
+    def store(self, database: Database, chosen: str) -> str:
+        """A table of the values of the `chosen` items, each from the rows known at its cutoff, in order of `_rf_id`."""
+        line = self.line
         ages = "".join(
-            f", (epoch_us(p._rf_at) - epoch_us(i._rf_time)) / {_AGES[name]}e6 AS {name}" for name in sorted(self.ages)
+            f", (epoch_us(p._rf_at) - epoch_us(i._rf_time)) / {seconds}e6 AS {name}"
+            for name, seconds in self.ages.items()
         )
         joined = f"({chosen}) p JOIN {line.items} i ON i._rf_seq = p._rf_item"
-        if grouped:
-            spread = f"SELECT p.*{ages}, unnest(range(i._rf_first, i._rf_last + 1)) AS _rf_member FROM {joined}"
-            rows = f"SELECT * FROM ({spread}) JOIN {line.rows} ON _rf_seq = _rf_member WHERE _rf_known < _rf_until"
+        if line.group:
+            ranges = f"(SELECT p.*{ages}, i._rf_first AS _rf_low, i._rf_last AS _rf_high FROM {joined})"
+            query = database.in_parts(ranges, by_length(database.memory.rows(len(self.values))), self._grouped)
         else:
             rows = f"SELECT p.*, i.*{ages} FROM {joined}" + (" WHERE i._rf_row != p._rf_own" if self.own else "")
-        values = "".join(f", {sql} AS {name}" for name, sql in self.values.items())
-        query = f"SELECT {_CARRIED}{values} FROM ({rows}) p" + (f" GROUP BY {_CARRIED}" if grouped else "")
-        if self.own and self.last:
-            query += f" QUALIFY row_number() OVER (PARTITION BY _rf_parent ORDER BY _rf_item DESC) <= {self.last}"
-        return f"SELECT *, row_number() OVER () AS _rf_id FROM ({query} ORDER BY _rf_parent, _rf_item)"
+            query = f"(SELECT {_CARRIED}{self._selected} FROM ({rows}) p)"
+        kept = f"QUALIFY row_number() OVER (PARTITION BY _rf_parent ORDER BY _rf_item DESC) <= {self.last}"
+        ordered = f"FROM {query} {kept if self.own and self.last else ''} ORDER BY _rf_parent, _rf_item"
+        table = database.store(f"SELECT *, row_number() OVER () AS _rf_id FROM ({ordered})")
+        database.drop(*[query] if line.group else [])
+        return table
 
-    def history(self, parents: str) -> str:
-        """The query for the items of `parents`. One more is fetched where the event's own row may have to go."""
+    @property
+    def _selected(self) -> str:
+        return "".join(f", {sql} AS {name}" for name, sql in self.values.items())
+
+    def _grouped(self, ranges: str, covered: str) -> str:
+        spread = f"SELECT *, unnest(range(_rf_low, _rf_high + 1)) AS _rf_member FROM {ranges}"
+        rows = f"({spread}) JOIN (FROM {self.line.rows} WHERE {covered}) ON _rf_seq = _rf_member"
+        return f"SELECT {_CARRIED}{self._selected} FROM (FROM {rows} WHERE _rf_known < _rf_until) p GROUP BY {_CARRIED}"
+
+    def ranges(self, parents: str) -> str:
+        """The query for the range of items of each parent. It has one more where the event's own row may have to go."""
         low = f"greatest(e._rf_low, e._rf_high + 1 - {self.last + self.own})" if self.last else "e._rf_low"
-        return self.query(
-            f"SELECT p._rf_id AS _rf_parent, unnest(range({low}, e._rf_high + 1)) AS _rf_item, p._rf_at, p._rf_until, "
-            f"p._rf_own FROM {parents} p {self.line.reach(self.keys, 'p._rf_until', 'e')}"
+        return (
+            f"SELECT p._rf_id AS _rf_parent, p._rf_at, p._rf_until, p._rf_own, {low} AS _rf_low, e._rf_high "
+            f"FROM {parents} p {self.line.reach(self.keys, 'p._rf_until', 'e')}"
         )
 
 
@@ -114,7 +123,7 @@ def attach(
     if not by:
         raise rf.SchemaError(f"{place}: give by:, the column that joins {source.name} to {above.source.name}.")
     by, offered = _join(database, parent, source, by, paired and not link.by, f"{place}.by")
-    own = bool(cutoffs and cutoffs.each) and source.file == root.file
+    own = bool(cutoffs and cutoffs.each) and source.identity == root.identity
     early = own and (source is not root or time != (database.spec.records.time or root.spec.time))
     if early and group:
         raise rf.SchemaError(f"{place}: a group of the events' file must use the events' table and time. Remove group.")
@@ -164,6 +173,9 @@ def distinct(names: Iterable[str], place: str) -> None:
         if name in seen:
             raise rf.SchemaError(f"{place}: two columns would be called {name}. Rename one.")
         seen.add(name)
+    if len({name.lower() for name in seen}) < len(seen):
+        twins = sorted(name for name in seen if sum(name.lower() == each.lower() for each in seen) > 1)
+        raise rf.SchemaError(f"{place}: the columns {' and '.join(twins)} differ only in letter case. Rename one.")
     if not seen:
         raise rf.SchemaError(f"{place}: it holds nothing. List its columns under fields:.")
 
@@ -186,30 +198,3 @@ def plan(database: Database, node: Node, level: Level, root: Source) -> None:
         child = node.lists[name] = attach(database, node, inner, inner.group, root, place)
         child.last = inner.last
         plan(database, child, inner, root)
-
-
-def fetch(database: Database, query: str) -> pa.Table:
-    table = database.connection.sql(query).to_arrow_table()
-    # DuckDB sums integers in 128 bits, which Arrow shows as decimals.
-    wide = pa.decimal128(38, 0)
-    return table.cast(pa.schema([each.with_type(pa.int64()) if each.type == wide else each for each in table.schema]))
-
-
-def build(database: Database, node: Node, rows: str) -> tuple[pa.Table, dict[str, pa.Array]]:
-    """The ids and parents of `rows`, and their columns. DuckDB joins, and Arrow folds the flat results into lists."""
-    wanted = ", ".join(dict.fromkeys(["_rf_id", "_rf_parent", *node.fields.values()]))
-    with blaming(node.place):
-        table = fetch(database, f"SELECT {wanted} FROM {rows}")
-    columns = {name: table[value].combine_chunks() for name, value in node.fields.items()}
-    for name, child in (node.latest | node.lists).items():
-        with blaming(child.place):
-            items = database.store(child.history(rows), kind := "TABLE" if child.lists or child.latest else "VIEW")
-        found, inner = build(database, child, items)
-        database.connection.execute(f"DROP {kind} {items}").fetchall()
-        offsets = np.append(np.searchsorted(found["_rf_parent"].to_numpy(), table["_rf_id"].to_numpy()), len(found))
-        if name in node.latest:
-            columns[name] = inner[name].take(pa.array(offsets[:-1], mask=np.diff(offsets) == 0))
-        else:
-            structs = pa.StructArray.from_arrays(list(inner.values()), list(inner))
-            columns[name] = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), structs)
-    return table, columns

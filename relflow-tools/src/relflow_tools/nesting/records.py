@@ -5,7 +5,8 @@ from datetime import datetime
 
 import relflow as rf
 from relflow_tools.nesting.candidates import add_candidates, plan_candidates
-from relflow_tools.nesting.expressions import quote
+from relflow_tools.nesting.doubts import note_late_cutoff, warn_of_square
+from relflow_tools.nesting.expressions import column, quote
 from relflow_tools.nesting.levels import CANDIDATE, Node, distinct, plan
 from relflow_tools.nesting.spec import Cutoffs, Link, Splits
 from relflow_tools.nesting.tables import Database, blaming, matching, present
@@ -25,36 +26,46 @@ class Records:
     keys: list[str]
 
 
-def plan_records(database: Database, at: datetime | None) -> Records:
+def plan_records(database: Database, at: datetime | float | None) -> Records:
     spec, level = database.spec, database.spec.records
     root, key = _root(database)
     listed = {text.lower() for text in level.fields.values()} | {name.lower() for name in level.fields}
     root.fields = {name: root.select(database, quote(name), "records") for name in key if name.lower() not in listed}
-    root.fields |= {"cutoff": "_rf_at"} if spec.cutoffs else {}
+    root.fields |= {"cutoff": "_rf_cutoff"} if spec.cutoffs else {}
     root.candidates = plan_candidates(database, root, level.candidates, key) if level.candidates else None
     offered = root.candidates.fields if root.candidates else {}
     distinct([*root.fields, *offered, *level.fields, *level.latest, *level.lists, *spec.targets], "records")
     root.fields |= {name: CANDIDATE + value for name, value in offered.items()}
     plan(database, root, level, root.line.source)
-    wanted, splits = ({}, None) if at else (spec.targets, spec.splits)
+    wanted, splits = ({}, None) if at is not None else (spec.targets, spec.splits)
     targets = {name: plan_target(database, root, target, f"targets.{name}") for name, target in wanted.items()}
-    split = _split(database, root, splits, key) if splits else "'train'"
-
     with blaming("records"):
-        table = database.store(root.query(_chosen(database, root, at)))
+        chosen = _chosen(database, root, at)
+        split = _split(database, root, splits, key) if splits else "'train'"
+        table = root.store(database, chosen)
     if root.candidates:
         table = add_candidates(database, table, root.candidates)
+    if at is not None:
+        note_late_cutoff(database, root, at)
+    for child in root.lists.values():
+        if not child.last:
+            warn_of_square(database, child, f"({child.ranges(table)})", "Give it a last:, such as 64")
     for number, (name, target) in enumerate(targets.items()):
         root.fields[name] = target if isinstance(target, str) else f"_rf_target{number}"
         if isinstance(target, Node):
             table = add_target(database, table, target, wanted[name], root.fields[name])
     kept = present(root.fields[name] for name in targets if spec.unknown_targets == "drop")
     database.note("unknown_targets", "targets", f"{table} WHERE NOT ({kept})", "records left out for a null target")
-    table = database.store(f"SELECT *, {split} AS _rf_split FROM {table} WHERE {kept} ORDER BY _rf_id")
+    clock = database.clock
+    table = database.store(
+        f"SELECT *, {clock.shown('_rf_at')} AS _rf_cutoff, {split} AS _rf_split FROM {table} WHERE {kept} "
+        "ORDER BY _rf_id"
+    )
     for name, asked in wanted.items():
         if splits and splits.timed and asked.window:
-            stop = f"_rf_at + INTERVAL '{asked.window}'"
-            crossing = " OR ".join(f"_rf_at < '{edge}' AND {stop} > '{edge}'" for edge in splits.parts.values())
+            stop = f"_rf_at + {clock.span(asked.window, f'targets.{name}.window')}"
+            edges = [clock.moment(edge, "splits") for edge in splits.parts.values()]
+            crossing = " OR ".join(f"_rf_at < {edge} AND {stop} > {edge}" for edge in edges)
             message = f"records whose window for {name} reaches into the next split, which flatters its scores"
             database.note("crossing_windows", "splits", f"{table} WHERE {crossing}", message)
     return Records(root, table, list(targets), [_renamed(name, level.fields) for name in key])
@@ -85,41 +96,48 @@ def _root(database: Database) -> tuple[Node, list[str]]:
         return Node("records", timeline(database, source, link, level.group, "records"), [], False), key
 
 
-def _chosen(database: Database, root: Node, at: datetime | None) -> str:
+def _chosen(database: Database, root: Node, at: datetime | float | None) -> str:
     """Pairs items with cutoffs. `_rf_parent` only orders them: by cutoff, and then as they first appeared."""
     cutoffs, items = database.spec.cutoffs, root.line.items
     if cutoffs is None:
         return (
             f"SELECT 0 _rf_parent, _rf_seq _rf_item, NULL::TIMESTAMP _rf_at, {NEVER} _rf_until, 0 _rf_own FROM {items}"
         )
-    lead = f"INTERVAL '{cutoffs.lead or '0 days'}'"
+    clock = database.clock
+    moments, pairs = _moments(database, root, cutoffs) if at is None and not cutoffs.each else ("", {})
+    lead = clock.span(cutoffs.lead, "cutoffs.lead") if cutoffs.lead else "INTERVAL 0 DAY"
     if cutoffs.each:
         return (
             f"SELECT 0 _rf_parent, _rf_seq _rf_item, _rf_time _rf_at, _rf_time - {lead} _rf_until, _rf_row _rf_own "
-            f"FROM {items}" + (f" WHERE _rf_time >= TIMESTAMP '{at}'" if at else "")
+            f"FROM {items}" + ("" if at is None else f" WHERE _rf_time >= {clock.moment(at, '--at')}")
         )
-    moments, pairs = (f"(SELECT TIMESTAMP '{at}' AS _rf_at)", {}) if at else _moments(database, root, cutoffs)
+    if at is not None:
+        moments = f"(SELECT {clock.moment(at, '--at')} AS _rf_at)"
     joined = f"JOIN {items} b ON {matching(pairs)} AND b._rf_known < a._rf_at - {lead}"
     if pairs:
         message = f"cutoffs left out, as {root.line.source.name} has no such {', '.join(pairs)} before them"
         database.note("orphan_rows", "cutoffs", f"{moments} a ANTI {joined}", message, pairs)
+    # Rows of a table of cutoffs may repeat, and their numbers keep their records apart.
+    order = "row_number() OVER (ORDER BY a._rf_at, b._rf_seq, a._rf_row)" if pairs else "epoch_us(a._rf_at)"
     return (
-        f"SELECT epoch_us(a._rf_at) _rf_parent, b._rf_seq _rf_item, a._rf_at, a._rf_at - {lead} _rf_until, 0 _rf_own "
+        f"SELECT {order} _rf_parent, b._rf_seq _rf_item, a._rf_at, a._rf_at - {lead} _rf_until, 0 _rf_own "
         f"FROM {moments} a {joined}"
     )
 
 
 def _moments(database: Database, root: Node, cutoffs: Cutoffs) -> tuple[str, dict[str, str]]:
     """The cutoffs as `_rf_at`, and the keys that tie them to entities."""
-    if cutoffs.table is None:
-        # Multiples of the step, as repeated steps from the 31st would stay on the 28th after February.
-        step = f"TIMESTAMP '{cutoffs.start}' + INTERVAL '{cutoffs.every}' * range::INTEGER"
-        seconds = f"epoch(TIMESTAMP '{cutoffs.to}' - TIMESTAMP '{cutoffs.start}')"
-        steps = database.value(f"SELECT {seconds} / epoch(INTERVAL '{cutoffs.every}')")
+    if cutoffs.start is not None and cutoffs.to is not None and cutoffs.every:
+        clock = database.clock
+        start, to = clock.moment(cutoffs.start, "cutoffs.from"), clock.moment(cutoffs.to, "cutoffs.to")
+        every = clock.span(cutoffs.every, "cutoffs.every")
+        steps = database.value(f"SELECT epoch({to} - {start}) / epoch({every})")
         if steps > MAX_GRID:
             raise rf.SchemaError(f"cutoffs: the grid has more than {MAX_GRID:,} times. Lengthen every:.")
-        return f"(SELECT {step} AS _rf_at FROM range({int(steps) + 2}) WHERE _rf_at <= TIMESTAMP '{cutoffs.to}')", {}
-    source = database.source(cutoffs.table, "cutoffs.table")
+        # Multiples of the step, as repeated steps from the 31st would stay on the 28th after February.
+        step = f"{start} + {every} * range::INTEGER"
+        return f"(SELECT {step} AS _rf_at FROM range({int(steps) + 2}) WHERE _rf_at <= {to})", {}
+    source = database.source(cutoffs.table or "", "cutoffs.table")
     if source.spec.time is None:
         raise rf.SchemaError(f"cutoffs: give tables.{source.name} a time:, the column that has the cutoffs.")
     entity = root.line.group or root.line.source.spec.key
@@ -130,8 +148,14 @@ def _moments(database: Database, root: Node, cutoffs: Cutoffs) -> tuple[str, dic
             f"cutoffs: give by:, the column of {source.name} that has the {', '.join(entity)}. "
             "Only a table of nothing but times applies to every entity."
         )
-    time, _ = times(source, source.spec.time, "cutoffs")
-    rows = database.unique(source.sql, source.name, [*pairs, source.spec.time], "_rf_row", "cutoffs")
+    time, _ = times(database, source, source.spec.time, "cutoffs")
+    needed = [*pairs, column(source.spec.time, source.columns, "cutoffs")]
+    if pairs:
+        rows = f"{source.sql} WHERE {present(needed)}"
+        message = f"rows of {source.name} left out for no {', '.join(needed)}"
+        database.note("missing_keys", "cutoffs", f"{source.sql} WHERE NOT ({present(needed)})", message)
+    else:
+        rows = database.unique(source.sql, source.name, needed, "_rf_row", "cutoffs")
     return f"(SELECT *, {time} AS _rf_at FROM {rows})", pairs
 
 
@@ -139,11 +163,16 @@ def _split(database: Database, root: Node, splits: Splits, key: list[str]) -> st
     if splits.timed:
         if not database.spec.cutoffs:
             raise rf.SchemaError("splits: a split by time needs cutoffs. Add them, or give shares such as 0.1.")
-        cases = [f"WHEN _rf_at >= TIMESTAMP '{edge}' THEN '{name}'" for name, edge in reversed(splits.parts.items())]
+        cases = [
+            f"WHEN _rf_at >= {database.clock.moment(edge, f'splits.{name}')} THEN '{name}'"
+            for name, edge in reversed(splits.parts.items())
+        ]
     else:
         if not (splits.by or key):
             raise rf.SchemaError("splits: give by:, the column whose values must each stay in one split.")
         entity = ", ".join(root.select(database, name, "splits.by") for name in splits.by or key)
+        named = {name.lower() for name in splits.by}
+        database.check_exact(root.line.source, [c for c in root.line.source.columns if c.lower() in named], "splits.by")
         # MD5, unlike DuckDB's own hash, is the same in every version.
         draw = f"('0x' || md5(concat_ws('/', {splits.seed}, {entity}))[:8])::BIGINT / {2**32}"
         cases, total = [], "0"

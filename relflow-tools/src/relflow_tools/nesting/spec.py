@@ -1,8 +1,10 @@
 """The YAML file that says how tables become records."""
 
 import difflib
+import operator
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +14,7 @@ import yaml
 from pydantic import BeforeValidator, Field, model_validator
 
 import relflow as rf
+from relflow_tools.reading.databases import without_password
 from relflow_tools.strict_yaml import read_yaml
 
 MAX_BYTES = 1_000_000
@@ -34,14 +37,35 @@ def instant(value: object) -> datetime:
     return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
 
 
-def _span(value: object) -> str:
+def time_or_number(value: object) -> datetime | int | float:
+    """Whether 20240301 is a date is left until the tables' times are known."""
+    if isinstance(value, str) and re.fullmatch(r"-?\d{1,20}(\.\d{1,20})?", value):
+        return float(value) if "." in value else int(value)
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else instant(value)
+
+
+def _comparable(times: list[Any]) -> list[Any]:
+    """The times in a form that can be compared."""
+    return list(map(instant, times)) if any(isinstance(each, datetime) for each in times) else times
+
+
+def local_file(value: Any) -> Any:
+    value = _path(value)
+    if isinstance(value, str) and "://" in value:
+        raise ValueError("a file is a local path. A database's URL goes under database:, with table: or query:")
+    return value
+
+
+def _span(value: object) -> str | float:
+    if isinstance(value, int | float) and not isinstance(value, bool) and value >= 1e-6:
+        return value
     if not re.fullmatch(r"[1-9]\d{0,5} (second|minute|hour|day|week|month|year)s?", str(value)):
         raise ValueError(f"{value} is not a length of time. Write it as 30 days, 90 minutes or 1 month")
     return str(value)
 
 
 def _listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _default(value: object) -> object:
@@ -61,8 +85,12 @@ def _pairs(value: object) -> dict[Any, Any]:
     return pairs
 
 
-Instant = Annotated[datetime, BeforeValidator(instant)]
-Span = Annotated[str, BeforeValidator(_span)]
+def _path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Instant = Annotated[datetime | int | float, BeforeValidator(time_or_number)]
+Span = Annotated[int | float | str, BeforeValidator(_span)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
 Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]
 
@@ -75,13 +103,20 @@ class Part(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
         if not isinstance(given, dict):
             raise ValueError(f"expected a mapping, with keys from: {', '.join(names)}")
         for key in given:
+            if key not in names and "database" in given and not str(key).isalpha():
+                # In braces, a comma splits a URL, and what follows it may be part of a password.
+                raise ValueError("there is an unknown key. Put the database's URL in quotes")
             if key not in names:
                 raise ValueError(f"unknown key {key}. {closest(str(key), names)}")
         return given
 
 
 class Table(Part, frozen=True):
-    file: str
+    file: Annotated[str | None, BeforeValidator(local_file)] = None
+    sheet: str | None = None
+    database: Annotated[str | None, BeforeValidator(_path)] = Field(None, repr=False)
+    table: str | None = None
+    query: str | None = None
     key: Names = []
     time: str | None = None
     until: Instant | None = None
@@ -90,6 +125,12 @@ class Table(Part, frozen=True):
     lookup: dict[str, Pairs] = {}
     derive: dict[str, str] = {}
     where: str | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if bool(self.database) != bool(self.table) + bool(self.query) or (self.database and (self.file or self.sheet)):
+            raise ValueError("give either file (with sheet), or database with one of table and query")
+        return self
 
 
 class Link(Part, frozen=True):
@@ -139,26 +180,23 @@ class Cutoffs(Part, frozen=True):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        grid = [self.start, self.to, self.every]
+        grid = [each is not None for each in (self.start, self.to, self.every)]
         if (
             any(grid) + bool(self.table) + bool(self.each) != 1
             or any(grid) != all(grid)
             or (self.by and not self.table)
         ):
             raise ValueError("give either from, to and every, or table (with by), or each: event")
-        if self.start and self.to and self.start > self.to:
+        if all(grid) and operator.gt(*_comparable([self.start, self.to])):
             raise ValueError("from is after to. Swap them")
         return self
 
 
-Boundary = Annotated[float | datetime, BeforeValidator(lambda x: x if isinstance(x, float) else instant(x))]
-
-
 class Splits(Part, frozen=True):
-    """The times at which `validate` and `test` begin, or their shares of the entities."""
+    """The times at which `validate` and `test` begin, or their shares of the entities. Only shares are floats."""
 
-    validation: Boundary | None = Field(None, alias="validate")
-    test: Boundary | None = None
+    validation: Instant | None = Field(None, alias="validate")
+    test: Instant | None = None
     by: Names = []
     seed: int = 0
 
@@ -168,11 +206,11 @@ class Splits(Part, frozen=True):
 
     @property
     def timed(self) -> bool:
-        return any(isinstance(each, datetime) for each in self.parts.values())
+        return not any(isinstance(each, float) for each in self.parts.values())
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        times = [each for each in self.parts.values() if isinstance(each, datetime)]
+        times = _comparable([each for each in self.parts.values() if not isinstance(each, float)])
         shares = [each for each in self.parts.values() if isinstance(each, float)]
         if bool(times) == bool(shares) or (times and self.by):
             raise ValueError("give validate and test either as times, or as shares such as 0.1 (with by)")
@@ -183,8 +221,12 @@ class Splits(Part, frozen=True):
         return self
 
 
+def _table(value: object) -> object:
+    return {"file": value} if isinstance(value, str | os.PathLike) else value
+
+
 class Spec(Part, frozen=True):
-    tables: dict[str, Annotated[Table, BeforeValidator(lambda x: {"file": x} if isinstance(x, str) else x)]]
+    tables: dict[str, Annotated[Table, BeforeValidator(_table)]]
     cutoffs: Cutoffs | None = None
     records: TopLevel
     targets: dict[str, Annotated[Target, BeforeValidator(lambda x: {"value": x} if isinstance(x, str) else x)]] = {}
@@ -192,12 +234,24 @@ class Spec(Part, frozen=True):
     splits: Splits | None = None
 
     def stored(self) -> dict[str, Any]:
-        """As JSON that may be shared: it has no absolute path."""
+        """As JSON that may be shared: it has no password and no absolute path."""
         given = self.model_dump(mode="json", by_alias=True, exclude_unset=True)
         for table in given["tables"].values():
-            if Path(table["file"]).is_absolute():
-                table["file"] = Path(table["file"]).name
+            if table.get("database"):
+                table["database"] = without_password(table["database"])
+            for key in ("file", "database"):
+                if table.get(key) and Path(table[key]).is_absolute():
+                    table[key] = Path(table[key]).name
         return given
+
+    def time_names(self) -> set[str]:
+        """Every column that is named as a time, in lower case."""
+        parts: list[Table | Link | None] = [*self.tables.values(), *self.targets.values(), self.records.candidates]
+        levels: list[Level] = [self.records]
+        for level in levels:
+            levels += level.lists.values()
+            parts += [level, *level.latest.values()]
+        return {part.time.lower() for part in parts if part and part.time}
 
 
 def _parse(text: bytes) -> Any:
@@ -206,19 +260,33 @@ def _parse(text: bytes) -> Any:
     return read_yaml(text, MAX_DEPTH)
 
 
-def load(path: Path) -> Spec:
+def _read(path: Path) -> Any:
+    advice = "Give a YAML file with tables and records."
     try:
         with path.open("rb") as file:
-            given = _parse(file.read(MAX_BYTES + 1))
+            return _parse(file.read(MAX_BYTES + 1))
     except rf.SchemaError as error:
-        raise rf.SchemaError(f"{path} cannot be read: {error}") from error
+        problem = str(error)
+    except yaml.MarkedYAMLError as error:
+        # YAML's own message quotes the line, which may hold a password.
+        mark = error.problem_mark or error.context_mark
+        where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        problem = f"{where}{error.problem or error.context}. {advice}"
     except (OSError, ValueError, yaml.YAMLError) as error:
-        raise rf.SchemaError(f"{path} cannot be read: {error}. Give a YAML file with tables and records.") from error
+        problem = f"{error}. {advice}"
+    raise rf.SchemaError(f"{path} cannot be read: {problem}")
+
+
+def load(spec: Path | Mapping[str, Any], tables: Iterable[str] = ()) -> Spec:
+    """`tables` are those that the caller has, which a spec without any takes as its own."""
+    given, place = (_read(spec), spec) if isinstance(spec, Path) else (dict(spec), "spec")
+    if isinstance(given, dict) and "tables" not in given and tables:
+        given["tables"] = {name: {} for name in tables}
     try:
         return Spec.model_validate(given)
     except pydantic.ValidationError as error:
         lines = [
-            f"{path}: {'.'.join(map(str, each['loc'])) or 'top level'}: {each['msg'].removeprefix('Value error, ')}"
+            f"{place}: {'.'.join(map(str, each['loc'])) or 'top level'}: {each['msg'].removeprefix('Value error, ')}"
             for each in error.errors()[:5]
         ]
-        raise rf.SchemaError("\n".join(lines)) from None
+    raise rf.SchemaError("\n".join(lines))

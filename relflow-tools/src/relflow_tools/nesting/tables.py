@@ -2,25 +2,27 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 import relflow as rf
-from relflow_tools.dialect import Dialect
+from relflow_tools.nesting.clock import Clock
 from relflow_tools.nesting.expressions import column, parse, quote
+from relflow_tools.nesting.keys import SHORTENED, rounded
+from relflow_tools.nesting.origins import File, Origin
+from relflow_tools.nesting.parts import Memory, in_parts
 from relflow_tools.nesting.spec import Spec, Table, closest
-from relflow_tools.reading import relation
+from relflow_tools.reading import check_names
 from relflow_tools.reading.columns import DATE
-from relflow_tools.reading.engine import literal
-from relflow_tools.reading.files import COLUMNAR, located
+from relflow_tools.reading.engine import literal, reason
 
 _NUMBERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT", "FLOAT", "DOUBLE", "DECIMAL")
+_RESERVED = "column names that start with _rf_ are reserved. Rename the column."
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Source:
     """A loaded table. Beside `columns` (names and types) it has `_rf_row`, the position in its file.
 
     `bare` has the timestamps that are made from a column with a date among its times, and where that date is.
+    Tables with the same `identity` have the same rows. `made_from` has the columns as read that each one comes from.
     """
 
     name: str
@@ -45,14 +48,29 @@ class Source:
     unfiltered: str
     columns: dict[str, str]
     spec: Table
-    file: Path
+    identity: Hashable
     bare: dict[str, str]
+    made_from: dict[str, frozenset["Read"]]
+
+
+@dataclass(frozen=True)
+class Read:
+    """A column as it was read, before `text` and `derive`."""
+
+    table: str
+    rows: str
+    name: str
+    kind: str
 
 
 @contextmanager
 def blaming(place: str) -> Iterator[None]:
     try:
         yield
+    except duckdb.IOException as error:
+        raise OSError(
+            f"{place}: {reason(error)}. Make room in the temporary folder, or set TMPDIR to another."
+        ) from error
     except (duckdb.Error, pa.ArrowException) as error:
         kind = rf.SchemaError if isinstance(error, duckdb.BinderException | duckdb.ParserException) else rf.DataError
         cause = str(error).split("\n")[0]
@@ -68,17 +86,24 @@ def matching(pairs: Mapping[str, str]) -> str:
     return " AND ".join(f"a.{quote(left)} = b.{quote(right)}" for left, right in pairs.items()) or "true"
 
 
+def is_number(kind: str) -> bool:
+    return kind.removeprefix("U").startswith(_NUMBERS) and not kind.endswith("]")
+
+
 def _family(kind: str) -> str:
-    if kind.removeprefix("U").startswith(_NUMBERS):
+    if is_number(kind):
         return "a number"
     return "text" if kind.startswith(("VARCHAR", "ENUM")) else kind
 
 
 class Database:
     def __init__(
-        self, connection: duckdb.DuckDBPyConnection, spec: Spec, files: Mapping[str, Path], dialect: Dialect
+        self, connection: duckdb.DuckDBPyConnection, spec: Spec, origins: Mapping[str, Origin], memory: Memory
     ) -> None:
-        self.connection, self.spec, self.files, self.dialect = connection, spec, files, dialect
+        self.connection, self.spec, self.origins, self.memory = connection, spec, origins, memory
+        self.clock = Clock()
+        self._read_once: dict[Hashable, str] = {}
+        self._exact: set[Read] = set()
         self.notes: list[Note] = []
         self._sources: dict[str, Source | None] = {}
         self._numbers = itertools.count()
@@ -87,6 +112,13 @@ class Database:
         name = f"_rf_table{next(self._numbers)}"
         self.connection.execute(f"CREATE TEMP {kind} {name} AS {query}").fetchall()
         return name
+
+    def drop(self, *tables: str) -> None:
+        for name in tables:
+            self.connection.execute(f"DROP TABLE {name}").fetchall()
+
+    def in_parts(self, ranges: str, part: str, query: Callable[[str, str], str]) -> str:
+        return in_parts(self.store, self.connection, ranges, part, query)
 
     def value(self, query: str) -> Any:
         return self.connection.execute(query).fetchall()[0][0]
@@ -119,6 +151,8 @@ class Database:
     def keys(self, a: Source, b: Source, by: Mapping[str, str], place: str) -> dict[str, str]:
         """Checks that columns of `a` can be compared with those of `b`. DuckDB would let 007 equal 7."""
         pairs = {column(left, a.columns, place): column(right, b.columns, place) for left, right in by.items()}
+        self.check_exact(a, pairs, place)
+        self.check_exact(b, pairs.values(), place)
         for left, right in pairs.items():
             one, other = _family(a.columns[left]), _family(b.columns[right])
             if one != other:
@@ -127,6 +161,31 @@ class Database:
                     "text: in both tables to match it as it is written, or cast one under derive:."
                 )
         return pairs
+
+    def check_exact(self, source: Source, key: Iterable[str], place: str) -> None:
+        """Refuses a key that has lost digits, in its file or on its way from there."""
+        for name in key:
+            made = Read(source.name, source.unfiltered, name, source.columns[name])
+            for read in (*sorted(source.made_from.get(name, ()), key=lambda each: each.name), made):
+                if read not in self._exact and (value := self._rounded(read)):
+                    raise rf.DataError(
+                        f"{place}: the key {read.table}.{read.name} has passed through a floating-point number and "
+                        f"lost digits, as in {value}, so different keys would be taken for one. Save it again from its "
+                        'source, as integers or text. In pandas, read it with dtype="Int64" or dtype=str.'
+                    )
+                self._exact.add(read)
+
+    def _rounded(self, read: Read) -> str | None:
+        origin, rows, kind = self.origins[read.table], read.rows, read.kind
+        if found := rounded(self.connection, rows, read.name, kind):
+            return found
+        as_read = is_number(kind) and rows == self._read_once.get(read.table)
+        largest = f"SELECT bool_or(abs({quote(read.name)}::DOUBLE) >= {SHORTENED}) FROM {rows}"
+        if as_read and isinstance(origin, File) and origin.textual and self.value(largest):
+            # Only the text tells 1.23457E+11 from 123457000000.
+            origin.read(self.connection, pa.schema({read.name: pa.string()})).create_view("_rf_text")
+            return rounded(self.connection, "_rf_text", read.name, "VARCHAR")
+        return None
 
     def orphans(self, rows: str, a: Source, b: Source, pairs: Mapping[str, str], place: str) -> None:
         lost = f"(FROM {rows} WHERE {present(pairs)}) a ANTI JOIN {b.unfiltered} b ON {matching(pairs)}"
@@ -144,26 +203,39 @@ class Database:
         self.note("duplicate_keys", place, f"({ranked} > 1) a", message, key)
         return self.store(f"{ranked} = 1")
 
+    def _read(self, name: str, table: Table, place: str) -> str:
+        """The table's rows as its origin has them, with `_rf_row`."""
+        origin = self.origins[name]
+        # A database may give its rows in another order the next time, and a stream gives them once.
+        once = name if isinstance(origin, File) else ("origin", origin.identity)
+        if once not in self._read_once:
+            read = origin.read(self.connection)
+            if any(each.lower().startswith("_rf_") for each in read.columns):
+                raise rf.DataError(f"{place}: {_RESERVED}")
+            text = [column(each, read.columns, f"{place}.text") for each in table.text]
+            if text and isinstance(origin, File) and origin.textual:
+                # The null type leaves a column's type to the reader.
+                types = pa.schema([(each, pa.string() if each in text else pa.null()) for each in read.columns])
+                read = origin.read(self.connection, types)
+            read.create_view("_rf_file")
+            self._read_once[once] = self.store("SELECT *, row_number() OVER () AS _rf_row FROM _rf_file")
+        return self._read_once[once]
+
     def _load(self, name: str, table: Table, place: str) -> Source:
-        file = self.files[name]
-        if not file.exists():
-            raise rf.DataError(f"{place}: {file} does not exist. Correct it, or pass --table {name}=FILE.")
-        dialect = dataclasses.replace(self.dialect, null=(*self.dialect.null, *table.missing))
-        read = relation(self.connection, file, dialect=dialect, alone=False)
-        if any(each.lower().startswith("_rf_") for each in (*read.columns, *table.derive)):
-            raise rf.DataError(f"{place}: column names that start with _rf_ are reserved. Rename the column.")
-        text = [column(each, read.columns, f"{place}.text") for each in table.text]
-        if text:
-            # The null type leaves a column's type to the reader.
-            types = pa.schema([(each, pa.string() if each in text else pa.null()) for each in read.columns])
-            read = relation(self.connection, file, types=types, dialect=dialect)
-        read.create_view("_rf_file")
-        chosen = ", ".join(f"{quote(each)}{'::VARCHAR' * (each in text)} AS {quote(each)}" for each in read.columns)
-        rows = self.store(f"SELECT {chosen}, row_number() OVER () AS _rf_row FROM _rf_file")
-        bare = self._bare_dates(rows, file, dialect) if self.spec.cutoffs and located(file)[1] not in COLUMNAR else {}
+        if any(each.lower().startswith("_rf_") for each in (*table.derive, *table.lookup)):
+            raise rf.DataError(f"{place}: {_RESERVED}")
+        origin, rows = self.origins[name], self._read(name, table, place)
+        read = self.columns(rows)
+        check_names(dict.fromkeys([*read, *table.lookup, *table.derive]), f"{place}, with its lookup and derive,")
+        made_from = {each: frozenset([Read(name, rows, each, kind)]) for each, kind in read.items()}
+        for each in {column(each, read, f"{place}.text") for each in table.text}:
+            rows = self.store(f"SELECT * REPLACE ({quote(each)}::VARCHAR AS {quote(each)}) FROM {rows}", "VIEW")
+        bare = (
+            self._bare_dates(rows, origin) if self.spec.cutoffs and isinstance(origin, File) and origin.textual else {}
+        )
 
         def source() -> Source:
-            return Source(name, rows, rows, self.columns(rows), table, file.resolve(), bare)
+            return Source(name, rows, rows, self.columns(rows), table, origin.identity, bare, made_from)
 
         late = [other for other, by in table.lookup.items() if by.keys() & table.derive.keys()]
         for other in table.lookup:
@@ -173,6 +245,8 @@ class Database:
                 parsed = parse(self.connection, given, self.columns(rows), at)
                 rows = self._with(f"{rows} a", self.columns(rows), derived, parsed.sql)
             inherited = [bare[each] for each in sorted(parsed.columns) if each in bare]
+            used = parsed.columns | parsed.members
+            made_from[derived] = frozenset().union(*(made_from.get(each, ()) for each in used))
             bare.pop(derived, None)
             if inherited and self.columns(rows)[derived].startswith("TIMESTAMP"):
                 bare[derived] = inherited[0]
@@ -188,11 +262,12 @@ class Database:
             )
         if table.key:
             key = [column(each, whole.columns, f"{place}.key") for each in table.key]
+            self.check_exact(whole, key, f"{place}.key")
             time = f"{quote(column(table.time, whole.columns, f'{place}.time'))}, " if table.time else ""
             rows = self.unique(rows, name, key, f"{time}_rf_row", place)
         return dataclasses.replace(whole, sql=rows)
 
-    def _bare_dates(self, rows: str, file: Path, dialect: Dialect) -> dict[str, str]:
+    def _bare_dates(self, rows: str, file: File) -> dict[str, str]:
         """The first date without a time in each column of timestamps. Only the text tells it from midnight."""
         names = [
             name
@@ -202,14 +277,14 @@ class Database:
         if not names:
             return {}
         types = pa.schema(dict.fromkeys(names, pa.string()))
-        relation(self.connection, file, types=types, dialect=dialect).create_view("_rf_text")
+        file.read(self.connection, types).create_view("_rf_text")
         found = {}
         for name in names:
             for row, text in self.connection.execute(
                 f"FROM (SELECT row_number() OVER () n, trim({quote(name)}) s FROM _rf_text) "
                 f"WHERE NOT contains(s, ':') AND regexp_full_match(s, {literal(DATE)}) ORDER BY n LIMIT 1"
             ).fetchall():
-                found[name] = f"{file}, row {row:,}, column {name!r}: {text!r}"
+                found[name] = f"{file.path}, row {row:,}, column {name!r}: {text!r}"
         return found
 
     def _with(self, rows: str, columns: Iterable[str], name: str, sql: str) -> str:
@@ -219,9 +294,12 @@ class Database:
 
     def _look_up(self, source: Source, name: str, place: str) -> str:
         other = self.source(name, place)
-        if other.spec.time and self.spec.cutoffs:
+        # A row that takes its time from the row that it looks up is seen no earlier than that one.
+        inherits = (source.spec.time or "").lower() == f"{name}.{other.spec.time}".lower()
+        if other.spec.time and self.spec.cutoffs and not inherits:
             raise rf.SchemaError(
-                f"{place}: {name} has a time, so a lookup could see past the cutoff. Use latest: instead."
+                f"{place}: {name} has a time, so a lookup could see past the cutoff. Use latest: instead, "
+                f"or give {source.name} the time: {name}.{other.spec.time}."
             )
         if name.lower() in map(str.lower, source.columns) or not source.spec.lookup[name]:
             raise rf.SchemaError(f"{place}: a lookup needs a key, and a table that is not named as a column here is.")
@@ -231,4 +309,14 @@ class Database:
         self.note("missing_keys", place, f"{source.sql} WHERE NOT ({present(pairs)})", message)
         self.orphans(source.sql, source, other, pairs, place)
         packed = ", ".join(f"{quote(each)} := b.{quote(each)}" for each in other.columns)
-        return self._with(f"{source.sql} a LEFT JOIN {rows} b ON {matching(pairs)}", (), name, f"struct_pack({packed})")
+        rows = self._with(f"{source.sql} a LEFT JOIN {rows} b ON {matching(pairs)}", (), name, f"struct_pack({packed})")
+        times = self.spec.time_names()
+        for each in other.columns:
+            dotted = f"{name}.{each}"
+            source.made_from[dotted.lower()] = other.made_from.get(each, frozenset())
+            # A time is a column of its own, which other steps then treat as any other.
+            if any(f".{time}".endswith(f".{dotted.lower()}") for time in times):
+                check_names([*source.columns, dotted], place)
+                rows = self._with(f"{rows} a", (), dotted, f"a.{quote(name)}.{quote(each)}")
+                source.bare.update({dotted: other.bare[each]} if each in other.bare else {})
+        return rows

@@ -5,11 +5,17 @@ from datetime import UTC, datetime, timedelta
 import duckdb
 
 import relflow as rf
+from relflow_tools.nesting.doubts import warn_of_square
 from relflow_tools.nesting.expressions import parse
 from relflow_tools.nesting.levels import Node, attach
+from relflow_tools.nesting.parts import by_length
+from relflow_tools.nesting.sliding import Sliding
 from relflow_tools.nesting.spec import Target
 from relflow_tools.nesting.tables import Database, Note, Source, blaming
 from relflow_tools.nesting.timelines import ALWAYS, NEVER, times
+
+#: The windows that a row must lie in, on average, before sliding pays for its sort.
+OVERLAP = 32
 
 
 def plan_target(database: Database, root: Node, target: Target, place: str) -> Node | str:
@@ -26,7 +32,7 @@ def plan_target(database: Database, root: Node, target: Target, place: str) -> N
     if not value.aggregates:
         raise rf.SchemaError(f"{place}.value: {target.value} is not an aggregate. Write sum(amount) or count(*) > 0.")
     node.values["_rf_target"] = value.sql
-    node.own = bool(target.window) and node.line.source.file == root.line.source.file
+    node.own = bool(target.window) and node.line.source.identity == root.line.source.identity
     return node
 
 
@@ -35,22 +41,23 @@ def _end(database: Database, source: Source, known: str, window: str, place: str
     # Filters are left aside: a month with no row that passes them has still been observed.
     moments = f"(SELECT {known} AS t FROM {source.unfiltered})"
     last = f"(SELECT max(t) FROM {moments})"
-    if (shown := database.value(f"SELECT date_trunc('second', {last})::VARCHAR")) is None:
+    if (shown := database.value(f"SELECT {database.clock.text(last)}")) is None:
         return last
     remedy = f"Give tables.{source.name} an until:, the time at which its data ends"
     # The margin is for local times, and for today's bare date.
     soon = datetime.now(UTC).replace(tzinfo=None) + timedelta(days=2)
-    if database.value(f"SELECT {last} > TIMESTAMP '{soon}'"):
+    if not database.clock.plain and database.value(f"SELECT {last} > TIMESTAMP '{soon}'"):
         raise rf.DataError(f"{place}: the last time of {source.name}, {shown}, is in the future. {remedy}.")
     notes = [
         Note("assumed_end", place, 1, f"{source.name} is taken to end at its last time, {shown}. {remedy}, if not")
     ]
     low, high = (f"(SELECT quantile_disc(t, {share}) FROM {moments} WHERE t < {last})" for share in (0.01, 0.99))
     gap = f"epoch({last}) - epoch({high})"
-    if database.value(f"SELECT {gap} > greatest(epoch(INTERVAL '{window}'), (epoch({high}) - epoch({low})) / 4)"):
+    if database.value(f"SELECT {gap} > greatest(epoch({window}), (epoch({high}) - epoch({low})) / 4)"):
+        thinning = database.value(f"SELECT {database.clock.text(high)}").partition(" ")[0]
         message = (
             f"the last time of {source.name}, {shown}, lies far after the rest, which thin out at "
-            f"{database.value(f'SELECT {high}::DATE::VARCHAR')}. Windows in between count as empty, not as unknown. "
+            f"{thinning}. Windows in between count as empty, not as unknown. "
         )
         count = database.value(f"SELECT count(*) FROM {moments} WHERE t > {high}")
         notes.append(Note("outlying_end", place, count, message + remedy))
@@ -58,25 +65,44 @@ def _end(database: Database, source: Source, known: str, window: str, place: str
     return f"{last} + INTERVAL 1 MICROSECOND"
 
 
+def _aggregate(database: Database, node: Node, ranges: str) -> str:
+    """A table of `_rf_id` and `_rf_target`, for the ranges that hold any row."""
+    rows, value, size = node.line.rows, node.values["_rf_target"], database.memory.rows(len(node.line.source.columns))
+    visits = (
+        f"SELECT sum(_rf_high + 1 - _rf_low) > {OVERLAP} * (count(*) + (SELECT count(*) FROM {rows})) FROM {ranges}"
+    )
+    if database.value(visits) and (sliding := Sliding.of(database.connection, value)):
+        own = "r._rf_row = p._rf_own" if node.own else "false"
+        inside = "CASE WHEN r._rf_seq BETWEEN p._rf_low AND p._rf_high THEN r._rf_seq END"
+        return database.in_parts(
+            f"(SELECT p.*, {inside} AS _rf_self FROM {ranges} p LEFT JOIN {rows} r ON {own})",
+            f"_rf_low // {size}",
+            lambda some, covered: sliding.query(some, f"(FROM {rows} WHERE {covered})"),
+        )
+    return database.in_parts(
+        ranges,
+        by_length(size),
+        lambda some, covered: (
+            f"SELECT _rf_id, {value} AS _rf_target "
+            f"FROM (SELECT _rf_id, _rf_own, unnest(range(_rf_low, _rf_high + 1)) AS _rf_member FROM {some}) "
+            f"JOIN (FROM {rows} WHERE {covered}) ON _rf_seq = _rf_member "
+            f"{'WHERE _rf_row != _rf_own' if node.own else ''} GROUP BY _rf_id"
+        ),
+    )
+
+
 def add_target(database: Database, records: str, node: Node, target: Target, name: str) -> str:
     """`records` with the aggregate as the column `name`."""
     line, value = node.line, node.values["_rf_target"]
     start, stop, complete = ALWAYS, NEVER, "true"
     if target.window:
-        start, stop = "_rf_at", f"_rf_at + INTERVAL '{target.window}'"
-        _, known = times(line.source, line.link.time, node.place)
-        until = line.source.spec.until
-        end = f"TIMESTAMP '{until}'" if until else _end(database, line.source, known, target.window, node.place)
-        complete = f"{stop} <= {end}"
-    spread = (
-        "SELECT p._rf_id, p._rf_own, unnest(range(coalesce(s._rf_high + 1, e._rf_low), e._rf_high + 1)) AS _rf_member "
-        f"FROM (SELECT *, {start} AS _rf_start, {stop} AS _rf_stop FROM {records}) p "
-        f"{line.reach(node.keys, 'p._rf_start', 's')} {line.reach(node.keys, 'p._rf_stop', 'e')}"
-    )
-    found = (
-        f"SELECT _rf_id, {value} AS _rf_target FROM ({spread}) JOIN {line.rows} ON _rf_seq = _rf_member "
-        f"{'WHERE _rf_row != _rf_own' if node.own else ''} GROUP BY _rf_id"
-    )
+        window = database.clock.span(target.window, f"{node.place}.window")
+        start, stop = "_rf_at", f"_rf_at + {window}"
+        _, known = times(database, line.source, line.link.time, node.place)
+        if (until := line.source.spec.until) is None:
+            complete = f"{stop} <= {_end(database, line.source, known, window, node.place)}"
+        else:
+            complete = f"{stop} <= {database.clock.moment(until, f'tables.{line.source.name}.until')}"
     empty = f"(SELECT {value} FROM {line.rows} WHERE false)"
     with blaming(node.place):
         listed = database.columns(f"SELECT {empty} AS kind")["kind"].endswith("[]")
@@ -84,6 +110,15 @@ def add_target(database: Database, records: str, node: Node, target: Target, nam
         raise rf.SchemaError(f"{node.place}.default: {target.value} is not a list. Give one value, such as 0.")
     if listed and isinstance(target.default, int | float):
         raise rf.SchemaError(f"{node.place}.default: {target.value} is a list. Write default: [].")
+    with blaming(node.place):
+        ranges = database.store(
+            "SELECT p._rf_id, p._rf_own, coalesce(s._rf_high + 1, e._rf_low) AS _rf_low, e._rf_high "
+            f"FROM (SELECT *, {start} AS _rf_start, {stop} AS _rf_stop FROM {records}) p "
+            f"{line.reach(node.keys, 'p._rf_start', 's')} {line.reach(node.keys, 'p._rf_stop', 'e')}"
+        )
+        if listed and "distinct" not in value.lower():
+            warn_of_square(database, node, ranges, "Shorten its window, or keep only DISTINCT values")
+        found = _aggregate(database, node, ranges)
     if target.default is not None:
         empty = str(duckdb.ConstantExpression(target.default))
     # A list is also null where its FILTER passes no row.
@@ -91,7 +126,7 @@ def add_target(database: Database, records: str, node: Node, target: Target, nam
     with blaming(node.place):
         records = database.store(
             f"SELECT p.*, CASE WHEN {complete} THEN CASE WHEN {absent} THEN {empty} ELSE t._rf_target END END "
-            f"AS {name} FROM {records} p LEFT JOIN ({found}) t ON t._rf_id = p._rf_id"
+            f"AS {name} FROM {records} p LEFT JOIN {found} t ON t._rf_id = p._rf_id"
         )
     if listed:
         message = f"records whose {node.place} is null, not an empty list, for want of default: []"

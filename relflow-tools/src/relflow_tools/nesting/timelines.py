@@ -10,25 +10,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import relflow as rf
+from relflow_tools.nesting.clock import MAX_NUMBER, MIN_NUMBER, from_number
 from relflow_tools.nesting.expressions import column, parse, quote
 from relflow_tools.nesting.spec import Link
-from relflow_tools.nesting.tables import Database, Source, present
+from relflow_tools.nesting.tables import Database, Source, is_number, present
 
 ALWAYS = "TIMESTAMP '0001-01-01'"
 NEVER = "TIMESTAMP '200000-01-01'"
 
 
-def times(source: Source, time: str | None, place: str) -> tuple[str, str]:
+def times(database: Database, source: Source, time: str | None, place: str) -> tuple[str, str]:
     """SQL for a row's time, and for when it is known: a bare date may mean any moment of its day."""
     if time is None:
         return "NULL::TIMESTAMP", ALWAYS
     name = column(time, source.columns, f"{place}.time")
     kind, sql = source.columns[name], f"{quote(name)}::TIMESTAMP"
-    if not kind.startswith(("DATE", "TIMESTAMP")):
+    if not (is_number(kind) or kind.startswith(("DATE", "TIMESTAMP"))):
         raise rf.DataError(
-            f"{place}: the time {source.name}.{name} is {kind}, not a date or a timestamp. "
-            "Pass --date-format, or convert it under derive: with strptime or to_timestamp."
+            f"{place}: the time {source.name}.{name} is {kind}, not a date, a timestamp or a number. "
+            "Pass --date-format, or convert it under derive: with strptime."
         )
+    if database.spec.cutoffs:
+        database.clock.meet(f"{source.name}.{name}", is_number(kind), place)
+    if is_number(kind):
+        sql = _plain(database, source, name, place)
     # As a cutoff, a bare date is the start of its day anyway.
     if name in source.bare and place != "cutoffs":
         raise rf.DataError(
@@ -36,6 +41,19 @@ def times(source: Source, time: str | None, place: str) -> tuple[str, str]:
             "Write its time, or 23:59:59 if that is not known, or make the column a date with ::DATE under derive:."
         )
     return sql, f"({sql} + INTERVAL 1 DAY - INTERVAL 1 MICROSECOND)" if kind == "DATE" else sql
+
+
+def _plain(database: Database, source: Source, name: str, place: str) -> str:
+    if not database.spec.cutoffs:
+        # Only the order counts, so a number may have any size.
+        return f"(TIMESTAMP '1970-01-01' + to_microseconds(dense_rank() OVER (ORDER BY {quote(name)} NULLS FIRST)))"
+    value = f"{quote(name)}::DOUBLE"
+    if database.value(f"SELECT bool_or({value} NOT BETWEEN {MIN_NUMBER} AND {MAX_NUMBER}) FROM {source.unfiltered}"):
+        raise rf.DataError(
+            f"{place}: the time {source.name}.{name} has a number outside {MIN_NUMBER:.0e} to {MAX_NUMBER:.0e}. "
+            "Divide it under derive:, or make it a timestamp with make_timestamp."
+        )
+    return from_number(quote(name))
 
 
 @dataclass(frozen=True)
@@ -57,7 +75,8 @@ class Timeline:
 
 def timeline(database: Database, source: Source, link: Link, group: Sequence[str], place: str) -> Timeline:
     group = [column(name, source.columns, f"{place}.group") for name in group]
-    time, known = times(source, link.time, place)
+    database.check_exact(source, group, f"{place}.group")
+    time, known = times(database, source, link.time, place)
     rows = source.sql
     if link.where:
         rows = f"(FROM {rows} WHERE {parse(database.connection, link.where, source.columns, f'{place}.where').sql})"

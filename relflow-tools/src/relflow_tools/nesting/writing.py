@@ -1,27 +1,30 @@
-"""Builds records a batch at a time and writes them."""
+"""`nest` itself: from a spec to Parquet files."""
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
+import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
-from relflow_tools.nesting.levels import build
+from relflow_tools.nesting.folders import destinations, stale_splits
+from relflow_tools.nesting.folding import Folder
+from relflow_tools.nesting.origins import origins
+from relflow_tools.nesting.parts import Memory
 from relflow_tools.nesting.records import Records, plan_records
-from relflow_tools.nesting.spec import Spec, closest, instant, load
+from relflow_tools.nesting.spec import Spec, load, time_or_number
 from relflow_tools.nesting.tables import Database, Note, blaming
 from relflow_tools.outputs import replacing
 from relflow_tools.reading import connect
 from relflow_tools.roles import Roles
 
-#: Records that are held in memory at once.
-BATCH = 32_768
 _ROW_GROUP = 4_096
 
 
@@ -41,74 +44,75 @@ class Summary:
 
 
 def nest(
-    spec_path: str | os.PathLike[str],
+    spec_path: str | os.PathLike[str] | Mapping[str, Any],
     out: str | os.PathLike[str],
     *,
-    at: str | datetime | None = None,
+    at: str | datetime | float | None = None,
     dialect: Dialect | None = None,
-    tables: Mapping[str, str | os.PathLike[str]] | None = None,
+    tables: Mapping[str, Any] | None = None,
+    memory: str | int | None = None,
+    progress: Callable[[int, int], None] | None = None,
 ) -> Summary:
     """Builds nested records from flat tables.
 
     Args:
-        spec_path: The YAML file that describes them.
-        out: A Parquet file, or a folder if the file has splits and `at` is not given.
+        spec_path: The YAML file that describes them, or the same as a dict, whose paths start at the working folder.
+        out: A Parquet file, or a folder if the spec has splits and `at` is not given.
         at: Builds records for scoring at this time, without targets.
         dialect: How text files are written.
-        tables: Files to read in place of those that the YAML names, by table.
+        tables: What to read in place of what the spec names, by table: a path, a pandas, polars or Arrow table, or a
+            DuckDB relation.
+        memory: About how much memory to use, as bytes or such as "4GB". The default is 2GB.
+        progress: Is called with the number of records written so far, and the number in all.
     """
-    spec_path, out = Path(spec_path), Path(out)
-    spec = load(spec_path)
-    files = {name: spec_path.parent / table.file for name, table in spec.tables.items()}
-    for name, file in (tables or {}).items():
-        if name not in files:
-            raise rf.SchemaError(f"--table {name}: {spec_path} has no such table. {closest(name, files)}")
-        files[name] = Path(file)
+    given, out = spec_path if isinstance(spec_path, Mapping) else Path(spec_path), Path(out)
+    spec, allowed = load(given, tables or ()), Memory.of(memory)
+    found = origins(spec, given.parent if isinstance(given, Path) else Path(), tables or {}, dialect or Dialect())
+    inputs = [given, *(origin.path for origin in found.values())]
     moment = None if at is None else _moment(spec, at)
+    splits = list(spec.splits.parts) if spec.splits and moment is None else []
 
-    with contextlib.ExitStack() as stack:
-        paths = stack.enter_context(_destinations(out, list(spec.splits.parts) if spec.splits and not moment else []))
-        partial = {
-            name: stack.enter_context(replacing(path, spec_path, *files.values())) for name, path in paths.items()
-        }
-        database = Database(stack.enter_context(connect()), spec, files, dialect or Dialect())
-        with blaming(str(spec_path)):
+    with _true_causes(allowed), contextlib.ExitStack() as stack:
+        paths = stack.enter_context(destinations(out, splits))
+        partial = {name: stack.enter_context(replacing(path, *inputs)) for name, path in paths.items()}
+        database = Database(stack.enter_context(connect()), spec, found, allowed)
+        allowed.limit(database.connection)
+        with blaming(str(given) if isinstance(given, Path) else "spec"):
             records = plan_records(database, moment)
-        written = []
-        for split, path in paths.items():
-            with blaming(str(path)):
-                written.append(Written(path, _write(database, records, split, partial[split])))
-            if not written[-1].records:
-                database.notes.append(Note("no_records", str(path), 0, "no records. Check the cutoffs and filters"))
-    return Summary(tuple(written), tuple(_order(records)), tuple(database.notes))
+        stale = stale_splits(out, paths, _order(records), inputs) if splits else []
+        written = _write(database, records, paths, partial, progress or (lambda done, total: None))
+    for path in stale:
+        path.unlink()
+        database.notes.append(Note("stale_split", str(path), 1, "removed, as it was a split of an earlier run"))
+    return Summary(written, tuple(_order(records)), tuple(database.notes))
 
 
-def _moment(spec: Spec, at: str | datetime) -> datetime:
+def _moment(spec: Spec, at: object) -> datetime | float:
     if spec.cutoffs is None:
         raise rf.SchemaError("--at needs cutoffs in the YAML file. Add them, or leave --at out.")
     try:
-        return instant(at)
+        return time_or_number(at)
     except ValueError as error:
         raise rf.SchemaError(f"--at: {error}.") from None
 
 
 @contextlib.contextmanager
-def _destinations(out: Path, splits: list[str]) -> Iterator[dict[str, Path]]:
-    is_file = out.suffix.lower() == ".parquet"
-    if not splits:
-        if not is_file:
-            raise rf.SchemaError(f"{out}: these records go into one Parquet file. End its name with .parquet.")
-        yield {"train": out}
-        return
-    if is_file or out.is_file() or not out.parent.is_dir():
-        raise rf.SchemaError(f"{out}: splits go into a folder. Name one that exists or whose parent does.")
-    new = not out.exists()
-    out.mkdir(exist_ok=True)
+def _true_causes(memory: Memory) -> Iterator[None]:
+    """DuckDB reports a signal as an error of its own, and a lack of memory is the fault of no file or expression."""
     try:
-        yield {name: out / f"{name}.parquet" for name in ("train", *splits)}
-    finally:
-        if new and not any(out.iterdir()):
-            out.rmdir()
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            if isinstance(cause, KeyboardInterrupt | SystemExit):
+                raise cause from None
+            if isinstance(cause, duckdb.OutOfMemoryException):
+                raise rf.DataError(
+                    f"One step does not fit in {memory.size / 1e9:g}GB of memory and the temporary folder. Pass a "
+                    "larger --memory, give long lists a last:, or set TMPDIR to a folder with more room."
+                ) from error
+            cause = cause.__cause__ or (cause.__context__ if isinstance(cause, RuntimeError | duckdb.Error) else None)
+        raise
 
 
 def _order(records: Records) -> list[str]:
@@ -126,17 +130,29 @@ def _roles(spec: Spec, records: Records) -> Roles:
     )
 
 
-def _write(database: Database, records: Records, split: str, path: Path) -> int:
-    rows = f"{records.table} WHERE _rf_split = '{split}'"
-    count: int = database.value(f"SELECT count(*) FROM {rows}")
-    with contextlib.ExitStack() as stack:
-        writer = None
-        for start in range(0, max(count, 1), BATCH):
-            batch = database.store(f"FROM {rows} LIMIT {BATCH} OFFSET {start}")
-            _, columns = build(database, records.root, batch)
-            database.connection.execute(f"DROP TABLE {batch}").fetchall()
-            table = pa.table({name: columns[name] for name in _order(records)})
-            table = table.replace_schema_metadata(_roles(database.spec, records).attached(table.schema).metadata)
-            writer = writer or stack.enter_context(pq.ParquetWriter(path, table.schema, compression="zstd"))
-            writer.write_table(table, row_group_size=_ROW_GROUP)
-    return count
+def _write(
+    database: Database,
+    records: Records,
+    paths: Mapping[str, Path],
+    partial: Mapping[str, Path],
+    progress: Callable[[int, int], None],
+) -> tuple[Written, ...]:
+    folder, roles = Folder(database, records.root), _roles(database.spec, records)
+    written, done, total = [], 0, database.value(f"SELECT count(*) FROM {records.table}")
+    progress(done, total)
+    for split, path in paths.items():
+        rows = f"{records.table} WHERE _rf_split = '{split}'"
+        count = database.value(f"SELECT count(*) FROM {rows}")
+        with blaming(str(path)), contextlib.ExitStack() as stack:
+            writer = None
+            for columns in folder.parts(rows, count):
+                table = pa.table({name: columns[name] for name in _order(records)})
+                schema = roles.attached(table.schema)
+                writer = writer or stack.enter_context(pq.ParquetWriter(partial[split], schema, compression="zstd"))
+                writer.write_table(table, row_group_size=_ROW_GROUP)
+                progress(done := done + len(table), total)
+                del table, columns  # Or two parts would be in memory at once.
+        written.append(Written(path, count))
+        if not count:
+            database.notes.append(Note("no_records", str(path), 0, "no records. Check the cutoffs and filters"))
+    return tuple(written)

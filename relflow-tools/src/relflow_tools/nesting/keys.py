@@ -1,0 +1,29 @@
+"""Finds keys that have lost digits, so that different ones would be taken for the same."""
+
+from relflow_tools.nesting.expressions import quote
+from relflow_tools.reading.engine import Connection
+
+#: From here on, neighbouring whole numbers share a value.
+_EXACT = {"FLOAT": 2**24, "DOUBLE": 2**53}
+#: A spreadsheet saves a number of twelve digits or more as 1.23457E+11.
+SHORTENED = 10**11
+_EXPONENT = r"-?(\d(?:[.,]\d+)?)[eE]\+(\d\d?)"
+
+
+def rounded(connection: Connection, rows: str, name: str, kind: str) -> str | None:
+    """A value of the column that cannot stand for one key alone, if it has any."""
+    value = quote(name)
+    if kind in _EXACT:
+        lost = f"isfinite({value}) AND abs({value}) >= {_EXACT[kind]}"
+    elif kind == "VARCHAR":
+        digits, power = (f"regexp_extract({value}, '{_EXPONENT}', {group})" for group in (1, 2))
+        size = f"abs(try_cast(replace({value}, ',', '.') AS DOUBLE))"
+        lost = (
+            f"CASE WHEN regexp_full_match({value}, '{_EXPONENT}') THEN {size} >= {_EXACT['DOUBLE']} "
+            f"OR ({size} >= {SHORTENED} AND length({digits}) < {power}::INTEGER + 2) "
+            rf"WHEN regexp_full_match({value}, '-?\d{{16,}}[.,]0') THEN {size} >= {_EXACT['DOUBLE']} END"
+        )
+    else:
+        return None
+    found = connection.execute(f"SELECT {value}::VARCHAR FROM {rows} WHERE {lost} LIMIT 1").fetchall()
+    return found[0][0] if found else None

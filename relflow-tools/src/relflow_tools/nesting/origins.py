@@ -1,0 +1,116 @@
+"""Where a table's rows come from: a file, a database or a frame in memory."""
+
+import os
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.nesting.spec import Spec, Table, closest, local_file
+from relflow_tools.reading import relation
+from relflow_tools.reading.databases import database_file, database_relation
+from relflow_tools.reading.engine import Connection, Relation, reason
+from relflow_tools.reading.files import COLUMNAR, located
+from relflow_tools.reading.names import check_members, check_names
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    path: Path
+    dialect: Dialect
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for tables that have the same rows."""
+        return self.path.resolve(), self.dialect.sheet
+
+    @property
+    def textual(self) -> bool:
+        """Whether its types are worked out from how its values are written."""
+        return located(self.path)[1] not in COLUMNAR
+
+    def read(self, connection: Connection, types: pa.Schema | None = None) -> Relation:
+        if not self.path.exists():
+            raise rf.DataError(
+                f"tables.{self.name}: {self.path} does not exist. Correct it, or pass --table {self.name}=FILE."
+            )
+        return relation(connection, self.path, types=types, dialect=self.dialect, alone=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Query:
+    database: str
+    table: str | None
+    query: str | None
+    folder: Path
+
+    @property
+    def identity(self) -> Hashable:
+        return self
+
+    @property
+    def path(self) -> Path | None:
+        return database_file(self.database, self.folder)
+
+    def read(self, connection: Connection) -> Relation:
+        return database_relation(connection, self.database, table=self.table, query=self.query, folder=self.folder)
+
+
+@dataclass(frozen=True)
+class Frame:
+    name: str
+    frame: Any
+    path = None
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.frame)
+
+    def read(self, connection: Connection) -> Relation:
+        place = f"tables.{self.name}"
+        if not hasattr(self.frame, "__arrow_c_stream__"):
+            raise rf.SchemaError(
+                f"{place} is a {type(self.frame).__name__}. "
+                "Give a path, or a pandas, polars or Arrow table, or a DuckDB relation."
+            )
+        try:
+            rows = pa.RecordBatchReader.from_stream(self.frame)
+        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+            raise rf.DataError(
+                f"{place} cannot be read ({reason(error)}). Give each column one type and a name of its own."
+            ) from error
+        check_names(rows.schema.names, place)
+        check_members(pa.struct(rows.schema), place)
+        return connection.from_arrow(rows)
+
+
+Origin = File | Query | Frame
+
+
+def origins(spec: Spec, folder: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[str, Origin]:
+    """`given` has paths and frames to read in place of what the spec names."""
+    for name in given:
+        if name not in spec.tables:
+            raise rf.SchemaError(f"--table {name}: the spec has no such table. {closest(name, spec.tables)}")
+    return {name: _origin(name, table, folder, given.get(name), dialect) for name, table in spec.tables.items()}
+
+
+def _origin(name: str, table: Table, folder: Path, given: Any, dialect: Dialect) -> Origin:
+    dialect = replace(dialect, null=(*dialect.null, *table.missing), sheet=table.sheet or dialect.sheet)
+    if isinstance(given, str | os.PathLike):
+        try:
+            return File(name, Path(local_file(given)), dialect)
+        except ValueError as error:
+            raise rf.SchemaError(f"--table {name}: {error}.") from None
+    if given is not None:
+        return Frame(name, given)
+    if table.database:
+        return Query(table.database, table.table, table.query, folder)
+    if table.file is None:
+        raise rf.SchemaError(f"tables.{name}: give it a file: or a database:, or pass --table {name}=FILE.")
+    return File(name, folder / table.file, dialect)

@@ -1,0 +1,78 @@
+"""Divides the work into parts whose size follows the memory allowed, and not the data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pydantic
+
+import relflow as rf
+from relflow_tools.reading.engine import Connection
+
+DEFAULT_MEMORY = "2GB"
+#: Python, Arrow and DuckDB take about half of this before any data.
+MIN_MEMORY = 500 * 10**6
+#: DuckDB's share, beyond which it spills to disk. It overshoots, and the records being written lie outside it.
+_ENGINE = 0.45
+#: The share for one part. While it is folded into lists and encoded, about three copies of it exist.
+_PART = 0.08
+#: What DuckDB's manual asks for each thread.
+_THREAD_BYTES = 125 * 10**6
+#: What a value is taken to cost, and the values that a row carries besides the user's.
+_VALUE_BYTES, _CARRIED_VALUES = 16, 2
+
+
+@dataclass(frozen=True)
+class Memory:
+    size: int
+
+    @classmethod
+    def of(cls, given: str | int | None) -> "Memory":
+        try:
+            size = pydantic.TypeAdapter(pydantic.ByteSize).validate_python(DEFAULT_MEMORY if given is None else given)
+        except pydantic.ValidationError:
+            size = pydantic.ByteSize(0)
+        if not MIN_MEMORY <= size < 2**60:
+            raise rf.SchemaError(f"--memory {given}: give a size of at least {MIN_MEMORY // 10**6}MB, such as 2GB.")
+        return cls(int(size))
+
+    def limit(self, connection: Connection) -> None:
+        share = int(self.size * _ENGINE)
+        [(threads,)] = connection.execute("SELECT current_setting('threads')").fetchall()
+        connection.execute(f"SET memory_limit = '{share}B'; SET threads = {min(threads, share // _THREAD_BYTES)}")
+
+    @property
+    def part(self) -> int:
+        """The bytes in one part."""
+        return int(self.size * _PART)
+
+    def rows(self, values: int) -> int:
+        """How many rows of so many values make a part."""
+        return max(1, self.part // row_bytes(values))
+
+
+def row_bytes(values: int) -> int:
+    return _VALUE_BYTES * (values + _CARRIED_VALUES)
+
+
+def in_parts(
+    store: Callable[[str], str], connection: Connection, ranges: str, part: str, query: Callable[[str, str], str]
+) -> str:
+    """A table of the rows of `query(some of the ranges, a condition on _rf_seq that covers them)`.
+
+    `ranges` has `_rf_low` and `_rf_high`, and `part` is SQL that numbers them. Rows are numbered by entity, so a part
+    that has neighbouring ranges reads only its own entities' rows.
+    """
+    numbered = store(f"SELECT *, {part} AS _rf_part FROM {ranges} WHERE _rf_low <= _rf_high ORDER BY _rf_part")
+    result = store(query(f"(FROM {numbered} WHERE false)", "false"))
+    for number, low, high in connection.execute(
+        f"SELECT _rf_part, min(_rf_low), max(_rf_high) FROM {numbered} GROUP BY ALL ORDER BY ALL"
+    ).fetchall():
+        some = f"(FROM {numbered} WHERE _rf_part = {number})"
+        connection.execute(f"INSERT INTO {result} {query(some, f'_rf_seq BETWEEN {low} AND {high}')}").fetchall()
+    connection.execute(f"DROP TABLE {numbered}").fetchall()
+    return result
+
+
+def by_length(rows: int) -> str:
+    """SQL that numbers parts whose ranges add up to about so many rows."""
+    return f"(sum(_rf_high + 1 - _rf_low) OVER (ORDER BY _rf_low ROWS UNBOUNDED PRECEDING) // {rows})::BIGINT"

@@ -1,0 +1,49 @@
+"""Aggregates over windows that overlap, as those of one busy entity do, without visiting each window's rows.
+
+DuckDB's window operator combines partial results in a tree, so a window costs the logarithm of its length.
+"""
+
+from relflow_tools.nesting.expressions import aggregates_apart
+from relflow_tools.reading.engine import Connection
+
+#: The aggregates whose partial results have a fixed size, and do not depend on the order of rows.
+_COMBINABLE = {
+    *("count", "count_star", "count_if", "countif", "sum", "fsum", "avg", "mean", "min", "max", "bool_and", "bool_or"),
+    *("stddev", "stddev_samp", "stddev_pop", "variance", "var_samp", "var_pop"),
+}
+
+
+class Sliding:
+    """`value` is SQL over the columns `_rf_aggregate0` and so on, which are the results of `calls`."""
+
+    def __init__(self, value: str, calls: list[str]) -> None:
+        self.value, self.calls = value, calls
+
+    @classmethod
+    def of(cls, connection: Connection, sql: str) -> "Sliding | None":
+        found = aggregates_apart(connection, sql, _COMBINABLE)
+        return cls(*found) if found else None
+
+    def query(self, ranges: str, rows: str) -> str:
+        """`_rf_id` and `_rf_target` of the `ranges` that hold any of `rows`, besides their own row `_rf_self`."""
+        # A range that holds its own row is worked out at that row, which the frame can then exclude.
+        inside = self._framed(
+            f"SELECT r.*, p._rf_id, p._rf_low, p._rf_high FROM {rows} r LEFT JOIN {ranges} p ON p._rf_self = r._rf_seq",
+            "coalesce(_rf_seq - _rf_low, 0) PRECEDING AND coalesce(_rf_high - _rf_seq, 0) FOLLOWING "
+            "EXCLUDE CURRENT ROW",
+        )
+        # Any other is put after the last row, and looks back from there.
+        after = self._framed(
+            f"FROM {rows} UNION ALL BY NAME SELECT _rf_id, _rf_low, _rf_high, "
+            f"(SELECT max(_rf_seq) FROM {rows}) + row_number() OVER () AS _rf_seq FROM {ranges} WHERE _rf_self IS NULL",
+            "coalesce(_rf_seq - _rf_low, 0) PRECEDING AND coalesce(_rf_seq - _rf_high, 0) PRECEDING",
+        )
+        return f"{inside} UNION ALL {after}"
+
+    def _framed(self, rows: str, frame: str) -> str:
+        calls = "".join(f", {call} OVER w AS _rf_aggregate{number}" for number, call in enumerate(self.calls))
+        return (
+            f"SELECT _rf_id, {self.value} AS _rf_target FROM (SELECT _rf_id, count(*) OVER w AS _rf_count{calls} "
+            f"FROM ({rows}) WINDOW w AS (ORDER BY _rf_seq ROWS BETWEEN {frame})) "
+            "WHERE _rf_id IS NOT NULL AND _rf_count > 0"
+        )
