@@ -4,9 +4,12 @@ import datetime
 import json
 from decimal import Decimal
 
+import duckdb
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 import typer
@@ -109,6 +112,71 @@ def test_honest_columns_stay():
 def test_neither_few_rows_nor_repeated_rows_make_a_leak():
     assert infer(pa.table({"x": np.sort(NOISE[:16]), "y": ROWS[:16] > 7}), "y").left_out == {}
     assert infer(pa.table({"x": NOISE[:100].repeat(30), "y": YES[:100].repeat(30)}), "y").left_out == {}
+
+
+@pytest.mark.parametrize("marker", [-200, 9999])
+def test_a_marker_of_missing_values_is_remarked_on_and_makes_no_leak(marker, tmp_path):
+    app, path, down = typer.Typer(), tmp_path / "air.csv", ROWS % 5 == 0
+    app.command()(command(command_module.infer))
+    readings = {"y": AMOUNT, "heat": 10 * NOISE, "ozone": 200 + ROWS * 37 % 1800}
+    pyarrow.csv.write_csv(pa.table({name: np.where(down, marker, each) for name, each in readings.items()}), path)
+    result = CliRunner().invoke(app, [str(path), "--target", "y", "--json"])
+    assert json.loads(result.stdout)["left_out"] == {}
+    assert list(json.loads(result.stdout)["remarks"]) == ["/y", "/heat", "/ozone"]
+    assert result.stderr.count(f"--null {marker} ") == 3
+    advised = CliRunner().invoke(app, [str(path), "--target", "y", "--null", str(marker), "--json"])
+    assert json.loads(advised.stdout)["remarks"] == {}
+
+
+def test_common_or_extreme_values_are_not_markers():
+    honest = {
+        "spend": np.where(ROWS % 2, AMOUNT + 1000, 0),
+        "change": ROWS % 40 - 1,
+        "clipped": (10 * NOISE).clip(-15, 15),
+        "outlier": np.where(ROWS == 7, -200, NOISE),
+        "percent": ROWS % 100,
+        "gaps": pa.array(NOISE, mask=ROWS % 2 == 0),
+    }
+    assert proposed(**honest).remarks == {}
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda has: pa.array(ROWS % 9, mask=~has),
+        lambda has: [{"seat": n % 9} if each else None for n, each in enumerate(has)],
+        lambda has: [[{"seat": n % 9}] * int(each) for n, each in enumerate(has)],
+    ],
+)
+def test_nulls_that_nearly_match_the_target_stay_with_a_remark(column):
+    proposal = proposed(boat=column(YES ^ (ROWS % 100 < 3)))
+    assert (proposal.left_out, list(proposal.remarks)) == ({}, ["/boat"])
+    assert "may be a leak" in proposal.remarks["/boat"]
+    assert "matches /y in 97% of rows" in proposal.yaml
+
+
+@pytest.mark.parametrize("form", [lambda frame: frame, lambda frame: frame.to_dict("records")])
+def test_a_dropped_column_may_hold_anything(form):
+    frame = pd.DataFrame({"x": NOISE, "k": [1, "a", {"b": 2}] * (N // 3), "y": YES})
+    assert infer(form(frame), "y", drop=["k"]).left_out == {"/k": "dropped on request"}
+    assert frame["k"][1] == "a"
+    with pytest.raises(rf.DataError, match="one type in each column"):
+        infer(form(frame), "y")
+
+
+def test_a_categorical_target_has_classes_however_many_its_integers():
+    frame = pd.DataFrame({"x": NOISE, "y": ROWS % 12, "z": ROWS % 7 % 2})
+    assert types(infer(frame, "y"))["/y"] == "number"
+    frame = frame.astype({"y": "category", "z": "category"})
+    proposal = infer(frame, ["y", "z"])
+    assert types(proposal) == {"/x": "number", "/y": "category", "/z": "boolean"}
+    reads(proposal, frame)
+
+
+def test_a_duckdb_relation_gives_the_schema_of_its_rows():
+    table = pa.table({"x": NOISE, "tags": [["a", "b"][: n % 3] for n in ROWS], "y": YES})
+    with duckdb.connect() as connection:
+        assert infer(connection.from_arrow(table), "y").yaml == infer(table, "y").yaml
 
 
 def test_an_event_time_gives_hour_and_weekday():

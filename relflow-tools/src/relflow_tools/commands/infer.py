@@ -14,7 +14,13 @@ from relflow_tools.outputs import check_writable, replacing
 def infer(
     data: DataFile,
     *,
-    target: Annotated[list[str], typer.Option(metavar="COLUMN", help="What to predict. Repeat it for several.")],
+    target: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="What to predict. Repeat it for several. By default, the only target of nest's records.",
+        ),
+    ] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Use a column that is left out.")] = None,
     drop: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Leave a column out.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the schema here, not to stdout.")] = None,
@@ -27,7 +33,7 @@ def infer(
 
     if out:
         check_writable(out, data)
-    proposal = inferring.infer(data, target, keep=keep or (), drop=drop or (), dialect=dialect)
+    proposal = inferring.infer(data, target or (), keep=keep or (), drop=drop or (), dialect=dialect)
     if out:
         with replacing(out, data) as partial:
             partial.write_text(proposal.yaml, encoding="utf-8")
@@ -35,11 +41,13 @@ def infer(
             print(printable(f"Left out {address}: {reason}."), file=sys.stderr)
         for name, reason in proposal.settings.items():
             print(f"Chose {name} {getattr(proposal.schema, name)}: {reason}.", file=sys.stderr)
+    for address, remark in proposal.remarks.items():
+        print(printable(f"Check {address}: {remark}."), file=sys.stderr)
+    if out:
         print(f"Wrote {out}.", file=sys.stderr)
     if as_json:
         schema = proposal.schema.model_dump(mode="json")
-        print_json(
-            {"schema": schema, **{name: getattr(proposal, name) for name in ("reasons", "left_out", "settings")}}
-        )
+        members = ("reasons", "left_out", "settings", "remarks")
+        print_json({"schema": schema, **{name: getattr(proposal, name) for name in members}})
     elif not out:
         print(proposal.yaml, end="")

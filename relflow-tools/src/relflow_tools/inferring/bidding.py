@@ -5,6 +5,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 import relflow as rf
 from relflow_tools.inferring.columns import Column
 
@@ -34,12 +36,15 @@ class Bidders:
             except rf.PluginError as error:
                 _log.warning(f"The datatype {name!r} takes no part. {error}")
 
-    def best(self, column: Column, *, target: bool) -> Bid | None:
-        """The highest bid. Of equal ones, that of the first name in the alphabet."""
+    def best(self, column: Column, *, target: bool, as_text: bool = False) -> Bid | None:
+        """The highest bid. Of equal ones, that of the first name in the alphabet.
+
+        With `as_text`, the datatypes that take both the column and text are shown its values as text.
+        """
         bids = []
         for extension in self._extensions if len(column.present) else ():
             try:
-                bids.append(_ask(extension, column, target))
+                bids.append(_ask(extension, column, target, as_text))
             except Exception as error:
                 if extension.name not in self._reported:
                     self._reported.add(extension.name)
@@ -50,14 +55,14 @@ class Bidders:
         return max(filter(None, bids), key=lambda bid: bid.score, default=None)
 
 
-def _ask(extension: rf.Extension, column: Column, target: bool) -> Bid | None:
+def _ask(extension: rf.Extension, column: Column, target: bool, as_text: bool) -> Bid | None:
     try:
         extension.check(column.address, reconstructed=target, embedded=False)
     except rf.PluginError:
         return None
-    if not extension.accepts(column.values.type):
+    if not extension.accepts(column.values.type) or (as_text and not extension.accepts(pa.string())):
         return None
-    values = extension.prepare(column.present, column.address)
+    values = extension.prepare(column.present.cast(pa.string()) if as_text else column.present, column.address)
     suggestion = extension.components["suggest"](values, name=column.title, target=target)
     if suggestion is None:
         return None

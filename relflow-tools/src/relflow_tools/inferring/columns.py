@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 import relflow as rf
+from relflow_tools.inferring.markers import marker_of
 
 MAX_DEPTH = 32
 MAX_COLUMNS = 10_000
@@ -39,6 +40,11 @@ class Column:
     @cached_property
     def distinct(self) -> int:
         return len(self.present.unique())
+
+    @cached_property
+    def marker(self) -> int | None:
+        """The number that seems to stand for a missing value."""
+        return marker_of(self.present)
 
     @property
     def listed(self) -> bool:

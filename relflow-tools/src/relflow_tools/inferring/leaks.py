@@ -8,11 +8,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from relflow_tools.inferring.columns import Column
+from relflow_tools.inferring.markers import unmarked
 
 Codes = NDArray[np.int64]
 
 #: A leak leaves at most this share of the error of always giving the same answer.
 _CLASS_ERROR, _RANK_ERROR = 0.01, 0.02
+#: Nulls that leave at most this share of it are worth a remark, as a match in 97% of rows is if 9% or more are true.
+_SUSPECT_ERROR = 1 / 3
 #: How many records must differ from the commonest answer. With fewer, an honest column is often flawless by luck.
 _EVIDENCE, _EVIDENCE_OF_COPY = 30, 10
 _MOST_CLASSES = 20
@@ -27,8 +30,11 @@ class _Coded:
 
 
 def _coded(column: Column) -> _Coded:
-    """A list counts as its length, and a struct as whether it is there."""
-    values = column.values
+    """A list counts as its length, and a struct as whether it is there.
+
+    A marker counts as null. Sensors fail together, so one's marker would otherwise give another's away.
+    """
+    values = unmarked(column.values, column.marker)
     if column.nested:
         values = pa.array(column.sizes if column.listed else np.zeros(len(values)), mask=np.asarray(values.is_null()))
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_temporal)
@@ -58,6 +64,29 @@ class Leaks:
             how = "its length tells the answer"
         return how and f"gives {self.target.address} away: {how}"
 
+    def suspicion(self, column: Column) -> str | None:
+        """A remark on a column that is missing, or an empty list, nearly just when the target has one answer."""
+        empty = column.listed and np.count_nonzero(column.sizes == 0) > column.values.null_count
+        if self.target.nested or not (empty or column.values.null_count or column.marker is not None):
+            return None
+        wrong = self._mismatches(self._beside(column).codes < int(empty), _SUSPECT_ERROR)
+        if wrong is None:
+            return None
+        share = 1 - wrong / len(self.answers)
+        return (
+            f"it may be a leak, since whether it is {'empty' if empty else 'missing'} matches {self.target.address} "
+            f"in {share:.0%} of rows"
+        )
+
+    def _mismatches(self, missing: NDArray[np.bool_], most: float) -> int | None:
+        """How often `missing` fails to tell one answer from the rest, if that is at most `most` of a guess's errors."""
+        total = len(self.answers)
+        for answer in np.flatnonzero(np.minimum(self.counts, total - self.counts) >= _EVIDENCE)[:_MOST_CLASSES]:
+            wrong = int(np.count_nonzero(missing != (self.answers == answer)))
+            if min(wrong, total - wrong) <= most * min(self.counts[answer], total - self.counts[answer]):
+                return min(wrong, total - wrong)
+        return None
+
     def _beside(self, column: Column) -> _Coded:
         """The column's value for each answer. From a list that the target is not in, that of the last item."""
         level = [each for each in self.target.owners if each in column.owners][-1]
@@ -71,11 +100,8 @@ class Leaks:
         pairs = len(np.unique(clue.codes * len(self.counts) + answers))
         if surprises >= _EVIDENCE_OF_COPY and total >= 3 * pairs == 3 * len(self.counts) == 3 * len(set(clue.codes)):
             return "it is the same answer under other labels"
-        missing = clue.codes < 0
-        for answer in np.flatnonzero(np.minimum(self.counts, total - self.counts) >= _EVIDENCE)[:_MOST_CLASSES]:
-            wrong = np.count_nonzero(missing != (answers == answer))
-            if min(wrong, total - wrong) <= _CLASS_ERROR * min(self.counts[answer], total - self.counts[answer]):
-                return "whether it is missing tells the answer"
+        if self._mismatches(clue.codes < 0, _CLASS_ERROR) is not None:
+            return "whether it is missing tells the answer"
         if not self.quantity:
             return self._classifies(clue, answers, "it alone predicts the answer")
         if surprises >= _EVIDENCE_OF_COPY and self._ranks(clue):

@@ -3,21 +3,27 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import pyarrow as pa
+
 import relflow as rf
 from relflow_tools.inferring import screening, sizing
 from relflow_tools.inferring.bidding import Bid, Bidders
 from relflow_tools.inferring.columns import Column
+from relflow_tools.inferring.declared import Declared
 from relflow_tools.inferring.leaks import Leaks
 from relflow_tools.inferring.writing import Choice
 
 
-def target_field(column: Column, named: list[Column], bidders: Bidders, rows: str) -> Choice:
+def target_field(column: Column, named: list[Column], bidders: Bidders, rows: str, *, categorical: bool) -> Choice:
+    """The integers of a `categorical` column are labels, however many there are."""
     for inner in named:
         if inner is not column and column.holds(inner):
             raise rf.SchemaError(f"{inner.address} lies in the target {column.address}. Name only one of them.")
     if screening.is_empty(column):
         raise rf.DataError(f"{column.address}: the target has no value in {rows}. Give data with examples of it.")
-    bid = bidders.best(column, target=True)
+    readings = (True, False) if categorical and pa.types.is_integer(column.values.type) else (False,)
+    bids = (bidders.best(column, target=True, as_text=each) for each in readings)
+    bid = max(filter(None, bids), key=lambda each: each.score, default=None)
     if bid is None:
         remedy = f"Name a column in it, such as {column.children[0].address}." if column.children else "Convert it."
         raise rf.SchemaError(f"{column.address}: no installed datatype offers to predict such values. {remedy}")
@@ -39,6 +45,7 @@ class Planner:
     sampled: float
     bidders: Bidders
     judges: list[Leaks]
+    roles: Declared
     matched: list[Column] = field(default_factory=list)  # identifiers to keep, since their labels recur in a record
     identifiers: dict[Column, Choice] = field(default_factory=dict)  # those left out, as they would be if kept
     reasons: dict[str, str] = field(default_factory=dict)
@@ -70,10 +77,19 @@ class Planner:
         if screening.is_empty(column):
             return "empty: it has no value"
         named = [each for each in (*self.targets, *self.kept, *self.dropped) if column.holds(each)]
+        asked = any(column.holds(each) for each in (*self.targets, *self.kept))
+        if not asked and (barred := self.roles.objection(column, self.kept)):
+            return barred
+        # A bid for the whole column would take in whatever it holds.
+        named += filter(column.holds, self.roles.barred)
         bid = None if set(named) - {column} else self.bidders.best(column, target=False)
         if bid is None and not column.children:
             return f"no installed datatype offers to read {column.values.type}"
-        objection = screening.objection(column, self.sampled) if bid and column not in self.matched else None
+        objection = self.roles.barred.get(column) if column in self.kept else None
+        if bid and column in self.roles.ages and column.distinct > 1:
+            bid = replace(bid, reason=f"an age at the cutoff: {bid.reason}")
+        elif bid and not objection and column not in self.matched:
+            objection = screening.objection(column, self.sampled)
         if bid and objection and objection.startswith("an identifier"):
             self.identifiers[column] = _leaf(bid, bid.reason)
         if not objection and not any(column.holds(each) for each in self.targets):

@@ -23,10 +23,16 @@ class Choice:
 
 
 def document(
-    heading: str, settings: Mapping[str, Setting], fields: Mapping[str, Choice], left_out: Mapping[str, str]
+    heading: str,
+    settings: Mapping[str, Setting],
+    fields: Mapping[str, Choice],
+    left_out: Mapping[str, str],
+    remarks: Mapping[str, str],
 ) -> str:
     options = [f"{name}: {each.value}  {_comment(each.reason)}" for name, each in settings.items()]
     lines = [_comment(heading), *options, "fields:", *_lines(fields, "  ")]
+    if remarks:
+        lines += ["", "# To check.", *(_comment(f"  {address}: {remark}") for address, remark in remarks.items())]
     if left_out:
         lines += ["", "# Left out. --keep COLUMN brings one back."]
         lines += [_comment(f"  {address}: {reason}") for address, reason in left_out.items()]
