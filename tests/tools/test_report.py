@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import warnings
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -8,14 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import pyarrow.dataset
+import pyarrow.parquet
 import pytest
 import typer
 from sklearn.metrics import log_loss
 from typer.testing import CliRunner
 
 import relflow as rf
-from relflow_tools import report
+from relflow_tools import explain, report
 from relflow_tools.commands import relflow_commands
+from relflow_tools.reporting import importance
 from relflow_tools.reporting.figures import Bin, Epoch
 from relflow_tools.reporting.verdict import judge
 
@@ -89,6 +93,68 @@ def test_planted_field_is_the_most_important(written):
     for address in "/big", "/amount", "/kind":
         assert written[1][address].importance[0].address == rf.Address(SIZE)
     assert {each.address for each in written[1]["/lines/dear"].importance[:2]} == {"/lines", "/lines/price"}
+
+
+def test_screening_finds_a_planted_ranking_beyond_the_fields_that_are_measured(tmp_path, monkeypatch):
+    random, count, steps = np.random.default_rng(0), 3000, []
+    columns = {f"x{n}": random.normal(size=count) for n in range(40)} | {"rare": 1.0 * (random.random(count) < 0.02)}
+    answers = {
+        "amount": 4 * columns["x39"] + 2 * columns["x7"] + columns["x21"] + 20 * columns["rare"],
+        "kind": np.array(LABELS)[np.digitize(columns["x33"], [-0.5, 0.5])],
+    }
+    table = pa.table(columns | answers)
+    fields = dict.fromkeys(columns, rf.Number) | {"amount": rf.Number(mask=True), "kind": rf.Category(mask=True)}
+    model = rf.Model.xs(d_model=16, **fields)
+    model.fit(table[:2500], None, max_epochs=10, average=None, enable_progress_bar=False)
+    complete = importance.shuffles(model, table[2500:], 0, None).targets
+    monkeypatch.setattr(importance, "MOST_FIELDS", 10)
+    monkeypatch.setattr(importance, "_CHOSEN", 8)
+    figures = report(model, table[2500:], tmp_path / "r.html", progress=lambda *step: steps.append(step)).figures
+    amount, kind = (target.importance for target in figures.targets)
+    assert [each.address for each in amount[:4]] == ["/x39", "/rare", "/x7", "/x21"]
+    assert kind[0].address == "/x33"
+    assert (amount[:4], kind[0]) == (complete["/amount"][:4], complete["/kind"][0])
+    assert (len(amount), figures.screened_fields, figures.untried_fields) == (8, 33, 33)
+    assert steps == [(done, len(steps)) for done in range(1, len(steps) + 1)]
+
+
+def test_explain_counts_its_steps_to_the_end(model, data):
+    steps = []
+    explain(model, data, 2, target="big", progress=lambda *step: steps.append(step))
+    done, totals = zip(*steps, strict=True)
+    assert len(done) > 2
+    assert (list(done), set(totals)) == (sorted(set(done)), {done[-1]})
+
+
+def test_only_the_users_own_data_is_warned_of_and_once(model, tmp_path):
+    def warned(work, rows):
+        with warnings.catch_warnings(record=True, action="always") as found:
+            work(rows)
+        return [str(each.message).partition(": ")[0] for each in found if each.category is rf.RelflowWarning]
+
+    usual = records(200, 2)
+    cents = usual.set_column(0, SIZE, pc.multiply(usual[SIZE], 100))
+    for work in (
+        lambda rows: report(model, rows, tmp_path / "r.html"),
+        lambda rows: explain(model, pyarrow.dataset.dataset(rows), 4, target="big"),
+    ):
+        assert (warned(work, usual), warned(work, cents)) == ([], [rf.Address(SIZE)])
+
+
+@pytest.mark.parametrize("line", ["report --out r.html", "explain --row 2 --target big"])
+def test_accelerator_moves_the_model_or_is_refused(model, data, line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    app, (name, *flags), asked, choose = typer.Typer(), line.split(), [], rf.choose_device
+    relflow_commands(app)
+    model.save("m")
+    pyarrow.parquet.write_table(data[:60], "d.parquet")
+    monkeypatch.setattr(rf, "choose_device", lambda name: asked.append(name) or choose(name))
+    plain, cpu, mps = (
+        CliRunner().invoke(app, [name, "m", "d.parquet", *flags, "--json", *more])
+        for more in ([], ["--accelerator", "cpu"], ["--accelerator", "mps"])
+    )
+    assert json.loads(cpu.stdout) == json.loads(plain.stdout)
+    assert (asked, mps.exit_code, "Pass --accelerator cpu" in mps.stderr) == (["cpu", "mps"], 2, True)
 
 
 def test_nested_answers_meet_their_own_predictions(written, model, data):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from relflow_tools.commands.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
+from relflow_tools.commands.progress import progress_bar
 from relflow_tools.dialect import Dialect
 
 _WIDEST_VALUE = 120
@@ -27,15 +28,17 @@ def report(
     """Write one HTML page that says how far a model can be trusted. Give it rows that it was not trained on."""
     from relflow_tools import reporting
 
-    found = reporting.report(
-        model,
-        data,
-        out,
-        rows=rows,
-        accelerator=accelerator,
-        preprocess=steps(preprocess),
-        dialect=dialect,
-    )
+    with progress_bar("Measuring") as advance:
+        found = reporting.report(
+            model,
+            data,
+            out,
+            rows=rows,
+            accelerator=accelerator,
+            preprocess=steps(preprocess),
+            dialect=dialect,
+            progress=advance,
+        )
     if json:
         print_json(dataclasses.asdict(found))
     else:
@@ -67,9 +70,11 @@ def explain(
     from relflow_tools import explaining, scoring
 
     options: dict[str, Any] = {"target": target, "item": item, "label": label, "top": top, "against": against}
-    found = explaining.explain(
-        scoring.opened(model, accelerator), data, row, preprocess=steps(preprocess), dialect=dialect, **options
-    )
+    with progress_bar("Explaining") as advance:
+        loaded = scoring.opened(model, accelerator)
+        found = explaining.explain(
+            loaded, data, row, preprocess=steps(preprocess), dialect=dialect, progress=advance, **options
+        )
     if json:
         print_json(dataclasses.asdict(found))
         return

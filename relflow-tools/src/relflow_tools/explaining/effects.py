@@ -1,5 +1,6 @@
 """How far each field and item moved one prediction."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,16 @@ from relflow_tools.explaining import paths
 from relflow_tools.explaining.kinds import Kind, commonest
 from relflow_tools.explaining.paths import Indices
 from relflow_tools.explaining.record import Record
-from relflow_tools.explaining.samples import Rows, drawn, encoded, loaded, without_repeats
+from relflow_tools.explaining.samples import (
+    Progress,
+    Rows,
+    Tally,
+    drawn,
+    encoded,
+    loaded,
+    without_repeats,
+    without_warnings,
+)
 from relflow_tools.targets import target_named
 
 _TYPICAL_ROWS, _FEW_ROWS = 512, 20
@@ -22,6 +32,8 @@ _MOST_DRAWS, _MOST_FIELDS, _MOST_LEFT_OUT = 64, 300, 512
 #: The items to predict on for the fields, and for each branch.
 _BUDGET = 300_000
 _SHOWN_VALUES = 5
+#: The parts in which the fields' copies are predicted, each a step of the progress.
+_FIELD_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,7 @@ def explain(
     preprocess: Any = None,
     dialect: Dialect | None = None,
     seed: int = 0,
+    progress: Progress | None = None,
 ) -> Explanation:
     """Which fields and items moved the prediction for one row.
 
@@ -82,26 +95,34 @@ def explain(
         preprocess: The steps that the model was trained with.
         dialect: How a text file is written.
         seed: Decides which typical values are drawn.
+        progress: Is called with the steps that are done, and their total.
     """
     model = loaded(model)
-    leaf, rows = target_named(model.schema, target, "--target"), Rows(data, model.input_schema(), dialect)
+    leaf, rows = target_named(model.schema, target, "--target"), Rows(model, data, dialect, targets=False)
     if not 0 <= row < rows.count:
         raise rf.DataError(f"The data has no row {row:,}. Choose one from 0 to {rows.count - 1:,}.")
     if top is not None and top < 1:
         raise rf.SchemaError(f"top={top} would show nothing. Ask for 1 or more.")
-    others = rows if against is None else Rows(against, model.input_schema(), dialect)
+    others = rows if against is None else Rows(model, against, dialect, targets=False)
     try:
         [(table, batch)] = encoded(model, rows.take(np.array([row])), rf.Strata.predict, preprocess)
     except rf.DataError as error:
         raise rf.DataError(f"In row {row:,}, read alone as row 0: {error}") from error
     if len(table) != 1:
         raise rf.DataError(f"The preprocess steps turn row {row:,} into {len(table)} rows. Choose one that they keep.")
-    record, notes = Record(model, table, batch, leaf, item, label), list[str]()
-    fields = _fields(record, _typical(model, others, preprocess, seed), seed, notes) if others.count > 1 else []
-    if others.count < _FEW_ROWS:
-        notes.append(f"Too few rows ({others.count}) say what is typical of a field. Name more with --against.")
-    held = record.holding()
-    items, without = _items(record, held, notes), record.without_all(held) if held else None
+    # Only so that the model can warn of data unlike training's, which one row seldom shows. Other rows may be faulty.
+    with contextlib.suppress(rf.DataError):
+        model.predict(rows.take(drawn(rows.count, _TYPICAL_ROWS, seed)), preprocess=preprocess)
+    with without_warnings():
+        record, notes = Record(model, table, batch, leaf, item, label), list[str]()
+        tally = Tally(progress, _FIELD_STEPS + len(record.owner))
+        typical = _typical(model, others, preprocess, seed) if others.count > 1 else None
+        fields = [] if typical is None else _fields(record, typical, seed, notes, tally)
+        if others.count < _FEW_ROWS:
+            notes.append(f"Too few rows ({others.count}) say what is typical of a field. Name more with --against.")
+        held = record.holding()
+        items, without = _items(record, held, notes, tally), record.without_all(held) if held else None
+    tally.step(tally.total - tally.done)
     places = {record.place(model.schema.branches[address], each) for address in held for each in held[address]}
     holding = [each for each in items if each.address in places]
     if record.bounded:
@@ -125,7 +146,7 @@ def _typical(model: rf.Model, rows: Rows, preprocess: Any, seed: int) -> pa.Arra
     return paths.as_records(pa.concat_tables(tables, promote_options="permissive"))
 
 
-def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str]) -> list[Effect]:
+def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str], tally: Tally) -> list[Effect]:
     """Each field and branch against the mean prediction with other rows' values in its place.
 
     A field whose kind a label names gets values of the same label, and is also tried for each common label alone.
@@ -161,7 +182,10 @@ def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str]) -> l
     copies += [each.redrawn(record.copies(draws), typical, seed) for each in parts]
     shown = [(str(node.address), _value(record, node)) for node in nodes]
     shown += [(each.address, _last(each.values(record.values).filter(each.chosen(record.values)))) for each in parts]
-    means = record.predictions(copies).reshape(count, draws).mean(axis=1)
+    means, size = list[float](), -(-count // _FIELD_STEPS)
+    for first in range(0, count, size):
+        means.extend(record.predictions(copies[first : first + size]).reshape(-1, draws).mean(axis=1))
+        tally.step()
     return [
         Effect(address, record.prediction - float(mean), value)
         for (address, value), mean in zip(shown, means, strict=True)
@@ -183,7 +207,7 @@ def _value(record: Record, node: Any) -> Any:
     return _last(values) if None in path else values[0].as_py()
 
 
-def _items(record: Record, held: Mapping[str, Indices], notes: list[str]) -> list[Effect]:
+def _items(record: Record, held: Mapping[str, Indices], notes: list[str], tally: Tally) -> list[Effect]:
     """Each item left out in turn. Of too many, the `held` come first, then those in weighty parents, then the last."""
     effects: list[Effect] = []
     weights, most = {"/": np.zeros(1)}, int(np.clip(_BUDGET // record.size, 4, _MOST_LEFT_OUT))
@@ -199,6 +223,7 @@ def _items(record: Record, held: Mapping[str, Indices], notes: list[str]) -> lis
         items = items[:most]
         moved = record.prediction - record.without(branch, items)
         weight[items] = np.abs(moved)
+        tally.step()
         chosen = paths.values_at(record.values, paths.items_of(branch)).take(items)
         columns = {
             leaf.name: paths.values_at(chosen, leaf.source_keys).to_pylist()

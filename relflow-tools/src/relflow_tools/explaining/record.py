@@ -89,7 +89,7 @@ class Record:
         return int(np.flatnonzero(hidden)[-1])
 
     def _outputs(self, table: pa.Table) -> pa.Array:
-        predictions = paths.as_records(self.model.predict(table, preprocess=False))
+        predictions = paths.as_records(self.model.predict(table, preprocess=False, warn=False))
         return paths.outputs_of(self.target, predictions, paths.as_records(table))[0]
 
     @contextlib.contextmanager

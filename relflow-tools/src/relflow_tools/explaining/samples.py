@@ -2,9 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +15,11 @@ import pyarrow.dataset as ds
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.paths import Indices
-from relflow_tools.reading import open_data
-from relflow_tools.reading.files import located
+from relflow_tools.provenance import data_for
+from relflow_tools.reading import arrow_dataset
+
+#: It is told the steps that are done, and how many there are, if that is known yet.
+Progress: TypeAlias = Callable[[int, int | None], None]
 
 
 def loaded(model: "rf.Model | str | os.PathLike[str]") -> rf.Model:
@@ -25,19 +30,20 @@ def loaded(model: "rf.Model | str | os.PathLike[str]") -> rf.Model:
 
 
 class Rows:
-    """Data to take rows from. A Parquet file is never held whole."""
+    """Data to take rows from. A Parquet file or a large CSV file is never held whole."""
 
-    def __init__(self, data: Any, types: pa.Schema, dialect: Dialect | None) -> None:
-        source = open_data(data, types=types, dialect=dialect)
+    def __init__(self, model: rf.Model, data: Any, dialect: Dialect | None, *, targets: bool) -> None:
+        source = data_for(model, data, targets=targets, dialect=dialect)
         self._name = str(data) if isinstance(data, str | os.PathLike) else "The data"
         try:
             if isinstance(source, str | os.PathLike):
-                path, kind = located(source)
-                source = ds.dataset(path, format=kind, partitioning="hive")
+                source = arrow_dataset(source)
             elif isinstance(source, Sequence):
                 source = pa.Table.from_struct_array(pa.array(source)) if source else pa.table({})
             self._source = source if isinstance(source, ds.Dataset) else pa.table(source)
             self.count: int = self._source.count_rows() if isinstance(source, ds.Dataset) else len(self._source)
+        except rf.RelflowError:
+            raise
         except (pa.ArrowException, OSError, TypeError, ValueError) as error:
             raise self._unreadable(error) from error
         if not self.count:
@@ -63,6 +69,25 @@ def encoded(model: rf.Model, table: pa.Table, strata: rf.Strata, preprocess: Any
     for start in range(0, len(table), model.schema.batch_size):
         rows = model.prepare(table.slice(start, model.schema.batch_size), strata, preprocess=preprocess)
         yield rows, model.encode(rows, strata, preprocess=False)
+
+
+@dataclass
+class Tally:
+    progress: Progress | None
+    total: int
+    done: int = 0
+
+    def step(self, count: int = 1) -> None:
+        self.done += count
+        if self.progress:
+            self.progress(self.done, self.total)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """For rows that were changed here, or that the model has warned of already."""
+    with warnings.catch_warnings(action="ignore", category=rf.RelflowWarning):
+        yield
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 import relflow as rf
 from relflow_tools.explaining import paths
-from relflow_tools.explaining.samples import Rows, drawn, encoded
+from relflow_tools.explaining.samples import Progress, Rows, drawn, encoded, without_warnings
 from relflow_tools.reporting.importance import Importance, shuffles
 
 _BASELINE_ROWS, _BASELINE_ANSWERS = 4096, 50_000
@@ -68,7 +68,10 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Figures:
-    """`rows` of the data's `all_rows` were judged, and fewer served for the baseline and the importances."""
+    """`rows` of the data's `all_rows` were judged, and fewer served for the baseline and the importances.
+
+    `untried_fields` have no importance. Of those, `screened_fields` moved the predictions less than the others did.
+    """
 
     all_rows: int
     rows: int
@@ -79,12 +82,15 @@ class Figures:
     history: list[Epoch]
     labels: list[Coverage]
     overflow: list[Overflow]
+    screened_fields: int = 0
 
 
 Comparisons = Mapping[str, Mapping[str, pa.Table]]
 
 
-def measure(model: rf.Model, source: Rows, rows: int, preprocess: Any, seed: int) -> tuple[Figures, Comparisons]:
+def measure(
+    model: rf.Model, source: Rows, rows: int, preprocess: Any, seed: int, progress: Progress | None
+) -> tuple[Figures, Comparisons]:
     """The figures, and for each target the tables that its datatype's `compare` gives."""
     sample = source.take(drawn(source.count, rows, seed))
     try:
@@ -99,9 +105,10 @@ def measure(model: rf.Model, source: Rows, rows: int, preprocess: Any, seed: int
         raise rf.DataError(f"The data has no values of {', '.join(scores)} to judge by. Give rows with known answers.")
     most = min(_BASELINE_ROWS, max(1, _BASELINE_ANSWERS * len(table) // answers))
     fitted_on = table.take(drawn(len(table), most, seed))
-    constant, shuffled = model.baseline(table, train=fitted_on, preprocess=False), shuffles(model, table, seed)
     records = paths.as_records(table)
-    comparisons = _comparisons(model, records)
+    with without_warnings():
+        constant, comparisons = model.baseline(table, train=fitted_on, preprocess=False), _comparisons(model, records)
+        shuffled = shuffles(model, table, seed, progress)
     targets = [
         Target(
             address,
@@ -116,17 +123,20 @@ def measure(model: rf.Model, source: Rows, rows: int, preprocess: Any, seed: int
     history = [Epoch(each.get("train_loss"), each.get("validate_loss")) for each in model.history]
     overflow = [_overflow(records, branch) for branch in model.schema.branches.values() if _is_read_list(branch)]
     counts = source.count, len(sample), len(fitted_on), shuffled.rows, shuffled.untried
-    return Figures(*counts, targets, history, labels, overflow), comparisons
+    return Figures(*counts, targets, history, labels, overflow, shuffled.screened), comparisons
 
 
 def _prepared(model: rf.Model, sample: pa.Table, preprocess: Any) -> tuple[pa.Table, list[Coverage]]:
     tables, values, unknown = [], Counter[str](), Counter[str]()
+    labelled = [str(leaf.address) for leaf in model.schema.leaves]
     for table, batch in encoded(model, sample, rf.Strata.test, preprocess):
         tables.append(table)
-        for leaf in model.schema.leaves:
-            if (unseen := batch[leaf.address].unseen) is not None:
-                values[str(leaf.address)] += int((batch[leaf.address].state == rf.Tokens.valued).sum())
-                unknown[str(leaf.address)] += int(unseen.sum())
+        # Building a field takes time, so those without labels are built only for the first batch.
+        fields = {address: batch[address] for address in labelled}
+        labelled = [address for address, field in fields.items() if field.unseen is not None]
+        for address in labelled:
+            values[address] += int((fields[address].state == rf.Tokens.valued).sum())
+            unknown[address] += int(fields[address].unseen.sum())
     labels = [
         Coverage(address, count, unknown[address], model.schema.leaf(address).vocabulary_name is not None)
         for address, count in values.items()
@@ -145,7 +155,7 @@ def _comparisons(model: rf.Model, records: pa.Array) -> Comparisons:
     leaves = [leaf for leaf in model.schema.targets if "compare" in leaf.extension.components]
     if not leaves:
         return {}
-    predictions = paths.as_records(model.predict(paths.as_table(records), preprocess=False))
+    predictions = paths.as_records(model.predict(paths.as_table(records), preprocess=False, warn=False))
     found = {}
     for leaf in leaves:
         output, items = paths.outputs_of(leaf, predictions, records)

@@ -10,7 +10,7 @@ import jinja2
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
-from relflow_tools.explaining.samples import Rows, loaded, without_repeats
+from relflow_tools.explaining.samples import Progress, Rows, loaded, without_repeats
 from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.reporting import plots
 from relflow_tools.reporting.figures import Figures, Target, measure
@@ -49,6 +49,7 @@ def report(
     rows: int = 10_000,
     seed: int = 0,
     accelerator: str | None = None,
+    progress: Progress | None = None,
 ) -> Report:
     """Write one self-contained HTML page on how far a model can be trusted, and return what it says.
 
@@ -61,6 +62,7 @@ def report(
         dialect: How a text file is written.
         rows: The most rows to judge by, drawn at random.
         seed: Decides those rows, and the shuffles.
+        progress: Is called with the steps that are done, and their total.
     """
     path = Path(out).expanduser()
     check_writable(path, model, data)
@@ -68,8 +70,8 @@ def report(
         raise rf.SchemaError(f"rows={rows} leaves nothing to judge by. Ask for 1 or more.")
     names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
     model = loaded(opened(model, accelerator))
-    source = Rows(data, model.input_schema(targets=True), dialect)
-    figures, comparisons = measure(model, source, rows, preprocess, seed)
+    source = Rows(model, data, dialect, targets=True)
+    figures, comparisons = measure(model, source, rows, preprocess, seed, progress)
     found = Report(judge(figures), figures)
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined

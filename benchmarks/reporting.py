@@ -1,0 +1,71 @@
+"""The processor time of `relflow report` on a wide table, against an earlier commit, and what each finds there."""
+
+import argparse
+import io
+import json
+import os
+import resource
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.page import table
+from benchmarks.runtime import RELEASE
+
+ROWS, NUMBERS, LABELS = 2560, 200, 100
+#: The columns that decide the answer, with their weights.
+PLANTED = {"number_150": 3.0, "number_7": 2.0, "number_90": 1.0}
+
+
+def wide(path: Path, seed: int) -> str:
+    random = np.random.default_rng(seed)
+    numbers = {f"number_{n}": random.normal(size=ROWS) for n in range(NUMBERS)}
+    labels = {f"label_{n}": random.integers(20, size=ROWS).astype(str) for n in range(LABELS)}
+    score = sum(weight * numbers[name] for name, weight in PLANTED.items()) + random.normal(size=ROWS)
+    pq.write_table(pa.table({**numbers, **labels, "y": score > 0}), path)
+    return str(path)
+
+
+def relflow(sources: Sequence[Path], *arguments: str) -> tuple[float, str]:
+    """The processor seconds of a whole command, and its output. `sources` come before the installed relflow."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, sources))}
+    command = [str(Path(sys.executable).with_name("relflow")), *arguments]
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, done.stdout
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        packed = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
+        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+            archive.extractall(folder, filter="data")
+        release, model = tuple(folder.glob("relflow-*/src")), str(folder / "model.relflow")
+        train, test = wide(folder / "train.parquet", 0), wide(folder / "test.parquet", 1)
+        relflow(release, "fit", train, "--target", "y", "--epochs", "6", "--out", model)
+        runs = {
+            title: relflow(sources, "report", model, test, "--json", "--out", str(folder / "report.html"))
+            for title, sources in {f"Commit {RELEASE}": release, "Now": ()}.items()
+        }
+    lines, then = [], runs[f"Commit {RELEASE}"][0]
+    for title, (seconds, output) in runs.items():
+        first = json.loads(output)["figures"]["targets"][0]["importance"][: len(PLANTED)]
+        found = sum(each["address"][1:] in PLANTED for each in first)
+        lines.append((title, f"{seconds:.1f}", f"{seconds / then:.2f}", f"{found} of {len(PLANTED)}"))
+    heading = f"`report` on {NUMBERS + LABELS} columns"
+    print(table((heading, "CPU seconds", "Share of the commit's", "Planted columns ranked first"), lines))
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    main()
