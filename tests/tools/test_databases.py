@@ -11,11 +11,15 @@ from urllib.parse import quote
 
 import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import yaml
 
 import relflow as rf
+import relflow_tools
 from relflow_tools.reading import connect, connection_strings, sqlite
 from relflow_tools.reading.databases import database_relation, without_password
+from tests.postgresql import PASSWORD
 
 UUID = "0f8fad5b-d9cb-469f-a165-70867728950e"
 
@@ -61,6 +65,32 @@ def test_table_name_stays_a_name_and_a_query_keeps_its_order(made, tmp_path):
     query = 'SELECT n FROM "A ""b""; --" ORDER BY n DESC; -- latest first'
     assert read(database, tmp_path, query=query).to_pydict() == {"n": [2, 1]}
     assert read(database, tmp_path, query='SELECT * FROM "A ""b""; --" WHERE n > 5').to_pydict() == {"n": [], "s": []}
+
+
+@pytest.mark.parametrize("from_environment", [False, True])
+def test_nest_joins_tables_and_queries_and_stores_no_password(made, tmp_path, monkeypatch, from_environment):
+    database = made(
+        "CREATE TABLE cards (card numeric(19), kind text); CREATE TABLE fees (card bigint, day date, fee int);"
+        "INSERT INTO cards VALUES (9007199254740992, 'a'), (9007199254740993, 'b');"
+        "INSERT INTO fees VALUES (9007199254740993, '2024-01-05', 3), (9007199254740993, '2024-03-05', 4)"
+    )
+    monkeypatch.setenv("BANK", database)
+    database = "${BANK}" if from_environment else database
+    spec = {
+        "tables": {
+            "cards": {"database": database, "table": "cards", "key": "card"},
+            "fees": {"database": database, "query": "SELECT * FROM fees", "time": "day"},
+        },
+        "records": {"table": "cards", "fields": ["kind"], "lists": {"fees": {"table": "fees", "fields": ["fee"]}}},
+        "cutoffs": {"from": "2024-02-01", "to": "2024-02-01", "every": "1 month"},
+    }
+    (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec))
+    summary = relflow_tools.nest(tmp_path / "spec.yaml", tmp_path / "records.parquet")
+    records = pq.read_table(tmp_path / "records.parquet")
+    assert {int(row["card"]): row["fees"] for row in records.to_pylist()} == {2**53: [], 2**53 + 1: [{"fee": 3}]}
+    assert (
+        PASSWORD not in f"{summary!r}{records.schema.metadata}{pq.read_metadata(tmp_path / 'records.parquet').metadata}"
+    )
 
 
 def test_database_is_never_changed(made, tmp_path):

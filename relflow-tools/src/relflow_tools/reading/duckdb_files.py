@@ -3,6 +3,7 @@
 import pyarrow as pa
 
 from relflow_tools.reading.engine import connect, literal
+from relflow_tools.reading.interrupting import interruptible
 from relflow_tools.reading.transfer import Transfer
 
 #: Types that Arrow lacks, or that are only labels.
@@ -12,7 +13,7 @@ _AS_TEXT = ("UUID", "ENUM(", "UHUGEINT", "BIGNUM", "VARINT", "BIT", "TIME WITH T
 def read(transfer: Transfer, file: str, rows: str) -> dict[str, str]:
     """Copies `rows`, and gives SQL for each column by its name."""
     # A connection of its own, on which a query sees this file and no other.
-    with connect() as source:
+    with connect() as source, interruptible(source):
         source.execute(f"ATTACH {literal(file)} AS source (READ_ONLY); USE source; SET enable_external_access = false")
         found = source.sql(rows)
         aliases, kinds = transfer.aliases(found.columns), [str(kind) for kind in found.types]
