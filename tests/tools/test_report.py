@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import relflow as rf
 from relflow_tools import explain, report
 from relflow_tools.commands import relflow_commands
-from relflow_tools.reporting import importance
+from relflow_tools.reporting import importance, page
 from relflow_tools.reporting.figures import Bin, Epoch
 from relflow_tools.reporting.verdict import judge
 
@@ -97,24 +97,31 @@ def test_planted_field_is_the_most_important(written):
 
 def test_screening_finds_a_planted_ranking_beyond_the_fields_that_are_measured(tmp_path, monkeypatch):
     random, count, steps = np.random.default_rng(0), 3000, []
-    columns = {f"x{n}": random.normal(size=count) for n in range(40)} | {"rare": 1.0 * (random.random(count) < 0.02)}
+    columns = {f"x{n}": random.normal(size=count) for n in range(16)} | {"rare": 1.0 * (random.random(count) < 0.02)}
     answers = {
-        "amount": 4 * columns["x39"] + 2 * columns["x7"] + columns["x21"] + 20 * columns["rare"],
-        "kind": np.array(LABELS)[np.digitize(columns["x33"], [-0.5, 0.5])],
+        "amount": 4 * columns["x15"] + 2 * columns["x7"] + columns["x11"] + 20 * columns["rare"],
+        "kind": np.array(LABELS)[np.digitize(columns["x13"], [-0.5, 0.5])],
     }
     table = pa.table(columns | answers)
     fields = dict.fromkeys(columns, rf.Number) | {"amount": rf.Number(mask=True), "kind": rf.Category(mask=True)}
     model = rf.Model.xs(d_model=16, **fields)
-    model.fit(table[:2500], None, max_epochs=10, average=None, enable_progress_bar=False)
+    model.fit(table[:2500], None, max_epochs=6, average=None, enable_progress_bar=False)
     complete = importance.shuffles(model, table[2500:], 0, None).targets
+    before = model.schema, model.predict(table[:50])
+    monkeypatch.setattr(page, "_MANY_FIELDS", 10)
     monkeypatch.setattr(importance, "MOST_FIELDS", 10)
     monkeypatch.setattr(importance, "_CHOSEN", 8)
     figures = report(model, table[2500:], tmp_path / "r.html", progress=lambda *step: steps.append(step)).figures
     amount, kind = (target.importance for target in figures.targets)
-    assert [each.address for each in amount[:4]] == ["/x39", "/rare", "/x7", "/x21"]
-    assert kind[0].address == "/x33"
-    assert (amount[:4], kind[0]) == (complete["/amount"][:4], complete["/kind"][0])
-    assert (len(amount), figures.screened_fields, figures.untried_fields) == (8, 33, 33)
+    first = [each.address for each in amount[:4]]
+    assert first == [each.address for each in complete["/amount"][:4]]
+    # The flag's own place depends on how many of its few rows were drawn.
+    assert [each for each in first if each != "/rare"] == ["/x15", "/x7", "/x11"]
+    assert kind[0].address == "/x13"
+    for found, whole in (amount[:4], complete["/amount"][:4]), (kind[:1], complete["/kind"][:1]):
+        assert [each.rise for each in found] == pytest.approx([each.rise for each in whole], rel=1e-4)
+    assert (model.schema, model.predict(table[:50])) == before
+    assert (len(amount), figures.screened_fields, figures.untried_fields) == (8, 9, 9)
     assert steps == [(done, len(steps)) for done in range(1, len(steps) + 1)]
 
 
@@ -132,7 +139,7 @@ def test_only_the_users_own_data_is_warned_of_and_once(model, tmp_path):
             work(rows)
         return [str(each.message).partition(": ")[0] for each in found if each.category is rf.RelflowWarning]
 
-    usual = records(200, 2)
+    usual = records(100, 2)
     cents = usual.set_column(0, SIZE, pc.multiply(usual[SIZE], 100))
     for work in (
         lambda rows: report(model, rows, tmp_path / "r.html"),

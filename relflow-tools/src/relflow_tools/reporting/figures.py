@@ -132,11 +132,12 @@ def _prepared(model: rf.Model, sample: pa.Table, preprocess: Any) -> tuple[pa.Ta
     for table, batch in encoded(model, sample, rf.Strata.test, preprocess):
         tables.append(table)
         # Building a field takes time, so those without labels are built only for the first batch.
-        fields = {address: batch[address] for address in labelled}
-        labelled = [address for address, field in fields.items() if field.unseen is not None]
-        for address in labelled:
-            values[address] += int((fields[address].state == rf.Tokens.valued).sum())
-            unknown[address] += int(fields[address].unseen.sum())
+        for part in batch.parts:
+            fields = {address: part[address] for address in labelled}
+            labelled = [address for address, field in fields.items() if field.unseen is not None]
+            for address in labelled:
+                values[address] += int((fields[address].state == rf.Tokens.valued).sum())
+                unknown[address] += int(fields[address].unseen.sum())
     labels = [
         Coverage(address, count, unknown[address], model.schema.leaf(address).vocabulary_name is not None)
         for address, count in values.items()

@@ -1,5 +1,6 @@
 """Measures a model, judges it, and writes the page."""
 
+import contextlib
 import math
 import os
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from relflow_tools.reporting.figures import Figures, Target, measure
 from relflow_tools.reporting.verdict import Verdict, judge
 from relflow_tools.scoring import opened
 
+#: Each field adds to the cost of starting a batch. On 300 columns, batches of 512 took two thirds of the time of 128.
+_MANY_FIELDS, _WIDE_BATCH = 100, 512
 #: Metrics whose names are common knowledge. Any other is shown under its own name.
 _MEANINGS = {
     "accuracy": ("Accuracy", "The share of right answers. Higher is better."),
@@ -71,7 +74,12 @@ def report(
     names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
     model = loaded(opened(model, accelerator))
     source = Rows(model, data, dialect, targets=True)
-    figures, comparisons = measure(model, source, rows, preprocess, seed, progress)
+    # Steps may depend on which rows share a batch.
+    wide = len(model.schema.leaves) > _MANY_FIELDS and not preprocess and not model.preprocess_names
+    with (
+        model.override("/", batch_size=max(model.schema.batch_size, _WIDE_BATCH)) if wide else contextlib.nullcontext()
+    ):
+        figures, comparisons = measure(model, source, rows, preprocess, seed, progress)
     found = Report(judge(figures), figures)
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
