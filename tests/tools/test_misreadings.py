@@ -1,7 +1,7 @@
 """Data that could be misread in silence is read as meant, refused or noted."""
 
 import json
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pyarrow as pa
@@ -116,3 +116,16 @@ def test_a_sparse_record_is_predicted_and_explained(write):
         written = json.loads(Path("p.jsonl").read_text())
         assert written == model.predict([{"home": {"wait": None} | row["home"]}]).to_pylist()[0]
     assert {each.address: each.value for each in tools.explain(model, rows, 2).fields}["/home"] == rows[2]["home"]
+
+
+def test_files_and_the_server_agree_on_offsets_for_times_without_a_zone(write):
+    types = pa.schema({"at": pa.timestamp("us")})
+    reader, record = Reader(types), {"at": "2024-01-02T03:00:00Z"}
+    expected = [{"at": datetime(2024, 1, 2, 3)}]
+    assert tools.read_table(write("a.jsonl", record), types=types).to_pylist() == expected
+    assert reader.table(reader.checked([record])).to_pylist() == expected
+    record = {"at": "2024-01-02T03:00:00+02:00"}
+    with pytest.raises(rf.DataError, match="zone"):
+        tools.read_table(write("a.jsonl", record), types=types)
+    with pytest.raises(RequestError, match="zone"):
+        reader.checked([record])

@@ -1,7 +1,9 @@
 """A file gives the values that were written into it, or a message that names the cause."""
 
+import gc
 import json
 from datetime import UTC, date, datetime
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,7 +11,7 @@ import pytest
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
-from relflow_tools.reading import connect, open_data, read_table, relation
+from relflow_tools.reading import connect, dialect_of, open_data, read_table, relation
 
 CLEAN = "id,price,city\n007,1.5,Köln\n012,20,NA\n"
 ROWS = [{"id": "007", "price": 1.5, "city": "Köln"}, {"id": "012", "price": 20.0, "city": "NA"}]
@@ -18,7 +20,7 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, name="data.csv", types=None, **dialect):
+    def read(text, /, name="data.csv", types=None, **dialect):
         (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         return read_table(tmp_path / name, types=types and pa.schema(types), dialect=Dialect(**dialect))
 
@@ -34,6 +36,8 @@ def column(values):
     [
         ("it's [a]*.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n", 2)),
         ("a.csv", CLEAN.replace("\n", "\r")),
+        ("a.csv", CLEAN + "  "),
+        ("a.csv", CLEAN + '"","",""\n,\n  \n'),
         ("a.tsv", CLEAN.replace(",", "\t")),
         ("a.csv", CLEAN.replace(",", ";").replace(".", ",")),
         ("a.csv", "sep=:\n" + CLEAN.replace(",", ":")),
@@ -44,7 +48,7 @@ def column(values):
         ("a.JSONL.GZ", pa.compress(LINES.encode(), "gzip", asbytes=True)),
         ("a.csv.zst", pa.compress(CLEAN.encode(), "zstd", asbytes=True)),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_saved_file_gives_the_clean_rows(read, name, text):
     assert read(text, name).to_pylist() == ROWS
@@ -60,7 +64,12 @@ def test_saved_file_gives_the_clean_rows(read, name, text):
         (["None", "NA", "eu", ""], ["None", "NA", "eu", None]),
         (["TRUE", "false", "N/A"], [True, False, None]),
         ([2**62 + 1, "#N/A", "null", "NaN"], [2**62 + 1, None, None, None]),
-        (["$1,234.50", "(2.5)", "1e-3", "5%"], [1234.5, -2.5, 0.001, 0.05]),
+        (["$1,234.50", "(2.5)", "1e-3"], [1234.5, -2.5, 0.001]),
+        (["5%", "0", "12.5 %"], [0.05, 0.0, 0.125]),
+        (["USD 12.5", "3 USD", "USD -1"], [12.5, 3.0, -1.0]),
+        (["9007199254740993.0", "3"], [2**53 + 1, 3]),
+        (["9,007,199,254,740,993", "(9,007,199,254,740,995)"], [2**53 + 1, -(2**53) - 3]),
+        (["1e20", "0.5"], [1e20, 0.5]),
         (["1.234,5", "-0,25"], [1234.5, -0.25]),
         (["01/02/2024", "25/02/2024", "NA"], [date(2024, 2, 1), date(2024, 2, 25), None]),
         (["12/25/2024 1:05 PM", "2 Jan 2024"], [datetime(2024, 12, 25, 13, 5), datetime(2024, 1, 2)]),
@@ -95,6 +104,13 @@ def test_refusal_names_the_flag_that_settles_it(read, text, cause, flag, expecte
     ("name", "text", "cause"),
     [
         ("a.csv", "", "empty"),
+        ("a.csv", column([18, 26, "11%"]), "line 4.*'11%'.*scale"),
+        ("a.csv", column(["USD 1", "EUR 2"]), "line 3.*currency"),
+        ("a.csv", column([2**53 + 1, 0.5]), "line 2.*lose digits"),
+        ("a.csv", column(["9" * 20 + ".0", 1]), "line 2.*lose digits"),
+        ("a.jsonl", '{"a": 0.5}\n{"a": 9007199254740993}', "line 2.*lose digits"),
+        ("a.csv", "a,b\n" + "1,2\n" * 400_000 + "3\n", "line 400,002.*1 cells"),
+        ("a.xlsx", CLEAN, "not a workbook"),
         ("a.csv", CLEAN + "013,2", "line 4.*2 cells"),
         ("a.csv", CLEAN + '013,2,"Bo', "line 4.*quote"),
         ("a.csv", CLEAN + "Total,21.5,\n", "line 4.*totals"),
@@ -113,7 +129,7 @@ def test_refusal_names_the_flag_that_settles_it(read, text, cause, flag, expecte
         ("a.jsonl", '{"a": 1, "a": 2}', "twice"),
         ("a.jsonl", '{"a":' + "[" * 100_000 + "]" * 100_000 + "}", "32 levels"),
     ],
-    ids=range(18),
+    ids=range(25),
 )
 def test_broken_file_names_its_cause(read, name, text, cause):
     with pytest.raises(rf.DataError, match=cause):
@@ -160,3 +176,65 @@ def test_parquet_names_are_literal(tmp_path):
 def test_url_is_refused():
     with pytest.raises(rf.DataError, match="URL"):
         open_data("file:///no/such.csv")
+
+
+def test_only_empty_rows_after_the_last_record_are_left_out(read, caplog):
+    assert read("a,b\n1,x\n\n,\n2,y\n,\n")["a"].to_pylist() == [1, None, 2]
+    assert "line 4 has no values" in caplog.text
+    assert read("a\n1\n\n2\n\n")["a"].to_pylist() == [1, None, 2]
+    with pytest.raises(rf.DataError, match="line 5"):
+        read("a,b\n1,x\n,\n2,y\nthree,z\n")
+    assert read("a,b\n").shape == (0, 2)
+
+
+@pytest.mark.parametrize(("spelling", "given"), [("%d-%b-%y", None), ("%m/%d/%y", None), ("%y%m%d", "%y%m%d")])
+def test_two_digit_years_follow_the_noted_rule(read, caplog, spelling, given):
+    days = [date(1940, 5, 29), date(1968, 2, 29), date(2000, 2, 29), date(2039, 12, 31)]
+    assert read(column(day.strftime(spelling) for day in days), date_format=given)["v"].to_pylist() == days
+    assert "column 'v'" in caplog.text
+    assert "1940 to 2039" in caplog.text
+
+
+def test_a_null_number_covers_its_trailing_zeros(read):
+    assert read(column([-200, "-200.0", "-200.000", -2000, 1.5]), null=("-200",))["v"].null_count == 3
+    assert read(column([-200, "-200,0", "-200.000"]), null=("-200.0",), decimal=",")["v"].to_pylist()[1:] == [
+        None,
+        -2e5,
+    ]
+
+
+@pytest.mark.parametrize("row", [{"v": 1, "V": 2}, {"items": [{"v": 1, "V": 2}]}])
+def test_names_that_differ_in_case_never_share_values(read, tmp_path, row):
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    assert read_table(tmp_path / "a.parquet").to_pylist() == [row]
+    with connect() as connection, pytest.raises(rf.DataError, match="'v' and 'V'"):
+        relation(connection, tmp_path / "a.parquet")
+    with pytest.raises(rf.DataError, match="clashing"):
+        read(json.dumps([row]), "a.json")
+
+
+def test_columns_that_share_values_keep_their_own_types(read, caplog):
+    table = read("a,b,c,d\n1,1,1.10,1.1\n2,2.5,3,1\n1,x1,4,2\n", text=("b",))
+    assert table.to_pydict() == {"a": [1, 2, 1], "b": ["1", "2.5", "x1"], "c": [1.1, 3, 4], "d": [1.1, 1, 2]}
+    assert table.schema.types == [pa.int64(), pa.string(), pa.float64(), pa.float64()]
+    assert "same number" not in caplog.text
+
+
+def test_a_large_file_streams_from_a_file_that_goes_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("relflow_tools.reading.cells.BLOCK_BYTES", 1)
+    monkeypatch.setattr("relflow_tools.reading.staging.STREAM_BYTES", 20_000)
+    values = [*range(5000), *[None] * 2500, 0.5]
+    path = tmp_path / "a.csv"
+    path.write_text("v,y\n" + "".join(",\n" if v is None else f"{v},{v > 9}\n" for v in values))
+    rows = open_data(path)
+    [staged] = map(Path, rows.files)
+    assert rows.to_table()["v"].to_pylist() == values
+    assert dialect_of(rows).separator == ","
+    with connect() as connection:
+        assert [v for v, _ in relation(connection, path).fetchall()] == values
+    model = rf.Model.xs(v=rf.Number, y=rf.Boolean(mask=True), batch_size=2048)
+    model.fit(rows, None, max_epochs=1, enable_progress_bar=False)
+    assert len(model.predict(rows)) == len(values)
+    del rows
+    gc.collect()
+    assert not staged.parent.exists()

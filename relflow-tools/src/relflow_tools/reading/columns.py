@@ -1,5 +1,6 @@
 """One column of text, and a count of the ways in which its values are spelled."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +9,12 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
+from relflow_tools.reading.census import Census, Spelling
 from relflow_tools.reading.engine import Connection, literal, stored
 
 _MISSING = "['', 'na', 'n/a', 'null', 'nan', '#n/a', '<na>', 'nat', '\\n']"
-CURRENCY = "[$€£¥₹]"
+_CODES = "USD|EUR|GBP|JPY|CHF|CAD|AUD|NZD|CNY|HKD|SGD|INR|KRW|SEK|NOK|DKK|PLN|CZK|HUF|TRY|RUB|BRL|MXN|ZAR"
+CURRENCY = rf"(?:[$€£¥₹]|\b(?:{_CODES})\b)"
 GROUPING = "[ '\u2019\u00a0\u202f]"
 TIME = r"(?:T|,? +)(\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AP]M)? ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
@@ -27,16 +30,6 @@ NUMBER = {
     ".": rf"(({_WHOLE}|[1-9]\d{{0,2}}(,\d\d)*(,\d{{3}})+)(\.\d*)?|\.\d+){_EXPONENT}|(?i:inf|infinity)",
     ",": rf"(({_WHOLE}|[1-9]\d{{0,2}}(\.\d{{3}})+)(,\d+)?|,\d+){_EXPONENT}|(?i:inf|infinity)",
 }
-
-
-@dataclass(frozen=True)
-class Spelling:
-    """The values of a column that are spelled in one way, and the first of them."""
-
-    rows: int
-    distinct: int
-    row: int
-    value: str
 
 
 def trimmed(value: str) -> str:
@@ -71,13 +64,17 @@ _SPELLING = rf"""CASE
 
 @dataclass(frozen=True)
 class Column:
-    """`query` gives the values `v` and their rows `r`. `place` names the file and line of a row."""
+    """`query` gives the values `v` and their rows `r`. `place` names the file and line of a row.
+
+    A column that is `counted` with others has their census, and its number in it, instead of a query.
+    """
 
     connection: Connection
     name: str
     query: str
     place: Callable[[int], str]
     dialect: Dialect
+    counted: tuple[Census, int] | None = None
 
     @property
     def verbatim(self) -> bool:
@@ -89,7 +86,11 @@ class Column:
         if not self.dialect.null:
             return value
         named = ", ".join(literal(each.strip()) for each in self.dialect.null)
-        return f"CASE WHEN NOT list_contains([{named}], {trimmed(value)}) THEN {value} END"
+        missing = f"list_contains([{named}], {trimmed(value)})"
+        numbers = [pattern for each in self.dialect.null if (pattern := _same_number(each.strip(), self.dialect))]
+        if numbers and not self.verbatim:
+            missing += f" OR regexp_full_match({trimmed(value)}, {literal('|'.join(numbers))})"
+        return f"CASE WHEN NOT ({missing}) THEN {value} END"
 
     def present(self, value: str) -> str:
         """SQL for a value that is not a label, and so is null however its absence is spelled."""
@@ -98,30 +99,28 @@ class Column:
             f"WHEN NOT list_contains({_MISSING}, lower({trimmed(value)})) THEN {trimmed(self.text(value))} END"
         )
 
-    @cached_property
-    def values(self) -> str:
-        """A table of the distinct present values `s`, each with its count `n` and its first row `r`."""
-        distinct = f"SELECT v, count(*) n, min(r) r FROM ({self.query}) GROUP BY v"
-        table = stored(self.connection, f"SELECT {self.present('v')} s, n, r FROM ({distinct})")
-        return f"(SELECT * FROM {table} WHERE s IS NOT NULL)"
-
-    @cached_property
-    def spellings(self) -> dict[str, Spelling]:
+    def census_of(self, counts: str) -> Census:
+        """A census of columns in this one's dialect."""
         spelling = _SPELLING.replace("(u, ", f"({unsigned('s')}, ")
         if self.dialect.date_format:
             fits = f"try_strptime(s, {literal(self.dialect.date_format)}) IS NOT NULL"
             spelling = f"CASE WHEN {fits} THEN 'date' ELSE {spelling} END"
-        found = self.connection.execute(
-            f"SELECT {spelling} k, sum(n), count(*), min(r), arg_min(s, r) FROM {self.values} GROUP BY k"
-        ).fetchall()
-        return {kind: Spelling(*counts) for kind, *counts in found}
+        return Census(self.connection, counts, self.present("v"), spelling)
 
-    def first(self, condition: str) -> Spelling | None:
-        """The values `s` that meet a condition, if there are any."""
-        [found] = self.connection.execute(
-            f"SELECT sum(n), count(*), min(r), arg_min(s, r) FROM {self.values} WHERE {condition}"
-        ).fetchall()
-        return Spelling(*found) if found[1] else None
+    @cached_property
+    def _census(self) -> tuple[Census, int]:
+        counts = f"SELECT 0 c, v, count(*) n, min(r) r FROM ({self.query}) GROUP BY v"
+        return self.counted or (self.census_of(stored(self.connection, counts)), 0)
+
+    @property
+    def spellings(self) -> dict[str, Spelling]:
+        census, index = self._census
+        return census.spellings(index)
+
+    def first(self, condition: str, beside: str | None = None) -> Spelling | None:
+        """The values `s` that meet a condition, if there are any. With `beside`, the column must hold that too."""
+        census, index = self._census
+        return census.first(index, condition, beside)
 
     def refusal(self, found: Spelling, problem: str) -> rf.DataError:
         shown = found.value if len(found.value) <= 60 else found.value[:60] + "..."
@@ -131,6 +130,16 @@ class Column:
         return self.refusal(
             found, f"is not {noun}. Correct it, or pass --null {found.value!r:.60} if it means missing.{remedy}"
         )
+
+
+def _same_number(null: str, dialect: Dialect) -> str | None:
+    """A pattern for a number with any trailing zeros. Three digits after the other mark are thousands."""
+    if not (found := re.fullmatch(r"(-?(?:0|[1-9]\d*))(?:[.,](?!\d{3}$)(\d*?)0*)?", null, re.ASCII)):
+        return None
+    whole, fraction = found[1], found[2] or ""
+    mark, other = (",", ".") if dialect.decimal == "," else (".", ",")
+    zeros = "|".join("0" * count for count in range(7) if len(fraction) + count != 3)
+    return f"{whole}([{mark}]{fraction}0*|[{other}]{fraction}({zeros})){'' if fraction else '?'}"
 
 
 def matched(names: list[str], wanted: pa.Schema | pa.StructType | None) -> list[str]:

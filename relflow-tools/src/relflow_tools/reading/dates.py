@@ -1,5 +1,9 @@
 """Dates and times, in whichever order of day, month and year all of a column's values allow."""
 
+import itertools
+import logging
+import re
+
 import pyarrow as pa
 
 from relflow_tools.reading.columns import DATE, TIME, Column
@@ -7,8 +11,10 @@ from relflow_tools.reading.engine import literal
 
 _ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d(:?\d\d)?)?)?"
 _NAMED = ["%d-%b-%y", "%d-%B-%y", "%d-%b-%Y", "%d-%B-%Y", "%b-%d-%Y", "%B-%d-%Y"]
-# %y comes first, since %Y takes 24 for the year 24.
 _ORDERS = (["%d-%m-%y", "%d-%m-%Y"], ["%m-%d-%y", "%m-%d-%Y"])
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+#: A year of two digits is one of the hundred from this on. It is fixed, so that a file reads the same in any year.
+_FIRST_YEAR = 1940
 _FLAG = "such as --date-format %d/%m/%Y or --date-format %m/%d/%Y"
 
 
@@ -27,6 +33,8 @@ def moment(column: Column, value: str, wanted: pa.DataType | None = None) -> str
             how = f"spelled {given}" if given else "spelled as the column's others are"
             raise column.refusal(wrong, f"is not a date {how}. Correct it, or give its spelling with --date-format.")
         raise column.misfit(wrong, "a date")
+    if order is not None or given:
+        _note_century(column)
     has_zone = rf"regexp_matches({_iso('s', order, given)}, ':\d\d(\.\d+)?(Z|[+-][\d:]+)$')"
     zoned, zone = column.first(has_zone), getattr(wanted, "tz", None)
     if zone:
@@ -50,13 +58,45 @@ def moment(column: Column, value: str, wanted: pa.DataType | None = None) -> str
     return f"try_cast({_iso(value, order, given)} AS {'TIMESTAMP' if timed else 'DATE'})"
 
 
+def spelling(column: Column) -> str | None:
+    """The format of a column of dates that show whether the day or the month is first."""
+    if column.spellings.keys() != {"date"} or not (found := column.first(r"regexp_matches(s, '^\d\d?[-/.]\d')")):
+        return None
+    mark, order = re.findall(r"\D", found.value)[0], _order(column)
+    if not column.first(f"{_iso('s', _ORDERS[0])} IS NULL OR {_iso('s', _ORDERS[1])} IS NULL"):
+        return None
+    formats = (day.replace("-", mark) + clock for day, clock in itertools.product(order, _CLOCKS))
+    return next((each for each in formats if not column.first(f"try_strptime(s, '{each}') IS NULL")), None)
+
+
+def _note_century(column: Column) -> None:
+    short = r"regexp_matches(s, '^\d\d?[-/. ]+(\d\d?|\pL+\.?)[-/., ]+\d\d($|[^\d:])')"
+    if "%y" in (given := column.dialect.date_format or ""):
+        short += f" OR try_strptime(s, {literal(given)}) IS NOT NULL"
+    if found := column.first(short):
+        rule = f"has a year of two digits. Such years are read as {_FIRST_YEAR} to {_FIRST_YEAR + 99}."
+        logging.getLogger(__name__).warning("%s Write four digits for others.", column.refusal(found, rule))
+
+
+def _parsed(text: str, formats: list[str]) -> str:
+    """SQL for the timestamp in the first of the formats that fits."""
+    parts = []
+    # %y comes first, since %Y takes 24 for the year 24.
+    if short := ", ".join(literal(each) for each in formats if "%y" in each):
+        found = f"try_strptime({text}, [{short}])"
+        parts.append(f"{found} - to_years(CASE WHEN year({found}) > {_FIRST_YEAR + 99} THEN 100 ELSE 0 END)")
+    if full := ", ".join(literal(each) for each in formats if "%y" not in each):
+        parts.append(f"try_strptime({text}, [{full}])")
+    return f"coalesce({', '.join(parts)})"
+
+
 def _iso(text: str, order: list[str] | None, given: str | None = None) -> str:
     """SQL that spells a date as ISO 8601 does. `order` is None where all are known to be so already."""
     if order is None and not given:
         return text
     day = f"regexp_replace(regexp_replace({text}, '(?i){TIME}$', ''), '[-/., ]+', '-', 'g')"
     formats = f"CASE WHEN regexp_matches({text}, '^\\d{{4}}') THEN try_strptime({day}, '%Y-%m-%d') ELSE "
-    formats += f"try_strptime({day}, [{', '.join(map(literal, [*(order or ()), *_NAMED]))}]) END"
+    formats += f"{_parsed(day, [*(order or ()), *_NAMED])} END"
     clock, half, zone = (f"upper(regexp_extract({text}, '(?i){TIME}$', {group}))" for group in (1, 2, 3))
     time = (
         f"CASE WHEN {clock} = '' THEN '00:00:00' WHEN {half} = '' THEN try_cast(replace({clock}, ',', '.') AS TIME) "
@@ -66,7 +106,7 @@ def _iso(text: str, order: list[str] | None, given: str | None = None) -> str:
         f"CASE WHEN regexp_full_match({text}, '{_ISO}') THEN {text} WHEN regexp_full_match({text}, {literal(DATE)}) "
         f"THEN ({formats})::DATE::VARCHAR || ' ' || ({time})::VARCHAR || regexp_replace({zone}, 'UTC|GMT', 'Z') END"
     )
-    return f"coalesce(try_strptime({text}, {literal(given)})::VARCHAR, {spelled})" if given else spelled
+    return f"coalesce({_parsed(text, [given])}::VARCHAR, {spelled})" if given else spelled
 
 
 def _order(column: Column) -> list[str]:

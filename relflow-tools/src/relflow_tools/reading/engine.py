@@ -2,10 +2,11 @@
 
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import duckdb
+import pyarrow as pa
 
 Connection = duckdb.DuckDBPyConnection
 Relation = duckdb.DuckDBPyRelation
@@ -41,6 +42,19 @@ def stored(connection: Connection, query: str) -> str:
     """The name of a new table that holds the query's rows in order."""
     name = f"read_{secrets.token_hex(8)}"
     connection.execute(f"CREATE TEMP TABLE {name} AS {query}")
+    return name
+
+
+def appended(connection: Connection, tables: Iterable[pa.Table]) -> str:
+    """The name of a new table that holds the rows of one or more Arrow tables in order."""
+    name, view = "", f"rows_{secrets.token_hex(8)}"
+    for table in tables:
+        connection.register(view, table)
+        if name:
+            connection.execute(f"INSERT INTO {name} FROM {view}")
+        else:
+            name = stored(connection, f"FROM {view}")
+        connection.unregister(view)
     return name
 
 

@@ -26,6 +26,7 @@ _FORMATS = {
     ".json": "json",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".xlsx": "xlsx",
     ".parquet": "parquet",
     ".pq": "parquet",
     ".arrow": "ipc",
@@ -47,10 +48,10 @@ def located(given: str | os.PathLike[str]) -> tuple[Path, str]:
         return path, "parquet"
     compressed = path.suffix.lower() in _CODECS
     kind = _FORMATS.get((Path(path.stem) if compressed else path).suffix.lower())
-    if kind is None or (compressed and kind in COLUMNAR):
+    if kind is None or (compressed and kind in (*COLUMNAR, "xlsx")):
         raise rf.DataError(
-            f"{path} has no suffix that relflow reads. Unpack it, or save it as .parquet, .csv, .tsv, .json or .jsonl. "
-            f"Text may be compressed as {', '.join(_CODECS)}."
+            f"{path} has no suffix that relflow reads. Unpack it, or save it as .parquet, .csv, .tsv, .xlsx, .json or "
+            f".jsonl. Text may be compressed as {', '.join(_CODECS)}."
         )
     return path, kind
 

@@ -14,7 +14,7 @@ import relflow as rf
 from relflow_tools.reading.files import MAX_COLUMNS, MAX_RECORD_BYTES
 
 _SEPARATORS = (",", ";", "\t", "|")
-_SAMPLE = 200
+SAMPLE = 200
 
 
 @dataclass(frozen=True)
@@ -58,25 +58,10 @@ def layout(head: str, path: Path, separator: str | None, usual: str) -> Layout:
     sample = _sample(head, separator)
     if not sample:
         raise rf.DataError(f"{path} has no header, or one of over {MAX_RECORD_BYTES >> 20} MiB. Export it again.")
-    width, most = _width(sample)[0], max(row.filled for row in sample)
-    start = 0
-    while start + 1 < len(sample) and _is_title(sample[start], sample[start + 1], width, most):
-        start += 1
-    header = sample[start]
-    if start:
-        if header.filled < most - 1 or start + 1 == len(sample):
-            raise rf.DataError(
-                f"{path}, line {sample[0].first_line}: a title or a header with too few names. "
-                "Start the file with one line that names every column."
-            )
-        logging.getLogger(__name__).warning(
-            "%s: the header is line %d; what is above it is left out.", path, header.first_line
-        )
-    cells = list(header.cells)
+    header = header_row(sample, str(path), "line")
+    width, cells = _width(sample)[0], list(header.cells)
     while not cells[-1].strip():
         cells.pop()
-    if len(cells) > MAX_COLUMNS:
-        raise rf.DataError(f"{path} has {len(cells):,} columns, and the limit is {MAX_COLUMNS:,}. Leave some out.")
     if len(cells) == 1 and width == 1 and not declared:
         _check_single(sample, path, separator)
     if len(cells) > 1 and header.cells != (
@@ -87,8 +72,29 @@ def layout(head: str, path: Path, separator: str | None, usual: str) -> Layout:
     return Layout(separator, cells, header.last_line)
 
 
+def header_row(sample: list[Row], place: str, unit: str) -> Row:
+    """The first of the filled rows that is not a title. `unit` is what the file calls its rows."""
+    width, most = _width(sample)[0], max(row.filled for row in sample)
+    start = 0
+    while start + 1 < len(sample) and _is_title(sample[start], sample[start + 1], width, most):
+        start += 1
+    header = sample[start]
+    if start:
+        if header.filled < most - 1 or start + 1 == len(sample):
+            raise rf.DataError(
+                f"{place}, {unit} {sample[0].first_line}: a title or a header with too few names. "
+                "Start the file with one line that names every column."
+            )
+        logging.getLogger(__name__).warning(
+            "%s: the header is %s %d; what is above it is left out.", place, unit, header.first_line
+        )
+    if (count := max(index for index, cell in enumerate(header.cells, 1) if cell.strip())) > MAX_COLUMNS:
+        raise rf.DataError(f"{place} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. Leave some out.")
+    return header
+
+
 def _sample(head: str, separator: str) -> list[Row]:
-    return list(itertools.islice((row for row in rows(io.StringIO(head), separator) if row.filled), _SAMPLE))
+    return list(itertools.islice((row for row in rows(io.StringIO(head), separator) if row.filled), SAMPLE))
 
 
 def _width(sample: list[Row]) -> tuple[int, int]:
@@ -99,7 +105,7 @@ def _width(sample: list[Row]) -> tuple[int, int]:
 
 def _separator(head: str, path: Path, usual: str) -> str:
     scores = {}
-    for separator in _SEPARATORS:
+    for separator in dict.fromkeys((*_SEPARATORS, usual)):
         sample = _sample(head, separator)
         width, count = _width(sample)
         if width > 1:

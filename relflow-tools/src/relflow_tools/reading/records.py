@@ -16,7 +16,8 @@ import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.misspelling import misspells
 from relflow_tools.reading import dates, files, numbers
-from relflow_tools.reading.columns import Column, Spelling, matched
+from relflow_tools.reading.census import Spelling
+from relflow_tools.reading.columns import Column, matched
 from relflow_tools.reading.engine import Connection, identifier, literal, reason, stored
 from relflow_tools.reading.types import typed
 
@@ -233,6 +234,8 @@ class _Node:
         unknown = self.wanted is None or pa.types.is_null(self.wanted)
         # Integers beyond 64 bits have the shape DOUBLE too.
         if unknown and self.shape == "DOUBLE" and column.spellings.keys() & {".", ".?"}:
+            if numbers.long_integer(column):
+                return value if self.wanted is None else typed(column, value, pa.null(), ".")
             return f"CAST({column.present(value)} AS DOUBLE)"
         if self.wanted is None:
             try:

@@ -2,8 +2,9 @@
 
 import os
 import re
+import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +16,14 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
-from relflow_tools.reading import delimited, files, records
-from relflow_tools.reading.engine import Connection, Relation, connect, reason, scratch, stored
+from relflow_tools.reading import delimited, files, grids, records, remembering, staging
+from relflow_tools.reading.engine import Connection, Relation, appended, connect, reason, scratch, stored
+from relflow_tools.reading.names import check_members
 
+#: What DuckDB may hold of a text file's values before it spills them, and the threads that share that.
+_LIMITS = "SET memory_limit = '256MB'; SET threads = 2"
+_GRIDS = ("csv", "tsv", "xlsx")
+#: By the identity of what was read. A schema's metadata would follow the rows into other tables and files.
 _DIALECTS: dict[int, Dialect] = {}
 
 
@@ -33,23 +39,73 @@ def relation(
     """A file's rows in order, out of core, as for `read_table`. Unless it is `alone`, --text may be for other files."""
     file, kind = files.located(path)
     with _reading(file):
-        if kind == "parquet" and file.is_file():
+        if kind in files.COLUMNAR:
+            dataset = _dataset(file, kind)
+            check_members(pa.struct(dataset.schema), file)
+            if kind != "parquet" or not file.is_file():
+                return connection.from_arrow(dataset)
             pattern = re.sub(r"[*?\[]", r"[\g<0>]", str(file.absolute()))
             return connection.read_parquet(pattern, hive_partitioning=False)
-        if kind in files.COLUMNAR:
-            return connection.from_arrow(_dataset(file, kind))
-        dialect = _checked(connection, dialect or Dialect())
-        dialect = replace(dialect, null=(*dialect.null, *(remembered.null if remembered else ())))
-        with scratch(connection) as kept:
-            if kind in ("csv", "tsv"):
-                query = delimited.query(connection, file, "," if kind == "csv" else "\t", types, dialect)
+        with scratch(connection) as kept, _typed(connection, file, kind, types, dialect, remembered) as (rows, _):
+            kept.append(stored(connection, rows) if isinstance(rows, str) else appended(connection, rows))
+        read = connection.table(kept[-1])
+        if alone and types is None and dialect and dialect.text:
+            _check_text(dialect, pa.table(read.limit(0)).schema, file)
+        return read
+
+
+@contextmanager
+def _typed(
+    connection: Connection,
+    file: Path,
+    kind: str,
+    types: pa.Schema | None,
+    dialect: Dialect | None,
+    remembered: Dialect | None,
+) -> Iterator[tuple[str | Iterator[pa.Table], Dialect]]:
+    """The rows of text or a workbook, as SQL or as Arrow tables, and the dialect that they are read in."""
+    dialect = _checked(connection, remembering.with_spellings(file, kind, dialect or Dialect(), remembered))
+    if kind not in _GRIDS:
+        query = records.query(connection, file, kind == "jsonl", types, dialect)
+        yield query, replace(dialect, separator=None, sheet=None)
+        return
+    with tempfile.TemporaryDirectory(prefix="relflow-") as folder:
+        if kind == "xlsx":
+            from relflow_tools.reading import workbooks  # Only a workbook needs its library.
+
+            grid, dialect = workbooks.grid(file, Path(folder), types, dialect, remembered)
+        else:
+            usual = (remembered and remembered.separator) or ("," if kind == "csv" else "\t")
+            grid, dialect = delimited.grid(connection, file, usual, Path(folder), types, dialect)
+        yield grids.read(connection, grid, types, dialect, remembered)
+
+
+def _read(
+    path: str | os.PathLike[str],
+    types: pa.Schema | None,
+    dialect: Dialect | None,
+    remembered: Dialect | None,
+    gather: Callable[[Iterator[pa.Table]], Any],
+) -> Any:
+    def finished(table: pa.Table) -> pa.Table:
+        if types is not None:
+            return table.cast(pa.schema(_zoned(pa.struct(table.schema), pa.struct(types))))
+        if dialect and dialect.text:
+            _check_text(dialect, table.schema, file)
+        return table
+
+    file, kind = files.located(path)
+    with _reading(file), connect() as connection:
+        if kind in _GRIDS:
+            connection.execute(_LIMITS)
+        with _typed(connection, file, kind, types, dialect, remembered) as (rows, found):
+            if isinstance(rows, str):
+                read = finished(pa.table(connection.table(stored(connection, rows))))
             else:
-                query = records.query(connection, file, kind == "jsonl", types, dialect)
-            kept.append(stored(connection, query))
-        rows = connection.table(kept[-1])
-        if alone and types is None and dialect.text:
-            _check_text(dialect, pa.table(rows.limit(0)).schema, file)
-        return rows
+                read = gather(map(finished, rows))
+    _DIALECTS[id(read)] = found
+    weakref.finalize(read, _DIALECTS.pop, id(read))
+    return read
 
 
 def read_table(
@@ -59,24 +115,19 @@ def read_table(
     dialect: Dialect | None = None,
     remembered: Dialect | None = None,
 ) -> pa.Table:
-    """A CSV, TSV, JSON, JSON Lines or Parquet file, or a folder of Parquet files.
+    """A CSV, TSV, JSON, JSON Lines, .xlsx or Parquet file, or a folder of Parquet files.
 
     Args:
         path: A local path, never a pattern or a URL.
         types: The columns' types, normally `model.input_schema()`. Other columns stay as they are written. Without it,
             each column has the type that all of its values show. Parquet keeps its own types.
         dialect: How the text is written, where the file allows two readings.
+        remembered: The dialect of a model's training file. It settles what `dialect` and the file leave open.
     """
-    file, kind = files.located(path)
-    with _reading(file):
-        if kind in files.COLUMNAR:
-            return _dataset(file, kind).to_table()
-        with connect() as connection:
-            table = pa.table(relation(connection, file, types=types, dialect=dialect, remembered=remembered))
-        table = table if types is None else table.cast(pa.schema(_zoned(pa.struct(table.schema), pa.struct(types))))
-        _DIALECTS[id(table)] = dialect or Dialect()
-        weakref.finalize(table, _DIALECTS.pop, id(table))
-        return table
+    if files.located(path)[1] in files.COLUMNAR:
+        with _reading(Path(path)):
+            return arrow_dataset(path).to_table()
+    return _read(path, types, dialect, remembered, pa.concat_tables)
 
 
 def dialect_of(opened: Any) -> Dialect | None:
@@ -123,10 +174,13 @@ def _check_text(dialect: Dialect, schema: pa.Schema, path: Path) -> None:
 def open_data(
     data: Any, *, types: pa.Schema | None = None, dialect: Dialect | None = None, remembered: Dialect | None = None
 ) -> Any:
-    """What a model takes. Text files are read; Parquet and data in memory pass through, and so can stream."""
+    """What a model takes. Parquet and data in memory pass through, and other files are read into a Table.
+
+    A large CSV file becomes a Dataset instead. Keep that object for as long as anything made from it is in use.
+    """
     if not isinstance(data, str | os.PathLike) or files.located(data)[1] in files.COLUMNAR:
         return data
-    return read_table(data, types=types, dialect=dialect, remembered=remembered)
+    return _read(data, types, dialect, remembered, staging.held_or_staged)
 
 
 @contextmanager
@@ -170,7 +224,7 @@ def _checked(connection: Connection, dialect: Dialect) -> Dialect:
         if "%y" not in dialect.date_format.lower():
             raise rf.SchemaError(advice)
         try:
-            connection.execute("SELECT try_strptime('', ?)", [dialect.date_format])
+            connection.execute("SELECT try_strptime('', ?)", [dialect.date_format]).fetchall()
         except duckdb.Error:
             raise rf.SchemaError(advice) from None
     return replace(dialect, separator=separator)

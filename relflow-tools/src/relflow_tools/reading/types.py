@@ -44,7 +44,7 @@ def typed(column: Column, value: str, wanted: pa.DataType, marks: Collection[str
     if pa.types.is_integer(wanted):
         return numbers.number(column, value, marks)
     if pa.types.is_floating(wanted) or pa.types.is_decimal(wanted):
-        return f"CAST({numbers.number(column, value, marks)} AS DOUBLE)"
+        return f"CAST({numbers.number(column, value, marks, rounded=True)} AS DOUBLE)"
     if pa.types.is_nested(wanted):
         if found := column.first("true"):
             raise column.refusal(found, f"is one value, but the model reads {wanted}. Nest it, in JSON or Parquet.")

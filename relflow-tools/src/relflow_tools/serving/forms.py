@@ -138,6 +138,8 @@ def _spelled(datatype: pa.DataType) -> CoreSchema:
             pa.scalar(value, datatype)
         except (ValueError, ArithmeticError, TypeError, pa.ArrowException):
             raise ValueError(f"write it as {name} text that fits {datatype}") from None
+        if not zoned and isinstance(value, datetime.datetime) and value.utcoffset() == datetime.timedelta(0):
+            return value.replace(tzinfo=None)  # As in a file: Z shifts nothing, so the time stands as it is written.
         if (getattr(value, "tzinfo", None) is not None) != zoned:
             raise ValueError("add an offset, such as Z" if zoned else "drop the offset: the model's times have no zone")
         return value
