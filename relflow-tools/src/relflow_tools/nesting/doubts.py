@@ -41,7 +41,7 @@ def note_late_cutoff(database: Database, root: Node, at: datetime | float) -> No
         seen.add(source.name)
         _, known = times(database, source, node.line.link.time, node.place)
         until = "NULL" if source.spec.until is None else clock.moment(source.spec.until, f"tables.{source.name}.until")
-        moments = f"SELECT DISTINCT {known} AS t FROM {source.unfiltered} WHERE t <= {moment}"
+        moments = f"SELECT DISTINCT {known} AS t FROM {source.unfiltered} WHERE {known} <= {moment}"
         pauses = f"SELECT t, epoch(t) - epoch(lag(t) OVER (ORDER BY t)) AS pause FROM ({moments})"
         lag = f"(epoch(max(t)) - epoch(min(t))) * {_LAG_SHARE}"
         lag = lag if clock.plain else f"least({lag}, epoch(INTERVAL {_LAG_DAYS} DAY))"

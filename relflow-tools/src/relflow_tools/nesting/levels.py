@@ -56,6 +56,11 @@ class Node:
             self.aged.add(value)
         return value
 
+    def tables_below(self) -> set[str]:
+        """The tables that its lists and latest values are taken from."""
+        children = [*self.latest.values(), *self.lists.values()]
+        return {name for c in children for name in (c.line.rows, c.line.items, c.line.ends, *c.tables_below())}
+
     def age_fields(self) -> list[str]:
         """The fields here and below that hold an age, named as `orders/days_ago`."""
         aged = self.aged | {CANDIDATE + value for value in (self.candidates.aged if self.candidates else ())}

@@ -9,14 +9,17 @@ import relflow as rf
 from relflow_tools.reading.engine import Connection
 
 DEFAULT_MEMORY = "2GB"
-#: Python, Arrow and DuckDB take about half of this before any data.
-MIN_MEMORY = 500 * 10**6
-#: DuckDB's share, beyond which it spills to disk. It overshoots, and the records being written lie outside it.
-_ENGINE = 0.45
+#: What Python, Arrow and DuckDB take besides the data.
+_BASE = 250 * 10**6
+MIN_MEMORY = 2 * _BASE
+#: DuckDB's share of the rest, beyond which it spills to disk. The records being written lie outside it.
+_ENGINE = 0.72
 #: The share for one part. While it is folded into lists and encoded, about three copies of it exist.
 _PART = 0.08
 #: What DuckDB's manual asks for each thread.
 _THREAD_BYTES = 125 * 10**6
+#: Each part of a sort scans the whole table, so beyond this many it is left to spill.
+_MAX_SCANS = 16
 #: What a value is taken to cost, and the values that a row carries besides the user's.
 _VALUE_BYTES, _CARRIED_VALUES = 16, 2
 
@@ -36,7 +39,7 @@ class Memory:
         return cls(int(size))
 
     def limit(self, connection: Connection) -> None:
-        share = int(self.size * _ENGINE)
+        share = int((self.size - _BASE) * _ENGINE)
         [(threads,)] = connection.execute("SELECT current_setting('threads')").fetchall()
         connection.execute(f"SET memory_limit = '{share}B'; SET threads = {min(threads, share // _THREAD_BYTES)}")
 
@@ -71,6 +74,21 @@ def in_parts(
         connection.execute(f"INSERT INTO {result} {query(some, f'_rf_seq BETWEEN {low} AND {high}')}").fetchall()
     connection.execute(f"DROP TABLE {numbered}").fetchall()
     return result
+
+
+def numbered(store: Callable[[str], str], connection: Connection, query: str, keys: list[str], size: int) -> str:
+    """A table of the query's rows, sorted some entities at a time, since a sort that spills takes twice as long."""
+    [(count,)] = connection.execute(f"SELECT count(*) FROM ({query})").fetchall()
+    parts = min(count // size + 1, _MAX_SCANS) if keys else 1
+    order, table, start = ", ".join([*keys, "_rf_known", "_rf_row"]), "", 0
+    for part in range(parts):
+        some = f" WHERE hash({keys[0]}) % {parts} = {part}" if parts > 1 else ""
+        rows = f"SELECT *, {start} + row_number() OVER (ORDER BY {order}) AS _rf_seq FROM ({query}){some}"
+        if table:
+            connection.execute(f"INSERT INTO {table} {rows}").fetchall()
+        table = table or store(rows)
+        [(start,)] = connection.execute(f"SELECT count(*) FROM {table}").fetchall()
+    return table
 
 
 def by_length(rows: int) -> str:

@@ -1,6 +1,7 @@
 """The YAML file that says how tables become records."""
 
 import difflib
+import json
 import operator
 import os
 import re
@@ -243,6 +244,12 @@ class Spec(Part, frozen=True):
                 if table.get(key) and Path(table[key]).is_absolute():
                     table[key] = Path(table[key]).name
         return given
+
+    def mentioned(self, columns: Iterable[str]) -> list[str]:
+        """The columns whose names occur anywhere in the spec, even by chance. No expression can reach another."""
+        text = json.dumps(self.model_dump(mode="json", exclude_unset=True), ensure_ascii=False).lower()
+        # A name with a sign that SQL or JSON escapes cannot be searched for.
+        return [name for name in columns if name.lower() in text or re.search(r"[\"'\\\x00-\x1f]", name)]
 
     def time_names(self) -> set[str]:
         """Every column that is named as a time, in lower case."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +15,11 @@ from relflow_tools.nesting.clock import Clock
 from relflow_tools.nesting.expressions import column, parse, quote
 from relflow_tools.nesting.keys import SHORTENED, rounded
 from relflow_tools.nesting.origins import File, Origin
-from relflow_tools.nesting.parts import Memory, in_parts
+from relflow_tools.nesting.parts import Memory, in_parts, numbered
 from relflow_tools.nesting.spec import Spec, Table, closest
 from relflow_tools.reading import check_names
 from relflow_tools.reading.columns import DATE
-from relflow_tools.reading.engine import literal, reason
+from relflow_tools.reading.engine import literal, reason, scratch
 
 _NUMBERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT", "FLOAT", "DOUBLE", "DECIMAL")
 _RESERVED = "column names that start with _rf_ are reserved. Rename the column."
@@ -38,6 +38,8 @@ class Note:
 @dataclass(frozen=True)
 class Source:
     """A loaded table. Beside `columns` (names and types) it has `_rf_row`, the position in its file.
+
+    Columns that the spec never mentions are among `columns`, to be offered for a misspelt name, but are not stored.
 
     `bare` has the timestamps that are made from a column with a date among its times, and where that date is.
     Tables with the same `identity` have the same rows. `made_from` has the columns as read that each one comes from.
@@ -68,9 +70,8 @@ def blaming(place: str) -> Iterator[None]:
     try:
         yield
     except duckdb.IOException as error:
-        raise OSError(
-            f"{place}: {reason(error)}. Make room in the temporary folder, or set TMPDIR to another."
-        ) from error
+        remedy = "If the temporary folder is full, free some space, or set TMPDIR to another."
+        raise rf.RelflowError(f"{place}: {reason(error)}. {remedy}") from error
     except (duckdb.Error, pa.ArrowException) as error:
         kind = rf.SchemaError if isinstance(error, duckdb.BinderException | duckdb.ParserException) else rf.DataError
         cause = str(error).split("\n")[0]
@@ -103,6 +104,8 @@ class Database:
         self.connection, self.spec, self.origins, self.memory = connection, spec, origins, memory
         self.clock = Clock()
         self._read_once: dict[Hashable, str] = {}
+        self._offered: dict[str, dict[str, str]] = {}
+        self._numbered: dict[tuple[str, ...], str] = {}
         self._exact: set[Read] = set()
         self.notes: list[Note] = []
         self._sources: dict[str, Source | None] = {}
@@ -116,6 +119,18 @@ class Database:
     def drop(self, *tables: str) -> None:
         for name in tables:
             self.connection.execute(f"DROP TABLE {name}").fetchall()
+
+    def keep_only(self, needed: Collection[str]) -> None:
+        """Frees every other table, which DuckDB would otherwise write to disk to make room."""
+        stored = self.connection.execute("SELECT table_name FROM duckdb_tables() WHERE temporary").fetchall()
+        self.drop(*(name for (name,) in stored if name not in needed))
+
+    def numbered(self, query: str, keys: list[str]) -> str:
+        """A table of the query's rows, with `_rf_seq` counting those of each key by `_rf_known`. Levels share it."""
+        if (query, *keys) not in self._numbered:
+            size = self.memory.rows(len(self.columns(query)))
+            self._numbered[query, *keys] = numbered(self.store, self.connection, query, list(map(quote, keys)), size)
+        return self._numbered[query, *keys]
 
     def in_parts(self, ranges: str, part: str, query: Callable[[str, str], str]) -> str:
         return in_parts(self.store, self.connection, ranges, part, query)
@@ -142,7 +157,7 @@ class Database:
             raise rf.SchemaError(f"{place}: there is no table {name}. {closest(name, self.spec.tables)}")
         if name not in self._sources:
             self._sources[name] = None
-            with blaming(f"tables.{name}"):
+            with blaming(f"tables.{name}"), scratch(self.connection):
                 self._sources[name] = self._load(name, self.spec.tables[name], f"tables.{name}")
         if (source := self._sources[name]) is None:
             raise rf.SchemaError(f"{place}: the lookups of {name} lead back to it. Remove one of them.")
@@ -218,14 +233,21 @@ class Database:
                 types = pa.schema([(each, pa.string() if each in text else pa.null()) for each in read.columns])
                 read = origin.read(self.connection, types)
             read.create_view("_rf_file")
-            self._read_once[once] = self.store("SELECT *, row_number() OVER () AS _rf_row FROM _rf_file")
+            # A lookup takes whole rows.
+            looked_up = {each for other in self.spec.tables.values() for each in other.lookup if each in self.origins}
+            whole = any(self.origins[each].identity == origin.identity for each in looked_up)
+            chosen = "".join(
+                f"{quote(each)}, " for each in (read.columns if whole else self.spec.mentioned(read.columns))
+            )
+            rows = self._read_once[once] = self.store(f"SELECT {chosen}row_number() OVER () AS _rf_row FROM _rf_file")
+            self._offered[rows] = self.columns("_rf_file")
         return self._read_once[once]
 
     def _load(self, name: str, table: Table, place: str) -> Source:
         if any(each.lower().startswith("_rf_") for each in (*table.derive, *table.lookup)):
             raise rf.DataError(f"{place}: {_RESERVED}")
         origin, rows = self.origins[name], self._read(name, table, place)
-        read = self.columns(rows)
+        read = self._offered[rows]
         check_names(dict.fromkeys([*read, *table.lookup, *table.derive]), f"{place}, with its lookup and derive,")
         made_from = {each: frozenset([Read(name, rows, each, kind)]) for each, kind in read.items()}
         for each in {column(each, read, f"{place}.text") for each in table.text}:
@@ -235,14 +257,14 @@ class Database:
         )
 
         def source() -> Source:
-            return Source(name, rows, rows, self.columns(rows), table, origin.identity, bare, made_from)
+            return Source(name, rows, rows, read | self.columns(rows), table, origin.identity, bare, made_from)
 
         late = [other for other, by in table.lookup.items() if by.keys() & table.derive.keys()]
         for other in table.lookup:
             rows = rows if other in late else self._look_up(source(), other, f"{place}.lookup.{other}")
         for derived, given in table.derive.items():
             with blaming(at := f"{place}.derive.{derived}"):
-                parsed = parse(self.connection, given, self.columns(rows), at)
+                parsed = parse(self.connection, given, source().columns, at)
                 rows = self._with(f"{rows} a", self.columns(rows), derived, parsed.sql)
             inherited = [bare[each] for each in sorted(parsed.columns) if each in bare]
             used = parsed.columns | parsed.members

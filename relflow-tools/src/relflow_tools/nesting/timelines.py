@@ -90,9 +90,9 @@ def timeline(database: Database, source: Source, link: Link, group: Sequence[str
 
     keys = "".join(f"{quote(name)}, " for name in link.by)
     both = "".join(f"{quote(name)}, " for name in dict.fromkeys((*link.by, *group)))
-    items = rows = database.store(
-        f"SELECT *, row_number() OVER (ORDER BY {both}_rf_known, _rf_row) AS _rf_seq FROM "
-        f"(SELECT *, {time} AS _rf_time, coalesce({known}, {ALWAYS}) AS _rf_known FROM {rows} WHERE {present(needed)})"
+    items = rows = database.numbered(
+        f"SELECT *, {time} AS _rf_time, coalesce({known}, {ALWAYS}) AS _rf_known FROM {rows} WHERE {present(needed)}",
+        list(dict.fromkeys((*link.by, *group))),
     )
     if group:
         # A group is placed by its first row, which no later row can change.

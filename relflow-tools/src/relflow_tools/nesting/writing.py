@@ -23,6 +23,7 @@ from relflow_tools.nesting.spec import Spec, load, time_or_number
 from relflow_tools.nesting.tables import Database, Note, blaming
 from relflow_tools.outputs import replacing
 from relflow_tools.reading import connect
+from relflow_tools.reading.interrupting import interruptible
 from relflow_tools.roles import Roles
 
 _ROW_GROUP = 4_096
@@ -76,9 +77,12 @@ def nest(
         paths = stack.enter_context(destinations(out, splits))
         partial = {name: stack.enter_context(replacing(path, *inputs)) for name, path in paths.items()}
         database = Database(stack.enter_context(connect()), spec, found, allowed)
+        stack.enter_context(interruptible(database.connection))
+        stack.callback(database.connection.interrupt)  # Closing waits for a query that a signal has left running.
         allowed.limit(database.connection)
         with blaming(str(given) if isinstance(given, Path) else "spec"):
             records = plan_records(database, moment)
+            database.keep_only({records.table, *records.root.tables_below()})
         stale = stale_splits(out, paths, _order(records), inputs) if splits else []
         written = _write(database, records, paths, partial, progress or (lambda done, total: None))
     for path in stale:
@@ -106,6 +110,8 @@ def _true_causes(memory: Memory) -> Iterator[None]:
         while cause is not None:
             if isinstance(cause, KeyboardInterrupt | SystemExit):
                 raise cause from None
+            if isinstance(cause, duckdb.InterruptException) or cause.args == ("Query interrupted",):
+                raise (cause.__cause__ or KeyboardInterrupt()) from None
             if isinstance(cause, duckdb.OutOfMemoryException):
                 raise rf.DataError(
                     f"One step does not fit in {memory.size / 1e9:g}GB of memory and the temporary folder. Pass a "
