@@ -48,7 +48,8 @@ class Server:
             self.start()
 
     @contextmanager
-    def stalled(self, sessions):
+    def stalled(self):
+        sessions = self.query("SELECT pid FROM pg_stat_activity WHERE application_name != ''")
         leader = int((self.folder / "data" / "postmaster.pid").read_text().split()[0])
         pids = [*(row["pid"] for row in sessions), leader]
         try:

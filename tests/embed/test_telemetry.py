@@ -154,7 +154,7 @@ def test_a_run_records_live_rows_and_every_metric_in_its_terminal_row(spec, serv
 
 def test_a_run_writes_its_snapshot_although_the_server_is_stalled(spec, server, monkeypatch):
     monkeypatch.setattr(postgres, "EXIT_SECONDS", 0.5)
-    with server.stalled(writers(server)):
+    with server.stalled():
         result = run_embed_train(spec)
     assert purity(spec) > 0.9
     assert result["observations"]["dropped"] > 0

@@ -120,7 +120,7 @@ def _warnings_as_lines() -> Iterator[None]:
             print(line, file=sys.stderr)
 
     with warnings.catch_warnings(action="always", category=rf.RelflowWarning):
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         yield
 
 
