@@ -57,7 +57,7 @@ class Cells:
                 self.rows = read + int(np.flatnonzero(filled)[-1]) + 1
             if self.first_empty is None and not filled.all():
                 self.first_empty = read + int(filled.argmin())
-            read, self.filled_rows = read + len(filled), self.filled_rows + int(filled.sum())
+            read, self.filled_rows = read + filled.size, self.filled_rows + int(filled.sum())
 
     def __iter__(self) -> Iterator[Block]:
         """At least one block."""
@@ -87,7 +87,7 @@ class Cells:
         for index, (_, conversion) in columns.items():
             alike[conversion].append(index)
         for block in self:
-            arrays, rows = {}, block.codes.shape[1]
+            arrays, rows = dict[int, pa.Array](), block.codes.shape[1]
             for conversion, indices in alike.items():
                 codes, used = block.codes[indices].ravel(), np.zeros(len(block.words), bool)
                 used[codes] = True
