@@ -10,7 +10,17 @@ from benchmarks import accuracy, page, speed
 
 ROOT = Path(__file__).parents[1]
 #: The parts that are programs of their own, which print Markdown.
-PROGRAMS = ("runtime", "embedding", "streaming", "serving", "nesting", "pretraining", "vocabularies")
+PROGRAMS = (
+    "runtime",
+    "embedding",
+    "streaming",
+    "serving",
+    "nesting",
+    "reading",
+    "reporting",
+    "pretraining",
+    "vocabularies",
+)
 PARTS = ("speed", "accuracy", *PROGRAMS)
 
 

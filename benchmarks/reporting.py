@@ -1,13 +1,11 @@
 """The processor time of `relflow report` on a wide table, against an earlier commit, and what each finds there."""
 
 import argparse
-import io
 import json
 import os
 import resource
 import subprocess
 import sys
-import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.page import table
-from benchmarks.runtime import RELEASE
+from benchmarks.runtime import RELEASE, released
 
 ROWS, NUMBERS, LABELS = 2560, 200, 100
 #: The columns that decide the answer, with their weights.
@@ -47,10 +45,7 @@ def relflow(sources: Sequence[Path], *arguments: str) -> tuple[float, str]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        packed = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
-        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-            archive.extractall(folder, filter="data")
-        release, model = tuple(folder.glob("relflow-*/src")), str(folder / "model.relflow")
+        release, model = released(folder), str(folder / "model.relflow")
         train, test = wide(folder / "train.parquet", 0), wide(folder / "test.parquet", 1)
         relflow(release, "fit", train, "--target", "y", "--epochs", "6", "--out", model)
         runs = {
@@ -67,5 +62,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", help="not read, since this makes its own")
+    parser.parse_args()
     main()

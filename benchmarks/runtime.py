@@ -19,6 +19,14 @@ RELEASE = "2d3ee91"
 EPOCHS, BATCH, ROUNDS = 4, 128, 3
 
 
+def released(folder: Path) -> tuple[Path, ...]:
+    """Unpacks the release there, and gives its source folders."""
+    packed = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        archive.extractall(folder, filter="data")
+    return tuple(folder.glob("relflow-*/src"))
+
+
 def wide(path: Path, rows: int = 2560) -> Path:
     random = np.random.default_rng(0)
     numbers = {f"number_{n}": random.normal(size=rows) for n in range(200)}
@@ -30,10 +38,7 @@ def wide(path: Path, rows: int = 2560) -> Path:
 def main(data: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, lines = Path(scratch), []
-        packed = subprocess.check_output(["git", "archive", RELEASE], cwd=Path(__file__).parents[1])
-        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-            archive.extractall(folder, filter="data")
-        release = tuple(folder.glob("relflow-*/src"))
+        release = released(folder)
         tasks = {f"`arena/{name}`": data.resolve() / "arena" / name / "train.parquet" for name in ("retail", "adult")}
         for title, rows in (tasks | {"200 Numbers and 100 Categories": wide(folder / "wide.parquet")}).items():
             files = {"rows": str(rows), "model": str(folder / "model.relflow")}

@@ -3,6 +3,7 @@
 import gzip
 import json
 
+import duckdb
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -111,6 +112,7 @@ FORMS = {
     "pandas with a mixed index": lambda: pd.DataFrame(ROWS, index=[9, "x", 3.5, 2, 1]),
     "pandas with a mixed extra column": lambda: pd.DataFrame(ROWS).assign(extra=[1, "x", [], {}, None]),
     "dicts with a mixed extra column": lambda: [{**row, "extra": [1, "x"][n % 2]} for n, row in enumerate(ROWS)],
+    "duckdb": lambda: duckdb.from_arrow(TABLE),
     "polars": lambda: pl.from_arrow(TABLE),
     "polars categorical": lambda: pl.from_arrow(TABLE).cast({"city": pl.Categorical}),
     "run-end columns": lambda: each_column(runs),

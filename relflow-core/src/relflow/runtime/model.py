@@ -161,12 +161,11 @@ class Model(Module, Mutable):
         return self
 
     def evaluate(
-        self, data: Data, *, preprocess: StepsOrDone = None, sample_weight: str | None = None
+        self, data: Data, *, preprocess: StepsOrDone = None, sample_weight: str | None = None, warn: bool = True
     ) -> dict[str, dict[str, float]]:
-        """Each target's metrics, by its address."""
-        return evaluation.evaluate(
-            self, data, Feed.of(self.schema, self.trained_with.resolve(preprocess), sample_weight)
-        )
+        """Each target's metrics, by its address. `warn` is as for `predict`."""
+        feed = Feed.of(self.schema, self.trained_with.resolve(preprocess), sample_weight)
+        return evaluation.evaluate(self, data, feed, warn)
 
     def baseline(
         self, data: Data, *, train: Data | None = None, preprocess: StepsOrDone = None
@@ -184,12 +183,11 @@ class Model(Module, Mutable):
         blind = copy.deepcopy(self)
         if spare := baseline.beside_the_targets(self.network):
             blind._become(editing.without(blind.schema, spare))
-        blind.trained_with.summary = {}
         blind.cpu().eval().requires_grad_(False)
         encode = partial(blind.encode, strata=Strata.test, preprocess=False)
         baseline.fit_constants(blind.network, rows, encode, blind.test_step)
         blind.tracker.discard(Strata.test)
-        return blind.evaluate(table, preprocess=False)
+        return blind.evaluate(table, preprocess=False, warn=False)
 
     def predict(
         self,

@@ -23,7 +23,6 @@ from relflow_tools.explaining.samples import (
     encoded,
     loaded,
     without_repeats,
-    without_warnings,
 )
 from relflow_tools.targets import target_named
 
@@ -113,15 +112,14 @@ def explain(
     # Only so that the model can warn of data unlike training's, which one row seldom shows. Other rows may be faulty.
     with contextlib.suppress(rf.DataError):
         model.predict(rows.take(drawn(rows.count, _TYPICAL_ROWS, seed)), preprocess=preprocess)
-    with without_warnings():
-        record, notes = Record(model, table, batch, leaf, item, label), list[str]()
-        tally = Tally(progress, _FIELD_STEPS + len(record.owner))
-        typical = _typical(model, others, preprocess, seed) if others.count > 1 else None
-        fields = [] if typical is None else _fields(record, typical, seed, notes, tally)
-        if others.count < _FEW_ROWS:
-            notes.append(f"Too few rows ({others.count}) say what is typical of a field. Name more with --against.")
-        held = record.holding()
-        items, without = _items(record, held, notes, tally), record.without_all(held) if held else None
+    record, notes = Record(model, table, batch, leaf, item, label), list[str]()
+    tally = Tally(progress, _FIELD_STEPS + len(record.owner))
+    typical = _typical(model, others, preprocess, seed) if others.count > 1 else None
+    fields = [] if typical is None else _fields(record, typical, seed, notes, tally)
+    if others.count < _FEW_ROWS:
+        notes.append(f"Too few rows ({others.count}) say what is typical of a field. Name more with --against.")
+    held = record.holding()
+    items, without = _items(record, held, notes, tally), record.without_all(held) if held else None
     tally.step(tally.total - tally.done)
     places = {record.place(model.schema.branches[address], each) for address in held for each in held[address]}
     holding = [each for each in items if each.address in places]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,13 +80,6 @@ class Tally:
         self.done += count
         if self.progress:
             self.progress(self.done, self.total)
-
-
-@contextmanager
-def without_warnings() -> Iterator[None]:
-    """For rows that were changed here, or that the model has warned of already."""
-    with warnings.catch_warnings(action="ignore", category=rf.RelflowWarning):
-        yield
 
 
 @contextmanager

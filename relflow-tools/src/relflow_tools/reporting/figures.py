@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 import relflow as rf
 from relflow_tools.explaining import paths
-from relflow_tools.explaining.samples import Progress, Rows, drawn, encoded, without_warnings
+from relflow_tools.explaining.samples import Progress, Rows, drawn, encoded
 from relflow_tools.reporting.importance import Importance, shuffles
 
 _BASELINE_ROWS, _BASELINE_ANSWERS = 4096, 50_000
@@ -106,9 +106,8 @@ def measure(
     most = min(_BASELINE_ROWS, max(1, _BASELINE_ANSWERS * len(table) // answers))
     fitted_on = table.take(drawn(len(table), most, seed))
     records = paths.as_records(table)
-    with without_warnings():
-        constant, comparisons = model.baseline(table, train=fitted_on, preprocess=False), _comparisons(model, records)
-        shuffled = shuffles(model, table, seed, progress)
+    constant, comparisons = model.baseline(table, train=fitted_on, preprocess=False), _comparisons(model, records)
+    shuffled = shuffles(model, table, seed, progress)
     targets = [
         Target(
             address,

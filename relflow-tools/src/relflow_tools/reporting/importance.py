@@ -68,7 +68,7 @@ def shuffles(model: rf.Model, table: pa.Table, seed: int, progress: Progress | N
     tally.total = tally.done + len(tried) + len(parts)
 
     def losses(records: pa.Array) -> dict[str, float]:
-        scores = model.evaluate(paths.as_table(records), preprocess=False)
+        scores = model.evaluate(paths.as_table(records), preprocess=False, warn=False)
         return {address: metrics["loss"] for address, metrics in scores.items() if "loss" in metrics}
 
     before = losses(records)

@@ -124,7 +124,8 @@ def _select(data: Data, wanted: Container[str]) -> tuple[pa.Table, list[str]]:
 
 def _stream(data: Data, wanted: Container[str]) -> tuple[pa.Table, list[str]]:
     names = None
-    if hasattr(data, "columns"):
+    # A database's relation also has columns, but it is no frame, and every one of them converts.
+    if hasattr(data, "columns") and not hasattr(data, "fetchall"):
         # A frame converts whole, so an index, or a column that nobody asked for, could fail it.
         levels = data.index.names if hasattr(data, "reset_index") else ()
         if needed := [name for name in levels if name is not None and name not in data.columns and name in wanted]:

@@ -46,7 +46,7 @@ def _batches(
         yield model._bound(feed.encoded(rows, prepared, encoder, strata, draw))
 
 
-def evaluate(model: Executor, data: sources.Data, feed: Feed) -> Scores:
+def evaluate(model: Executor, data: sources.Data, feed: Feed, warn: bool) -> Scores:
     if not model.schema.targets:
         raise SchemaError("The model has no target to evaluate. Give a field mask=True.")
     model.trained_with.require(feed.steps)
@@ -54,7 +54,7 @@ def evaluate(model: Executor, data: sources.Data, feed: Feed) -> Scores:
     if not len(split):
         raise DataError("The data has no rows to evaluate. Check the path or the filter that produced it.")
     warn_of_rare_labels(model.network)
-    watch = Watch(model.trained_with.summary)
+    watch = Watch(model.trained_with.summary if warn else {})
     scores, unseen = _score(model, _batches(model, split, feed, Strata.test, watch=watch))
     watch.warn(model.schema, Strata.test)
     if not len(unseen):
