@@ -122,6 +122,8 @@ def test_a_float_is_a_key_while_it_is_exact(run):
     assert table["fees"].to_pylist() == [[{"fee": 1}], []]
     with pytest.raises(rf.DataError, match=r"records\.group: the key t\.card"):
         run({"records": {"group": "card"}}, t=pa.table({"card": [float(LONG)]}))
+    days = {"tables": {"t": {"derive": {"day": "to_timestamp(ns / 1e9)::DATE"}}}, "records": {"group": "day"}}
+    assert len(run(days, t=pa.table({"ns": [1.6e18, 1.7e18]}))) == 2
 
 
 @pytest.mark.parametrize(

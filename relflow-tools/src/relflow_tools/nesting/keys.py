@@ -10,6 +10,12 @@ SHORTENED = 10**11
 _EXPONENT = r"-?(\d(?:[.,]\d+)?)[eE]\+(\d\d?)"
 
 
+def has_long_numbers(connection: Connection, rows: str, name: str) -> bool:
+    """Whether any value has as many digits as the least number that a float can round."""
+    long = rf"regexp_matches({quote(name)}::VARCHAR, '\d{{8}}|\d[eE]\+')"
+    return bool(connection.execute(f"SELECT 1 FROM {rows} WHERE {long} LIMIT 1").fetchall())
+
+
 def rounded(connection: Connection, rows: str, name: str, kind: str) -> str | None:
     """A value of the column that cannot stand for one key alone, if it has any."""
     value = quote(name)

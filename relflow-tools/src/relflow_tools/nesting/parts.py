@@ -14,8 +14,8 @@ _BASE = 250 * 10**6
 MIN_MEMORY = 2 * _BASE
 #: DuckDB's share of the rest, beyond which it spills to disk. The records being written lie outside it.
 _ENGINE = 0.72
-#: The share for one part. While it is folded into lists and encoded, about three copies of it exist.
-_PART = 0.08
+#: The share for one part. Each part scans a table, so larger ones are faster, but a few copies of it exist at once.
+_PART = 0.16
 #: What DuckDB's manual asks for each thread.
 _THREAD_BYTES = 125 * 10**6
 #: Each part of a sort scans the whole table, so beyond this many it is left to spill.

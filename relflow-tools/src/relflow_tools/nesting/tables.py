@@ -13,7 +13,7 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.nesting.clock import Clock
 from relflow_tools.nesting.expressions import column, parse, quote
-from relflow_tools.nesting.keys import SHORTENED, rounded
+from relflow_tools.nesting.keys import SHORTENED, has_long_numbers, rounded
 from relflow_tools.nesting.origins import File, Origin
 from relflow_tools.nesting.parts import Memory, in_parts, numbered
 from relflow_tools.nesting.spec import Spec, Table, closest
@@ -181,14 +181,19 @@ class Database:
         """Refuses a key that has lost digits, in its file or on its way from there."""
         for name in key:
             made = Read(source.name, source.unfiltered, name, source.columns[name])
-            for read in (*sorted(source.made_from.get(name, ()), key=lambda each: each.name), made):
-                if read not in self._exact and (value := self._rounded(read)):
+            sources = sorted(source.made_from.get(name, ()), key=lambda each: each.name)
+            for read in (*sources, made) if name in source.spec.derive else sources:
+                if read in self._exact:
+                    continue
+                if not (value := self._rounded(read)):
+                    self._exact.add(read)
+                # A day or a class that is derived from a huge number does not keep its digits.
+                elif name not in source.spec.derive or has_long_numbers(self.connection, source.unfiltered, name):
                     raise rf.DataError(
                         f"{place}: the key {read.table}.{read.name} has passed through a floating-point number and "
                         f"lost digits, as in {value}, so different keys would be taken for one. Save it again from its "
                         'source, as integers or text. In pandas, read it with dtype="Int64" or dtype=str.'
                     )
-                self._exact.add(read)
 
     def _rounded(self, read: Read) -> str | None:
         origin, rows, kind = self.origins[read.table], read.rows, read.kind
