@@ -20,8 +20,8 @@ from relflow_tools.reading import delimited, files, grids, records, remembering,
 from relflow_tools.reading.engine import Connection, Relation, appended, connect, reason, scratch, stored
 from relflow_tools.reading.names import check_members
 
-#: What DuckDB may hold of a text file's values before it spills them, and the threads that share that.
-_LIMITS = "SET memory_limit = '256MB'; SET threads = 2"
+#: What DuckDB may hold of a file's values before it spills them. Long texts need room for some copies of a block.
+_MEMORY_BYTES, _BLOCK_COPIES = 256 * 2**20, 16
 _GRIDS = ("csv", "tsv", "xlsx")
 #: By the identity of what was read. A schema's metadata would follow the rows into other tables and files.
 _DIALECTS: dict[int, Dialect] = {}
@@ -62,8 +62,12 @@ def _typed(
     types: pa.Schema | None,
     dialect: Dialect | None,
     remembered: Dialect | None,
+    limited: bool = False,
 ) -> Iterator[tuple[str | Iterator[pa.Table], Dialect]]:
-    """The rows of text or a workbook, as SQL or as Arrow tables, and the dialect that they are read in."""
+    """The rows of text or a workbook, as SQL or as Arrow tables, and the dialect that they are read in.
+
+    `limited` bounds the connection's memory, which is not for a connection that a caller lent.
+    """
     dialect = _checked(connection, remembering.with_spellings(file, kind, dialect or Dialect(), remembered))
     if kind not in _GRIDS:
         query = records.query(connection, file, kind == "jsonl", types, dialect)
@@ -77,6 +81,10 @@ def _typed(
         else:
             usual = (remembered and remembered.separator) or ("," if kind == "csv" else "\t")
             grid, dialect = delimited.grid(connection, file, usual, Path(folder), types, dialect)
+        if limited:
+            memory = max(_MEMORY_BYTES, _BLOCK_COPIES * grid.cells.largest_block)
+            # Each thread holds buffers of its own.
+            connection.execute(f"SET threads = 2; SET memory_limit = '{memory}B'")
         yield grids.read(connection, grid, types, dialect, remembered)
 
 
@@ -95,14 +103,15 @@ def _read(
         return table
 
     file, kind = files.located(path)
-    with _reading(file), connect() as connection:
-        if kind in _GRIDS:
-            connection.execute(_LIMITS)
-        with _typed(connection, file, kind, types, dialect, remembered) as (rows, found):
-            if isinstance(rows, str):
-                read = finished(pa.table(connection.table(stored(connection, rows))))
-            else:
-                read = gather(map(finished, rows))
+    with (
+        _reading(file),
+        connect() as connection,
+        _typed(connection, file, kind, types, dialect, remembered, limited=True) as (rows, found),
+    ):
+        if isinstance(rows, str):
+            read = finished(pa.table(connection.table(stored(connection, rows))))
+        else:
+            read = gather(map(finished, rows))
     _DIALECTS[id(read)] = found
     weakref.finalize(read, _DIALECTS.pop, id(read))
     return read
