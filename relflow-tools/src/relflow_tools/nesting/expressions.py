@@ -123,7 +123,8 @@ def aggregates_apart(
     connection: duckdb.DuckDBPyConnection, sql: str, allowed: Collection[str]
 ) -> tuple[str, list[str]] | None:
     """`sql` over `_rf_aggregate0` and so on, and the calls that those stand for. None if one is not `allowed`."""
-    tree, single, calls = _tree(connection, sql, "targets"), _tree(connection, "1", "targets"), []
+    tree, single = _tree(connection, sql, "targets"), _tree(connection, "1", "targets")
+    calls: list[str] = []
     for node in _nodes(tree["statements"][0]["node"]["select_list"]):
         # A column outside every aggregate is inside a macro or a lambda.
         if node.get("class") == "COLUMN_REF":
