@@ -40,7 +40,7 @@ class Cells:
 
     def __init__(self, batches: Iterable[pa.RecordBatch], width: int, folder: Path, trim: bool) -> None:
         self._width, self._files = width, list[Path]()
-        self.rows = self.filled_rows = self.largest_block = 0
+        self.rows = self.filled_rows = self.longest = 0
         self.first_empty: int | None = None
         read = 0
         for held in _gathered(batches):
@@ -49,7 +49,7 @@ class Cells:
                 stacked = pc.utf8_trim(stacked, " \t\n\u00a0")
                 stacked = pc.if_else(pc.equal(stacked, ""), None, stacked)
             coded = stacked.combine_chunks().dictionary_encode(null_encoding="encode")
-            self.largest_block = max(self.largest_block, coded.nbytes)
+            self.longest = max(self.longest, pc.max(pc.binary_length(coded.dictionary)).as_py() or 0)
             self._files.append(folder / f"{len(self._files)}.arrow")
             with pa.ipc.new_stream(str(self._files[-1]), pa.schema({"v": coded.type})) as out:
                 out.write(pa.record_batch({"v": coded}))

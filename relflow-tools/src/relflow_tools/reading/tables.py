@@ -20,8 +20,10 @@ from relflow_tools.reading import delimited, files, grids, records, remembering,
 from relflow_tools.reading.engine import Connection, Relation, appended, connect, reason, scratch, stored
 from relflow_tools.reading.names import check_members
 
-#: What DuckDB may hold of a file's values before it spills them. Long texts need room for some copies of a block.
-_MEMORY_BYTES, _BLOCK_COPIES = 256 * 2**20, 16
+#: What DuckDB may hold of a file's values before it spills them. Each thread has buffers of its own.
+_LIMITS = "SET threads = 2; SET memory_limit = '256MB'"
+#: DuckDB holds several copies of 2,048 values at a time, so longer texts do not fit in that, and get its usual limit.
+_LONG_TEXT_BYTES = 4096
 _GRIDS = ("csv", "tsv", "xlsx")
 #: By the identity of what was read. A schema's metadata would follow the rows into other tables and files.
 _DIALECTS: dict[int, Dialect] = {}
@@ -81,10 +83,8 @@ def _typed(
         else:
             usual = (remembered and remembered.separator) or ("," if kind == "csv" else "\t")
             grid, dialect = delimited.grid(connection, file, usual, Path(folder), types, dialect)
-        if limited:
-            memory = max(_MEMORY_BYTES, _BLOCK_COPIES * grid.cells.largest_block)
-            # Each thread holds buffers of its own.
-            connection.execute(f"SET threads = 2; SET memory_limit = '{memory}B'")
+        if limited and grid.cells.longest <= _LONG_TEXT_BYTES:
+            connection.execute(_LIMITS)
         yield grids.read(connection, grid, types, dialect, remembered)
 
 
