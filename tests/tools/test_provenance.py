@@ -4,6 +4,7 @@ import json
 import logging
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -70,7 +71,11 @@ def test_a_second_target_is_no_input(tmp_path, caplog):
     assert "/soon is an input, but the records say that it is a target" in caplog.text
 
 
-@pytest.mark.parametrize(("last", "how"), [("2024-07-01", "from 2024-07-01"), ("2024-03-01", "values of 'guest'")])
+@pytest.mark.parametrize(
+    ("last", "how"),
+    # The window from August runs past the data's end, so those records have no answer to validate on.
+    [("2024-07-01", "from 2024-07-01"), ("2024-03-01", "values of 'guest'"), ("2024-08-01", "values of 'guest'")],
+)
 def test_records_are_held_out_by_time_or_else_by_entity(tmp_path, caplog, last, how):
     with caplog.at_level(logging.INFO, "relflow"):
         tools.fit(nested(tmp_path, last=last), tmp_path / "m.relflow", **QUICK)
@@ -92,6 +97,21 @@ def test_rows_that_are_equal_by_chance_are_no_overlap(tmp_path, caplog):
     pq.write_table(table[200:], tmp_path / "rest.parquet")
     tools.fit(table[:200], tmp_path / "m.relflow", target="y", validate=tmp_path / "rest.parquet", **QUICK)
     assert "also training rows" not in caplog.text
+
+
+def test_a_validation_file_may_have_half_floats(tmp_path):
+    table = pa.table({"x": np.linspace(0, 1, 60, dtype=np.float16), "y": np.arange(60) % 2 == 0})
+    pq.write_table(table[40:], tmp_path / "rest.parquet")
+    schema = rf.Schema(x=rf.Number, y=rf.Boolean(mask=True))
+    model = tools.fit(table[:40], tmp_path / "m.relflow", schema=schema, validate=tmp_path / "rest.parquet", **QUICK)
+    assert model.history[0]["validate"]["/y"]["count"] == 20
+
+
+def test_a_dropped_column_of_mixed_objects_does_not_stop_validation_on_a_file(tmp_path):
+    frame = pd.DataFrame({"x": np.linspace(0, 1, 60), "k": [1, "a", 2.5] * 20, "y": np.arange(60) % 2 == 0})
+    frame[40:].drop(columns="k").to_parquet(rest := tmp_path / "rest.parquet")
+    model = tools.fit(frame[:40], tmp_path / "m.relflow", target="y", drop=["k"], validate=rest, **QUICK)
+    assert model.history[0]["validate"]["/y"]["count"] == 20
 
 
 @pytest.fixture(scope="module")

@@ -111,13 +111,16 @@ def fit(
     elif roles is not None:
         _warn_of_answers_as_inputs(declared, roles)
     if automatic:
-        validate = holdout_for(_dataset(train), roles) if roles else rf.Holdout()
+        answers = [name for name in (roles.targets if roles else ()) if name in declared.columns]
+        validate = holdout_for(_dataset(train), roles, answers) if roles else rf.Holdout()
     elif isinstance(validate, str | os.PathLike):
-        types = _types(train, None if preprocess else {*declared.columns, sample_weight})
+        names = None if preprocess else {*declared.columns, sample_weight}
+        trained = _dataset(train, names)
+        # Validation data must be read in the training data's types.
+        types = pa.schema([column for column in trained.schema if names is None or column.name in names])
         validate = split_file(validate, "validate") or validate
         validate = open_data(validate, types=types, dialect=dialect, remembered=dialect_of(train))
-        read = _dataset(train), _dataset(validate)
-        warn_of_overlap(*read, roles, None if preprocess else declared.columns)
+        warn_of_overlap(trained, _dataset(validate), roles, None if preprocess else declared.columns)
     model = earlier or rf.Model(declared if seed is None else rf.Schema(**declared.model_dump() | {"seed": seed}))
     remember(model, roles, dialect_of(train))
     logger.info(model)
@@ -209,15 +212,13 @@ def _refuses(leaf: rf.RequestBase, guessed: pa.DataType) -> bool:
     return False
 
 
-def _dataset(data: Any) -> Any:
+def _dataset(data: Any, needed: set[Any] | None = None) -> Any:
+    if needed is not None and hasattr(data, "iloc"):
+        # A pandas frame converts whole, so a column that nobody asked for could fail it.
+        data = data[[name for name in data.columns if name in needed]]
     if isinstance(data, str | os.PathLike | ds.Dataset):
         return arrow_dataset(data)
     return ds.dataset(pa.Table.from_pylist(data) if isinstance(data, list) else pa.table(data))
-
-
-def _types(train: Any, names: set[Any] | None) -> pa.Schema:
-    """The training data's types, in which validation data must be read too."""
-    return pa.schema([column for column in _dataset(train).schema if names is None or column.name in names])
 
 
 def _preprocessed(train: Any, steps: Sequence[Callable[..., Any]]) -> pa.Table:

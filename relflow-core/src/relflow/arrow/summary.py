@@ -53,8 +53,9 @@ class Summary:
         if any(matches(values.type) for matches in numeric):
             numbers = present.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
             numbers = np.sort(numbers[np.isfinite(numbers)])
-            places = np.rint(_PERCENTILES * (len(numbers) - 1)).astype(np.int64) if len(numbers) else []
-            return cls("lengths" if lengths else "numbers", *sizes, tuple(numbers[places].tolist()))
+            if len(numbers):
+                numbers = numbers[np.rint(_PERCENTILES * (len(numbers) - 1)).astype(np.int64)]
+            return cls("lengths" if lengths else "numbers", *sizes, tuple(numbers.tolist()))
         if values.type in (pa.string(), pa.large_string(), pa.bool_()):
             labels, counts = pc.value_counts(present.cast(pa.large_string())).flatten()
             common = flags(pc.less_equal(pc.utf8_length(labels), _LONGEST_LABEL))
@@ -66,7 +67,8 @@ class Summary:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """From what `dataclasses.asdict` gave."""
-        return cls(**stored | {"percentiles": tuple(stored["percentiles"])})
+        members: dict[str, Any] = stored | {"percentiles": tuple(stored["percentiles"])}
+        return cls(**members)
 
     def unlike(self, training: "Summary") -> str | None:
         """Sentences on a difference so gross that predictions are likely to be wrong, if there is one."""

@@ -77,8 +77,7 @@ def _summaries(parts: Sequence[Rows], schema: Schema, strata: Strata) -> dict[st
             if branch.length is not None and not any(mask.always for mask in branch.reaching_masks):
                 columns[branch.address].append(pa.array(level.sizes, mask=level.sizes < 0))
             for leaf in branch.leaves:
-                if not leaf.always_hidden:
-                    shown = ~selection.masked(leaf, level, strata, seed=0).hidden
+                if not leaf.always_hidden and (shown := ~selection.masked(leaf, level, strata, seed=0).hidden).any():
                     columns[leaf.address].append(level.column(leaf.source_keys, leaf.address).filter(shown))
     records = sum(map(len, parts))
     return {

@@ -91,7 +91,7 @@ class ArrowDataModule(LightningDataModule):
             mean = check_splits(feed, self._splits[Strata.train], self._splits.get(Strata.validate))
             self._feed = replace(self._feed, mean_weight=mean)
             self._summary = summaries.of_split(self._splits[Strata.train], feed, Strata.train)
-            if holdout is not None:
+            if holdout is not None and not feed.steps:  # Steps may make the classes out of other values.
                 warn_of_held_out_classes(model.network, self._splits[Strata.train], self._splits[Strata.validate])
             if model.trained_with.lacking(feed.steps):
                 logger.warning(
