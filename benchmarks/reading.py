@@ -60,5 +60,6 @@ def main(rows: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", help="not read, since this makes its own")
     parser.add_argument("--rows", type=int, default=1_000_000, help="The rows of the shorter of the long files.")
     main(parser.parse_args().rows)

@@ -162,3 +162,10 @@ def test_an_earlier_checkpoint_is_kept_aside(incomes, tmp_path, caplog):
     tools.fit(incomes[1], tmp_path / "m.relflow", target="y", **QUICK)
     assert [(each.name, each.read_bytes()) for each in folder.iterdir()] == [("earlier-1.ckpt", b"hours of work")]
     assert "--resume" in caplog.text
+
+
+def test_a_column_that_training_never_had_a_value_in_takes_any_type(tmp_path):
+    table = pa.table({"note": [float("nan")] * 40, "fee": pa.nulls(40, pa.string()), "y": [True, False] * 20})
+    model = rf.Model.xs(note=rf.Category, fee=rf.Number, y=rf.Boolean(mask=True)).fit(table, **QUICK)
+    (tmp_path / "later.csv").write_text("note,fee\nlate,1.5\nearly,2\n")
+    assert tools.predict(model, tmp_path / "later.csv", tmp_path / "p.csv") == 2

@@ -16,7 +16,7 @@ from relflow_tools.checkpointing import CHECKPOINT, checkpointing, written
 from relflow_tools.dialect import Dialect
 from relflow_tools.inferring import infer, load_schema
 from relflow_tools.outputs import check_writable
-from relflow_tools.provenance import remember, remembered_dialect
+from relflow_tools.provenance import remember, remembered_dialect, source_name
 from relflow_tools.reading import arrow_dataset, dialect_of, leaf_types, open_data
 from relflow_tools.reading.types import is_text
 from relflow_tools.records_folder import split_file, training_file
@@ -189,7 +189,7 @@ def _read_for(leaves: Sequence[rf.RequestBase], earlier: rf.Model | None, data: 
     learned = leaf_types(pa.struct(earlier.input_schema(targets=True))) if earlier else ()
     text = [name for name, kind in learned if is_text(kind) and name in types and not is_text(types[name])]
     for leaf in leaves:
-        name = "/".join(str(key) for node in (*reversed(leaf.ancestors[:-1]), leaf) for key in node.source_keys)
+        name = source_name(leaf)
         if name in types and leaf.extension.accepts(pa.string()) and _refuses(leaf, types[name]):
             text.append(name)
     if text:

@@ -38,7 +38,24 @@ def data_for(
     """`open_data`, in the model's types and dialect. `also` names targets that are read although `targets` is not."""
     read = {*model.input_schema(targets=targets).names, *also}
     types = pa.schema([column for column in model.input_schema(targets=True) if column.name in read])
+    if not model.preprocess_names:
+        valueless = {source_name(leaf) for leaf in model.schema.leaves if model.source_type(leaf.address) is None}
+        types = pa.schema(_untyped(pa.struct(types), valueless)) if valueless else types
     return open_data(testing_file(data), types=types, dialect=dialect, remembered=remembered_dialect(model))
+
+
+def source_name(leaf: "rf.RequestBase") -> str:
+    """The column that a leaf reads, as `--text` names it."""
+    return "/".join(str(key) for node in (*reversed(leaf.ancestors[:-1]), leaf) for key in node.source_keys)
+
+
+def _untyped(datatype: pa.DataType, names: set[str], name: str = "") -> pa.DataType:
+    """A column that training met no value in had its type by accident, as pandas has floats for NaN."""
+    if name[1:] in names and name:
+        return pa.null()
+    if pa.types.is_struct(datatype):
+        return pa.struct([each.with_type(_untyped(each.type, names, f"{name}/{each.name}")) for each in datatype])
+    return pa.list_(_untyped(datatype.value_type, names, name)) if pa.types.is_list(datatype) else datatype
 
 
 def _part(model: "rf.Model", name: str, kind: type[Part]) -> Part | None:

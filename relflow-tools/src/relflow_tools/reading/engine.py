@@ -1,9 +1,10 @@
 """A DuckDB connection that stays on this machine, and the quoting of users' text in its SQL."""
 
+import importlib
 import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import duckdb
 import pyarrow as pa
@@ -15,6 +16,9 @@ Relation = duckdb.DuckDBPyRelation
 @contextmanager
 def connect() -> Iterator[Connection]:
     """A connection in UTC that loads no extension, and spills to a temporary folder."""
+    # pyarrow would import it on the way, and swallow a Ctrl-C that came meanwhile.
+    with suppress(ImportError):
+        importlib.import_module("pandas")
     with (
         tempfile.TemporaryDirectory(prefix="relflow-") as folder,
         duckdb.connect(
