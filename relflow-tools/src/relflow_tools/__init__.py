@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from relflow_tools.dialect import Dialect
+    from relflow_tools.evaluating import evaluate
     from relflow_tools.explaining import explain
     from relflow_tools.fitting import fit
     from relflow_tools.inferring import infer, load_schema
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from relflow_tools.nesting import nest
     from relflow_tools.reading import read_table
     from relflow_tools.reporting import report
-    from relflow_tools.scoring import evaluate, predict
+    from relflow_tools.scoring import predict
     from relflow_tools.serving import Limits, create_app, serve
 
 __all__ = [
@@ -35,7 +36,7 @@ _MODULES = {
     "Dialect": "dialect",
     "Limits": "serving",
     "create_app": "serving",
-    "evaluate": "scoring",
+    "evaluate": "evaluating",
     "explain": "explaining",
     "fit": "fitting",
     "infer": "inferring",

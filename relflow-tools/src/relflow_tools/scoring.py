@@ -1,4 +1,4 @@
-"""A saved model's metrics and predictions on a file."""
+"""A saved model's predictions on a file."""
 
 import contextlib
 import logging
@@ -31,28 +31,6 @@ def opened(model: "rf.Model | str | os.PathLike[str]", accelerator: str | None =
     """The model, on the device that `accelerator` names. Without one it stays where it is: a file's, on the CPU."""
     loaded = model if isinstance(model, rf.Model) else rf.Model.load(model)
     return loaded if accelerator is None else loaded.to(rf.choose_device(accelerator))
-
-
-def evaluate(
-    model: "rf.Model | str | os.PathLike[str]",
-    data: Any,
-    *,
-    preprocess: Steps = (),
-    sample_weight: str | None = None,
-    dialect: Dialect | None = None,
-    accelerator: str | None = None,
-) -> dict[str, dict[str, float]]:
-    """Each target's metrics by its address. A text file is read as the model's training file was."""
-    loaded = opened(model, accelerator)
-    rows = data_for(loaded, data, targets=True, dialect=dialect)
-    scores = loaded.evaluate(rows, preprocess=list(preprocess), sample_weight=sample_weight)
-    for address, metrics in scores.items():
-        if (unknown := 1 - metrics.get("coverage", 1)) > _NOTABLE_SHARE:
-            logger.warning(
-                f"{address}: {unknown:.0%} of the answers are labels that training never met. The loss leaves them "
-                "out, so do not judge the model by it. Check their spelling and letter case."
-            )
-    return scores
 
 
 def predict(

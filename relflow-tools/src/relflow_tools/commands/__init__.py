@@ -3,14 +3,14 @@
 import typer
 
 import relflow as rf
-from relflow_tools.commands import infer, models, nest, report, serve
+from relflow_tools.commands import evaluate, infer, models, nest, report, serve
 from relflow_tools.commands.options import command
 
 _COMMANDS = (
     nest.nest,
     infer.infer,
     models.fit,
-    models.evaluate,
+    evaluate.evaluate,
     models.predict,
     models.inspect,
     report.report,

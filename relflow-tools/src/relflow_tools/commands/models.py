@@ -1,4 +1,4 @@
-"""`relflow fit`, `evaluate`, `predict` and `inspect`."""
+"""`relflow fit`, `predict` and `inspect`."""
 
 import time
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ import typer
 
 import relflow as rf
 import relflow_tools as tools
+from relflow_tools.commands.evaluate import Weight, print_scores
 from relflow_tools.commands.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
 from relflow_tools.dialect import Dialect
 
-Weight = Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of each row's weight.")]
 Columns = list[str] | None
 
 
@@ -91,31 +91,6 @@ def fit(
         print(f"Saved {out}")
 
 
-def evaluate(
-    model: ModelFile,
-    data: DataFile,
-    *,
-    sample_weight: Weight = None,
-    preprocess: Preprocess = None,
-    accelerator: Accelerator = None,
-    json: Json = False,
-    dialect: Dialect,
-) -> None:
-    """Print a model's metrics on data that has the answers."""
-    from rich.console import Console
-
-    with Console(stderr=True).status("Evaluating"):
-        scores = tools.evaluate(
-            model,
-            data,
-            preprocess=steps(preprocess),
-            sample_weight=sample_weight,
-            dialect=dialect,
-            accelerator=accelerator,
-        )
-    (print_json if json else _print_scores)(scores)
-
-
 def predict(
     model: ModelFile,
     data: DataFile,
@@ -175,15 +150,4 @@ def inspect(model: ModelFile, *, json: Json = False) -> None:
 def _print_training(facts: Mapping[str, Any]) -> None:
     best = facts["best_epoch"]
     print(f"Epochs: {facts['epochs']}" + (f". The best on validation was number {best['epoch'] + 1}:" if best else ""))
-    _print_scores(best["validate"] if best else {})
-
-
-def _print_scores(scores: Mapping[str, Mapping[str, float]]) -> None:
-    """A row for each metric. Rows with only known labels, and the others, have a column each if there are both."""
-    for address, named in scores.items():
-        groups = {"all": "", "known": "known_", "unseen": "unseen_"} if "unseen_count" in named else {"": ""}
-        print(f"{address:<24}", *(f"{title:>12}" for title in groups))
-        for name in (name for name in named if not name.startswith(("known_", "unseen_"))):
-            values = (named.get(prefix + name) for prefix in groups.values())
-            cells = ("" if v is None else f"{v:,}" if isinstance(v, int) else f"{v:.4g}" for v in values)
-            print(f"  {name:<22}", *(f"{cell:>12}" for cell in cells))
+    print_scores(best["validate"] if best else {})

@@ -1,19 +1,16 @@
 """Measures a model, judges it, and writes the page."""
 
 import contextlib
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.samples import Progress, Rows, loaded, without_repeats
 from relflow_tools.outputs import check_writable, replacing
-from relflow_tools.reporting import plots
+from relflow_tools.reporting import html, plots
 from relflow_tools.reporting.figures import Figures, Target, measure
 from relflow_tools.reporting.verdict import Verdict, judge
 from relflow_tools.scoring import opened
@@ -81,11 +78,9 @@ def report(
     ):
         figures, comparisons = measure(model, source, rows, preprocess, seed, progress)
     found = Report(judge(figures), figures)
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    pages.filters.update(number=_number, count="{:,.0f}".format, share=_share)
-    text = pages.get_template("page.html").render(
+    text = html.render(
+        "page.html",
+        __package__,
         model_name=names[0],
         data_name=names[1],
         verdict=found.verdict,
@@ -106,14 +101,3 @@ def _metrics(target: Target) -> list[tuple[str, str, str]]:
     others = [name for name in target.metrics if not name.startswith(("known_", "unseen_", "state_", "count"))]
     names = [name for name in dict.fromkeys([*_MEANINGS, *others]) if name in target.metrics]
     return [(name, *_MEANINGS.get(name, (name, ""))) for name in names]
-
-
-def _number(value: float | None) -> str:
-    if value is None or not math.isfinite(value):
-        return "n/a"
-    digits = math.floor(math.log10(abs(value))) + 1 if value else 0
-    return f"{value:,.{max(0, min(4 - digits, 3 if digits >= 0 else 4))}f}" if -3 <= digits <= 12 else f"{value:.1e}"
-
-
-def _share(part: float, whole: float) -> str:
-    return f"{part / whole if whole else 0:.1%}"

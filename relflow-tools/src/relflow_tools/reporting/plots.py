@@ -1,40 +1,22 @@
-"""The report's pictures, as SVG whose text the browser sets in its own fonts."""
+"""The report's pictures."""
 
-import base64
-import io
 import itertools
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 import pyarrow as pa
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from relflow_tools.explaining.samples import drawn
 from relflow_tools.reporting.figures import Bin, Epoch, Target
+from relflow_tools.reporting.html import BLUE, GREY, ORANGE, drawing, image
 
-_BLUE, _ORANGE, _GREY = "#2563eb", "#d97706", "#94a3b8"
 _MOST_LABELS, _LABEL_WIDTH, _MOST_POINTS = 8, 14, 1000
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "relflow",
-    "text.parse_math": False,
-    "text.usetex": False,
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": _GREY,
-    "axes.formatter.use_mathtext": False,
-    "legend.frameon": False,
-    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], "#334155"),
-}
 
 
 @dataclass(frozen=True)
@@ -68,18 +50,14 @@ def of_history(history: Sequence[Epoch]) -> Plot | None:
 
 
 def _drawn(draw: Callable[[Axes, Any], None], values: Any) -> str:
-    image = io.BytesIO()
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure(figsize=(4.4, 3.4), layout="constrained")
+    with drawing() as figure:
         draw(figure.subplots(), values)
-        figure.savefig(image, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+    return image(figure)
 
 
 def _curves(axes: Axes, history: Sequence[Epoch]) -> None:
     losses = np.array([(epoch.train, epoch.validate) for epoch in history], dtype=np.float64)
-    for line, label, color in zip(losses.T, ("Training rows", "Held-out rows"), (_BLUE, _ORANGE), strict=True):
+    for line, label, color in zip(losses.T, ("Training rows", "Held-out rows"), (BLUE, ORANGE), strict=True):
         if (known := np.flatnonzero(np.isfinite(line))).size:
             axes.plot(known + 1, line[known], ".-", color=color, label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -90,8 +68,8 @@ def _curves(axes: Axes, history: Sequence[Epoch]) -> None:
 def _calibration(axes: Axes, bins: Sequence[Bin]) -> None:
     predicted, actual = np.array([(each.predicted, each.actual) for each in bins]).T
     top = min(1.02, 1.15 * max(predicted.max(), actual.max(), 1e-4))
-    axes.plot([0, top], [0, top], "--", color=_GREY)
-    axes.plot(predicted, actual, "o-", color=_BLUE, clip_on=False)
+    axes.plot([0, top], [0, top], "--", color=GREY)
+    axes.plot(predicted, actual, "o-", color=BLUE, clip_on=False)
     axes.set(xlabel="Predicted chance", ylabel="How often it happened", xlim=(0, top), ylim=(0, top))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(PercentFormatter(1))
@@ -128,7 +106,7 @@ def _short(label: object) -> str:
 def _scatter(axes: Axes, pairs: pa.Table) -> None:
     shown = pairs.take(drawn(len(pairs), _MOST_POINTS, 0))
     predicted, actual = shown["predicted"].to_numpy(), shown["actual"].to_numpy()
-    axes.scatter(predicted, actual, s=12, alpha=0.35, color=_BLUE, linewidths=0)
+    axes.scatter(predicted, actual, s=12, alpha=0.35, color=BLUE, linewidths=0)
     axes.axline((predicted[0], predicted[0]), slope=1, linestyle="--", color="#475569")
     axes.locator_params(nbins=5)
     axes.set(xlabel="Predicted", ylabel="Actual")
@@ -136,7 +114,7 @@ def _scatter(axes: Axes, pairs: pa.Table) -> None:
 
 def _residuals(axes: Axes, pairs: pa.Table) -> None:
     errors = pairs["actual"].to_numpy() - pairs["predicted"].to_numpy()
-    axes.hist(errors.clip(*np.quantile(errors, [0.005, 0.995])), bins=30, color=_BLUE, rwidth=0.9)
+    axes.hist(errors.clip(*np.quantile(errors, [0.005, 0.995])), bins=30, color=BLUE, rwidth=0.9)
     axes.axvline(0, linestyle="--", color="#475569")
     axes.locator_params(nbins=5)
     axes.set(xlabel="Actual minus predicted", ylabel="Answers")
