@@ -80,7 +80,7 @@ def test_public_names_are_pinned():
 
 
 def test_the_tools_public_names_are_pinned_and_resolve():
-    functions = "create_app evaluate explain fit infer inspect load_schema nest predict read_table report serve"
+    functions = "create_app evaluate explain fit infer inspect load_schema monitor nest predict read_table report serve"
     assert relflow_tools.__all__ == ["Dialect", "Limits", *functions.split()]
     assert all(callable(getattr(relflow_tools, name)) for name in relflow_tools.__all__)
 

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from relflow_tools.dialect import Dialect
     from relflow_tools.evaluating import evaluate
+    from relflow_tools.estimators import RelflowClassifier, RelflowRegressor
     from relflow_tools.explaining import explain
     from relflow_tools.fitting import fit
+    from relflow_tools.frames import predict_frame
     from relflow_tools.inferring import infer, load_schema
     from relflow_tools.inspecting import inspect
+    from relflow_tools.monitoring import monitor
     from relflow_tools.nesting import nest
     from relflow_tools.reading import read_table
     from relflow_tools.reporting import report
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Dialect",
     "Limits",
+    "RelflowClassifier",
+    "RelflowRegressor",
     "create_app",
     "evaluate",
     "explain",
@@ -26,8 +31,10 @@ __all__ = [
     "infer",
     "inspect",
     "load_schema",
+    "monitor",
     "nest",
     "predict",
+    "predict_frame",
     "read_table",
     "report",
     "serve",
@@ -35,6 +42,8 @@ __all__ = [
 _MODULES = {
     "Dialect": "dialect",
     "Limits": "serving",
+    "RelflowClassifier": "estimators",
+    "RelflowRegressor": "estimators",
     "create_app": "serving",
     "evaluate": "evaluating",
     "explain": "explaining",
@@ -42,8 +51,10 @@ _MODULES = {
     "infer": "inferring",
     "inspect": "inspecting",
     "load_schema": "inferring",
+    "monitor": "monitoring",
     "nest": "nesting",
     "predict": "scoring",
+    "predict_frame": "frames",
     "read_table": "reading",
     "report": "reporting",
     "serve": "serving",

@@ -23,11 +23,12 @@ from relflow.runtime.data.steps import Steps, StepsOrDone, stage
 from relflow.runtime.data.stream import BUFFER_MB, open_split
 from relflow.runtime.inference import baseline, evaluation, preparation
 from relflow.runtime.inference.input_schema import input_schema
+from relflow.runtime.inference.output_summaries import of_predictions
 from relflow.runtime.inference.prediction import Predictions, Retain
 from relflow.runtime.mutation.changes import Mutable
 from relflow.runtime.mutation.shelf import Shelf
 from relflow.runtime.mutation.transplant import open_gates
-from relflow.runtime.network.description import describe
+from relflow.runtime.network.description import as_html, describe
 from relflow.runtime.scoring.diagnostics import broken_weights
 from relflow.runtime.storage import archive, saving
 from relflow.runtime.training import checkpoints, fitting
@@ -79,6 +80,9 @@ class Model(Module, Mutable):
 
     def __repr__(self) -> str:
         return describe(self.network)
+
+    def _repr_html_(self) -> str:
+        return as_html(self.network)
 
     def fit(
         self,
@@ -157,7 +161,13 @@ class Model(Module, Mutable):
             buffer_mb=buffer_mb,
             num_workers=num_workers,
         )
-        fitting.fit(self, data, plan, trainer, began)
+        fed = {
+            "validate": validate if isinstance(validate, Holdout | float | None) else "given data",
+            "sample_weight": sample_weight,
+            "data_seed": self.schema.seed if seed is None else seed,
+            "shuffle": shuffle,
+        }
+        fitting.fit(self, data, plan, trainer, began, fed)
         return self
 
     def evaluate(
@@ -274,13 +284,15 @@ class Model(Module, Mutable):
 
     @property
     def training_summary(self) -> dict[str, Summary]:
-        """What each input and each list's length looked like in the last fit, by address."""
+        """What the last fit's inputs, lengths of lists and predictions on validation rows looked like, by address."""
         return dict(self.trained_with.summary)
 
-    def summarize(self, data: Data, *, preprocess: StepsOrDone = None) -> dict[str, Summary]:
-        """As `training_summary`, for other data. It needs no answers."""
+    def summarize(self, data: Data, *, preprocess: StepsOrDone = None, predictions: bool = False) -> dict[str, Summary]:
+        """As `training_summary`, for other data. It needs no answers, and runs the model only for `predictions`."""
         feed = self._feed(preprocess)
-        return summaries.of_split(open_split(data, feed.columns), feed, Strata.predict)
+        split = open_split(data, feed.columns)
+        inputs = summaries.of_split(split, feed, Strata.predict)
+        return inputs | of_predictions(self, split, feed) if predictions else inputs
 
     @property
     def provenance(self) -> dict[str, Any]:

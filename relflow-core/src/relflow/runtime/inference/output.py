@@ -17,7 +17,7 @@ from relflow.schema.tree import writes
 from relflow.structs.packages import Prediction
 from relflow.tokens import Tokens
 
-_RESERVED = ("state", "inferred", "embedding")
+RESERVED = ("state", "inferred", "embedding")
 _STATES = [token.name for token in Tokens]
 
 
@@ -53,7 +53,7 @@ class Writer:
         if datatype is not None and not isinstance(datatype, pa.StructType):
             raise checks.fault(leaf, f"output returned {datatype!r:.80}. Return a pyarrow.struct([...]), or None.")
         for member in datatype or ():
-            if member.name in _RESERVED:
+            if member.name in RESERVED:
                 raise checks.fault(leaf, f"output declares {member.name!r}, which the runtime adds itself. Rename it.")
         return datatype
 

@@ -5,7 +5,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -14,9 +14,10 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
-from relflow.errors import ModelFileError, SchemaError, closest, logger
+from relflow.errors import ModelFileError, RelflowError, SchemaError, closest, logger
 from relflow.runtime.batching.loader import Loader
 from relflow.runtime.inference.evaluation import calibrate
+from relflow.runtime.inference.output_summaries import of_predictions
 from relflow.runtime.storage import saving
 from relflow.runtime.training import accelerators, checkpoints
 from relflow.runtime.training.datamodule import ArrowDataModule
@@ -37,6 +38,8 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "dropout": (lambda value: 0 <= value < 1, "a share from 0 to below 1"),
     "minutes": (lambda value: 0 < value < math.inf, "a number above 0"),
 }
+#: The learning rate and the weight decay are logged as the optimizer has them.
+_LOGGED = ("patience", "restore_best", "average", "monitor", "minutes")
 #: Whoever gives one of these has decided when to validate.
 _PACING = {
     "val_check_interval",
@@ -85,8 +88,8 @@ class Plan:
             )
 
 
-def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any], began: float) -> None:
-    """`began` is when the call of `Model.fit` did, by `time.time`."""
+def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any], began: float, fed: dict[str, Any]) -> None:
+    """`began` is when the call of `Model.fit` did, by `time.time`. `fed` is what loggers are told of the data."""
     if plan.resume is not None:
         model._resume_as(saving.from_checkpoint(checkpoints.read(plan.resume)).schema)
     monitor = None if plan.monitor is None else Monitor.of(model.schema, plan.monitor)
@@ -103,6 +106,8 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any],
     model._settings = {name: value for name, value in settings.items() if value is not None}
     model._optimizer_factory, model._monitor = plan.optimizer, monitor
     model.network.dropout = plan.dropout
+    model._planned = fed | {name: getattr(plan, name) for name in _LOGGED}
+    model._planned["dropout"] = model.schema.dropout if plan.dropout is None else plan.dropout
     model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
     try:
         with _quietly(), checkpoints.restoring_ctrl_c(), launching(model, options) as completed:
@@ -116,10 +121,14 @@ def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any],
         raise
     finally:
         model._optimizer_factory, model._monitor, model._watched = None, None, True
-        model._settings, model.network.dropout = {}, None
+        model._settings, model._planned, model.network.dropout = {}, {}, None
     data.setup("fit")  # Spawned ranks did so for their own copies of the model.
     loader = data.train_dataloader()
     calibrate(model, loader.split, loader.feed, None if deadline is None else deadline.spare_seconds)
+    if isinstance(held := data.val_dataloader(), Loader) and (deadline is None or deadline.spare_seconds > 1):
+        # Steps may refuse to predict rows that they let the model validate on.
+        with suppress(RelflowError):
+            model.trained_with.summary = model.trained_with.summary | of_predictions(model, held.split, held.feed)
 
 
 def _trainer_options(
