@@ -15,6 +15,7 @@ LEVELS = [{"quantile": 0.1, "value": 1.0}, {"quantile": 0.6, "value": 2.0}]
     ("datatype", "truth", "output", "key", "predicted", "actual"),
     [
         ("boolean", 1, {"probability": 0.25}, "calibration", 0.25, True),
+        ("boolean", 0, {"probability": 0.25}, "ranking", 0.25, False),
         ("boolean", 1.0, {"probability": 0.25}, "confusion", "false", "true"),
         ("category", 3.0, {"value": 3, "probability": 0.5}, "calibration", 0.5, True),
         ("category", "a", {"value": "b", "probability": 0.5}, "confusion", "b", "a"),

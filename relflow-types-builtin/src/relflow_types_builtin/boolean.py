@@ -12,17 +12,16 @@ from numpy.typing import NDArray
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn import functional
-from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
 import relflow as rf
+from relflow_types_builtin import yes_or_no
 
 boolean = rf.Extension(
     name="boolean",
     types=(bool | int | float,),
     packed=True,
     weighted=True,
-    maximized=("auc", "average_precision", "accuracy"),
+    maximized=(*yes_or_no.MAXIMIZED, "accuracy"),
 )
 
 _RARE = 0.1
@@ -92,36 +91,6 @@ def _answers(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField
     return _logits(module, prediction)[answered], batch.targets["content"][answered]
 
 
-def _weights(batch: TensorField) -> Tensor:
-    """One for each answer."""
-    weights = torch.ones_like(batch.state, dtype=torch.float64) if batch.sample_weight is None else batch.sample_weight
-    return weights[batch.answered]
-
-
-class Ranking(Metric):
-    """AUC and average precision, which exist only once both answers have been met. torchmetrics' take no weights."""
-
-    answers: list[Tensor]
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("answers", [], dist_reduce_fx="cat")
-
-    def update(self, logits: Tensor, truths: Tensor, weights: Tensor) -> None:
-        self.answers.append(torch.stack([logits.detach().double(), truths * weights, (1 - truths) * weights], dim=1))
-
-    def compute(self) -> dict[str, Tensor]:
-        answers = dim_zero_cat(self.answers)  # (answers, 3): the logit, its weight if true, its weight if false
-        logits, order = answers[:, 0].sort(descending=True)
-        ends = logits.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
-        # The weight of the true and the false answers above each threshold, from one that none passes.
-        true, false = functional.pad(answers[order, 1:].cumsum(0)[ends].T, (1, 0))
-        if not true[-1] or not false[-1]:
-            return {}
-        recall, precision = true / true[-1], (true / (true + false))[1:]
-        return {"auc": torch.trapezoid(recall, false / false[-1]), "average_precision": recall.diff() @ precision}
-
-
 @boolean.register
 class Decoder(rf.DecoderBase):
     """Predicts how far the odds are from the base rate, so a rare answer is calibrated from the first step."""
@@ -133,7 +102,7 @@ class Decoder(rf.DecoderBase):
         super().__init__(schema, address)
         self.head = nn.Linear(schema.d_model, 1, bias=False)
         self.head.weight.data *= 0.1
-        self.ranking = Ranking()
+        self.ranking = yes_or_no.Ranking()
         self.register_buffer("offset", torch.zeros(()))
 
     def decode(self, pooled: Tensor) -> TensorDict:
@@ -145,7 +114,10 @@ class Decoder(rf.DecoderBase):
         first = next(rest, None)
         if first is None or (first[1].sample_weight is None and counts.min() >= _RARE * counts.sum()):
             return
-        parts = [(*_answers(module, each, batch), _weights(batch)) for each, batch in itertools.chain([first], rest)]
+        parts = [
+            (*_answers(module, each, batch), yes_or_no.weights_of(batch))
+            for each, batch in itertools.chain([first], rest)
+        ]
         logits, truths, weights = (torch.cat(part).double() for part in zip(*parts, strict=True))
         weights = weights / weights.mean()
         # The most likely shift under a standard normal prior, which keeps it small when there are few examples.
@@ -171,12 +143,8 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, st
     log_loss, count = batch.weighted_mean(losses)
     module.track((address, strata, "log_loss", "content"), value=log_loss, count=count)
     if strata != rf.Strata.train:
-        ranking = module.decoder(address).ranking
-        ranking.update(logits, truths, _weights(batch))
-        module.track((address, strata, "ranking", "content"), value=ranking)
-        means = {"brier": (logits.sigmoid() - truths).square(), "accuracy": (logits > 0) == truths, "base_rate": truths}
-        for name, values in means.items():
-            module.track((address, strata, name, "content"), *batch.weighted_mean(values.double()))
+        yes_or_no.track(module, address, batch, strata, logits, truths)
+        module.track((address, strata, "accuracy", "content"), *batch.weighted_mean(((logits > 0) == truths).double()))
     return log_loss
 
 
@@ -206,6 +174,6 @@ def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
     probability, actual = output.field("probability").cast(pa.float64()), truth.cast(pa.bool_())
     answers = {"predicted": pc.greater(probability, 0.5), "actual": actual}
     return {
-        "calibration": pa.table({"predicted": probability, "actual": actual}),
+        **yes_or_no.tables(probability, actual),
         "confusion": pa.table({name: column.cast(pa.string()) for name, column in answers.items()}),
     }

@@ -1,16 +1,19 @@
 """Category: one label out of a vocabulary that grows as training meets new ones."""
 
-from collections.abc import Sequence
-from typing import Literal
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 import relflow as rf
-from relflow_types_builtin import choice, labels, snapshots
+from relflow_types_builtin import choice, labels, migrations, snapshots, yes_or_no
+from relflow_types_builtin.positive import Label, propose, slot_of, unmet
 
 category = rf.Extension(
     name="category",
@@ -18,8 +21,10 @@ category = rf.Extension(
     arrow=labels.MATCHERS,
     packed=True,
     weighted=True,
-    maximized=labels.RANKING,
+    maximized=(*labels.RANKING, *yes_or_no.MAXIMIZED),
     structural={},
+    version=2,
+    migrate=migrations.category,
 )
 
 #: Seeded keys start larger than random ones, which are only noise, so that training builds on them.
@@ -31,9 +36,15 @@ _MANY, _FORGOTTEN = 100, 0.15
 
 @category.register
 class Request(labels.LabelRequest):
-    """A label, as the user writes it. As a target, it is written as `value`, `probability` and `topk`."""
+    """A label, as the user writes it. As a target, it is written as `value`, `probability` and `topk`.
+
+    Attributes:
+        positive: The label that means yes. A target is then also scored as Boolean is, and written with that label
+            as `positive_value` and its chance as `positive_probability`.
+    """
 
     type: Literal["category"] = "category"
+    positive: Label | None = None
 
     @classmethod
     def initialize(cls, model: rf.Model, address: str, vectors: snapshots.Snapshot) -> None:
@@ -86,13 +97,64 @@ class Group(rf.TableGroup):
 
 @category.register
 class Decoder(labels.QueryDecoder):
-    pass
+    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
+        super().__init__(schema, address)
+        self.ranking = yes_or_no.Ranking()
+        self.warned = False
+
+    def positive_slot(self, module: rf.ModelView) -> int | None:
+        """None without a positive label, and with one that training has not met, which is warned of once."""
+        positive, vocabulary = module.schema.requests[self.address].positive, module.embedder(self.address).vocabulary
+        if positive is None:
+            return None
+        slot = slot_of(positive, vocabulary)
+        if slot is None and len(vocabulary) and not self.warned:
+            self.warned = True
+            logging.getLogger("relflow").warning(unmet(self.address, positive, vocabulary))
+        return slot
+
+    def calibrate(self, module: rf.ModelView, decoded: Iterable[tuple[rf.Prediction, Any]]) -> None:
+        self.positive_slot(module)  # A fit without validation has not looked for the label yet.
 
 
-category.register(choice.loss)
-category.register(choice.output)
-category.register(choice.write)
-category.register(choice.compare)
+@category.register
+def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
+    address, answered = prediction.address, batch.answered
+    if strata != rf.Strata.train and (slot := module.decoder(address).positive_slot(module)) is not None:
+        logits = choice.log_odds(module, prediction, slot).detach()[answered.flatten()]
+        yes_or_no.track(module, address, batch, strata, logits, (batch.targets["content"][answered] == slot).long())
+    return choice.loss(module, prediction, batch, strata)
+
+
+@category.register
+def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
+    members = choice.output(module, address)
+    if module.schema.requests[address].positive is None:
+        return members
+    return pa.struct([*members, ("positive_value", members["value"].type), ("positive_probability", pa.float32())])
+
+
+@category.register
+def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
+    address = prediction.address
+    written = choice.write(module, prediction, choice.output(module, address))
+    if module.schema.requests[address].positive is None:
+        return written
+    if (slot := module.decoder(address).positive_slot(module)) is None:
+        added = [pa.nulls(len(written), datatype[name].type) for name in ("positive_value", "positive_probability")]
+    else:
+        label = module.embedder(address).vocabulary.take(torch.full((len(written),), slot))
+        added = [label, choice.log_odds(module, prediction, slot).sigmoid().cpu().numpy()]
+    return pa.StructArray.from_arrays([*written.flatten(), *added], fields=list(datatype))
+
+
+@category.register
+def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
+    tables = choice.compare(truth, output)
+    if "positive_probability" not in output.type.names or output.field("positive_probability").null_count:
+        return tables
+    truths = pc.equal(choice.spelled(truth), choice.spelled(output.field("positive_value")))
+    return tables | yes_or_no.tables(output.field("positive_probability"), truths)
 
 
 @category.register
@@ -101,13 +163,15 @@ def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | Non
     if pa.types.is_nested(kind) or pa.types.is_temporal(kind) or pa.types.is_boolean(kind):
         return None
     count = len(values.unique())
-    options = {"p_unavailable": _FORGOTTEN} if count > _MANY and not target else {}
+    options, why = propose(values) if target and count == 2 else ({}, "")
+    if count > _MANY and not target:
+        options["p_unavailable"] = _FORGOTTEN
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
-        return rf.Suggestion(0.5, f"{count:,} different labels", options)
+        return rf.Suggestion(0.5, f"{count:,} different labels{why}", options)
     if not labels.whole(values):
         return None
     if labels.named_as_code(name):
-        return rf.Suggestion(0.6, f"{count:,} different integers, named as codes", options)
+        return rf.Suggestion(0.6, f"{count:,} different integers, named as codes{why}", options)
     if target and count <= min(_MOST_CLASSES, len(values) / 3):
-        return rf.Suggestion(0.6, f"only {count} different integers, taken as classes")
+        return rf.Suggestion(0.6, f"only {count} different integers, taken as classes{why}", options)
     return None

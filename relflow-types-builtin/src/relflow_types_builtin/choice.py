@@ -23,6 +23,17 @@ def _pointed(module: rf.ModelView, prediction: rf.Prediction) -> Pointed:
     return Pointed.of(prediction, module.schema.requests[prediction.address], offset=math.log1p(total))
 
 
+def log_odds(module: rf.ModelView, prediction: rf.Prediction, slot: int) -> Tensor:
+    """Of one label against all others, for every position, flat."""
+    queries = prediction.payload["query"].flatten(0, -2)
+    own = others = queries.new_full((len(queries),), -torch.inf, dtype=torch.float32)
+    for slots, logits in _scorer(module, prediction.address).blocks(queries, _pointed(module, prediction)):
+        own = torch.logaddexp(own, logits.masked_fill(slots != slot, -torch.inf).logsumexp(1))
+        others = torch.logaddexp(others, logits.masked_fill(slots == slot, -torch.inf).logsumexp(1))
+    # With `exclude_seen` there may be no label at all.
+    return torch.where(own > -torch.inf, own - others, own)
+
+
 def _survey(scorer: Scorer, queries: Tensor, pointed: Pointed, k: int) -> tuple[Tensor, Best]:
     """The exact log of each query's normaliser over all labels, and its best `k`."""
     best, normalizer = Best(queries, k), queries.new_full((len(queries),), -torch.inf, dtype=torch.float32)
@@ -98,7 +109,7 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
     """The first choice beside the truth, and its probability beside whether it was right."""
-    predicted, actual = _spelled(output.field("value")), _spelled(truth)
+    predicted, actual = spelled(output.field("value")), spelled(truth)
     probability = output.field("probability").cast(pa.float64()).fill_null(0.0)
     return {
         "calibration": pa.table({"predicted": probability, "actual": pc.equal(predicted, actual)}),
@@ -106,7 +117,7 @@ def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
     }
 
 
-def _spelled(labels: pa.Array) -> pa.Array:
+def spelled(labels: pa.Array) -> pa.Array:
     """Labels as text. A whole float is the integer that the vocabulary holds."""
     coded = (labels.cast(pa.int64()) if pa.types.is_floating(labels.type) else labels).dictionary_encode()
     names = pa.array([str(label) for label in coded.dictionary.to_pylist()], pa.string())

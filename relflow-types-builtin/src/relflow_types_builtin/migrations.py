@@ -13,6 +13,11 @@ Options = dict[str, Any]
 State = dict[str, Tensor]
 
 
+def category(version: int, options: Options, state: State) -> tuple[Options, State]:
+    """Version 1 has no positive label."""
+    return {"positive": None, **options}, state
+
+
 def quantity(version: int, options: Options, state: State, ancestors: Sequence[Options]) -> tuple[Options, State]:
     """For a datatype with a `QuantityEmbedder`. In version 1, all waves may have one gain, which is not stored."""
     if version < 2 and "embedder.project.weight" in state and "embedder.waves.gains" not in state:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 import relflow as rf
+from relflow_tools.deciding import chance_member
 from relflow_tools.explaining.paths import owners, unnest
 from relflow_tools.ranking import ranked_member
 
@@ -22,7 +23,10 @@ class Readout:
 
     @classmethod
     def of(cls, address: str, output: pa.StructArray, label: Any = None) -> Self:
-        """For one prediction: `label` or the likeliest if it ranks labels, and otherwise its first number."""
+        """For one prediction: `label`, or else the chance of yes, the likeliest label or its first number."""
+        chance = chance_member(output.type) if label is None else None
+        if chance is not None and output.field(chance).null_count < len(output):
+            return cls(chance)
         if (ranked := ranked_member(output.type)) is not None:
             entries = unnest(output.field(ranked))[0]
             if label is not None:
@@ -42,6 +46,8 @@ class Readout:
     def describe(self, output: pa.StructArray) -> str:
         if self.label is not None:
             return f"probability of {self.label.as_py()}"
+        if self.member == "positive_probability" and "positive_value" in output.type.names:
+            return f"probability of {output.field('positive_value')[0].as_py()}"
         return self.member + (" in seconds" if pa.types.is_duration(output.type[self.member].type) else "")
 
     def __call__(self, outputs: pa.StructArray) -> NDArray[np.float64]:

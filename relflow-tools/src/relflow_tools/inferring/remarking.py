@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from relflow_tools.inferring.columns import Column
 from relflow_tools.inferring.planning import Planner
+from relflow_tools.inferring.spelling import doubtful_labels
 
 
 def remarks(planner: Planner, root: Column) -> dict[str, str]:
@@ -15,6 +16,8 @@ def remarks(planner: Planner, root: Column) -> dict[str, str]:
                 f"{column.marker} recurs far from its other values, and may mark a missing one. If so, make it null, "
                 f"as --null {column.marker} does for a text file"
             )
+        if column in planner.targets and (doubts := doubtful_labels(column)):
+            found[column.address] += doubts
         # What lies in a suspect is missing where the suspect is.
         if any(map(column.holds, planner.targets)) or any(each.holds(column) for each in suspects):
             continue
