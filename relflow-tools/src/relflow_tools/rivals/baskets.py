@@ -1,0 +1,121 @@
+"""Rivals for a list of labels: the most popular, the record's own again, and trees that choose among both."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from relflow_tools.explaining.paths import Indices
+from relflow_tools.rivals.aggregates import Features, Groups, age_of, inherited, item_numbers
+from relflow_tools.rivals.learners import Lesson, trees
+from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place
+
+#: An item's weight halves at these quantiles of the items' ages.
+_HALF_LIVES = (0.1, 0.4, 0.9)
+#: Trees learn from at most this many pairs of a record and a label.
+_MOST_PAIRS = 500_000
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Distinct pairs of a record and a label's code, each as one number, in order."""
+
+    keys: Indices
+    width: int
+
+    @property
+    def record(self) -> Indices:
+        return self.keys // self.width
+
+    @property
+    def label(self) -> Indices:
+        return self.keys % self.width
+
+
+def places_within(owner: Indices) -> Indices:
+    """Each item's place among those of its owner. Owners are in order."""
+    return np.arange(len(owner)) - np.searchsorted(owner, owner)
+
+
+class Baskets:
+    """The answers are `labels`, each of a `record`. The lesson has only records that have some."""
+
+    def __init__(self, records: Level, record: Indices, labels: Labels, lesson: Lesson) -> None:
+        self.records, self.lesson, self.values = records, lesson, labels.values
+        self.chain: tuple[Level, ...] = ()
+        self.held, most = np.zeros(0, np.int64), 0
+        # The record's own labels are in the column that foretells most of training's answers.
+        width, taught = len(labels.values), records.trained[record]
+        answers = (record * width + labels.codes)[taught]
+        for chain in records.chains():
+            for each in chain[-1].labels.values():
+                codes = each.among(labels.values)
+                hits = np.isin(answers, (chain[-1].record * width + codes)[codes >= 0]).sum()
+                if hits > most:
+                    self.values = pa.concat_arrays([labels.values, each.values]).unique()
+                    self.chain, self.held, most = chain, each.among(self.values), hits
+        self.width, self.known = len(self.values), labels.known
+        self.truth = Pairs(np.unique(record * self.width + labels.codes), self.width)
+        self.popularity = np.bincount(self.truth.label[records.trained[self.truth.record]], minlength=self.width)
+
+    def rankings(self, k: int, ages: Collection[Place], seed: int) -> Iterator[tuple[str, Indices, pa.Array]]:
+        """Each rival's name, and its best `k` labels for each judged record, in order, beside their records."""
+        rows = np.concatenate([self.lesson.train, self.lesson.validate, self.lesson.judged])
+        popular = np.argsort(-self.popularity, kind="stable")[: min(k, self.known)]
+        offered = (rows[:, None] * self.width + popular).ravel()
+        pairs = Pairs(np.sort(offered), self.width)
+        yield "popularity", *self._best(pairs, k, self.popularity[pairs.label])
+        if not self.chain:
+            return
+        items = self.chain[-1]
+        chosen = (self.held >= 0) & np.isin(items.record, rows)
+        own = (items.record * self.width + self.held)[chosen]
+        pairs = Pairs(np.union1d(own, offered), self.width)
+        pair = np.searchsorted(pairs.keys, own)
+        times = np.bincount(pair, minlength=len(pairs.keys))
+        yield "buy it again", *self._best(pairs, k, times, self.popularity[pairs.label])
+        right = np.isin(pairs.keys, self.truth.keys)
+        train, validate, judged = (
+            np.flatnonzero(np.isin(pairs.record, each))
+            for each in (self.lesson.train, self.lesson.validate, self.lesson.judged)
+        )
+        if len(train) > _MOST_PAIRS:
+            train = np.sort(np.random.default_rng(seed).choice(train, _MOST_PAIRS, replace=False))
+        # A training record's own answer must not count towards its label's popularity.
+        popularity = self.popularity[pairs.label] - (right & self.records.trained[pairs.record])
+        columns = [times, *self._described(pairs, pair, chosen, ages), _coarse(popularity)]
+        features = Features(np.stack(columns, 1, dtype=np.float32), [])
+        chances = np.zeros(len(pairs.keys))
+        chances[judged] = trees(features, Lesson(right.astype(np.int64), 2, train, validate, judged), seed)[:, 1]
+        yield "boosted trees", *self._best(pairs, k, chances, self.popularity[pairs.label])
+
+    def _described(self, pairs: Pairs, pair: Indices, chosen: Flags, ages: Collection[Place]) -> Iterator[np.ndarray]:
+        """Features of each pair. `pair` is that of each `chosen` item."""
+        count, outer = len(pairs.keys), self.chain[0]
+        for values in item_numbers(self.chain, chosen):
+            groups = Groups(pair, count, values)
+            yield from (each.astype(np.float32) for each in (groups.sum(), groups.least(), groups.most()))
+        lists = list(inherited(self.chain))
+        dated = [found[at] for items, at in lists if (found := age_of(items, ages)) is not None]
+        age = np.nan_to_num((dated[0] if dated else outer.back[lists[-1][1]])[chosen]).clip(0)
+        for half_life in np.quantile(age[self.chain[-1].trained[chosen]], _HALF_LIVES):
+            yield np.bincount(pair, 0.5 ** (age / (half_life or 1)), count)
+        for items in self.chain:
+            yield np.bincount(items.record, minlength=len(self.records))[pairs.record]
+        # In what share of the record's orders, say, the label is.
+        visits = np.unique(pair * len(outer) + lists[-1][1][chosen]) // len(outer)
+        orders = np.bincount(outer.record, minlength=len(self.records))[pairs.record]
+        yield np.bincount(visits, minlength=count) / orders.clip(1)
+        yield from (values[pairs.record] for values in self.records.numbers.values())
+
+    def _best(self, pairs: Pairs, k: int, *merits: np.ndarray) -> tuple[Indices, pa.Array]:
+        judged = np.flatnonzero(np.isin(pairs.record, self.lesson.judged))
+        order = judged[np.lexsort((*(-each[judged] for each in reversed(merits)), pairs.record[judged]))]
+        best = order[places_within(pairs.record[order]) < k]
+        return pairs.record[best], self.values.take(pairs.label[best])
+
+
+def _coarse(counts: Indices) -> Numbers:
+    """Exact counts would name a label, and then one less would give the answer away."""
+    return np.floor(2 * np.log2(1.0 + counts))

@@ -1,0 +1,143 @@
+"""Fits the rivals, and scores them and the model on the same answers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.explaining import paths
+from relflow_tools.explaining.samples import Progress, Tally, without_repeats
+from relflow_tools.provenance import remembered_roles
+from relflow_tools.records_folder import training_file
+from relflow_tools.rivals import inputs
+from relflow_tools.rivals.baselines import Baseline, assigned
+from relflow_tools.rivals.levels import flattened, plain
+from relflow_tools.rivals.model_scores import Contestant
+from relflow_tools.rivals.questions import Incomparable, Material, Question, question_of
+from relflow_tools.rivals.results import Entities, Results, Scorecard
+from relflow_tools.rivals.training_rows import training_rows
+from relflow_tools.roles import Roles, roles_of
+
+_ROW = "relflow.row"
+
+
+def compete(
+    model: rf.Model,
+    data: pa.Table,
+    *,
+    train: Any = None,
+    baseline: Sequence[str] = (),
+    preprocess: Any = None,
+    dialect: Dialect | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> Results:
+    """Compare a model with what could be built instead, on rows that neither was trained on.
+
+    Args:
+        data: The rows to judge by, with their answers, keys and baseline columns.
+        train: What to fit the rivals on: a file, `nest`'s folder, a table or a dataset. They take at most 100,000
+            rows or 256 MB of it, drawn at random. Without it, the only rivals are the baselines.
+        baseline: Columns of your own predictions. If the model has several targets, write `TARGET=COLUMN`.
+        preprocess: The model's steps. Rivals learn from what they return.
+        dialect: How `train` is written, if it is a text file.
+        progress: Is told the steps that are done, and how many there are.
+    """
+    targets = model.schema.targets
+    columns = assigned(baseline, model.schema, data.column_names)
+    if train is None and not columns:
+        reason = "There is no rival. Give the training rows with --train, or your own predictions with --baseline."
+        return Results([], {str(leaf.address): reason for leaf in targets})
+    if not len(data):
+        raise rf.DataError("There are no rows to judge by. Check the path or the filter that produced them.")
+    known = [each for each in (roles_of(data), roles_of(training_file(train)), remembered_roles(model)) if each]
+    roles, tally = known[0] if known else Roles(), Tally(progress, 2 * len(targets) + 1)
+    judged, origin = _stepped(data, preprocess, rf.Strata.test, traced=True)
+    contestant = Contestant(model, data.take(origin) if preprocess else data, preprocess)
+    entered, skipped, notes = list[tuple[rf.RequestBase, Question, Scorecard]](), dict[str, str](), list[str]()
+    # The model and the baselines come first, so that a faulty column is refused before any long fit.
+    with without_repeats():
+        for leaf in targets:
+            own = {column: data[column].take(origin) for address, column in columns if address == leaf.address}
+            try:
+                entered.append((leaf, *_entered(contestant, leaf, judged, own, notes)))
+            except Incomparable as reason:
+                skipped[str(leaf.address)] = str(reason)
+            tally.step()
+    found, material = Results([], skipped), None
+    if train is not None and entered:
+        rows = training_rows(model, train, data, roles, dialect, seed)
+        tables = [*(_stepped(each, preprocess, rf.Strata.test)[0] for each in (rows.train, rows.validate)), judged]
+        banned = inputs.forbidden(model.schema, known, [column for _, column in columns])
+        ages = {place for name in roles.ages for place in inputs.places_named(name)}
+        material = Material(tables, flattened(tables, banned), ages, seed)
+        used = tuple(dict.fromkeys("/".join(place) for place in material.records.all_columns()))
+        present = {name for table in tables for name in table.column_names}
+        left_out = {"/".join(place): why for place, why in banned.items() if place[0] in present}
+        found, notes = Results([], skipped, used, left_out, len(tables[0])), notes + rows.notes
+    tally.step(1 + len(skipped))
+    cards = []
+    for leaf, question, card in entered:
+        rivals, reason = {}, "There is no rival for it. Give the training rows with --train."
+        try:
+            if material is not None:
+                fitted = question.rivals(material, material.truths(paths.path_to(leaf)))
+                rivals = {name: scores[card.rows] for name, scores in fitted}
+        except Incomparable as problem:
+            reason = str(problem)
+            notes += [f"{card.address}: {reason}"] if card.rivals else []
+        rivals |= {f"{name} (yours)" if name in rivals else name: each for name, each in card.rivals.items()}
+        if rivals:
+            cards.append(dataclasses.replace(card, rows=origin[card.rows], rivals=rivals))
+        else:
+            skipped[card.address] = reason
+        tally.step()
+    entities = Entities.of(data, roles.keys)
+    found = dataclasses.replace(found, notes=tuple(notes), _cards=cards, _entities=entities, _seed=seed)
+    return dataclasses.replace(found, contests=found.within(np.ones(len(data), np.bool_)))
+
+
+def _entered(
+    contestant: Contestant, leaf: rf.RequestBase, judged: pa.Table, own: dict[str, pa.ChunkedArray], notes: list[str]
+) -> tuple[Question, Scorecard]:
+    """The scores of the model and of the user's `own` predictions."""
+    path = paths.path_to(leaf)
+    if None in path:
+        raise Incomparable("It is inside a list, and rivals predict one answer for each record.")
+    if path[0] not in judged.column_names:
+        raise Incomparable(f"The data has no column {path[0]!r} to judge by.")
+    truth = plain(paths.values_at(paths.as_records(judged.select([path[0]])), path))
+    if truth.null_count == len(truth):
+        raise Incomparable("None of these rows has an answer.")
+    question = question_of(truth.type, contestant.output(leaf).type, lambda name: getattr(leaf, name, None))
+    scores = contestant.scores(leaf, question, truth)
+    answered, rivals = ~np.isnan(scores), {}
+    if not answered.any():
+        raise Incomparable("None of these rows has an answer.")
+    for column, values in own.items():
+        each, note = Baseline(column, values.combine_chunks(), answered).scores(question, truth)
+        rivals[column] = each[answered]
+        notes += [note] if note else []
+    return question, Scorecard(str(leaf.address), question.metric, np.flatnonzero(answered), scores[answered], rivals)
+
+
+def _stepped(table: pa.Table, steps: Any, strata: rf.Strata, *, traced: bool = False) -> tuple[pa.Table, paths.Indices]:
+    """What the steps make of the rows, and if `traced`, the row that each came from."""
+    numbers = np.arange(len(table))
+    if not steps:
+        return table, numbers
+    if not traced:
+        return rf.run_steps(table, steps, strata), numbers
+    result = rf.run_steps(table.append_column(_ROW, pa.array(numbers)), steps, strata)
+    if _ROW in result.column_names:
+        return result.drop_columns(_ROW), result[_ROW].to_numpy()
+    if len(result) != len(table):
+        raise rf.DataError(
+            f"The preprocess steps make {len(result):,} rows of {len(table):,}, and drop the columns that they do not "
+            "know, so the answers cannot be paired with predictions. Have them keep the other columns."
+        )
+    return result, numbers

@@ -1,0 +1,104 @@
+"""Boosted trees and a linear model, each fitted on training rows and stopped or tuned on validation rows."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import lightgbm
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from relflow_tools.explaining.paths import Indices
+from relflow_tools.rivals.aggregates import Features
+from relflow_tools.rivals.levels import Level, Numbers
+
+#: No chance counts as less, so that one confident mistake does not make a log loss infinite.
+LEAST_CHANCE = 1e-6
+
+_TREES = {"num_leaves": 15, "feature_fraction": 0.5, "bagging_fraction": 0.8, "bagging_freq": 1}
+_RATE, _ROUNDS, _PATIENCE = 0.03, 2_000, 50
+#: From this many rows times classes, a faster rate takes a fraction of the time for nearly the same loss.
+_LARGE, _LARGE_RATE, _LARGE_PATIENCE = 150_000, 0.08, 20
+#: The inverse strengths of the linear model's penalty, strongest first.
+_LOOSENESS = (0.1, 0.3, 1, 3, 10, 30, 100)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What to learn: a number for each row, or one of `classes` codes, and which rows serve for what."""
+
+    answers: np.ndarray
+    classes: int | None
+    train: Indices
+    validate: Indices
+    judged: Indices
+
+    def loss(self, predicted: Numbers) -> float:
+        answers = self.answers[self.validate]
+        if self.classes is None:
+            return float(np.square(predicted - answers).mean())
+        return float(-np.log(predicted[np.arange(len(answers)), answers].clip(LEAST_CHANCE)).mean())
+
+
+def trees(features: Features, lesson: Lesson, seed: int) -> Numbers:
+    """For each judged row, a number or the chance of each class."""
+    classes = lesson.classes or 0
+    large = len(lesson.train) * (classes if classes > 2 else 1) >= _LARGE
+    options: dict[str, Any] = _TREES | {
+        "objective": "multiclass" if classes > 2 else "binary" if classes else "regression",
+        "num_class": classes if classes > 2 else 1,
+        "learning_rate": _LARGE_RATE if large else _RATE,
+        # Without a penalty, a rare class's leaves overshoot.
+        "lambda_l2": 1.0,
+        "seed": seed % 2**31,
+        "deterministic": True,
+        "force_col_wise": True,
+        "verbosity": -1,
+    }
+    # LightGBM holds answers in single precision, which would round away small differences of large numbers.
+    centre = 0 if classes else lesson.answers[lesson.train].mean()
+    train, validate = (
+        lightgbm.Dataset(features.matrix[rows], lesson.answers[rows] - centre, categorical_feature=features.labelled)
+        for rows in (lesson.train, lesson.validate)
+    )
+    stop = lightgbm.early_stopping(_LARGE_PATIENCE if large else _PATIENCE, verbose=False)
+    booster = lightgbm.train(options, train, _ROUNDS, [validate], callbacks=[stop])
+    predicted = np.asarray(booster.predict(features.matrix[lesson.judged]), np.float64) + centre
+    return np.stack([1 - predicted, predicted], 1) if classes == 2 else predicted
+
+
+def label_counts(records: Level) -> Any:
+    """A sparse matrix of how often each record's lists hold each label, as TF-IDF. None if they hold none."""
+    blocks = []
+    for *_, items in records.chains():
+        for labels in (each for each in items.labels.values() if each.known):
+            kept = (labels.codes >= 0) & (labels.codes < labels.known)
+            cells = items.record[kept].astype(np.int32), labels.codes[kept].astype(np.int32)
+            blocks.append(sparse.csr_array((np.ones(kept.sum()), cells), shape=(len(records), labels.known)))
+    if not blocks:
+        return None
+    counts = sparse.hstack(blocks, format="csr")
+    return TfidfTransformer(sublinear_tf=True).fit(counts[records.trained]).transform(counts)
+
+
+def linear(counts: Any, lesson: Lesson) -> Numbers:
+    """As `trees`. The penalty is loosened for as long as that helps on the validation rows."""
+    model = LogisticRegression(max_iter=300, warm_start=True) if lesson.classes else Ridge()
+
+    def predicted(rows: Indices) -> Numbers:
+        if lesson.classes is None:
+            return np.asarray(model.predict(counts[rows]), np.float64)
+        return np.asarray(model.predict_proba(counts[rows]), np.float64)
+
+    least, best = np.inf, np.zeros(0)
+    for looseness in _LOOSENESS:
+        model.set_params(**{"C": looseness} if lesson.classes else {"alpha": 1 / looseness})
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model.fit(counts[lesson.train], lesson.answers[lesson.train])
+        if (loss := lesson.loss(predicted(lesson.validate))) >= least:
+            break
+        least, best = loss, predicted(lesson.judged)
+    return best

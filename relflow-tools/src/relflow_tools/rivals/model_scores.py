@@ -1,0 +1,104 @@
+"""The model's score on each judged row."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import relflow as rf
+from relflow_tools.explaining import paths
+from relflow_tools.ranking import ranked_member
+from relflow_tools.rivals.learners import LEAST_CHANCE
+from relflow_tools.rivals.levels import Numbers, as_numbers, as_text
+from relflow_tools.rivals.questions import Choice, Incomparable, Quantity, Question, Ranking, YesOrNo
+
+#: A true label that is not written is looked for in rankings this many times longer, so many entries at a time.
+_GROWTH, _ENTRIES = 32, 2_000_000
+
+
+@dataclass
+class Contestant:
+    model: rf.Model
+    data: pa.Table
+    preprocess: Any
+
+    @cached_property
+    def _predictions(self) -> pa.Array:
+        return self._predicted(self.data)
+
+    def output(self, leaf: rf.RequestBase, predictions: pa.Array | None = None) -> pa.Array:
+        names = (*(branch.name for branch in reversed(leaf.ancestors[:-1])), leaf.name)
+        try:
+            return paths.values_at(self._predictions if predictions is None else predictions, names)
+        except pa.ArrowInvalid:
+            raise Incomparable("The model writes no prediction for it.") from None
+
+    def scores(self, leaf: rf.RequestBase, question: Question, truth: pa.Array) -> Numbers:
+        """NaN where there is no answer, or the model was shown it."""
+        output = self.output(leaf)
+        hidden = np.asarray(paths.values_at(output, ("inferred",)).fill_null(False))
+        if not hidden.any():
+            raise Incomparable("It is not hidden from the model in these rows, so nothing is predicted.")
+        match question:
+            case Quantity():
+                scores = question.scores(truth, as_numbers(pc.struct_field(output, ["value"])))
+            case YesOrNo():
+                member = "probability" if question.positive is None else "positive_probability"
+                scores = question.scores(truth, as_numbers(pc.struct_field(output, [member])))
+            case Choice():
+                scores = question.scores(truth, self._chances(leaf, as_text(truth)))
+            case Ranking():
+                if getattr(leaf, "threshold", None) is not None:
+                    with self._writing(leaf, question.k):
+                        output = self.output(leaf, self._predicted(self.data))
+                row, labels, chances = _entries(output)
+                order = np.lexsort((-chances, row))
+                scores = question.scores(truth, row[order], labels.take(order))
+        return np.where(hidden, scores, np.nan)
+
+    def _predicted(self, rows: pa.Table) -> pa.Array:
+        return paths.as_records(self.model.predict(rows, preprocess=self.preprocess, warn=False))
+
+    def _chances(self, leaf: rf.RequestBase, truth: pa.Array) -> Numbers:
+        """Of each true label, however far down the model ranks it. It is 0 if the model cannot name it."""
+        chances, width = np.zeros(len(truth)), getattr(leaf, "topk", None) or 1
+
+        def unsettled(rows: paths.Indices, output: pa.Array) -> paths.Indices:
+            row, labels, written = _entries(output)
+            hits = np.asarray(pc.equal(as_text(labels), truth.take(rows[row])).fill_null(False))
+            chances[rows[row[hits]]] = written[hits]
+            least = np.ones(len(rows))
+            np.minimum.at(least, row, written)
+            sought = (np.bincount(row, minlength=len(rows)) >= width) & (least > LEAST_CHANCE)
+            sought[row[hits]] = False
+            return rows[sought & np.asarray(truth.take(rows).is_valid())]
+
+        left = unsettled(np.arange(len(truth)), self.output(leaf))
+        while len(left):
+            width *= _GROWTH
+            with self._writing(leaf, width):
+                parts = np.array_split(left, min(len(left), len(left) * width // _ENTRIES + 1))
+                left = np.concatenate(
+                    [unsettled(rows, self.output(leaf, self._predicted(self.data.take(rows)))) for rows in parts]
+                )
+        return chances
+
+    @contextlib.contextmanager
+    def _writing(self, leaf: rf.RequestBase, width: int) -> Iterator[None]:
+        unfiltered = {"threshold": None} if "threshold" in type(leaf).model_fields else {}
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self.model.override(leaf.address, topk=width, **unfiltered))
+            except rf.SchemaError:
+                raise Incomparable("The model cannot be made to write enough of its labels to be scored.") from None
+            yield
+
+
+def _entries(output: pa.Array) -> tuple[paths.Indices, pa.Array, Numbers]:
+    entries, sizes = paths.unnest(pc.struct_field(output, [ranked_member(output.type)]))
+    return paths.owners(sizes), entries.field("value"), as_numbers(entries.field("probability"))

@@ -1,0 +1,186 @@
+"""The kinds of target that can be compared, told from a truth's and an output's Arrow types, and their scores."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from relflow_tools.explaining.paths import Indices, Path, as_records, owners, unnest, values_at
+from relflow_tools.ranking import ranked_member
+from relflow_tools.rivals import aggregates, learners
+from relflow_tools.rivals.baskets import Baskets, places_within
+from relflow_tools.rivals.learners import LEAST_CHANCE, Lesson
+from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place, as_numbers, as_text, is_list, plain
+from relflow_tools.rivals.results import Metric
+
+#: Each class costs a tree a round. Rarer ones are learned as one, whose chance is shared out by their counts.
+_MOST_CLASSES = 40
+_USUAL_K = 10
+
+Scores = Iterator[tuple[str, Numbers]]
+
+
+class Incomparable(Exception):  # noqa: N818 (It is no error, but the reason that a target is skipped.)
+    """Why a target cannot be compared."""
+
+
+@dataclass
+class Material:
+    """What rivals learn from. `records` are those of the training, validation and judged `tables`, in turn."""
+
+    tables: Sequence[pa.Table]
+    records: Level
+    ages: Collection[Place] = ()
+    seed: int = 0
+
+    @cached_property
+    def features(self) -> aggregates.Features:
+        return aggregates.features(self.records, self.ages)
+
+    @cached_property
+    def counts(self) -> Any:
+        return learners.label_counts(self.records)
+
+    def truths(self, path: Path) -> list[pa.Array]:
+        if any(path[0] not in table.column_names for table in self.tables):
+            raise Incomparable(f"The training rows have no column {path[0]!r}.")
+        return [plain(values_at(as_records(table.select([path[0]])), path)) for table in self.tables]
+
+    def lesson(self, answers: np.ndarray, classes: int | None, answered: Flags) -> Lesson:
+        """Every judged row is predicted, and its answer is never looked at."""
+        ends = np.cumsum([len(table) for table in self.tables])
+        train, validate, judged = np.split(np.arange(ends[-1]), ends[:-1])
+        train, validate = train[answered[train]], validate[answered[validate]]
+        if len(train) < 2 or not len(validate):
+            raise Incomparable("Too few training or validation rows have an answer to fit a rival on.")
+        return Lesson(answers, classes, train, validate, judged)
+
+    def predictions(self, lesson: Lesson) -> Scores:
+        yield "boosted trees", learners.trees(self.features, lesson, self.seed)
+        if self.counts is not None:
+            yield "label counts", learners.linear(self.counts, lesson)
+
+
+def log_loss(chances: Numbers) -> Numbers:
+    return -np.log(chances.clip(LEAST_CHANCE, 1))
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number, scored by RMSE. Every `scores` is NaN for a row without an answer."""
+
+    metric = Metric("rmse", rooted=True)
+
+    def scores(self, truth: pa.Array, predicted: Numbers) -> Numbers:
+        return np.square(as_numbers(truth) - predicted)
+
+    def rivals(self, material: Material, truths: Sequence[pa.Array]) -> Scores:
+        answers = np.concatenate([as_numbers(each) for each in truths])
+        for name, predicted in material.predictions(material.lesson(answers, None, ~np.isnan(answers))):
+            yield name, self.scores(truths[-1], predicted)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of several labels, scored by log loss."""
+
+    metric = Metric("log_loss")
+
+    def scores(self, truth: pa.Array, chances: Numbers) -> Numbers:
+        """`chances` are those of the true labels."""
+        return np.where(as_text(truth).is_valid(), log_loss(chances), np.nan)
+
+    def rivals(self, material: Material, truths: Sequence[pa.Array]) -> Scores:
+        labels = Labels.of(pa.concat_arrays([as_text(each) for each in truths]), material.records.trained)
+        if labels.known < 2:
+            raise Incomparable("The training rows all have one answer, or none, so no rival can be fitted.")
+        known, classes = (labels.codes >= 0) & (labels.codes < labels.known), min(labels.known, _MOST_CLASSES)
+        lesson = material.lesson(labels.codes.clip(0, classes - 1), classes, known)
+        counts = np.bincount(labels.codes[lesson.train], minlength=len(labels.values)).astype(np.float64)
+        shares = np.where(np.arange(len(counts)) < classes - 1, 1, counts / counts[classes - 1 :].sum())
+        share = np.where(known, shares[labels.codes], 0)[lesson.judged]
+        for name, chances in material.predictions(lesson):
+            yield name, self.scores(truths[-1], chances[np.arange(len(share)), lesson.answers[lesson.judged]] * share)
+
+
+@dataclass(frozen=True)
+class YesOrNo:
+    """Scored by log loss. Yes is the `positive` label, or else true."""
+
+    positive: Any = None
+    metric = Metric("log_loss")
+
+    def is_yes(self, values: pa.Array) -> pa.Array:
+        if self.positive is not None:
+            return pc.equal(as_text(values), as_text(pa.array([self.positive]))[0])
+        values = plain(values)
+        return pc.if_else(values.is_null(nan_is_null=True), None, values.cast(pa.bool_()))
+
+    def scores(self, truth: pa.Array, chances: Numbers) -> Numbers:
+        """`chances` are those of yes."""
+        yes = as_numbers(self.is_yes(truth))
+        return log_loss(yes * chances + (1 - yes) * (1 - chances))
+
+    def rivals(self, material: Material, truths: Sequence[pa.Array]) -> Scores:
+        return Choice().rivals(material, [self.is_yes(each) for each in truths])
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A list of labels, scored by NDCG at `k` over all true ones. An empty list has nothing to rank."""
+
+    k: int = _USUAL_K
+
+    @property
+    def metric(self) -> Metric:
+        return Metric(f"ndcg_at_{self.k}", higher_is_better=True)
+
+    def scores(self, truth: pa.Array, row: Indices, ranked: pa.Array) -> Numbers:
+        """`ranked` are labels, best first, each for a `row`. One that is given twice counts once."""
+        answers, sizes = unnest(truth)
+        answers, ranked = as_text(answers), as_text(ranked)
+        values = answers.drop_null().unique()
+        width = max(1, len(values))
+        right, given = (pc.index_in(each, values).fill_null(-1).to_numpy() for each in (answers, ranked))
+        true = np.unique((owners(sizes) * width + right)[right >= 0])
+        pairs, place = np.where(given >= 0, row * width + given, -1), places_within(row)
+        first = np.unique(pairs, return_index=True)[1]
+        hits = first[np.isin(pairs[first], true) & (place[first] < self.k)]
+        wanted = np.bincount(true // width, minlength=len(truth)).clip(max=self.k)
+        ideal = np.append(np.nan, np.cumsum(1 / np.log2(np.arange(wanted.max(initial=0)) + 2)))
+        return np.asarray(np.bincount(row[hits], 1 / np.log2(place[hits] + 2), len(truth)) / ideal[wanted])
+
+    def rivals(self, material: Material, truths: Sequence[pa.Array]) -> Scores:
+        members, sizes = zip(*map(unnest, truths), strict=True)
+        texts = pa.concat_arrays([as_text(each) for each in members])
+        record = owners(np.concatenate(sizes))[np.asarray(texts.is_valid())]
+        answered = np.bincount(record, minlength=len(material.records)) > 0
+        lesson = material.lesson(answered, None, answered)
+        labels = Labels.of(texts.drop_null(), material.records.trained[record])
+        baskets = Baskets(material.records, record, labels, lesson)
+        for name, rows, ranked in baskets.rankings(self.k, material.ages, material.seed):
+            yield name, self.scores(truths[-1], rows - lesson.judged[0], ranked)
+
+
+Question = Quantity | Choice | YesOrNo | Ranking
+
+
+def question_of(truth: pa.DataType, output: pa.StructType, option: Callable[[str], Any]) -> Question:
+    """`option` gives the target's option of that name, or None."""
+    if ranked_member(output) is not None and is_list(truth):
+        return Ranking(option("topk") or _USUAL_K)
+    if not pa.types.is_nested(truth):
+        if "positive_probability" in output.names and option("positive") is not None:
+            return YesOrNo(option("positive"))
+        if ranked_member(output) is not None:
+            return Choice()
+        if "probability" in output.names and "value" not in output.names:
+            return YesOrNo()
+        value = output["value"].type if "value" in output.names else pa.null()
+        if pa.types.is_floating(value) or pa.types.is_temporal(value):
+            return Quantity()
+    raise Incomparable("Rivals predict a yes or no, a label, a number or a list of labels, and this is none of those.")

@@ -1,0 +1,92 @@
+"""The rows that rivals are fitted on, and those that stop them. Neither are rows that they are judged on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.explaining.samples import Rows, drawn
+from relflow_tools.records_folder import split_file, training_file
+from relflow_tools.rivals.levels import Flags, as_text
+from relflow_tools.roles import Roles
+from relflow_tools.validation import holdout_for
+
+#: Rivals hold their rows in memory, with up to some thousand features each.
+MOST_ROWS, MOST_BYTES = 100_000, 256 * 2**20
+_PROBE_ROWS = 500
+_VALIDATION_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class TrainingRows:
+    train: pa.Table
+    validate: pa.Table
+    notes: list[str]
+
+
+def training_rows(
+    model: rf.Model, source: Any, judged: pa.Table, roles: Roles, dialect: Dialect | None, seed: int
+) -> TrainingRows:
+    train, count = _sample(model, training_file(source), dialect, 1, seed)
+    notes = []
+    if len(train) < count:
+        notes.append(f"The rivals were given {len(train):,} of the {count:,} training rows, drawn at random.")
+    if (shared := _among(train, judged, roles)) is not None and shared.any():
+        if shared.sum() > len(train) - 3:
+            raise rf.DataError("The training rows are the rows to judge by. Judge by others, such as a test split.")
+        train = train.filter(~shared)
+        notes.append(
+            f"{shared.sum():,} of the judged rows are training rows too. The rivals were not fitted on them. If the "
+            "model was, it seems better than it is."
+        )
+    if file := split_file(source, "validate"):
+        validate = _sample(model, file, dialect, _VALIDATION_SHARE, seed, empty=True)[0]
+        shared = _among(validate, judged, roles)
+        # A folder without a test split is judged by its validation split.
+        apart = split_file(source, "test") is not None if shared is None else not shared.any()
+        if apart and len(validate):
+            return TrainingRows(train, validate, notes)
+    held = _held_out(train, roles, seed)
+    return TrainingRows(train.filter(~held), train.filter(held), notes)
+
+
+def _sample(
+    model: rf.Model, source: Any, dialect: Dialect | None, share: float, seed: int, empty: bool = False
+) -> tuple[pa.Table, int]:
+    if empty and not ds.dataset(source).count_rows():
+        return pa.table({}), 0
+    rows = Rows(model, source, dialect, targets=True)
+    probe = rows.take(drawn(rows.count, _PROBE_ROWS, seed))
+    most = int(share * min(MOST_ROWS, MOST_BYTES * len(probe) // max(1, probe.nbytes)))
+    return rows.take(drawn(rows.count, max(most, 2), seed)), rows.count
+
+
+def _among(rows: pa.Table, judged: pa.Table, roles: Roles) -> Flags | None:
+    """Which rows have a judged row's keys and cutoff, or None if rows have no such identity."""
+    names = [*roles.keys, *filter(None, [roles.cutoff])]
+    if not roles.keys or not set(names) <= set(rows.column_names) & set(judged.column_names):
+        return None
+    codes = np.zeros(len(rows) + len(judged), np.int64)
+    for name in names:
+        own, other = rows[name].combine_chunks(), judged[name].combine_chunks()
+        if pa.types.is_temporal(own.type) and pa.types.is_temporal(other.type):
+            other = other.cast(own.type, safe=False)
+        found = pc.dictionary_encode(pa.concat_arrays([as_text(own), as_text(other)]), "encode").indices.to_numpy()
+        codes = np.unique(codes * len(codes) + found, return_inverse=True)[1]
+    return np.isin(codes[: len(rows)], codes[len(rows) :])
+
+
+def _held_out(train: pa.Table, roles: Roles, seed: int) -> Flags:
+    """The latest rows, or all those of some entities, as `fit` chooses."""
+    holdout, random = holdout_for(ds.dataset(train), roles, roles.targets), np.random.default_rng(seed)
+    if name := holdout.time or holdout.by:
+        groups = pc.rank(train[name].combine_chunks(), tiebreaker="dense").to_numpy().astype(np.int64) - 1
+        places = groups.max() - groups if holdout.time else random.permutation(groups.max() + 1)[groups]
+    else:
+        places = random.permutation(len(train))
+    return np.asarray(places <= np.abs(np.bincount(places).cumsum() - holdout.fraction * len(train)).argmin())
