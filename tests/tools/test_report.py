@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 import relflow as rf
 from relflow_tools import explain, report
 from relflow_tools.commands import relflow_commands
+from relflow_tools.contests import Contest, Standing
 from relflow_tools.reporting import importance, page
 from relflow_tools.reporting.figures import Bin, Epoch
 from relflow_tools.reporting.verdict import judge
@@ -192,11 +193,21 @@ def test_page_is_self_contained_and_text_stays_text(written):
     assert {"<script>", "$5 or $9", "東京", "Epoch", "Predicted chance", "Actual minus predicted"} <= texts
 
 
+def contest(*intervals):
+    standings = tuple(Standing("trees", 0.5, (low + high) / 2, low, high) for low, high in intervals)
+    return Contest("/big", "log_loss", False, 0.5, standings, 400)
+
+
 @pytest.mark.parametrize(
     ("kinds", "level", "target", "history"),
     [
         ([], "good", {}, []),
         ([], "good", {"calibration": [Bin(0.5, 0.4, 20)]}, [Epoch(0.7, None)]),
+        ([], "good", {"contest": contest((-0.1, 0.1))}, []),
+        (["behind"], "caution", {"contest": contest((-0.2, -0.1))}, []),
+        (["behind"], "caution", {"contest": contest((-0.5, 0.1), (-0.2, -0.1))}, []),
+        (["no_rival"], "caution", {"contest": None}, []),
+        (["no_rival"], "caution", {"contest": None, "uncontested": "it is in a list"}, []),
         (["baseline"], "poor", {"gain": 0.001}, []),
         (["few_rows"], "caution", {"metrics": {"count": 30}}, []),
         (["calibration"], "caution", {"calibration": [Bin(0.5, 0.4, 2000)]}, []),
@@ -204,7 +215,7 @@ def test_page_is_self_contained_and_text_stays_text(written):
     ],
 )
 def test_verdict_follows_the_figures(written, kinds, level, target, history):
-    sound = replace(written[1]["/big"], gain=0.3, calibration=[], importance=[])
+    sound = replace(written[1]["/big"], gain=0.3, calibration=[], importance=[], contest=contest((0.1, 0.2)))
     verdict = judge(
         replace(written[0].figures, targets=[replace(sound, **target)], history=history, labels=[], overflow=[])
     )

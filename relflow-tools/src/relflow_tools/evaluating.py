@@ -1,32 +1,75 @@
-"""A saved model's metrics on a file."""
+"""A saved model's metrics on a file, or on each segment of it."""
 
 import logging
 import os
-from typing import Any
+from typing import Any, overload
+
+import numpy as np
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
+from relflow_tools.explaining.samples import Rows, without_repeats
 from relflow_tools.provenance import data_for
 from relflow_tools.scoring import Steps, opened
+from relflow_tools.segments import EVERY_ROW, Segments, scores_in
+
+Scores = dict[str, dict[str, float]]
 
 logger = logging.getLogger("relflow")
 
 _NOTABLE_SHARE = 0.1
 
 
+@overload
 def evaluate(
     model: "rf.Model | str | os.PathLike[str]",
     data: Any,
     *,
+    by: None = None,
     preprocess: Steps = (),
     sample_weight: str | None = None,
     dialect: Dialect | None = None,
     accelerator: str | None = None,
-) -> dict[str, dict[str, float]]:
-    """Each target's metrics by its address. A text file is read as the model's training file was."""
+) -> Scores: ...
+@overload
+def evaluate(
+    model: "rf.Model | str | os.PathLike[str]",
+    data: Any,
+    *,
+    by: str,
+    preprocess: Steps = (),
+    sample_weight: str | None = None,
+    dialect: Dialect | None = None,
+    accelerator: str | None = None,
+) -> dict[str, Scores]: ...
+def evaluate(
+    model: "rf.Model | str | os.PathLike[str]",
+    data: Any,
+    *,
+    by: str | None = None,
+    preprocess: Steps = (),
+    sample_weight: str | None = None,
+    dialect: Dialect | None = None,
+    accelerator: str | None = None,
+) -> Scores | dict[str, Scores]:
+    """Each target's metrics by its address. A text file is read as the model's training file was.
+
+    With `by`, a column's name, it gives those for each segment by the segment's name, starting with "(all)".
+    """
     loaded = opened(model, accelerator)
-    rows = data_for(loaded, data, targets=True, dialect=dialect)
-    scores = loaded.evaluate(rows, preprocess=list(preprocess), sample_weight=sample_weight)
+    options: dict[str, Any] = {"preprocess": list(preprocess), "sample_weight": sample_weight}
+    if by is None:
+        return _noted(loaded.evaluate(data_for(loaded, data, targets=True, dialect=dialect), **options))
+    rows = Rows(loaded, data, dialect, targets=True)
+    segments = Segments.of(rows.column(by, "--by"), by, rows.decimal)
+    with without_repeats():
+        found = {EVERY_ROW: _noted(loaded.evaluate(rows.whole, **options))}
+        for name, chosen in segments:
+            found[name] = scores_in(loaded, name, rows.take(np.flatnonzero(chosen)), **options)
+    return found
+
+
+def _noted(scores: Scores) -> Scores:
     for address, metrics in scores.items():
         if (unknown := 1 - metrics.get("coverage", 1)) > _NOTABLE_SHARE:
             logger.warning(

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from relflow_tools.commands.evaluate import By
 from relflow_tools.commands.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
 from relflow_tools.commands.progress import progress_bar
 from relflow_tools.dialect import Dialect
@@ -19,6 +20,15 @@ def report(
     data: DataFile,
     *,
     out: Annotated[Path, typer.Option(help="The HTML file to write.")],
+    train: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The training rows, to fit rivals on. By default, those of nest's folder."),
+    ] = None,
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Your own predictions, as a rival. It may be repeated."),
+    ] = None,
+    by: By = None,
     rows: Annotated[int, typer.Option(help="The most rows to judge by, drawn at random.")] = 10_000,
     preprocess: Preprocess = None,
     accelerator: Accelerator = None,
@@ -33,6 +43,9 @@ def report(
             model,
             data,
             out,
+            train=train,
+            baseline=baseline or (),
+            by=by,
             rows=rows,
             accelerator=accelerator,
             preprocess=steps(preprocess),

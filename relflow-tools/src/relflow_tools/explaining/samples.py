@@ -1,5 +1,6 @@
 """A bounded number of rows, as they are once the preprocess steps have run."""
 
+import difflib
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.paths import Indices
 from relflow_tools.provenance import data_for
-from relflow_tools.reading import arrow_dataset
+from relflow_tools.reading import arrow_dataset, dialect_of
 
 #: It is told the steps that are done, and how many there are, if that is known yet.
 Progress: TypeAlias = Callable[[int, int | None], None]
@@ -33,14 +34,15 @@ class Rows:
 
     def __init__(self, model: rf.Model, data: Any, dialect: Dialect | None, *, targets: bool) -> None:
         source = data_for(model, data, targets=targets, dialect=dialect)
+        self.decimal = (dialect_of(source) or Dialect()).decimal
         self._name = str(data) if isinstance(data, str | os.PathLike) else "The data"
         try:
             if isinstance(source, str | os.PathLike):
                 source = arrow_dataset(source)
             elif isinstance(source, Sequence):
                 source = pa.Table.from_struct_array(pa.array(source)) if source else pa.table({})
-            self._source = source if isinstance(source, ds.Dataset) else pa.table(source)
-            self.count: int = self._source.count_rows() if isinstance(source, ds.Dataset) else len(self._source)
+            self.whole = source if isinstance(source, ds.Dataset) else pa.table(source)
+            self.count: int = self.whole.count_rows() if isinstance(source, ds.Dataset) else len(self.whole)
         except rf.RelflowError:
             raise
         except (pa.ArrowException, OSError, TypeError, ValueError) as error:
@@ -50,7 +52,23 @@ class Rows:
 
     def take(self, numbers: Indices) -> pa.Table:
         try:
-            return self._source.take(numbers)
+            return self.whole.take(numbers)
+        except (pa.ArrowException, OSError) as error:
+            raise self._unreadable(error) from error
+
+    def column(self, name: str, flag: str) -> pa.ChunkedArray:
+        """All of the column that a user named with `flag`."""
+        names = self.whole.schema.names
+        if name not in names:
+            near = difflib.get_close_matches(name, names, 1)
+            advice = f"Did you mean {near[0]!r}?" if near else "Name a column that is outside any list."
+            raise rf.DataError(f"{flag} {name!r}: {self._name} has no such column. {advice}")
+        if names.count(name) > 1:
+            raise rf.DataError(f"{flag} {name!r}: {self._name} has several such columns. Rename all but one.")
+        try:
+            if isinstance(self.whole, ds.Dataset):
+                return self.whole.to_table({name: ds.field(name)})[name]
+            return self.whole[name]
         except (pa.ArrowException, OSError) as error:
             raise self._unreadable(error) from error
 

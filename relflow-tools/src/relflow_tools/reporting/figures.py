@@ -1,8 +1,9 @@
 """Everything that a report measures."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
+from relflow_tools.contests import Contest, Outcome
+from relflow_tools.dialect import Dialect
 from relflow_tools.explaining import paths
 from relflow_tools.explaining.samples import Progress, Rows, drawn, encoded
+from relflow_tools.reporting import thresholds as cutting
 from relflow_tools.reporting.importance import Importance, shuffles
+from relflow_tools.reporting.thresholds import Threshold
+from relflow_tools.segments import Segments, scores_in
 
 _BASELINE_ROWS, _BASELINE_ANSWERS = 4096, 50_000
 _BINS, _ANSWERS_IN_A_BIN = 10, 20
@@ -28,8 +34,22 @@ class Bin:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """One target, in the rows that have one value or range of a column. `outcome` is against the best rival there."""
+
+    name: str
+    metrics: dict[str, float]
+    contest: Contest | None = None
+    outcome: Outcome | None = None
+
+
+@dataclass(frozen=True)
 class Target:
-    """`gain` is the share of the baseline's loss that the model removes, if there are answers to judge by."""
+    """`gain` is the share of the baseline's loss that the model removes, if there are answers to judge by.
+
+    `baseline` is the constant guess. The rivals are in `contest`, and `outcome` is against the best of them.
+    `uncontested` says why there is no contest although rivals were asked for.
+    """
 
     address: str
     metrics: dict[str, float]
@@ -37,6 +57,11 @@ class Target:
     gain: float | None
     calibration: list[Bin]
     importance: list[Importance]
+    contest: Contest | None = None
+    outcome: Outcome | None = None
+    uncontested: str | None = None
+    thresholds: list[Threshold] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -83,16 +108,35 @@ class Figures:
     labels: list[Coverage]
     overflow: list[Overflow]
     screened_fields: int = 0
+    by: str | None = None
+
+
+@dataclass(frozen=True)
+class Rivalry:
+    """What `compete` needs besides the model and the rows."""
+
+    train: Any
+    baseline: Sequence[str]
+    dialect: Dialect | None
 
 
 Comparisons = Mapping[str, Mapping[str, pa.Table]]
 
 
 def measure(
-    model: rf.Model, source: Rows, rows: int, preprocess: Any, seed: int, progress: Progress | None
+    model: rf.Model,
+    source: Rows,
+    rows: int,
+    preprocess: Any,
+    seed: int,
+    progress: Progress | None,
+    rivalry: Rivalry | None,
+    by: str | None,
 ) -> tuple[Figures, Comparisons]:
     """The figures, and for each target the tables that its datatype's `compare` gives."""
-    sample = source.take(drawn(source.count, rows, seed))
+    chosen = drawn(source.count, rows, seed)
+    sample = source.take(chosen)
+    segments = () if by is None else Segments.of(source.column(by, "--by").take(chosen), by, source.decimal)
     try:
         scores = model.evaluate(sample, preprocess=preprocess)
     except rf.DataError as error:
@@ -103,11 +147,25 @@ def measure(
     answers = max(int(each["count"]) for each in scores.values())
     if not answers:
         raise rf.DataError(f"The data has no values of {', '.join(scores)} to judge by. Give rows with known answers.")
+    stages, results = _Stages(progress), None
+    if rivalry:
+        from relflow_tools.rivals import compete  # Its learners are slow to import.
+
+        results = compete(model, sample, **vars(rivalry), preprocess=preprocess, seed=seed, progress=stages.next())
+    contests = _by_address(results.contests if results else ())
+    parts = [
+        (
+            name,
+            scores_in(model, name, sample.filter(inside), preprocess=preprocess),
+            _by_address(results.within(inside) if results else ()),
+        )
+        for name, inside in segments
+    ]
     most = min(_BASELINE_ROWS, max(1, _BASELINE_ANSWERS * len(table) // answers))
     fitted_on = table.take(drawn(len(table), most, seed))
     records = paths.as_records(table)
     constant, comparisons = model.baseline(table, train=fitted_on, preprocess=False), _comparisons(model, records)
-    shuffled = shuffles(model, table, seed, progress)
+    shuffled = shuffles(model, table, seed, stages.next())
     targets = [
         Target(
             address,
@@ -116,13 +174,41 @@ def measure(
             _gain(metrics, constant[address]),
             _binned(comparisons.get(address, {}).get("calibration")),
             shuffled.targets[address],
+            *_judged(contests.get(address)),
+            results.skipped.get(address) if results else None,
+            cutting.table(comparisons.get(address, {}).get("ranking")),
+            [Segment(name, found[address], *_judged(there.get(address))) for name, found, there in parts],
         )
         for address, metrics in scores.items()
     ]
     history = [Epoch(each.get("train_loss"), each.get("validate_loss")) for each in model.history]
     overflow = [_overflow(records, branch) for branch in model.schema.branches.values() if _is_read_list(branch)]
     counts = source.count, len(sample), len(fitted_on), shuffled.rows, shuffled.untried
-    return Figures(*counts, targets, history, labels, overflow, shuffled.screened), comparisons
+    return Figures(*counts, targets, history, labels, overflow, shuffled.screened, by), comparisons
+
+
+@dataclass
+class _Stages:
+    """Stages that each count from zero, told as one count that never falls."""
+
+    progress: Progress | None
+    done: int = 0
+
+    def next(self) -> Progress:
+        return partial(self._tell, self.done)
+
+    def _tell(self, before: int, done: int, total: int | None) -> None:
+        self.done = before + done
+        if self.progress:
+            self.progress(self.done, None if total is None else before + total)
+
+
+def _by_address(contests: Sequence[Contest]) -> dict[str, Contest]:
+    return {str(contest.address): contest for contest in contests if contest.standings}
+
+
+def _judged(contest: Contest | None) -> tuple[Contest | None, Outcome | None]:
+    return contest, contest.standings[0].outcome if contest else None
 
 
 def _prepared(model: rf.Model, sample: pa.Table, preprocess: Any) -> tuple[pa.Table, list[Coverage]]:
@@ -133,7 +219,7 @@ def _prepared(model: rf.Model, sample: pa.Table, preprocess: Any) -> tuple[pa.Ta
         # Building a field takes time, so those without labels are built only for the first batch.
         for part in batch.parts:
             fields = {address: part[address] for address in labelled}
-            labelled = [address for address, field in fields.items() if field.unseen is not None]
+            labelled = [address for address, each in fields.items() if each.unseen is not None]
             for address in labelled:
                 values[address] += int((fields[address].state == rf.Tokens.valued).sum())
                 unknown[address] += int(fields[address].unseen.sum())

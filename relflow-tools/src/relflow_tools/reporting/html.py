@@ -6,6 +6,7 @@ import io
 import math
 import warnings
 from collections.abc import Iterator
+from html import escape
 from typing import Any
 
 import jinja2
@@ -32,8 +33,14 @@ def render(template: str, package: str, **values: Any) -> str:
     """Fill the template of that name in `package`. It may extend "base.html", whose blocks are `title` and `body`."""
     loader = jinja2.ChoiceLoader([jinja2.PackageLoader(each, ".") for each in (package, __package__)])
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    pages.filters.update(number=number, count="{:,.0f}".format, share=_share)
+    pages.filters.update(number=number, signed=signed, count="{:,.0f}".format, share=_share)
     return pages.get_template(template).render(values)
+
+
+def framed(page: str, title: str) -> str:
+    """A whole page for a notebook's cell. A frame keeps its styles from the notebook, and the notebook's from it."""
+    style = "width: 100%; height: 720px; border: 0; resize: vertical"
+    return f'<iframe sandbox="" title="{escape(title)}" style="{style}" srcdoc="{escape(page)}"></iframe>'
 
 
 @contextlib.contextmanager
@@ -57,6 +64,12 @@ def number(value: float | None) -> str:
         return "n/a"
     digits = math.floor(math.log10(abs(value))) + 1 if value else 0
     return f"{value:,.{max(0, min(4 - digits, 3 if digits >= 0 else 4))}f}" if -3 <= digits <= 12 else f"{value:.1e}"
+
+
+def signed(value: float) -> str:
+    """A difference, with at least two digits that count, so that a small one does not read as zero."""
+    text = f"{abs(value):.2g}" if 0 < abs(value) < 0.1 else number(abs(value))
+    return f"{'-' if value < 0 else '+'}{text}" if math.isfinite(value) else text
 
 
 def _share(part: float, whole: float) -> str:

@@ -2,40 +2,41 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any
 
 import relflow as rf
+from relflow_tools import metric_names
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.samples import Progress, Rows, loaded, without_repeats
 from relflow_tools.outputs import check_writable, replacing
+from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.reporting import html, plots
-from relflow_tools.reporting.figures import Figures, Target, measure
-from relflow_tools.reporting.verdict import Verdict, judge
+from relflow_tools.reporting.figures import Figures, Rivalry, measure
+from relflow_tools.reporting.verdict import Verdict, judge, resampled
 from relflow_tools.scoring import opened
 
 #: Each field adds to the cost of starting a batch. On 300 columns, batches of 512 took two thirds of the time of 128.
 _MANY_FIELDS, _WIDE_BATCH = 100, 512
-#: Metrics whose names are common knowledge. Any other is shown under its own name.
-_MEANINGS = {
-    "accuracy": ("Accuracy", "The share of right answers. Higher is better."),
-    "auc": ("AUC", "How well it ranks: 0.5 is chance, 1 is perfect."),
-    "average_precision": ("Average precision", "How well it finds the true cases. Higher is better."),
-    "log_loss": ("Log loss", "The error of its probabilities. Lower is better."),
-    "brier": ("Brier score", "The squared error of its probabilities. Lower is better."),
-    "base_rate": ("Base rate", "The share of true answers in the data."),
-    "mae": ("Mean absolute error", "The usual miss, in the data's units. Lower is better."),
-    "rmse": ("Root mean squared error", "Counts large misses for more. Lower is better."),
-    "coverage": ("Coverage", "The share of answers that training met."),
-    "loss": ("Loss", "The error that training minimises. Lower is better."),
-}
 
 
 @dataclass(frozen=True)
 class Report:
+    """What a page says. In a notebook it shows as that page."""
+
     verdict: Verdict
     figures: Figures
+    _page: InitVar[str | None] = None
+
+    def __post_init__(self, page: str | None) -> None:
+        # It is no field, so that `asdict` and `repr` stay small.
+        object.__setattr__(self, "_page", page)
+
+    def _repr_html_(self) -> str | None:
+        page = vars(self).get("_page")
+        return page and html.framed(page, "Report")
 
 
 @without_repeats()
@@ -44,6 +45,9 @@ def report(
     data: Any,
     out: str | os.PathLike[str],
     *,
+    train: Any = None,
+    baseline: str | Sequence[str] = (),
+    by: str | None = None,
     preprocess: Any = None,
     dialect: Dialect | None = None,
     rows: int = 10_000,
@@ -57,6 +61,10 @@ def report(
         model: A model, or the path of a saved one. It is not changed.
         data: A file or any data that the model takes, with the answers, and which it was not trained on.
         out: The file to write.
+        train: The rows that the model was trained on, to fit rivals on. If `data` is the folder that `nest` wrote,
+            its training split by default.
+        baseline: Columns of `data` with predictions of your own, which join the rivals.
+        by: A column of `data`. Each of its values, or ranges of them, is also scored apart.
         preprocess: The steps that the model was trained with.
         accelerator: Where to run the model: "auto", "cpu" or "cuda". By default, where it is.
         dialect: How a text file is written.
@@ -65,9 +73,10 @@ def report(
         progress: Is called with the steps that are done, and their total.
     """
     path = Path(out).expanduser()
-    check_writable(path, model, data)
+    check_writable(path, model, data, train)
     if rows < 1:
         raise rf.SchemaError(f"rows={rows} leaves nothing to judge by. Ask for 1 or more.")
+    rivalry = _rivalry(data, train, [baseline] if isinstance(baseline, str) else list(baseline), dialect)
     names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
     model = loaded(opened(model, accelerator))
     source = Rows(model, data, dialect, targets=True)
@@ -76,16 +85,17 @@ def report(
     with (
         model.override("/", batch_size=max(model.schema.batch_size, _WIDE_BATCH)) if wide else contextlib.nullcontext()
     ):
-        figures, comparisons = measure(model, source, rows, preprocess, seed, progress)
-    found = Report(judge(figures), figures)
+        figures, comparisons = measure(model, source, rows, preprocess, seed, progress, rivalry, by)
+    verdict = judge(figures)
     text = html.render(
         "page.html",
         __package__,
         model_name=names[0],
         data_name=names[1],
-        verdict=found.verdict,
+        verdict=verdict,
         figures=figures,
-        metrics=_metrics,
+        names=metric_names,
+        resampled=resampled,
         curves=plots.of_history(figures.history),
         plots={
             each.address: list(plots.of_target(each, comparisons.get(each.address, {}))) for each in figures.targets
@@ -93,11 +103,20 @@ def report(
     )
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="replace")
-    return found
+    return Report(verdict, figures, text)
 
 
-def _metrics(target: Target) -> list[tuple[str, str, str]]:
-    """The key, title and meaning of each metric over all rows, the familiar ones first."""
-    others = [name for name in target.metrics if not name.startswith(("known_", "unseen_", "state_", "count"))]
-    names = [name for name in dict.fromkeys([*_MEANINGS, *others]) if name in target.metrics]
-    return [(name, *_MEANINGS.get(name, (name, ""))) for name in names]
+def _rivalry(data: Any, train: Any, baseline: list[str], dialect: Dialect | None) -> Rivalry | None:
+    # A folder with no other split is judged on its training rows, which rivals would have memorised.
+    held_out = split_file(data, "test") or split_file(data, "validate")
+    if train is None:
+        train = split_file(data, "train") if held_out else None
+    elif _is_same(training_file(train), held_out or training_file(data)):
+        raise rf.SchemaError("--train names the rows that are judged. Name those that the model was trained on.")
+    return Rivalry(training_file(train), baseline, dialect) if train is not None or baseline else None
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, str | os.PathLike) and isinstance(other, str | os.PathLike):
+        return os.path.realpath(one) == os.path.realpath(other)
+    return one is other

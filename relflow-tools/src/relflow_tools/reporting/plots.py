@@ -13,10 +13,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from relflow_tools.explaining.samples import drawn
+from relflow_tools.reporting import thresholds
 from relflow_tools.reporting.figures import Bin, Epoch, Target
 from relflow_tools.reporting.html import BLUE, GREY, ORANGE, drawing, image
 
 _MOST_LABELS, _LABEL_WIDTH, _MOST_POINTS = 8, 14, 1000
+#: Each point flags a further half percent. Fewer answers than that share make precision mere noise.
+_CURVE_POINTS = 200
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,12 @@ class Plot:
 
 
 def of_target(target: Target, tables: Mapping[str, pa.Table]) -> Iterator[Plot]:
+    if target.thresholds:
+        curve = thresholds.curve(tables["ranking"], _CURVE_POINTS)
+        caption = "A lower threshold finds more true cases, and is right less often. The dashed line is chance."
+        yield Plot("Precision and recall", caption, _drawn(_precision, curve))
+        caption = "How many times more true cases the likeliest answers hold than as many picked at random."
+        yield Plot("Lift", caption, _drawn(_lift, curve))
     if target.calibration:
         caption = "On the dashed line, what the model calls 70% likely happens 70% of the time."
         yield Plot("Calibration", caption, _drawn(_calibration, target.calibration))
@@ -73,6 +82,22 @@ def _calibration(axes: Axes, bins: Sequence[Bin]) -> None:
     axes.set(xlabel="Predicted chance", ylabel="How often it happened", xlim=(0, top), ylim=(0, top))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(PercentFormatter(1))
+
+
+def _precision(axes: Axes, curve: Sequence[thresholds.Threshold]) -> None:
+    axes.plot([each.recall for each in curve], [each.precision for each in curve], color=BLUE, clip_on=False)
+    axes.axhline(curve[-1].precision, linestyle="--", color=GREY)
+    top = min(1.0, 1.15 * max(each.precision for each in curve))
+    axes.set(xlabel="Recall: true cases found", ylabel="Precision: flags that are right", xlim=(0, 1), ylim=(0, top))
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def _lift(axes: Axes, curve: Sequence[thresholds.Threshold]) -> None:
+    axes.plot([each.flagged for each in curve], [each.lift for each in curve], color=BLUE)
+    axes.axhline(1, linestyle="--", color=GREY)
+    axes.set(xlabel="Share flagged, likeliest first", ylabel="Lift", xlim=(0, 1), ylim=(0, None))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _confusion(axes: Axes, pairs: pa.Table) -> None:

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from relflow_tools.contests import Contest, Standing
+from relflow_tools.metric_names import described
 from relflow_tools.reporting.figures import Figures, Target
+from relflow_tools.reporting.html import number, signed
 
 _LEAST_GAIN = 0.02
 _FEW_ANSWERS = 200
@@ -15,6 +18,8 @@ _DOMINANT, _FIELDS_TO_DOMINATE = 0.9, 3
 _UNKNOWN = 0.1
 _MOSTLY_UNKNOWN = 0.5
 _DROPPED = 0.2
+#: From the worst outcome to the best.
+_PLACES = {"behind": "behind", "level": "level with", "ahead": "ahead of"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,11 @@ class Verdict:
 def judge(figures: Figures) -> Verdict:
     concerns = [concern for target in figures.targets for concern in _of_target(target)]
     concerns += [*_of_training(figures), *_of_data(figures)]
-    summary = [
+    warned = bool(concerns)
+    concerns[:0] = _of_rivals(figures)
+    contests = [target.contest for target in figures.targets if target.contest]
+    summary = [_standing(contest) for contest in contests]
+    summary += [
         f"{target.address}: its loss, a measure of error, is {abs(target.gain):.0%} "
         f"{'lower' if target.gain >= 0 else 'higher'} than that of the best constant guess, "
         f"over {target.metrics['count']:,.0f} answers."
@@ -49,10 +58,66 @@ def judge(figures: Figures) -> Verdict:
     useful = [(target.gain or 0) >= _LEAST_GAIN for target in figures.targets]
     if not any(useful):
         return Verdict("poor", "Do not rely on this model: it does no better than a guess.", summary, concerns)
-    if concerns:
+    if not contests:
         beats = "beats a guess" if all(useful) else "beats a guess on only some targets"
-        return Verdict("caution", f"This model {beats}. Read the warnings before you rely on it.", summary, concerns)
-    return Verdict("good", "This model beats a guess, and no check raised a warning.", summary, concerns)
+        return Verdict("caution", f"This model {beats}, but nothing has been compared with it.", summary, concerns)
+    headline = f"This model is {_placing(contests, len(figures.targets) > 1)}"
+    if not concerns:
+        return Verdict("good", f"{headline}, and no check raised a warning.", summary, concerns)
+    advice = " Read the warnings before you rely on it." if warned else ""
+    return Verdict("caution", f"{headline}.{advice}", summary, concerns)
+
+
+def resampled(contest: Contest) -> str:
+    """What the bootstrap drew."""
+    return f"the entities of {', '.join(contest.resampled)}" if contest.resampled else "records"
+
+
+def _placing(contests: list[Contest], several: bool) -> str:
+    """Of several targets, the one that fares worst speaks."""
+    order = list(_PLACES)
+    worst = min(contests, key=lambda contest: order.index(contest.standings[0].outcome))
+    best = worst.standings[0]
+    if not several:
+        return f"{_PLACES[best.outcome]} its best rival, {best.rival}"
+    if best.outcome == "ahead" and len(contests) > 1:
+        return f"ahead of its best rival on {len(contests)} targets"
+    return f"{_PLACES[best.outcome]} its best rival for {worst.address}, {best.rival}"
+
+
+def _standing(contest: Contest) -> str:
+    best = contest.standings[0]
+    better = "higher" if contest.higher_is_better else "lower"
+    return (
+        f"{contest.address}: {_PLACES[best.outcome]} {best.rival}. {described(contest.metric)[0]} is "
+        f"{number(contest.score)} against {number(best.score)}, where {better} is better. The model's lead is "
+        f"{_lead(best)}, from resampling {resampled(contest)}."
+    )
+
+
+def _lead(standing: Standing) -> str:
+    return f"{signed(standing.lead)}, with a 95% interval of {signed(standing.low)} to {signed(standing.high)}"
+
+
+def _of_rivals(figures: Figures) -> Iterator[Concern]:
+    if not any(target.contest or target.uncontested for target in figures.targets):
+        text = (
+            "A simpler method may do as well. Add --train FILE to fit rivals on the training rows, "
+            "or --baseline COLUMN to compare with predictions of your own."
+        )
+        yield Concern("no_rival", "No rival", text)
+        return
+    for target in figures.targets:
+        if not target.contest:
+            reason = (target.uncontested or "no rival predicts it").rstrip(".")
+            yield Concern("no_rival", "No rival", f"Nothing has been compared for {target.address}: {reason}.")
+        # A rival with a worse score than the best may have the narrower interval.
+        elif winners := [each.rival for each in target.contest.standings if each.outcome == "behind"]:
+            text = (
+                f"For {target.address}, it loses to {' and to '.join(winners)} by more than chance explains. "
+                "Use that instead, or train on more rows or for longer."
+            )
+            yield Concern("behind", "Behind a rival", text)
 
 
 def _unknown(target: Target) -> float:
@@ -73,7 +138,7 @@ def _of_target(target: Target) -> Iterator[Concern]:
         text = (
             f"For {name}, one answer for every row does about as well, or better. Add rows, or fields that tell more."
         )
-        yield Concern("baseline", "No better than the baseline", text)
+        yield Concern("baseline", "No better than a guess", text)
     if count < _FEW_ANSWERS:
         text = f"{name} has only {count:,.0f} answers here, so its figures may be luck. Judge it on more rows."
         yield Concern("few_rows", "Few rows", text)
