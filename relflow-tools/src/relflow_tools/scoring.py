@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 import relflow as rf
+from relflow_tools.deciding import check_threshold, with_decisions
 from relflow_tools.dialect import Dialect
 from relflow_tools.outputs import replacing
 from relflow_tools.provenance import data_for
@@ -40,6 +41,7 @@ def predict(
     *,
     retain: Sequence[str] | Mapping[str, str] = (),
     ranked: str | None = None,
+    threshold: float | None = None,
     preprocess: Steps = (),
     postprocess: Steps = (),
     dialect: Dialect | None = None,
@@ -49,8 +51,11 @@ def predict(
     """Write `Model.predict`'s table to `out` as its suffix says, and return how many rows it has.
 
     `ranked` names a target that ranks labels. The file then has a row for each label, with the retained columns,
-    `rank`, `label` and `probability`. `progress` is told the rows of each batch that is done.
+    `rank`, `label` and `probability`. With a `threshold`, each yes-or-no target gains the member `decision`, which is
+    true where the chance of yes is at least that. `progress` is told the rows of each batch that is done.
     """
+    if threshold is not None:
+        check_threshold(threshold, ranked)
     write, written = writer_for(Path(out)), 0
 
     def counted(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
@@ -73,6 +78,8 @@ def predict(
         batches = reported(
             loaded.predict_batches(rows, retain=retain, preprocess=list(preprocess), postprocess=list(postprocess))
         )
+        if threshold is not None:
+            batches = with_decisions(batches, loaded.schema, threshold)
         write(counted(batches if target is None else label_rows(batches, target, retain)), partial)
     # The sample only advises: a step may refuse it although it took the real batches.
     with contextlib.suppress(rf.RelflowError):

@@ -100,6 +100,9 @@ def predict(
     ranked: Annotated[
         str | None, typer.Option(metavar="TARGET", help="Write a row for each label that this target ranks.")
     ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="CHANCE", help="Also write a decision: yes from this chance up.")
+    ] = None,
     preprocess: Preprocess = None,
     postprocess: Annotated[Columns, typer.Option(metavar="MODULE:NAME", help="A postprocess step.")] = None,
     accelerator: Accelerator = None,
@@ -120,6 +123,7 @@ def predict(
             out,
             retain=retained,
             ranked=ranked,
+            threshold=threshold,
             preprocess=steps(preprocess),
             postprocess=steps(postprocess),
             dialect=dialect,
