@@ -12,9 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from relflow_tools.rivals.levels import flattened, is_list
+from relflow_tools.rivals.levels import Layout, flattened, is_list
 from relflow_tools.rivals.questions import Choice, Material, Quantity, Question, Ranking
 
 
@@ -23,9 +24,11 @@ def lines(task: Path, seed: int) -> Iterator[str]:
     tables = [pq.read_table(task / f"{split}.parquet") for split in ("train", "validate", "test")]
     kind, began = tables[0]["y"].type, time.process_time()
     question: Question = Ranking() if is_list(kind) else Quantity() if pa.types.is_floating(kind) else Choice()
-    material = Material(tables, flattened(tables, {("y",)}), seed=seed)
+    material = Material(tables, flattened(tables, Layout({("y",)})), seed=seed)
+    # As in the report, a label that training never met is not scored.
+    met = np.asarray(pc.is_in(tables[2]["y"], tables[0]["y"])) if isinstance(question, Choice) else slice(None)
     for rival, scores in question.rivals(material, material.truths(("y",))):
-        score, seconds = question.metric.of(np.nanmean(scores)), time.process_time() - began
+        score, seconds = question.metric.of(np.nanmean(scores[met])), time.process_time() - began
         yield f"| {task.name} | {question.metric.name} | {rival} | {score:.4f} | {seconds:.1f} |"
         began = time.process_time()
 

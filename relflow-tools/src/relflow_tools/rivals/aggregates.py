@@ -14,6 +14,8 @@ from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place
 _OUTER_LABELS, _INNER_LABELS = 30, 10
 #: A label with at most this many values may say what kind of thing an item's few numbers measure.
 _KINDS, _NUMBERS_OF_A_KIND = 50, 4
+#: Trees tell this many of a column's commonest labels apart. An identifier would otherwise cost a bin a row.
+_CODES = 1_000
 _LAST_ITEMS = (3, 10)
 #: Windows of time hold these shares of training's items.
 _WINDOWS = (0.1, 0.3, 0.6)
@@ -92,7 +94,7 @@ def features(records: Level, ages: Collection[Place] = ()) -> Features:
 
 
 def _codes(labels: Labels) -> Numbers:
-    return np.where((labels.codes >= 0) & (labels.codes < labels.known), labels.codes, np.nan)
+    return np.where((labels.codes >= 0) & (labels.codes < min(labels.known, _CODES)), labels.codes, np.nan)
 
 
 def _numbers(items: Level) -> list[Numbers]:

@@ -15,6 +15,8 @@ from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place
 _HALF_LIVES = (0.1, 0.4, 0.9)
 #: Trees learn from at most this many pairs of a record and a label.
 _MOST_PAIRS = 500_000
+#: Pairs are judged apart, so their chances can add up to more than 1. Other labels always keep about this much.
+_LEAST_LEFT = 0.02
 
 
 @dataclass(frozen=True)
@@ -61,20 +63,41 @@ class Baskets:
 
     def rankings(self, k: int, ages: Collection[Place], seed: int) -> Iterator[tuple[str, Indices, pa.Array]]:
         """Each rival's name, and its best `k` labels for each judged record, in order, beside their records."""
+        pairs = Pairs(self._popular(k), self.width)
+        yield "popularity", *self._best(pairs, k, self.popularity[pairs.label])
+        if self.chain:
+            pairs, times, chances = self._fitted(k, ages, seed)
+            yield "buy it again", *self._best(pairs, k, times, self.popularity[pairs.label])
+            yield "boosted trees", *self._best(pairs, k, chances, self.popularity[pairs.label])
+
+    def chances(self, labels: Indices, ages: Collection[Place], seed: int) -> Numbers:
+        """Where a record has just one answer: the chance of each judged record's label.
+
+        What the trees leave over is shared among the labels that they were not offered, by popularity.
+        """
+        pairs, _, chances = self._fitted(1, ages, seed)
+        rows, count = self.lesson.judged, len(self.records)
+        offered = np.bincount(pairs.record, chances, count)[rows]
+        others = self.popularity.sum() - np.bincount(pairs.record, self.popularity[pairs.label], count)[rows]
+        keys, left = rows * self.width + labels, (1 - offered).clip(_LEAST_LEFT)
+        at = np.searchsorted(pairs.keys, keys).clip(max=len(chances) - 1)
+        own = np.where(pairs.keys[at] == keys, chances[at], left * self.popularity[labels] / others.clip(1))
+        return np.asarray(own / (offered + left))
+
+    def _popular(self, k: int) -> Indices:
+        """Each record of the lesson, paired with each of the `k` most popular labels."""
         rows = np.concatenate([self.lesson.train, self.lesson.validate, self.lesson.judged])
         popular = np.argsort(-self.popularity, kind="stable")[: min(k, self.known)]
-        offered = (rows[:, None] * self.width + popular).ravel()
-        pairs = Pairs(np.sort(offered), self.width)
-        yield "popularity", *self._best(pairs, k, self.popularity[pairs.label])
-        if not self.chain:
-            return
-        items = self.chain[-1]
-        chosen = (self.held >= 0) & np.isin(items.record, rows)
+        return np.sort((rows[:, None] * self.width + popular).ravel())
+
+    def _fitted(self, k: int, ages: Collection[Place], seed: int) -> tuple[Pairs, Indices, Numbers]:
+        """Each record's own labels and the popular ones, how often it holds each, and if judged, the trees' chance."""
+        items, offered = self.chain[-1], self._popular(k)
+        chosen = (self.held >= 0) & np.isin(items.record, offered // self.width)
         own = (items.record * self.width + self.held)[chosen]
         pairs = Pairs(np.union1d(own, offered), self.width)
         pair = np.searchsorted(pairs.keys, own)
         times = np.bincount(pair, minlength=len(pairs.keys))
-        yield "buy it again", *self._best(pairs, k, times, self.popularity[pairs.label])
         right = np.isin(pairs.keys, self.truth.keys)
         train, validate, judged = (
             np.flatnonzero(np.isin(pairs.record, each))
@@ -88,7 +111,7 @@ class Baskets:
         features = Features(np.stack(columns, 1, dtype=np.float32), [])
         chances = np.zeros(len(pairs.keys))
         chances[judged] = trees(features, Lesson(right.astype(np.int64), 2, train, validate, judged), seed)[:, 1]
-        yield "boosted trees", *self._best(pairs, k, chances, self.popularity[pairs.label])
+        return pairs, times, chances
 
     def _described(self, pairs: Pairs, pair: Indices, chosen: Flags, ages: Collection[Place]) -> Iterator[np.ndarray]:
         """Features of each pair. `pair` is that of each `chosen` item."""

@@ -15,9 +15,9 @@ from relflow_tools.provenance import remembered_roles
 from relflow_tools.records_folder import training_file
 from relflow_tools.rivals import inputs
 from relflow_tools.rivals.baselines import Baseline, assigned
-from relflow_tools.rivals.levels import flattened, plain
+from relflow_tools.rivals.levels import plain
 from relflow_tools.rivals.model_scores import Contestant
-from relflow_tools.rivals.questions import Incomparable, Material, Question, question_of
+from relflow_tools.rivals.questions import Choice, Incomparable, Question, log_loss, question_of
 from relflow_tools.rivals.results import Entities, Results, Scorecard
 from relflow_tools.rivals.training_rows import training_rows
 from relflow_tools.roles import Roles, roles_of
@@ -72,13 +72,9 @@ def compete(
     if train is not None and entered:
         rows = training_rows(model, train, data, roles, dialect, seed)
         tables = [*(_stepped(each, preprocess, rf.Strata.test)[0] for each in (rows.train, rows.validate)), judged]
-        banned = inputs.forbidden(model.schema, known, [column for _, column in columns])
-        ages = {place for name in roles.ages for place in inputs.places_named(name)}
-        material = Material(tables, flattened(tables, banned), ages, seed)
-        used = tuple(dict.fromkeys("/".join(place) for place in material.records.all_columns()))
-        present = {name for table in tables for name in table.column_names}
-        left_out = {"/".join(place): why for place, why in banned.items() if place[0] in present}
-        found, notes = Results([], skipped, used, left_out, len(tables[0])), notes + rows.notes
+        read = inputs.chosen(model.schema, tables, known, [column for _, column in columns], seed)
+        found, material = Results([], skipped, read.used, read.left_out, len(tables[0])), read.material
+        notes += rows.notes + read.notes
     tally.step(1 + len(skipped))
     cards = []
     for leaf, question, card in entered:
@@ -91,12 +87,18 @@ def compete(
             reason = str(problem)
             notes += [f"{card.address}: {reason}"] if card.rivals else []
         rivals |= {f"{name} (yours)" if name in rivals else name: each for name, each in card.rivals.items()}
-        if rivals:
-            cards.append(dataclasses.replace(card, rows=origin[card.rows], rivals=rivals))
+        card = dataclasses.replace(card, rows=origin[card.rows], rivals=rivals)  # noqa: PLW2901
+        if rivals and isinstance(question, Choice):
+            card = _nameable(card, notes)  # noqa: PLW2901
+            reason = "Its answers are all labels that training never met. Check their spelling and letter case."
+        if rivals and len(card.rows):
+            cards.append(card)
         else:
             skipped[card.address] = reason
         tally.step()
     entities = Entities.of(data, roles.keys)
+    if roles.keys and not entities.columns:
+        notes.append(f"The data lacks the keys {', '.join(roles.keys)}, so the intervals may be too narrow.")
     found = dataclasses.replace(found, notes=tuple(notes), _cards=cards, _entities=entities, _seed=seed)
     return dataclasses.replace(found, contests=found.within(np.ones(len(data), np.bool_)))
 
@@ -113,7 +115,7 @@ def _entered(
     truth = plain(paths.values_at(paths.as_records(judged.select([path[0]])), path))
     if truth.null_count == len(truth):
         raise Incomparable("None of these rows has an answer.")
-    question = question_of(truth.type, contestant.output(leaf).type, lambda name: getattr(leaf, name, None))
+    question = question_of(truth.type, contestant.output(leaf), getattr(leaf, "topk", None))
     scores = contestant.scores(leaf, question, truth)
     answered, rivals = ~np.isnan(scores), {}
     if not answered.any():
@@ -123,6 +125,15 @@ def _entered(
         rivals[column] = each[answered]
         notes += [note] if note else []
     return question, Scorecard(str(leaf.address), question.metric, np.flatnonzero(answered), scores[answered], rivals)
+
+
+def _nameable(card: Scorecard, notes: list[str]) -> Scorecard:
+    """Without the answers to which no contestant gives any chance. Their loss would only be the floor's."""
+    kept = np.min([card.model, *card.rivals.values()], axis=0) < log_loss(np.zeros(1))
+    if not kept.all():
+        notes.append(f"{card.address}: {(~kept).sum():,} answers are left out, being labels that nothing predicts.")
+    rivals = {name: each[kept] for name, each in card.rivals.items()}
+    return dataclasses.replace(card, rows=card.rows[kept], model=card.model[kept], rivals=rivals)
 
 
 def _stepped(table: pa.Table, steps: Any, strata: rf.Strata, *, traced: bool = False) -> tuple[pa.Table, paths.Indices]:

@@ -6,14 +6,15 @@ from typing import Any
 
 import lightgbm
 import numpy as np
+import pyarrow.compute as pc
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from relflow_tools.explaining.paths import Indices
+from relflow_tools.explaining.paths import Indices, owners, unnest
 from relflow_tools.rivals.aggregates import Features
-from relflow_tools.rivals.levels import Level, Numbers
+from relflow_tools.rivals.levels import Labels, Level, Numbers
 
 #: No chance counts as less, so that one confident mistake does not make a log loss infinite.
 LEAST_CHANCE = 1e-6
@@ -24,6 +25,7 @@ _RATE, _ROUNDS, _PATIENCE = 0.03, 2_000, 50
 _LARGE, _LARGE_RATE, _LARGE_PATIENCE = 150_000, 0.08, 20
 #: The inverse strengths of the linear model's penalty, strongest first.
 _LOOSENESS = (0.1, 0.3, 1, 3, 10, 30, 100)
+_WORDS_OF_PROSE = 4
 
 
 @dataclass(frozen=True)
@@ -71,17 +73,37 @@ def trees(features: Features, lesson: Lesson, seed: int) -> Numbers:
 
 
 def label_counts(records: Level) -> Any:
-    """A sparse matrix of how often each record's lists hold each label, as TF-IDF. None if they hold none."""
+    """A sparse matrix of how often each record holds each label in its lists, and each word in its texts, as TF-IDF.
+
+    It is None if the records have neither.
+    """
     blocks = []
-    for *_, items in records.chains():
+    for items in (records, *(chain[-1] for chain in records.chains())):
         for labels in (each for each in items.labels.values() if each.known):
-            kept = (labels.codes >= 0) & (labels.codes < labels.known)
-            cells = items.record[kept].astype(np.int32), labels.codes[kept].astype(np.int32)
-            blocks.append(sparse.csr_array((np.ones(kept.sum()), cells), shape=(len(records), labels.known)))
+            counts = _counted(items.record, labels.codes, len(records), len(labels.values))
+            if items is not records:
+                blocks.append(counts[:, : labels.known])
+            if (words := _words(labels)) is not None:
+                blocks.append(counts @ words)
     if not blocks:
         return None
     counts = sparse.hstack(blocks, format="csr")
     return TfidfTransformer(sublinear_tf=True).fit(counts[records.trained]).transform(counts)
+
+
+def _counted(rows: Indices, codes: Indices, height: int, width: int) -> Any:
+    kept = (codes >= 0) & (codes < width)
+    cells = rows[kept].astype(np.int32), codes[kept].astype(np.int32)
+    return sparse.csr_array((np.ones(kept.sum()), cells), shape=(height, width))
+
+
+def _words(labels: Labels) -> Any:
+    """(values, training's words), or None if the values are too short to be prose."""
+    if pc.count_substring(labels.values[: labels.known], " ").to_numpy().mean() + 1 < _WORDS_OF_PROSE:
+        return None
+    texts, sizes = unnest(pc.split_pattern_regex(pc.utf8_lower(labels.values), r"[^\pL\pN]+"))
+    words = Labels.of(texts, owners(sizes) < labels.known)
+    return _counted(owners(sizes), words.codes, len(sizes), words.known)
 
 
 def linear(counts: Any, lesson: Lesson) -> Numbers:

@@ -1,6 +1,6 @@
 """Nested records as flat arrays: for the records, and for each list, its items' numbers and labels."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_tools.explaining.paths import Indices, owners, unnest
+from relflow_tools.explaining.paths import Indices, owners, unnest, values_at
 
 Numbers: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
@@ -118,20 +118,28 @@ class Level:
         return [*self.columns, *(place for each in self.lists for place in each.all_columns())]
 
 
-def flattened(tables: Sequence[pa.Table], banned: Container[Place] = ()) -> Level:
+@dataclass(frozen=True)
+class Layout:
+    """The columns to leave out, and for some lists the member that sorts them, and whether it descends."""
+
+    banned: Container[Place] = ()
+    orders: Mapping[Place, tuple[Place, bool]] = field(default_factory=dict)
+
+
+def flattened(tables: Sequence[pa.Table], layout: Layout) -> Level:
     """The tables' records, one after another, in the columns that all have. Only the first table is training's."""
     rows = np.arange(sum(map(len, tables)))
     root = Level((), rows, rows, rows < len(tables[0]))
     for name in tables[0].column_names:
-        if (name,) not in banned and all(name in table.column_names for table in tables):
-            _add(root, (name,), [table[name].combine_chunks() for table in tables], banned)
+        if (name,) not in layout.banned and all(name in table.column_names for table in tables):
+            _add(root, (name,), [table[name].combine_chunks() for table in tables], layout)
     return root
 
 
-def _add(level: Level, place: Place, parts: Sequence[pa.Array], banned: Container[Place]) -> None:
+def _add(level: Level, place: Place, parts: Sequence[pa.Array], layout: Layout) -> None:
     parts = [plain(part) for part in parts]
     kind = parts[0].type
-    if place in banned or pa.types.is_null(kind):
+    if place in layout.banned or pa.types.is_null(kind):
         return
     parts = [pa.nulls(len(part), kind) if part.null_count == len(part) else part for part in parts]
     try:
@@ -139,13 +147,13 @@ def _add(level: Level, place: Place, parts: Sequence[pa.Array], banned: Containe
             raise pa.ArrowInvalid("they are nested differently")
         if pa.types.is_struct(kind):
             for name in (name for name in kind.names if all(name in part.type.names for part in parts)):
-                _add(level, (*place, name), [pc.struct_field(part, [name]) for part in parts], banned)
+                _add(level, (*place, name), [pc.struct_field(part, [name]) for part in parts], layout)
         elif pa.types.is_map(kind):
             keys = pc.value_counts(unnest(parts[0])[0].field(0)).sort("descending", by="counts").field("values")
             for key in keys[:_MAP_KEYS]:
-                _add(level, (*place, str(key)), [pc.map_lookup(part, key, "last") for part in parts], banned)
+                _add(level, (*place, str(key)), [pc.map_lookup(part, key, "last") for part in parts], layout)
         elif is_list(kind):
-            _add_list(level, place, parts, banned)
+            _add_list(level, place, parts, layout)
         else:
             _add_values(level, place, parts)
     except pa.ArrowException as error:
@@ -159,11 +167,13 @@ def _shape(kind: pa.DataType) -> tuple[bool, bool, bool]:
     return pa.types.is_struct(kind), pa.types.is_map(kind), is_list(kind)
 
 
-def _add_list(level: Level, place: Place, parts: Sequence[pa.Array], banned: Container[Place]) -> None:
+def _add_list(level: Level, place: Place, parts: Sequence[pa.Array], layout: Layout) -> None:
     items, sizes = zip(*map(unnest, parts), strict=True)
+    if place in layout.orders:
+        items = tuple(_sorted(each, size, *layout.orders[place]) for each, size in zip(items, sizes, strict=True))
     owner, lengths = owners(np.concatenate(sizes)), np.unique(sizes[0][sizes[0] > 0])
     inner = Level(place, owner, level.record[owner], level.trained[owner])
-    _add(inner, place, items, banned)
+    _add(inner, place, items, layout)
     if place in inner.numbers and len(lengths) == 1 and lengths[0] <= _LONGEST_VECTOR:
         back = inner.back
         vectors = np.full((lengths[0], len(level)), np.nan)
@@ -173,6 +183,12 @@ def _add_list(level: Level, place: Place, parts: Sequence[pa.Array], banned: Con
     # A list of nothing but answers may tell them by its length.
     if inner.columns or inner.lists:
         level.lists.append(inner)
+
+
+def _sorted(items: pa.Array, sizes: Indices, member: Place, descending: bool) -> pa.Array:
+    keys = pa.table({"owner": owners(sizes), "key": plain(values_at(items, member))})
+    way = "descending" if descending else "ascending"
+    return items.take(pc.sort_indices(keys, [("owner", "ascending"), ("key", way)]))
 
 
 def _add_values(level: Level, place: Place, parts: Sequence[pa.Array]) -> None:

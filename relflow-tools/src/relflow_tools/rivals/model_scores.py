@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
+from relflow_tools.deciding import chance_member
 from relflow_tools.explaining import paths
 from relflow_tools.ranking import ranked_member
 from relflow_tools.rivals.learners import LEAST_CHANCE
@@ -48,8 +49,7 @@ class Contestant:
             case Quantity():
                 scores = question.scores(truth, as_numbers(pc.struct_field(output, ["value"])))
             case YesOrNo():
-                member = "probability" if question.positive is None else "positive_probability"
-                scores = question.scores(truth, as_numbers(pc.struct_field(output, [member])))
+                scores = question.scores(truth, as_numbers(pc.struct_field(output, [chance_member(output.type)])))
             case Choice():
                 scores = question.scores(truth, self._chances(leaf, as_text(truth)))
             case Ranking():

@@ -1,7 +1,7 @@
 """The kinds of target that can be compared, told from a truth's and an output's Arrow types, and their scores."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from relflow_tools.deciding import chance_member
 from relflow_tools.explaining.paths import Indices, Path, as_records, owners, unnest, values_at
 from relflow_tools.ranking import ranked_member
 from relflow_tools.rivals import aggregates, learners
@@ -60,6 +61,8 @@ class Material:
         return Lesson(answers, classes, train, validate, judged)
 
     def predictions(self, lesson: Lesson) -> Scores:
+        if not self.records.all_columns():
+            raise Incomparable("No column is left for a rival to read.")
         yield "boosted trees", learners.trees(self.features, lesson, self.seed)
         if self.counts is not None:
             yield "label counts", learners.linear(self.counts, lesson)
@@ -105,18 +108,25 @@ class Choice:
         share = np.where(known, shares[labels.codes], 0)[lesson.judged]
         for name, chances in material.predictions(lesson):
             yield name, self.scores(truths[-1], chances[np.arange(len(share)), lesson.answers[lesson.judged]] * share)
+        # With very many labels, as for the next product, what tells most is whether the record holds one already.
+        if labels.known > _MOST_CLASSES:
+            record = np.flatnonzero(labels.codes >= 0)
+            baskets = Baskets(material.records, record, replace(labels, codes=labels.codes[record]), lesson)
+            if baskets.chain:
+                chances = baskets.chances(labels.codes[lesson.judged], material.ages, material.seed)
+                yield "trees over own labels", self.scores(truths[-1], chances)
 
 
 @dataclass(frozen=True)
 class YesOrNo:
     """Scored by log loss. Yes is the `positive` label, or else true."""
 
-    positive: Any = None
+    positive: str | None = None
     metric = Metric("log_loss")
 
     def is_yes(self, values: pa.Array) -> pa.Array:
         if self.positive is not None:
-            return pc.equal(as_text(values), as_text(pa.array([self.positive]))[0])
+            return pc.equal(as_text(values), self.positive)
         values = plain(values)
         return pc.if_else(values.is_null(nan_is_null=True), None, values.cast(pa.bool_()))
 
@@ -169,17 +179,20 @@ class Ranking:
 Question = Quantity | Choice | YesOrNo | Ranking
 
 
-def question_of(truth: pa.DataType, output: pa.StructType, option: Callable[[str], Any]) -> Question:
-    """`option` gives the target's option of that name, or None."""
+def question_of(truth: pa.DataType, outputs: pa.Array, k: int | None) -> Question:
+    """`k` is how many labels the target is set to write, if it has that option."""
+    output = outputs.type
     if ranked_member(output) is not None and is_list(truth):
-        return Ranking(option("topk") or _USUAL_K)
+        return Ranking(k or _USUAL_K)
     if not pa.types.is_nested(truth):
-        if "positive_probability" in output.names and option("positive") is not None:
-            return YesOrNo(option("positive"))
+        if chance_member(output) == "probability":
+            return YesOrNo()
+        # The positive label is null if training never met it.
+        named = chance_member(output) and "positive_value" in output.names
+        if named and len(positive := values_at(outputs, ("positive_value",)).drop_null()):
+            return YesOrNo(as_text(positive)[0].as_py())
         if ranked_member(output) is not None:
             return Choice()
-        if "probability" in output.names and "value" not in output.names:
-            return YesOrNo()
         value = output["value"].type if "value" in output.names else pa.null()
         if pa.types.is_floating(value) or pa.types.is_temporal(value):
             return Quantity()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +12,7 @@ import pyarrow.dataset as ds
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.samples import Rows, drawn
+from relflow_tools.reading import connect
 from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.rivals.levels import Flags, as_text
 from relflow_tools.roles import Roles
@@ -20,6 +22,7 @@ from relflow_tools.validation import holdout_for
 MOST_ROWS, MOST_BYTES = 100_000, 256 * 2**20
 _PROBE_ROWS = 500
 _VALIDATION_SHARE = 0.25
+_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ def training_rows(
     notes = []
     if len(train) < count:
         notes.append(f"The rivals were given {len(train):,} of the {count:,} training rows, drawn at random.")
-    if (shared := _among(train, judged, roles)) is not None and shared.any():
+    if (shared := _among(train, judged, roles)).any():
         if shared.sum() > len(train) - 3:
             raise rf.DataError("The training rows are the rows to judge by. Judge by others, such as a test split.")
         train = train.filter(~shared)
@@ -46,10 +49,7 @@ def training_rows(
         )
     if file := split_file(source, "validate"):
         validate = _sample(model, file, dialect, _VALIDATION_SHARE, seed, empty=True)[0]
-        shared = _among(validate, judged, roles)
-        # A folder without a test split is judged by its validation split.
-        apart = split_file(source, "test") is not None if shared is None else not shared.any()
-        if apart and len(validate):
+        if len(validate) and not _among(validate, judged, roles).any():
             return TrainingRows(train, validate, notes)
     held = _held_out(train, roles, seed)
     return TrainingRows(train.filter(~held), train.filter(held), notes)
@@ -66,11 +66,11 @@ def _sample(
     return rows.take(drawn(rows.count, max(most, 2), seed)), rows.count
 
 
-def _among(rows: pa.Table, judged: pa.Table, roles: Roles) -> Flags | None:
-    """Which rows have a judged row's keys and cutoff, or None if rows have no such identity."""
+def _among(rows: pa.Table, judged: pa.Table, roles: Roles) -> Flags:
+    """Which rows are judged rows too: by their keys and cutoff, or without those by all their values."""
     names = [*roles.keys, *filter(None, [roles.cutoff])]
     if not roles.keys or not set(names) <= set(rows.column_names) & set(judged.column_names):
-        return None
+        return _copies(rows, judged)
     codes = np.zeros(len(rows) + len(judged), np.int64)
     for name in names:
         own, other = rows[name].combine_chunks(), judged[name].combine_chunks()
@@ -79,6 +79,24 @@ def _among(rows: pa.Table, judged: pa.Table, roles: Roles) -> Flags | None:
         found = pc.dictionary_encode(pa.concat_arrays([as_text(own), as_text(other)]), "encode").indices.to_numpy()
         codes = np.unique(codes * len(codes) + found, return_inverse=True)[1]
     return np.isin(codes[: len(rows)], codes[len(rows) :])
+
+
+def _copies(rows: pa.Table, judged: pa.Table) -> Flags:
+    """Rows can be equal by chance, so none counts unless more are than the rows' own repeats would explain."""
+    none, names = np.zeros(len(rows), np.bool_), [name for name in rows.column_names if name in judged.column_names]
+    if not names:
+        return none
+    renamed, hashes = [f"c{number}" for number in range(len(names))], []
+    try:
+        with connect() as connection:
+            for table in (rows, judged):
+                hashed = connection.from_arrow(table.select(names).rename_columns(renamed))
+                hashes.append(hashed.project(f"hash({', '.join(renamed)}) AS h").fetchnumpy()["h"])
+    except duckdb.NotImplementedException:  # DuckDB lacks some of Arrow's types, such as float16.
+        return none
+    counts = np.unique(hashes[0], return_counts=True)[1]
+    repeated = counts[counts > 1].sum() / len(rows)
+    return np.isin(hashes[0], hashes[1]) if np.isin(hashes[1], hashes[0]).mean() > repeated + _MARGIN else none
 
 
 def _held_out(train: pa.Table, roles: Roles, seed: int) -> Flags:
