@@ -80,8 +80,9 @@ def test_public_names_are_pinned():
 
 
 def test_the_tools_public_names_are_pinned_and_resolve():
-    functions = "create_app evaluate explain fit infer inspect load_schema monitor nest predict read_table report serve"
-    assert relflow_tools.__all__ == ["Dialect", "Limits", *functions.split()]
+    functions = "backtest create_app evaluate explain fit infer inspect load_schema monitor"
+    functions += " nest predict predict_frame read_table report serve"
+    assert relflow_tools.__all__ == ["Dialect", "Limits", "RelflowClassifier", "RelflowRegressor", *functions.split()]
     assert all(callable(getattr(relflow_tools, name)) for name in relflow_tools.__all__)
 
 

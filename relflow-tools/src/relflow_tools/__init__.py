@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from relflow_tools.backtesting import backtest
     from relflow_tools.dialect import Dialect
-    from relflow_tools.evaluating import evaluate
     from relflow_tools.estimators import RelflowClassifier, RelflowRegressor
+    from relflow_tools.evaluating import evaluate
     from relflow_tools.explaining import explain
     from relflow_tools.fitting import fit
     from relflow_tools.frames import predict_frame
@@ -24,6 +25,7 @@ __all__ = [
     "Limits",
     "RelflowClassifier",
     "RelflowRegressor",
+    "backtest",
     "create_app",
     "evaluate",
     "explain",
@@ -44,6 +46,7 @@ _MODULES = {
     "Limits": "serving",
     "RelflowClassifier": "estimators",
     "RelflowRegressor": "estimators",
+    "backtest": "backtesting",
     "create_app": "serving",
     "evaluate": "evaluating",
     "explain": "explaining",

@@ -3,7 +3,7 @@
 import typer
 
 import relflow as rf
-from relflow_tools.commands import evaluate, infer, models, monitor, nest, report, serve
+from relflow_tools.commands import backtest, evaluate, infer, models, monitor, nest, report, serve
 from relflow_tools.commands.options import command
 
 _COMMANDS = (
@@ -15,6 +15,7 @@ _COMMANDS = (
     models.inspect,
     report.report,
     report.explain,
+    backtest.backtest,
     monitor.monitor,
     serve.serve,
 )
