@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
-from relflow_tools.explaining.paths import owners, unnest
+from relflow_tools.explaining.paths import owners, path_to, unnest
 from relflow_tools.rivals.levels import Flags, Numbers, as_numbers, as_text, is_list, is_number, is_text, plain
 from relflow_tools.rivals.questions import Choice, Quantity, Question, Ranking, YesOrNo
 from relflow_tools.targets import target_named
@@ -21,10 +21,13 @@ _WORDS = {"true": "true", "yes": "true", "false": "false", "no": "false"}
 def assigned(given: Sequence[str], schema: rf.Schema, columns: Sequence[str]) -> list[tuple[str, str]]:
     """Each baseline's target and column. With several targets, one is written `TARGET=COLUMN`."""
     found = []
+    plausible = [leaf for leaf in schema.targets if leaf.always_hidden and None not in path_to(leaf)]
     for each in dict.fromkeys([given] if isinstance(given, str) else given):
         target, column = (None, each) if each in columns or "=" not in each else each.split("=", 1)
         if column not in columns:
             raise rf.DataError(f"--baseline: the data has no column {column!r}. It has {', '.join(columns):.300}.")
+        if target is None and len(plausible) == 1:
+            target = plausible[0].address
         leaf = target_named(schema, target, f"--baseline TARGET={column}")
         if any(other.source_keys == (column,) and len(other.ancestors) == 1 for other in schema.targets):
             raise rf.DataError(f"--baseline: {column!r} holds answers. Name a column of your own predictions.")
