@@ -111,6 +111,14 @@ def test_linear_model_reads_the_words_of_prose():
     assert scores(YesOrNo(), rows)["label counts"] < 0.2
 
 
+def test_buy_it_again_ranks_own_labels_by_count_even_if_they_are_numbers():
+    rows = []
+    for row in range(230):
+        lines = [{"sku": 100 + row + each, "quantity": 1} for each in (0, 1, 1, 2, 2, 2)]
+        rows.append({"orders": [{"lines": lines[:2]}, {"lines": lines[2:]}], "y": [101 + row]})
+    assert scores(Ranking(3), rows)["buy it again"] == pytest.approx(1 / math.log2(3))
+
+
 def test_answer_among_very_many_labels_is_found_in_the_records_own():
     random = np.random.default_rng(0)
     held = [[f"p{each}" for each in random.choice(60, 3, replace=False)] for _ in range(450)]

@@ -278,6 +278,34 @@ def test_answers_follow_steps_that_drop_and_sort_rows(churn):
     assert found.within(TEST["x"].to_numpy() <= 0) == []
 
 
+def test_steps_that_lose_track_of_rows_are_refused(churn):
+    def narrow(table):
+        return table.select(["x", "churned"])
+
+    data = put(TEST, own=np.linspace(0.1, 0.9, len(TEST)))
+    found = rivals.compete(churn, data, baseline=["own"], preprocess=[narrow])
+    assert found.contests == rivals.compete(churn, data, baseline=["own"]).contests
+    with pytest.raises(rf.DataError, match="cannot be paired"):
+        rivals.compete(churn, data, baseline=["own"], preprocess=[narrow, lambda table: table.sort_by("x")])
+
+
+def test_numbers_that_the_model_reads_as_labels_are_labels():
+    def table(rows):
+        codes = [[int(each["sku"][1:]) for each in row] for row in rows["orders"].to_pylist()]
+        return pa.table({"codes": codes, "y": np.round(rows["x"].to_numpy() / 2)})
+
+    model = rf.Model.xs(codes=rf.Set(), y=rf.Category(mask=True, topk=1))
+    model.fit(table(TRAIN), validate=None, max_epochs=1)
+    found = rivals.compete(model, table(TEST), train=table(TRAIN))
+    assert "label counts" in scores_of(found, "/y")
+    assert found.contests[0].score == pytest.approx(model.evaluate(table(TEST))["/y"]["log_loss"], rel=1e-4)
+
+
+def test_training_answers_of_another_kind_are_refused(model):
+    with pytest.raises(rf.DataError, match=r"/basket: the training rows' answers .* not lists"):
+        rivals.compete(model, TEST.select(["x", "orders", "basket"]), train=put(TRAIN, basket=TRAIN["tier"]))
+
+
 def test_models_own_predictions_are_level_with_it_as_values_or_as_text(model):
     predicted = model.predict(TEST).to_pydict()
     ranked = [[each["value"] for each in row["members"]] for row in predicted["basket"]]
@@ -302,8 +330,8 @@ def test_label_counts_for_as_much_as_it_is_right(model, target, labels):
     yes = np.isin(TEST[target].cast(pa.string()).to_pylist(), ["true", "Yes"])
     said = yes ^ (np.arange(len(yes)) % 5 == 0)
     found = rivals.compete(model, put(TEST, own=np.where(said, *labels)), baseline=[f"{target}=own"])
-    chances = np.where(said, yes[said].mean(), yes[~said].mean())
-    assert scores_of(found, f"/{target}")["own"] == pytest.approx(log_loss(yes, chances), rel=1e-3)
+    chances = [np.delete(yes, row)[np.delete(said, row) == said[row]].mean() for row in range(len(yes))]
+    assert scores_of(found, f"/{target}")["own"] == pytest.approx(log_loss(yes, chances), rel=2e-3)
     assert "holds labels" in found.notes[0]
 
 

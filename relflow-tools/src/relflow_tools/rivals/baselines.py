@@ -69,7 +69,7 @@ class Baseline:
             labels, truth = as_text(said), question.is_yes(truth)
         note = (
             f"{self.column!r} holds labels, not chances. For its log loss, each label was given the chance that it "
-            "is right in these rows."
+            "is right in the other judged rows."
         )
         return Choice().scores(truth, self._calibrated(labels, as_text(truth))), note
 
@@ -108,8 +108,9 @@ class Baseline:
         if (said == len(values)).all():
             self._fail(f"has none of the target's labels, such as {values[0].as_py()!r}. Give labels, spelled alike")
         hit, counts = said == right, np.bincount(right, minlength=len(values) + 1)
-        # Half a hit and half a miss keep a label that is seldom given from seeming certain.
-        precision = ((np.bincount(said, hit) + 0.5) / (np.bincount(said) + 1))[said]
+        # A row's own outcome is replaced by the overall rate, or a label that is given once would know its answer.
+        usual = (hit.sum() + 0.5) / (len(hit) + 1)
+        precision = (np.bincount(said, hit)[said] - hit + usual) / np.bincount(said)[said]
         chances = np.zeros(len(truth))
         chances[self.judged] = np.where(
             hit, precision, (1 - precision) * counts[right] / (len(right) - counts[said]).clip(1)

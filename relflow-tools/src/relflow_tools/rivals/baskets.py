@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from relflow_tools.explaining.paths import Indices
 from relflow_tools.rivals.aggregates import Features, Groups, age_of, inherited, item_numbers
 from relflow_tools.rivals.learners import Lesson, trees
-from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place
+from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place, as_text
 
 #: An item's weight halves at these quantiles of the items' ages.
 _HALF_LIVES = (0.1, 0.4, 0.9)
@@ -17,6 +18,8 @@ _HALF_LIVES = (0.1, 0.4, 0.9)
 _MOST_PAIRS = 500_000
 #: Pairs are judged apart, so their chances can add up to more than 1. Other labels always keep about this much.
 _LEAST_LEFT = 0.02
+#: Whole numbers up to this are exact as floats.
+_EXACT = 2**53
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Baskets:
         width, taught = len(labels.values), records.trained[record]
         answers = (record * width + labels.codes)[taught]
         for chain in records.chains():
-            for each in chain[-1].labels.values():
+            for each in _labels_in(chain[-1], labels.values):
                 codes = each.among(labels.values)
                 hits = np.isin(answers, (chain[-1].record * width + codes)[codes >= 0]).sum()
                 if hits > most:
@@ -139,6 +142,15 @@ class Baskets:
         return pairs.record[best], self.values.take(pairs.label[best])
 
 
+def _labels_in(items: Level, answers: pa.Array) -> Iterator[Labels]:
+    """If the answers are whole numbers, a column of those may hold labels too."""
+    yield from items.labels.values()
+    if pc.all(pc.ascii_is_decimal(answers)).as_py():
+        for numbers in items.numbers.values():
+            if not np.nansum(numbers % 1) and not (np.abs(numbers) > _EXACT).any():
+                yield Labels.of(as_text(pa.array(numbers, from_pandas=True).cast(pa.int64())), items.trained)
+
+
 def _coarse(counts: Indices) -> Numbers:
     """Exact counts would name a label, and then one less would give the answer away."""
-    return np.floor(2 * np.log2(1.0 + counts))
+    return np.asarray(np.floor(2 * np.log2(1.0 + counts)))

@@ -1,7 +1,8 @@
 """Fits the rivals, and scores them and the model on the same answers."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,11 @@ from relflow_tools.rivals import inputs
 from relflow_tools.rivals.baselines import Baseline, assigned
 from relflow_tools.rivals.levels import plain
 from relflow_tools.rivals.model_scores import Contestant
+from relflow_tools.rivals.preprocessing import stepped, traced
 from relflow_tools.rivals.questions import Choice, Incomparable, Question, log_loss, question_of
 from relflow_tools.rivals.results import Entities, Results, Scorecard
 from relflow_tools.rivals.training_rows import training_rows
 from relflow_tools.roles import Roles, roles_of
-
-_ROW = "relflow.row"
 
 
 def compete(
@@ -56,7 +56,7 @@ def compete(
         raise rf.DataError("There are no rows to judge by. Check the path or the filter that produced them.")
     known = [each for each in (roles_of(data), roles_of(training_file(train)), remembered_roles(model)) if each]
     roles, tally = known[0] if known else Roles(), Tally(progress, 2 * len(targets) + 1)
-    judged, origin = _stepped(data, preprocess, rf.Strata.test, traced=True)
+    judged, origin = traced(model.schema, data, preprocess)
     contestant = Contestant(model, data.take(origin) if preprocess else data, preprocess)
     entered, skipped, notes = list[tuple[rf.RequestBase, Question, Scorecard]](), dict[str, str](), list[str]()
     # The model and the baselines come first, so that a faulty column is refused before any long fit.
@@ -64,14 +64,15 @@ def compete(
         for leaf in targets:
             own = {column: data[column].take(origin) for address, column in columns if address == leaf.address}
             try:
-                entered.append((leaf, *_entered(contestant, leaf, judged, own, notes)))
-            except Incomparable as reason:
-                skipped[str(leaf.address)] = str(reason)
+                with _reading_answers(leaf, "judged"):
+                    entered.append((leaf, *_entered(contestant, leaf, judged, own, notes)))
+            except Incomparable as problem:
+                skipped[str(leaf.address)] = str(problem)
             tally.step()
     found, material = Results([], skipped), None
     if train is not None and entered:
         rows = training_rows(model, train, data, roles, dialect, seed)
-        tables = [*(_stepped(each, preprocess, rf.Strata.test)[0] for each in (rows.train, rows.validate)), judged]
+        tables = [*(stepped(each, preprocess) for each in (rows.train, rows.validate)), judged]
         read = inputs.chosen(model.schema, tables, known, [column for _, column in columns], seed)
         found, material = Results([], skipped, read.used, read.left_out, len(tables[0])), read.material
         notes += rows.notes + read.notes
@@ -81,8 +82,9 @@ def compete(
         rivals, reason = {}, "There is no rival for it. Give the training rows with --train."
         try:
             if material is not None:
-                fitted = question.rivals(material, material.truths(paths.path_to(leaf)))
-                rivals = {name: scores[card.rows] for name, scores in fitted}
+                with _reading_answers(leaf, "training"):
+                    fitted = question.rivals(material, material.truths(paths.path_to(leaf)))
+                    rivals = {name: scores[card.rows] for name, scores in fitted}
         except Incomparable as problem:
             reason = str(problem)
             notes += [f"{card.address}: {reason}"] if card.rivals else []
@@ -101,6 +103,17 @@ def compete(
         notes.append(f"The data lacks the keys {', '.join(roles.keys)}, so the intervals may be too narrow.")
     found = dataclasses.replace(found, notes=tuple(notes), _cards=cards, _entities=entities, _seed=seed)
     return dataclasses.replace(found, contests=found.within(np.ones(len(data), np.bool_)))
+
+
+@contextlib.contextmanager
+def _reading_answers(leaf: rf.RequestBase, rows: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise rf.DataError(
+            f"{leaf.address}: the {rows} rows' answers cannot be read ({error}). "
+            "Give them the type that the model was trained on."
+        ) from error
 
 
 def _entered(
@@ -134,21 +147,3 @@ def _nameable(card: Scorecard, notes: list[str]) -> Scorecard:
         notes.append(f"{card.address}: {(~kept).sum():,} answers are left out, being labels that nothing predicts.")
     rivals = {name: each[kept] for name, each in card.rivals.items()}
     return dataclasses.replace(card, rows=card.rows[kept], model=card.model[kept], rivals=rivals)
-
-
-def _stepped(table: pa.Table, steps: Any, strata: rf.Strata, *, traced: bool = False) -> tuple[pa.Table, paths.Indices]:
-    """What the steps make of the rows, and if `traced`, the row that each came from."""
-    numbers = np.arange(len(table))
-    if not steps:
-        return table, numbers
-    if not traced:
-        return rf.run_steps(table, steps, strata), numbers
-    result = rf.run_steps(table.append_column(_ROW, pa.array(numbers)), steps, strata)
-    if _ROW in result.column_names:
-        return result.drop_columns(_ROW), result[_ROW].to_numpy()
-    if len(result) != len(table):
-        raise rf.DataError(
-            f"The preprocess steps make {len(result):,} rows of {len(table):,}, and drop the columns that they do not "
-            "know, so the answers cannot be paired with predictions. Have them keep the other columns."
-        )
-    return result, numbers

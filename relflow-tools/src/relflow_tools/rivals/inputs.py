@@ -35,11 +35,14 @@ def chosen(
     """`tables` are the training, validation and judged rows. A column that any of the `roles` bars is barred."""
     train, ages = tables[0], {place for each in roles for name in each.ages for place in _places_named(name)}
     read = {_place_of(leaf) for leaf in schema.leaves if leaf.active}
-    banned = {(name,): "not in all the data" for name in train.column_names if not _in_all(name, tables)}
+    lacking = (name for name in train.column_names if not all(name in table.column_names for table in tables))
+    banned: dict[Place, str] = {(name,): "not in all the data" for name in lacking}
     banned |= _forbidden(schema, roles, baselines)
     banned |= _screened(schema, train, {*read, *ages}, banned, seed)
     orders = {_place_of(each): _order_of(each) for each in schema.branches.values() if each.order_by is not None}
-    records = flattened(tables, Layout(banned, orders))
+    # A field that could rank its values as a target takes them for labels.
+    labelled = {_place_of(leaf) for leaf in schema.leaves if "topk" in type(leaf).model_fields}
+    records = flattened(tables, Layout(banned, orders, labelled))
     used = records.all_columns()
     present = {name for table in tables for name in table.column_names}
     left_out = {"/".join(place): why for place, why in banned.items() if place[0] in present}
@@ -50,10 +53,6 @@ def chosen(
         "training rows."
     )
     return Inputs(Material(tables, records, ages, seed), tuple(map("/".join, used)), left_out, [note] if extra else [])
-
-
-def _in_all(name: str, tables: Sequence[pa.Table]) -> bool:
-    return all(name in table.column_names for table in tables)
 
 
 def _place_of(node: Any) -> Place:

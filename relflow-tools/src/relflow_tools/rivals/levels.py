@@ -47,7 +47,8 @@ def as_text(values: pa.Array) -> pa.Array:
     """Labels are compared as text, so that 7 from one file is "7" from another."""
     values = plain(values)
     if pa.types.is_floating(values.type):
-        values = pc.if_else(values.is_null(nan_is_null=True), None, values)
+        # Adding zero turns -0.0, whose text differs, into 0.0.
+        values = pa.array(values.to_numpy(zero_copy_only=False) + 0.0, from_pandas=True)
     # Bytes need not be UTF-8, and are only ever compared.
     return values.cast(options=pc.CastOptions(pa.large_string(), allow_invalid_utf8=True))
 
@@ -120,10 +121,17 @@ class Level:
 
 @dataclass(frozen=True)
 class Layout:
-    """The columns to leave out, and for some lists the member that sorts them, and whether it descends."""
+    """How to read the columns.
+
+    Attributes:
+        banned: Those to leave out.
+        orders: For some lists, the member that sorts them, and whether it descends.
+        labelled: Those that hold labels, even if they look like numbers.
+    """
 
     banned: Container[Place] = ()
     orders: Mapping[Place, tuple[Place, bool]] = field(default_factory=dict)
+    labelled: Container[Place] = ()
 
 
 def flattened(tables: Sequence[pa.Table], layout: Layout) -> Level:
@@ -155,7 +163,7 @@ def _add(level: Level, place: Place, parts: Sequence[pa.Array], layout: Layout) 
         elif is_list(kind):
             _add_list(level, place, parts, layout)
         else:
-            _add_values(level, place, parts)
+            _add_values(level, place, parts, labelled=place in layout.labelled and is_number(kind))
     except pa.ArrowException as error:
         raise rf.DataError(
             f"{'/'.join(place)} cannot be read alike in the training rows and the others, where it is "
@@ -191,7 +199,7 @@ def _sorted(items: pa.Array, sizes: Indices, member: Place, descending: bool) ->
     return items.take(pc.sort_indices(keys, [("owner", "ascending"), ("key", way)]))
 
 
-def _add_values(level: Level, place: Place, parts: Sequence[pa.Array]) -> None:
+def _add_values(level: Level, place: Place, parts: Sequence[pa.Array], *, labelled: bool) -> None:
     kind = parts[0].type
     if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
         times = pa.concat_arrays([part.cast(kind, safe=False) for part in parts])
@@ -202,7 +210,7 @@ def _add_values(level: Level, place: Place, parts: Sequence[pa.Array]) -> None:
         level.numbers[*place, "weekday"] = as_numbers(pc.day_of_week(times))
         level.numbers[*place, "month"] = as_numbers(pc.month(times))
         level.numbers[*place, "time"] = seconds % _DAY
-    elif is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_temporal(kind):
+    elif not labelled and (is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_temporal(kind)):
         alike = (part.cast(kind) if is_text(part.type) and not is_number(kind) else part for part in parts)
         level.numbers[place] = np.concatenate([as_numbers(part) for part in alike])
     else:

@@ -76,7 +76,7 @@ class Contestant:
             np.minimum.at(least, row, written)
             sought = (np.bincount(row, minlength=len(rows)) >= width) & (least > LEAST_CHANCE)
             sought[row[hits]] = False
-            return rows[sought & np.asarray(truth.take(rows).is_valid())]
+            return np.asarray(rows[sought & np.asarray(truth.take(rows).is_valid())])
 
         left = unsettled(np.arange(len(truth)), self.output(leaf))
         while len(left):

@@ -69,7 +69,7 @@ class Material:
 
 
 def log_loss(chances: Numbers) -> Numbers:
-    return -np.log(chances.clip(LEAST_CHANCE, 1))
+    return np.asarray(-np.log(chances.clip(LEAST_CHANCE, 1)))
 
 
 @dataclass(frozen=True)
@@ -165,6 +165,8 @@ class Ranking:
         return np.asarray(np.bincount(row[hits], 1 / np.log2(place[hits] + 2), len(truth)) / ideal[wanted])
 
     def rivals(self, material: Material, truths: Sequence[pa.Array]) -> Scores:
+        for kind in (each.type for each in truths if not is_list(each.type) and not pa.types.is_null(each.type)):
+            raise pa.ArrowTypeError(f"they are {kind}, not lists")
         members, sizes = zip(*map(unnest, truths), strict=True)
         texts = pa.concat_arrays([as_text(each) for each in members])
         record = owners(np.concatenate(sizes))[np.asarray(texts.is_valid())]

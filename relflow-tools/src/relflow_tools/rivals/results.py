@@ -81,7 +81,7 @@ class Scorecard:
         return Contest(self.address, name, higher, float(scores[0]), tuple(standings), len(groups), entities.columns)
 
 
-def _resampled(totals: Numbers, sizes: Indices, seed: int) -> Numbers:
+def _resampled(totals: np.ndarray, sizes: Indices, seed: int) -> Numbers:
     """Each contestant's mean score in each draw of entities. All get the same draws, which makes them paired."""
     random, count, means = np.random.default_rng(seed), len(sizes), []
     step = max(1, _CELLS // count)
