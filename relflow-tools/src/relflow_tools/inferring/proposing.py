@@ -17,6 +17,7 @@ from relflow_tools.inferring.loading import parse
 from relflow_tools.inferring.planning import Planner, target_field
 from relflow_tools.inferring.remarking import remarks
 from relflow_tools.inferring.sampling import sample
+from relflow_tools.inferring.showing import as_html
 from relflow_tools.inferring.writing import document
 from relflow_tools.roles import Roles
 
@@ -38,6 +39,9 @@ class Proposal:
     left_out: Mapping[str, str]
     settings: Mapping[str, str] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)
+
+    def _repr_html_(self) -> str:
+        return as_html(self.schema, self.reasons, self.left_out, self.settings, self.remarks)
 
 
 def infer(

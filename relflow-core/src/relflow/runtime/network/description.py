@@ -1,6 +1,7 @@
-"""What `print(model)` shows."""
+"""What `print(model)` and a notebook show."""
 
 from collections.abc import Iterator
+from html import escape
 
 from torch import nn
 
@@ -12,22 +13,48 @@ from relflow.schema.nodes import Branch, Node
 
 def describe(network: Network) -> str:
     """The schema as a tree, with each node's type, options, masks and size."""
+    return "\n".join([_title(network), *_lines(network, network.schema.root, "")])
+
+
+def as_html(network: Network) -> str:
+    """The same tree as a table, with the targets in bold."""
+    rows, targets = [], {leaf.address for leaf in network.schema.targets}
+    for node in (node for node in network.schema.root.walk() if node is not network.schema.root):
+        module = network.branches.get(node.address) or network.leaves.get(node.address)
+        *above, name = map(escape, node.address.names)
+        cells = (
+            "&emsp;" * len(above) + (f"<b>{name}</b>" if node.address in targets else name),
+            f"<code>{escape(declaration(node))}</code>",
+            _size(module).strip() if module else "",
+        )
+        rows.append(_row("td", cells))
+    # The classes keep a notebook from reading the text between two dollar signs as a formula.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(_title(network))}</p><table>'
+        f"<thead>{_row('th', ('Field', 'Declaration', 'Size'))}</thead><tbody>{''.join(rows)}</tbody></table></div>"
+    )
+
+
+def _row(tag: str, cells: tuple[str, ...]) -> str:
+    return "<tr>" + "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in cells) + "</tr>"
+
+
+def _title(network: Network) -> str:
     schema = network.schema
     options = ", ".join(f"{name}={getattr(schema, name)}" for name in ("d_model", "n_layers", "n_heads", "batch_size"))
-    title = f"Model({options}{', embed=True' if schema.embed else ''})  {_parameters(network):,} parameters"
-    return "\n".join([title, *_lines(network, schema.root, "")])
+    return f"Model({options}{', embed=True' if schema.embed else ''})  {_parameters(network):,} parameters"
 
 
 def _lines(network: Network, branch: Branch, indent: str) -> Iterator[str]:
     for number, (name, node) in enumerate(branch.fields.items(), 1):
         last = number == len(branch.fields)
         module = network.branches.get(node.address) or network.leaves.get(node.address)
-        yield f"{indent}{'└─' if last else '├─'} {name}: {_declaration(node)}{_size(module) if module else ''}"
+        yield f"{indent}{'└─' if last else '├─'} {name}: {declaration(node)}{_size(module) if module else ''}"
         if isinstance(node, Branch):
             yield from _lines(network, node, indent + ("   " if last else "│  "))
 
 
-def _declaration(node: Node) -> str:
+def declaration(node: Node) -> str:
     changed = node.model_dump(exclude_defaults=True, exclude={"type", "fields", "mask"})
     options = [f"{name}={value!r:.60}" for name, value in changed.items()]
     if node.mask:

@@ -88,7 +88,9 @@ class Plan:
             )
 
 
-def fit(model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any], began: float, fed: dict[str, Any]) -> None:
+def fit(
+    model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any], began: float, fed: dict[str, Any]
+) -> None:
     """`began` is when the call of `Model.fit` did, by `time.time`. `fed` is what loggers are told of the data."""
     if plan.resume is not None:
         model._resume_as(saving.from_checkpoint(checkpoints.read(plan.resume)).schema)

@@ -18,7 +18,7 @@ from relflow.runtime.network.network import Network
 from relflow.runtime.scoring import diagnostics
 from relflow.runtime.scoring.metrics import Scores, Tracker, total_loss
 from relflow.runtime.storage import saving
-from relflow.runtime.training import accelerators, distributed, lightning_internals
+from relflow.runtime.training import accelerators, distributed, lightning_internals, loggers
 from relflow.runtime.training.monitoring import Monitor
 from relflow.runtime.training.optimizer import clip_gradients, default_optimizer, extend_history
 from relflow.schema.tree import Schema
@@ -34,6 +34,7 @@ class Module(Executor, LightningModule):
         #: False while no logger, callback or scheduler could read logged values, which are slow to log.
         self._watched = True
         self._settings: dict[str, float] = {}  # of the default optimizer
+        self._planned: dict[str, Any] = {}  # what loggers are told of `Model.fit`'s arguments
         self._monitor: Monitor | None = None
         self._judged: float | None = None  # the last validation, by the monitor or else by its loss
         self._tables: list[Table] = []
@@ -62,10 +63,12 @@ class Module(Executor, LightningModule):
         stage = _LOGGED_AS[strata]
         values = {f"{stage}{address}/{name}": value for address in scores for name, value in scores[address].items()}
         if loss is not None and self._watched:
+            values = {name: float(value) for name, value in {f"{stage}_loss": loss, **values}.items()}
+            respelled = loggers.respelled(self.trainer, values)
             # Already reduced; saying so with sync_dist spares the user Lightning's advice to do it.
-            self.log_dict(
-                {name: float(value) for name, value in {f"{stage}_loss": loss, **values}.items()}, sync_dist=True
-            )
+            self.log_dict({respelled.get(name, name): value for name, value in values.items()}, sync_dist=True)
+            for name in respelled:  # Callbacks still find a metric by its own name.
+                self.log(name, values[name], logger=False, sync_dist=True)
 
     # Lightning's steps.
 
@@ -114,6 +117,9 @@ class Module(Executor, LightningModule):
         ranks.join(self.trainer.world_size)
         distributed.unshare(self)
         distributed.exempt_from_ddp(self)
+
+    def on_fit_start(self) -> None:
+        loggers.log_hyperparameters(self.trainer, self.schema, self._planned)
 
     def configure_optimizers(self) -> Any:
         if self._optimizer_factory is None:
