@@ -1,5 +1,6 @@
 """Frames and arrays as Arrow columns, and predictions as a pandas frame."""
 
+import importlib
 import os
 import sys
 from collections.abc import Container, Mapping, Sequence
@@ -26,7 +27,7 @@ def predict_frame(
     If `data` is a pandas frame, the result has its index. A list, such as `topk`, stays in one cell.
     """
     try:
-        import pandas  # noqa: F401
+        importlib.import_module("pandas")
     except ImportError:
         raise rf.RelflowError("predict_frame needs pandas. Install it, or use Model.predict for a table.") from None
     loaded = opened(model)

@@ -34,4 +34,4 @@ def as_html(
         (("Left out", "Why"), list(left_out.items())),
         (("Setting", "Value", "Why"), [(name, getattr(schema, name), why) for name, why in settings.items()]),
     ]
-    return _TABLES.render(tables=tables)
+    return str(_TABLES.render(tables=tables))
