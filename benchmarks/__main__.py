@@ -18,6 +18,7 @@ PROGRAMS = (
     "nesting",
     "reading",
     "reporting",
+    "rivals",
     "pretraining",
     "vocabularies",
 )
