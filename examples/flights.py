@@ -18,7 +18,7 @@ COMMANDS = (
     "fit records/train.parquet --target late --validate records/validate.parquet --out late.relflow",
     "evaluate late.relflow records/test.parquet",
     "explain late.relflow records/test.parquet --row 0 --top 5",
-    "report late.relflow records/test.parquet --out report.html",
+    "report late.relflow records --by origin --out report.html",
 )
 
 

@@ -48,4 +48,5 @@ def test_the_demos_commands_end_in_a_report(folder, monkeypatch):
     monkeypatch.setattr(demo, "unpack", lambda folder: None)
     monkeypatch.setattr(subprocess, "call", lambda command, cwd: run(*command[1:]).exit_code)
     demo.main(folder)
-    assert "departures" in (folder / "report.html").read_text(encoding="utf-8")
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert all(words in page for words in ("departures", "Beside its rivals", "By origin"))

@@ -23,7 +23,7 @@ def records(count, seed):
     x, hidden = random.normal(size=(2, count))
     chance = 1 / (1 + np.exp(-2 * x - 3 * hidden))
     columns = {"x": x, "y": random.random(count) < chance, "oracle": chance, "coin": np.full(count, 0.5)}
-    table = pa.table(columns | {"shop": ["<b>", None] * (count // 2), "who": np.arange(count) // 3})
+    table = pa.table(columns | {"shop": ["<b>", None] * (count // 2), "who": 10_000 * seed + np.arange(count) // 3})
     return table.cast(Roles(targets=("y",), keys=("who",)).attached(table.schema))
 
 
@@ -65,6 +65,7 @@ def test_segments_have_their_own_metrics_and_best_rival(beaten, model):
         truth, oracle = TRUTH[first::2], DATA["oracle"].to_numpy()[first::2]
         assert segment.metrics["auc"] == pytest.approx(roc_auc_score(truth, chances(model)[first::2]), abs=1e-3)
         assert segment.contest.standings[0].score == pytest.approx(log_loss(truth, oracle), rel=1e-3)
+    assert "behind in 2 (<b>; (null))." in beaten[0].verdict.summary[-1]
     assert "<th>&lt;b&gt;</th>" in beaten[1]
 
 
@@ -72,7 +73,7 @@ def test_thresholds_are_what_acting_on_them_gives(beaten, model):
     rows = beaten[0].figures.targets[0].thresholds
     assert len(rows) > 5
     for row in rows:
-        said = chances(model).astype(np.float64) >= row.threshold
+        said = chances(model) >= np.float32(row.threshold)
         precision = precision_score(TRUTH, said)
         expected = said.mean(), precision, recall_score(TRUTH, said), precision / TRUTH.mean()
         assert (row.flagged, row.precision, row.recall, row.lift) == pytest.approx(expected)
@@ -91,6 +92,12 @@ def test_notebook_gets_the_page_within_one_frame(beaten):
     [(tag, attributes)] = tags
     assert (tag, attributes["srcdoc"], attributes["sandbox"]) == ("iframe", beaten[1], "")
     assert list(dataclasses.asdict(beaten[0])) == ["verdict", "figures"]
+
+
+def test_judging_on_training_rows_is_never_green(model, tmp_path):
+    verdict = report(model, DATA, tmp_path / "r.html", train=pa.concat_tables([records(300, 0), DATA[:60]])).verdict
+    [concern] = (each for each in verdict.concerns if each.kind == "overlap")
+    assert (verdict.level, concern.text[:3]) == ("caution", "60 ")
 
 
 def test_folder_of_records_brings_its_rivals_and_a_file_has_none(model, tmp_path, monkeypatch):

@@ -90,5 +90,6 @@ def test_telling_metrics_lead_and_none_is_lost():
     ranked += ["all_recall_at_5", "all_ndcg_at_5"]
     assert leading([*ranked, "known_ndcg_at_5"]) == ["all_ndcg_at_5", "all_recall_at_5", "log_loss"]
     assert (sorted(ordered(ranked)), ordered(ranked)[-1]) == (sorted(ranked), "state_loss")
+    assert leading([*ranked, "accuracy"]) == ["accuracy", "log_loss", "all_recall_at_5"]
     assert leading(["state_loss", "loss", "count", "km"]) == ["km"]
     assert leading(["state_loss", "loss", "count"]) == ["loss"]

@@ -9,8 +9,8 @@ _TELLING = {
     "auc": ("AUC", "How well it ranks: 0.5 is chance, 1 is perfect."),
     "average_precision": ("Average precision", "How well it finds the true cases. Higher is better."),
     "accuracy": ("Accuracy", "The share of right answers. Higher is better."),
-    r"ndcg_at_(\d+)": (r"NDCG at \1", r"How early the right labels come in its first \1. Higher is better."),
-    r"recall_at_(\d+)": (r"Recall at \1", r"The share of right labels that are in its first \1. Higher is better."),
+    r"ndcg_at_(\d+)": (r"NDCG at \1", r"How early the right labels come. Higher is better."),
+    r"recall_at_(\d+)": (r"Recall at \1", r"The share of right labels in its first \1."),
     "rmse": ("Root mean squared error", "Counts large misses for more. Lower is better."),
     "mae": ("Mean absolute error", "The usual miss, in the data's units. Lower is better."),
     "bias": ("Bias", "The mean of prediction minus truth. Best near zero."),
@@ -36,6 +36,9 @@ def leading(names: Iterable[str]) -> list[str]:
         for name in whole
         if re.fullmatch(pattern, name.removeprefix("all_")) and f"all_{name}" not in whole
     ]
+    if "accuracy" in whole:
+        # One label is chosen, often among fewer than the ranking holds, so the ranking says little.
+        telling = sorted((name for name in telling if "ndcg_at_" not in name), key=lambda name: "recall_at_" in name)
     own = [name for name in whole if name not in _OF_EVERY_TARGET]
     return (telling or own or [name for name in whole if name == "loss"])[:_MOST_LEADING]
 

@@ -96,6 +96,7 @@ class Figures:
     """`rows` of the data's `all_rows` were judged, and fewer served for the baseline and the importances.
 
     `untried_fields` have no importance. Of those, `screened_fields` moved the predictions less than the others did.
+    The rivals were fitted on the columns `rival_inputs`, and `rival_notes` qualify the comparison with them.
     """
 
     all_rows: int
@@ -109,6 +110,8 @@ class Figures:
     overflow: list[Overflow]
     screened_fields: int = 0
     by: str | None = None
+    rival_inputs: tuple[str, ...] = ()
+    rival_notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -184,7 +187,8 @@ def measure(
     history = [Epoch(each.get("train_loss"), each.get("validate_loss")) for each in model.history]
     overflow = [_overflow(records, branch) for branch in model.schema.branches.values() if _is_read_list(branch)]
     counts = source.count, len(sample), len(fitted_on), shuffled.rows, shuffled.untried
-    return Figures(*counts, targets, history, labels, overflow, shuffled.screened, by), comparisons
+    inputs, notes = (results.inputs, results.notes) if results else ((), ())
+    return Figures(*counts, targets, history, labels, overflow, shuffled.screened, by, inputs, notes), comparisons
 
 
 @dataclass

@@ -68,7 +68,7 @@ def number(value: float | None) -> str:
 
 def signed(value: float) -> str:
     """A difference, with at least two digits that count, so that a small one does not read as zero."""
-    text = f"{abs(value):.2g}" if 0 < abs(value) < 0.1 else number(abs(value))
+    text = f"{abs(value):#.2g}" if 0 < abs(value) < 0.1 else number(abs(value))
     return f"{'-' if value < 0 else '+'}{text}" if math.isfinite(value) else text
 
 

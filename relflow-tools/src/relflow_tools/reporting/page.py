@@ -110,10 +110,10 @@ def _rivalry(data: Any, train: Any, baseline: list[str], dialect: Dialect | None
     # A folder with no other split is judged on its training rows, which rivals would have memorised.
     held_out = split_file(data, "test") or split_file(data, "validate")
     if train is None:
-        train = split_file(data, "train") if held_out else None
+        train = data if held_out else None
     elif _is_same(training_file(train), held_out or training_file(data)):
         raise rf.SchemaError("--train names the rows that are judged. Name those that the model was trained on.")
-    return Rivalry(training_file(train), baseline, dialect) if train is not None or baseline else None
+    return Rivalry(train, baseline, dialect) if train is not None or baseline else None
 
 
 def _is_same(one: Any, other: Any) -> bool:

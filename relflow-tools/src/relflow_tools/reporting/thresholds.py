@@ -42,9 +42,9 @@ def _scored(pairs: pa.Table, thresholds: NDArray[np.float64]) -> list[Threshold]
     if actual.all() or not actual.any():
         return []
     thresholds = np.unique(thresholds)[::-1]
-    flagged, caught = (
-        len(each) - np.searchsorted(np.sort(each), thresholds) for each in (predicted, predicted[actual])
-    )
+    # In single precision, as `predict --threshold` compares a model's chances.
+    predicted, limits = predicted.astype(np.float32), thresholds.astype(np.float32)
+    flagged, caught = (len(each) - np.searchsorted(np.sort(each), limits) for each in (predicted, predicted[actual]))
     total, true = len(actual), int(actual.sum())
     return [
         Threshold(threshold, count / total, right / count, right / true, right / count * total / true)

@@ -18,6 +18,8 @@ _DOMINANT, _FIELDS_TO_DOMINATE = 0.9, 3
 _UNKNOWN = 0.1
 _MOSTLY_UNKNOWN = 0.5
 _DROPPED = 0.2
+#: The words by which `compete` notes that some judged rows were trained on.
+_OVERLAP = "are training rows too"
 #: From the worst outcome to the best.
 _PLACES = {"behind": "behind", "level": "level with", "ahead": "ahead of"}
 
@@ -51,6 +53,8 @@ def judge(figures: Figures) -> Verdict:
         for target in figures.targets
         if target.gain is not None and _unknown(target) < _MOSTLY_UNKNOWN
     ]
+    summary += [_in_segments(target, figures.by) for target in figures.targets if target.contest and target.segments]
+    summary += [note for note in figures.rival_notes if _OVERLAP not in note]
     if unjudged := [target.address for target in figures.targets if _unknown(target) >= _MOSTLY_UNKNOWN]:
         headline = f"This data cannot judge the model: training never met most answers of {', '.join(unjudged)}."
         concerns.sort(key=lambda concern: concern.kind != "unknown_labels")
@@ -95,6 +99,13 @@ def _standing(contest: Contest) -> str:
     )
 
 
+def _in_segments(target: Target, by: str | None) -> str:
+    names = {outcome: [each.name for each in target.segments if each.outcome == outcome] for outcome in _PLACES}
+    counts = ", ".join(f"{outcome} in {len(each)}" for outcome, each in reversed(names.items()))
+    behind = f" ({'; '.join(names['behind'])})" if names["behind"] else ""
+    return f"{target.address}, among {len(target.segments)} segments of {by}: {counts}{behind}."
+
+
 def _lead(standing: Standing) -> str:
     return f"{signed(standing.lead)}, with a 95% interval of {signed(standing.low)} to {signed(standing.high)}"
 
@@ -112,10 +123,10 @@ def _of_rivals(figures: Figures) -> Iterator[Concern]:
             reason = (target.uncontested or "no rival predicts it").rstrip(".")
             yield Concern("no_rival", "No rival", f"Nothing has been compared for {target.address}: {reason}.")
         # A rival with a worse score than the best may have the narrower interval.
-        elif winners := [each.rival for each in target.contest.standings if each.outcome == "behind"]:
+        elif winners := [f'"{each.rival}"' for each in target.contest.standings if each.outcome == "behind"]:
             text = (
                 f"For {target.address}, it loses to {' and to '.join(winners)} by more than chance explains. "
-                "Use that instead, or train on more rows or for longer."
+                "Use the best rival instead, or train on more rows or for longer."
             )
             yield Concern("behind", "Behind a rival", text)
 
@@ -177,6 +188,9 @@ def _of_training(figures: Figures) -> Iterator[Concern]:
 
 
 def _of_data(figures: Figures) -> Iterator[Concern]:
+    for note in figures.rival_notes:
+        if _OVERLAP in note:
+            yield Concern("overlap", "Judged on training rows", note)
     for field in figures.labels:
         if field.unknown > _UNKNOWN * field.count:
             cost = "the model can only compare them within a record" if field.shared else "they tell the model nothing"
