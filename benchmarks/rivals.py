@@ -1,8 +1,8 @@
 """The report's rivals on some tasks: their test scores, and the CPU seconds that each takes.
 
-    python benchmarks/rivals.py FOLDER [TASK...]
+    python -m benchmarks.rivals DATA [TASK...]
 
-FOLDER has a folder for each task, with train.parquet, validate.parquet and test.parquet. The target is `y`.
+DATA/arena has a folder for each task, with train.parquet, validate.parquet and test.parquet. The target is `y`.
 """
 
 import argparse
@@ -39,9 +39,10 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
+    arena = given.folder / "arena"
     print("| Task | Metric | Rival | Test score | CPU seconds |\n|---|---|---|---|---|")
-    for name in given.tasks or sorted(file.parent.name for file in given.folder.glob("*/train.parquet")):
-        for line in lines(given.folder / name, given.seed):
+    for name in given.tasks or sorted(file.parent.name for file in arena.glob("*/train.parquet")):
+        for line in lines(arena / name, given.seed):
             print(line, flush=True)
 
 

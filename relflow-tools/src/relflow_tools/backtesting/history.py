@@ -57,7 +57,7 @@ class History:
         awaited = spec.targets if spec.unknown_targets == "drop" else targets
         self._windows = [window for name in awaited if (window := spec.targets[name].window)]
         self._clock = Clock()
-        self._clock.meet(roles.cutoff, not pa.types.is_timestamp(self._times.type), "cutoffs")
+        self._clock.meet("cutoff", not pa.types.is_timestamp(self._times.type), "cutoffs")
 
     def cutoffs(self, most: int) -> list[Cutoff]:
         """The last times of a grid that have every target's answers, or else the starts of periods of equal size."""

@@ -54,8 +54,9 @@ class Series:
 
     @property
     def headline(self) -> str:
-        counts = ", ".join(f"{outcome} at {count}" for outcome, count in self.outcomes.most_common())
-        return f"Against the best rival at each cutoff, the model is {' and '.join(counts.rsplit(', ', 1))} of {len(self.rounds)}."
+        *first, last = (f"{outcome} at {count}" for outcome, count in self.outcomes.most_common())
+        counts = f"{', '.join(first)} and {last}" if first else last
+        return f"Against the best rival, the model is {counts} of the {len(self.rounds)} cutoffs."
 
 
 @dataclass(frozen=True)

@@ -52,8 +52,10 @@ def fit(
     began = time.monotonic()
     if sum(each is not None for each in (validate, holdout_by, holdout_time)) > 1:
         raise rf.SchemaError("Give only one of --validate, --holdout-by and --holdout-time.")
-    if out is None and (out := Path(f"{data.resolve().stem}.relflow")).exists() and not resume:
-        raise rf.SchemaError(f"{out} exists. Name the new model with --out, which may be that file.")
+    if out is None:
+        out = Path(f"{data.resolve().stem}.relflow")
+        if out.exists() and not resume:
+            raise rf.SchemaError(f"{out} exists. Name the new model with --out, which may be that file.")
     holdout = rf.Holdout(by=holdout_by, time=holdout_time) if holdout_by or holdout_time else "auto"
     run = tools.fit  # This imports torch, which takes some of the minutes.
     if minutes is not None and minutes > 0:
