@@ -70,8 +70,8 @@ class Baskets:
         yield "popularity", *self._best(pairs, k, self.popularity[pairs.label])
         if self.chain:
             pairs, times, chances = self._fitted(k, ages, seed)
-            yield "buy it again", *self._best(pairs, k, times, self.popularity[pairs.label])
             yield "boosted trees", *self._best(pairs, k, chances, self.popularity[pairs.label])
+            yield "buy it again", *self._best(pairs, k, times, self.popularity[pairs.label])
 
     def chances(self, labels: Indices, ages: Collection[Place], seed: int) -> Numbers:
         """Where a record has just one answer: the chance of each judged record's label.
