@@ -1,0 +1,1 @@
+"""Scores an exported relflow model, without torch."""
