@@ -1,5 +1,6 @@
 """What each column of `nest`'s records is for. It travels in their Parquet metadata, and then in the model."""
 
+import base64
 import os
 from typing import Any, Self
 
@@ -7,10 +8,32 @@ import pyarrow as pa
 import pydantic
 
 import relflow as rf
+from relflow_tools.dialect import Dialect
 from relflow_tools.reading import arrow_dataset
 from relflow_tools.reading.files import COLUMNAR, located
 
 _KEY = b"relflow.roles"
+
+
+class SourceTable(pydantic.BaseModel, frozen=True):
+    """How `nest` read one table, so that a few rows of it can be read in the same way.
+
+    Attributes:
+        types: The Arrow schema of the columns that it kept, in Arrow's IPC format and then Base64.
+        rows: A number that is equal for tables that have the same rows.
+        dialect: How its text was written. Only a text file or a workbook has one.
+    """
+
+    types: str
+    rows: int
+    dialect: Dialect | None = None
+
+    @classmethod
+    def of(cls, schema: pa.Schema, rows: int, dialect: Dialect | None) -> Self:
+        return cls(types=base64.b64encode(schema.serialize()).decode(), rows=rows, dialect=dialect)
+
+    def arrow_schema(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.types)))
 
 
 class Roles(pydantic.BaseModel, frozen=True):
@@ -22,6 +45,7 @@ class Roles(pydantic.BaseModel, frozen=True):
         cutoff: The column of the time at which each record stands.
         ages: The columns that say how long before the cutoff something happened.
         spec: The spec that made the records, as JSON that `nest` takes, with no password.
+        sources: How each table of the spec was read.
     """
 
     targets: tuple[str, ...] = ()
@@ -29,6 +53,7 @@ class Roles(pydantic.BaseModel, frozen=True):
     cutoff: str | None = None
     ages: tuple[str, ...] = ()
     spec: dict[str, Any] | None = None
+    sources: dict[str, SourceTable] = {}
 
     def attached(self, schema: pa.Schema) -> pa.Schema:
         return schema.with_metadata({**(schema.metadata or {}), _KEY: self.model_dump_json()})

@@ -1,6 +1,6 @@
 """Builds records a part at a time. DuckDB joins, and Arrow folds the flat results into lists."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,9 @@ from relflow_tools.nesting.tables import Database, blaming
 BATCH, _FIRST = 131_072, 1_024
 #: How full the next part is meant to be, since later records tend to have longer histories.
 _FILL = 0.7
+
+#: The ids and parents of a level's items, and their columns.
+Folded = tuple[pa.Table, dict[str, pa.Array]]
 
 
 class _TooLargeError(Exception):
@@ -50,28 +53,19 @@ class Folder:
     def _fitting(self, size: int, cost: int) -> int:
         return max(1, min(BATCH, int(_FILL * size * self.database.memory.part / max(cost, 1))))
 
-    def _build(self, node: Node, rows: str) -> tuple[pa.Table, dict[str, pa.Array]]:
-        """The ids and parents of `rows`, and their columns."""
-        wanted = ", ".join(dict.fromkeys(["_rf_id", "_rf_parent", *node.fields.values()]))
+    def _build(self, node: Node, rows: str) -> Folded:
         with blaming(node.place):
-            table = _fetch(self.database, f"SELECT {wanted} FROM {rows}")
-        columns = {name: table[value].combine_chunks() for name, value in node.fields.items()}
-        table = table.select(["_rf_id", "_rf_parent"])
-        for name, child in (node.latest | node.lists).items():
+            table = self.database.connection.sql(f"SELECT {', '.join(flat_columns(node))} FROM {rows}").to_arrow_table()
+
+        def below(child: Node) -> Folded:
             with blaming(child.place):
                 items = self._items(child, rows)
             try:
-                found, inner = self._build(child, items)
+                return self._build(child, items)
             finally:
                 self.database.drop(items)
-            parents = found["_rf_parent"].to_numpy()
-            offsets = np.append(np.searchsorted(parents, table["_rf_id"].to_numpy()), len(found))
-            if name in node.latest:
-                columns[name] = inner[name].take(pa.array(offsets[:-1], mask=np.diff(offsets) == 0))
-            else:
-                structs = pa.StructArray.from_arrays(list(inner.values()), list(inner))
-                columns[name] = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), structs)
-        return table, columns
+
+        return fold(node, table, below)
 
     def _items(self, node: Node, parents: str) -> str:
         """A table of the items of `parents`. They are counted before any is made."""
@@ -82,14 +76,31 @@ class Folder:
             self._cost += count * row_bytes(len(node.values))
             if self._cost > database.memory.part and self._divisible:
                 raise _TooLargeError
-            spread = "unnest(range(_rf_low, _rf_high + 1)) AS _rf_item"
-            return node.store(database, f"SELECT * EXCLUDE (_rf_low, _rf_high), {spread} FROM {ranges}")
+            return node.store_ranges(database, ranges)
         finally:
             database.drop(ranges)
 
 
-def _fetch(database: Database, query: str) -> pa.Table:
-    table = database.connection.sql(query).to_arrow_table()
+def flat_columns(node: Node) -> list[str]:
+    """What `fold` needs of a level's table."""
+    return list(dict.fromkeys(["_rf_id", "_rf_parent", *node.fields.values()]))
+
+
+def fold(node: Node, table: pa.Table, below: Callable[[Node], Folded]) -> Folded:
+    """A level, from its flat rows in order of `_rf_id`. `below` folds a level under it."""
     # DuckDB sums integers in 128 bits, which Arrow shows as decimals.
     wide = pa.decimal128(38, 0)
-    return table.cast(pa.schema([each.with_type(pa.int64()) if each.type == wide else each for each in table.schema]))
+    with blaming(node.place):
+        columns = {name: table[value].combine_chunks() for name, value in node.fields.items()}
+        columns |= {name: values.cast(pa.int64()) for name, values in columns.items() if values.type == wide}
+    table = table.select(["_rf_id", "_rf_parent"])
+    for name, child in (node.latest | node.lists).items():
+        found, inner = below(child)
+        parents = found["_rf_parent"].to_numpy()
+        offsets = np.append(np.searchsorted(parents, table["_rf_id"].to_numpy()), len(found))
+        if name in node.latest:
+            columns[name] = inner[name].take(pa.array(offsets[:-1], mask=np.diff(offsets) == 0))
+        else:
+            structs = pa.StructArray.from_arrays(list(inner.values()), list(inner))
+            columns[name] = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), structs)
+    return table, columns

@@ -18,6 +18,13 @@ def has_long_numbers(connection: Connection, rows: str, name: str) -> bool:
 
 def rounded(connection: Connection, rows: str, name: str, kind: str) -> str | None:
     """A value of the column that cannot stand for one key alone, if it has any."""
+    query = rounded_values(rows, name, kind)
+    found = connection.execute(f"{query} LIMIT 1").fetchall() if query else []
+    return found[0][0] if found else None
+
+
+def rounded_values(rows: str, name: str, kind: str) -> str | None:
+    """The query for such values, if a column of its type can have any."""
     value = quote(name)
     if kind in _EXACT:
         lost = f"isfinite({value}) AND abs({value}) >= {_EXACT[kind]}"
@@ -32,5 +39,4 @@ def rounded(connection: Connection, rows: str, name: str, kind: str) -> str | No
         )
     else:
         return None
-    found = connection.execute(f"SELECT {value}::VARCHAR FROM {rows} WHERE {lost} LIMIT 1").fetchall()
-    return found[0][0] if found else None
+    return f"SELECT {value}::VARCHAR FROM {rows} WHERE {lost}"

@@ -90,6 +90,11 @@ class Node:
         database.drop(*[query] if line.group else [])
         return table
 
+    def store_ranges(self, database: Database, ranges: str) -> str:
+        """`store`, for every item of a table of `ranges`."""
+        spread = "unnest(range(_rf_low, _rf_high + 1)) AS _rf_item"
+        return self.store(database, f"SELECT * EXCLUDE (_rf_low, _rf_high), {spread} FROM {ranges}")
+
     @property
     def _selected(self) -> str:
         return "".join(f", {sql} AS {name}" for name, sql in self.values.items())

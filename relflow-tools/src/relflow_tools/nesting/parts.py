@@ -80,15 +80,21 @@ def numbered(store: Callable[[str], str], connection: Connection, query: str, ke
     """A table of the query's rows, sorted some entities at a time, since a sort that spills takes twice as long."""
     [(count,)] = connection.execute(f"SELECT count(*) FROM ({query})").fetchall()
     parts = min(count // size + 1, _MAX_SCANS) if keys else 1
-    order, table, start = ", ".join([*keys, "_rf_known", "_rf_row"]), "", 0
+    table, start = "", 0
     for part in range(parts):
         some = f" WHERE hash({keys[0]}) % {parts} = {part}" if parts > 1 else ""
-        rows = f"SELECT *, {start} + row_number() OVER (ORDER BY {order}) AS _rf_seq FROM ({query}){some}"
+        rows = sequenced(query, keys, start) + some
         if table:
             connection.execute(f"INSERT INTO {table} {rows}").fetchall()
         table = table or store(rows)
         [(start,)] = connection.execute(f"SELECT count(*) FROM {table}").fetchall()
     return table
+
+
+def sequenced(query: str, keys: list[str], start: int = 0) -> str:
+    """The query's rows, with `_rf_seq` counting them from `start` by key, and then as they became known."""
+    order = ", ".join([*keys, "_rf_known", "_rf_row"])
+    return f"SELECT *, {start} + row_number() OVER (ORDER BY {order}) AS _rf_seq FROM ({query})"
 
 
 def by_length(rows: int) -> str:

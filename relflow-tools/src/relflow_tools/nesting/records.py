@@ -25,6 +25,11 @@ class Records:
     targets: list[str]
     keys: list[str]
 
+    @property
+    def columns(self) -> list[str]:
+        root = self.root
+        return [*(name for name in root.fields if name not in self.targets), *root.latest, *root.lists, *self.targets]
+
 
 def plan_records(database: Database, at: datetime | float | None) -> Records:
     spec, level = database.spec, database.spec.records
@@ -45,10 +50,10 @@ def plan_records(database: Database, at: datetime | float | None) -> Records:
         table = root.store(database, chosen)
     if root.candidates:
         table = add_candidates(database, table, root.candidates)
-    if at is not None:
+    if at is not None and database.advises:
         note_late_cutoff(database, root, at)
     for child in root.lists.values():
-        if not child.last:
+        if not child.last and database.advises:
             warn_of_square(database, child, f"({child.ranges(table)})", "Give it a last:, such as 64")
     for number, (name, target) in enumerate(targets.items()):
         root.fields[name] = target if isinstance(target, str) else f"_rf_target{number}"

@@ -20,6 +20,7 @@ from relflow_tools.nesting.spec import Spec, Table, closest
 from relflow_tools.reading import check_names
 from relflow_tools.reading.columns import DATE
 from relflow_tools.reading.engine import literal, reason, scratch
+from relflow_tools.roles import SourceTable
 
 _NUMBERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT", "FLOAT", "DOUBLE", "DECIMAL")
 _RESERVED = "column names that start with _rf_ are reserved. Rename the column."
@@ -98,6 +99,9 @@ def _family(kind: str) -> str:
 
 
 class Database:
+    #: Whether it looks at the rows for what the user should know.
+    advises = True
+
     def __init__(
         self, connection: duckdb.DuckDBPyConnection, spec: Spec, origins: Mapping[str, Origin], memory: Memory
     ) -> None:
@@ -105,6 +109,7 @@ class Database:
         self.clock = Clock()
         self._read_once: dict[Hashable, str] = {}
         self._offered: dict[str, dict[str, str]] = {}
+        self._as_read: dict[str, str] = {}
         self._numbered: dict[tuple[str, ...], str] = {}
         self._exact: set[Read] = set()
         self.notes: list[Note] = []
@@ -144,6 +149,8 @@ class Database:
 
     def note(self, kind: str, place: str, rows: str, message: str, example: Iterable[str] = ()) -> None:
         """Reports how many `rows` there are, if any, with the least value of the `example` columns."""
+        if not self.advises:
+            return
         shown = ", ".join(f"a.{quote(name)}" for name in example) or "NULL"
         [(count, first)] = self.connection.execute(
             f"SELECT count(*), min(concat_ws(', ', {shown})) FROM {rows}"
@@ -162,6 +169,18 @@ class Database:
         if (source := self._sources[name]) is None:
             raise rf.SchemaError(f"{place}: the lookups of {name} lead back to it. Remove one of them.")
         return source
+
+    def source_tables(self) -> dict[str, SourceTable]:
+        """How each table was read. Ask before `keep_only`."""
+        identities, found = [origin.identity for origin in self.origins.values()], {}
+        for name, rows in self._as_read.items():
+            origin, schema = self.origins[name], self.connection.sql(f"FROM {rows} LIMIT 0").to_arrow_table().schema
+            found[name] = SourceTable.of(
+                schema.remove(schema.get_field_index("_rf_row")),
+                identities.index(origin.identity),
+                origin.dialect if isinstance(origin, File) and origin.textual else None,
+            )
+        return found
 
     def keys(self, a: Source, b: Source, by: Mapping[str, str], place: str) -> dict[str, str]:
         """Checks that columns of `a` can be compared with those of `b`. DuckDB would let 007 equal 7."""
@@ -252,7 +271,7 @@ class Database:
         if any(each.lower().startswith("_rf_") for each in (*table.derive, *table.lookup)):
             raise rf.DataError(f"{place}: {_RESERVED}")
         origin, rows = self.origins[name], self._read(name, table, place)
-        read = self._offered[rows]
+        read, self._as_read[name] = self._offered[rows], rows
         check_names(dict.fromkeys([*read, *table.lookup, *table.derive]), f"{place}, with its lookup and derive,")
         made_from = {each: frozenset([Read(name, rows, each, kind)]) for each, kind in read.items()}
         for each in {column(each, read, f"{place}.text") for each in table.text}:

@@ -82,13 +82,14 @@ def nest(
         allowed.limit(database.connection)
         with blaming(str(given) if isinstance(given, Path) else "spec"):
             records = plan_records(database, moment)
+            roles = _roles(database, records)
             database.keep_only({records.table, *records.root.tables_below()})
-        stale = stale_splits(out, paths, _order(records), inputs) if splits else []
-        written = _write(database, records, paths, partial, progress or (lambda done, total: None))
+        stale = stale_splits(out, paths, records.columns, inputs) if splits else []
+        written = _write(database, records, roles, paths, partial, progress or (lambda done, total: None))
     for path in stale:
         path.unlink()
         database.notes.append(Note("stale_split", str(path), 1, "removed, as it was a split of an earlier run"))
-    return Summary(written, tuple(_order(records)), tuple(database.notes))
+    return Summary(written, tuple(records.columns), tuple(database.notes))
 
 
 def _moment(spec: Spec, at: object) -> datetime | float:
@@ -121,29 +122,27 @@ def _true_causes(memory: Memory) -> Iterator[None]:
         raise
 
 
-def _order(records: Records) -> list[str]:
-    root = records.root
-    return [*(name for name in root.fields if name not in records.targets), *root.latest, *root.lists, *records.targets]
-
-
-def _roles(spec: Spec, records: Records) -> Roles:
+def _roles(database: Database, records: Records) -> Roles:
+    spec = database.spec
     return Roles(
         targets=tuple(records.targets),
         keys=tuple(records.keys),
         cutoff="cutoff" if spec.cutoffs else None,
         ages=tuple(name for name in records.root.age_fields() if name not in records.targets),
         spec=spec.stored(),
+        sources=database.source_tables(),
     )
 
 
 def _write(
     database: Database,
     records: Records,
+    roles: Roles,
     paths: Mapping[str, Path],
     partial: Mapping[str, Path],
     progress: Callable[[int, int], None],
 ) -> tuple[Written, ...]:
-    folder, roles = Folder(database, records.root), _roles(database.spec, records)
+    folder = Folder(database, records.root)
     written, done, total = [], 0, database.value(f"SELECT count(*) FROM {records.table}")
     progress(done, total)
     for split, path in paths.items():
@@ -152,7 +151,7 @@ def _write(
         with blaming(str(path)), contextlib.ExitStack() as stack:
             writer = None
             for columns in folder.parts(rows, count):
-                table = pa.table({name: columns[name] for name in _order(records)})
+                table = pa.table({name: columns[name] for name in records.columns})
                 schema = roles.attached(table.schema)
                 writer = writer or stack.enter_context(pq.ParquetWriter(partial[split], schema, compression="zstd"))
                 writer.write_table(table, row_group_size=_ROW_GROUP)

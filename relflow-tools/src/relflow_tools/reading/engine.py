@@ -34,6 +34,30 @@ def connect() -> Iterator[Connection]:
         yield connection
 
 
+def sealed(memory: int) -> Connection:
+    """A connection for SQL that nobody vouches for. It has one thread, and reaches no file, network or extension."""
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "allow_community_extensions": False,
+            "allow_persistent_secrets": False,
+            "python_enable_replacements": False,
+            # Its folder would stay open to SQL, and rows that spilled there would outlast their query.
+            "temp_directory": "",
+            "memory_limit": f"{memory}B",
+            "threads": 1,
+        }
+    )
+    connection.execute(
+        "SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET enable_external_access = false; "
+        "SET disabled_filesystems = 'LocalFileSystem'; "
+        # A prepared statement must not rely on what its tables held when it was planned.
+        "SET disabled_optimizers = 'statistics_propagation'; SET lock_configuration = true"
+    )
+    return connection
+
+
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 

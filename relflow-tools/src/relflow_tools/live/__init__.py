@@ -1,0 +1,5 @@
+"""Live scoring: one entity's raw rows become its record, by the spec that a model remembers."""
+
+from relflow_tools.live.builder import RecordBuilder
+
+__all__ = ["RecordBuilder"]

@@ -1,0 +1,76 @@
+"""The part of a model's spec that builds records, and the columns that it reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pyarrow as pa
+import pydantic
+
+import relflow as rf
+from relflow_tools.dialect import Dialect
+from relflow_tools.nesting.spec import Level, Spec, load
+from relflow_tools.roles import Roles
+
+#: Where the rows came from, which live scoring never looks at.
+_ORIGIN = {"file", "sheet", "database", "table", "query"}
+_AGAIN = "Build the records with relflow nest, and fit the model on them."
+
+
+@dataclass(frozen=True)
+class Input:
+    """A table that the caller gives. Tables with the same `identity` have the same rows."""
+
+    schema: pa.Schema
+    identity: int
+    dialect: Dialect | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`spec` has no targets, splits or origins. `known` has the names of all tables, even those that it leaves out."""
+
+    spec: Spec
+    inputs: dict[str, Input]
+    known: tuple[str, ...]
+
+    @classmethod
+    def of(cls, stored: Any) -> Self:
+        """From `provenance["roles"]`."""
+        if not isinstance(stored, Mapping) or stored.get("spec") is None:
+            raise rf.SchemaError(f"The model has no spec that says how rows become records. {_AGAIN}")
+        try:
+            roles = Roles.model_validate(stored)
+            whole = load(roles.spec or {})
+            schemas = {name: source.arrow_schema() for name, source in roles.sources.items()}
+        except (pydantic.ValidationError, pa.ArrowException, ValueError, OSError, RecursionError) as error:
+            problem = str(error).partition("\n")[0][:200]
+            raise rf.SchemaError(f"The model's spec is damaged ({problem}). {_AGAIN}") from None
+        needed, inputs = _needed(whole), {}
+        given = whole.model_dump(mode="json", by_alias=True, exclude_unset=True, include={"cutoffs", "records"})
+        given["tables"] = {
+            name: whole.tables[name].model_dump(mode="json", exclude_unset=True, exclude=_ORIGIN) for name in needed
+        }
+        spec = load(given)
+        looked_up = {name for table in spec.tables.values() for name in table.lookup}
+        for name in needed:
+            if name not in schemas:
+                raise rf.SchemaError(f"The model's spec lacks the types of the table {name}. {_AGAIN}")
+            schema, source = schemas[name], roles.sources[name]
+            read = schema.names if name in looked_up else spec.mentioned(schema.names)
+            inputs[name] = Input(pa.schema([each for each in schema if each.name in read]), source.rows, source.dialect)
+        return cls(spec, inputs, tuple(whole.tables))
+
+
+def _needed(spec: Spec) -> list[str]:
+    """The tables that records are made from, beginning with the entities' own."""
+    top = spec.records
+    names = [top.table or next(iter(spec.tables), None), top.candidates and top.candidates.table]
+    levels: list[Level] = [top]
+    for level in levels:
+        levels += level.lists.values()
+        names += [level.table, *(latest.table for latest in level.latest.values())]
+    needed = list(dict.fromkeys(name for name in names if name is not None and name in spec.tables))
+    for name in needed:
+        needed += [other for other in spec.tables[name].lookup if other in spec.tables and other not in needed]
+    return needed
