@@ -1,0 +1,125 @@
+"""One run of the graph: from the kept items to its inputs, and from its outputs to predictions."""
+
+from typing import Any
+
+import numpy as np
+
+from relflow_scoring.columns import Flags
+from relflow_scoring.errors import DataError
+from relflow_scoring.fields import Field, Inputs
+from relflow_scoring.levels import Level, Selection
+from relflow_scoring.manifest import Branch, Leaf
+from relflow_scoring.members import Builder, Outputs, Unknown
+from relflow_scoring.readers import Reader
+
+_STATES = ("valued", "null", "padded", "masked", "other")
+_MASKED, _SKIPPED = 3, -1
+
+
+class Run:
+    """Reads its records as it is made."""
+
+    __slots__ = ("arrays", "hidden", "levels", "unknown")
+
+    def __init__(self, levels: list[Level]) -> None:
+        self.levels = {level.branch: level for level in levels}
+        self.hidden: dict[Leaf, Flags] = {}
+        inputs = Inputs(levels[0].count)
+        self.arrays = inputs.arrays
+        for level in levels:
+            self._read(level, inputs)
+        self.unknown: Unknown = inputs.settle()
+
+    def _read(self, level: Level, inputs: Inputs) -> None:
+        branch, arrays = level.branch, inputs.arrays
+        if branch.parent:
+            arrays[branch.parent] = level.owner if branch.length else np.arange(level.count)
+        if branch.counted:
+            own = level.selection
+            arrays[branch.counted] = ~(own.skipped | own.enclosed) if own else np.ones(level.count, np.bool_)
+        valued = np.zeros(level.count, np.int64)
+        for leaf in branch.leaves:
+            if not leaf.state and not leaf.readers and leaf.always_hidden and len(leaf.reaching) == 1:
+                continue
+            selection = level.masked(leaf)
+            missing = self._values(leaf, level, selection, inputs)
+            if selection:
+                self.hidden[leaf] = selection.hidden
+            if leaf.state:
+                state = valued if missing is None else missing.astype(np.int64)
+                if selection:
+                    state = np.where(selection.skipped, _SKIPPED, np.where(selection.hidden, _MASKED, state))
+                arrays[leaf.state] = state
+
+    def _values(self, leaf: Leaf, level: Level, selection: Selection | None, inputs: Inputs) -> Flags | None:
+        """Give the leaf's readers the values that the model may see, and say which items have none."""
+        missing, field = None, None
+        if not selection or not selection.hidden.all():
+            values = level.column(leaf.source, leaf.address)
+            missing, places = values.missing(), None
+            if selection:
+                missing = selection.hidden if missing is None else missing | selection.hidden
+            if missing is not None:
+                places = (~missing).nonzero()[0]
+                values = values.take(places)
+            field = Field(values, places, level, leaf.address) if len(values) else None
+        for reader in leaf.readers:
+            if field is None:
+                reader.blank(level.count, inputs)
+            else:
+                reader.read(_member(field, reader) if reader.member else field, inputs)
+        return missing
+
+    def write(self, branch: Branch, outputs: Outputs, builder: Builder) -> Any:
+        """One struct for each kept item of the branch."""
+        level, members = self.levels[branch], {}
+        for node in branch.written:
+            if isinstance(node, Leaf):
+                members[node.name] = self._leaf(node, level.count, outputs, builder)
+            else:
+                members[node.name] = _nested(self.write(node, outputs, builder), self.levels[node], builder)
+        if branch.embedding:
+            members["embedding"] = _vectors(outputs[branch.embedding], level.count, builder)
+        return builder.structs(members, level.count)
+
+    def _leaf(self, leaf: Leaf, count: int, outputs: Outputs, builder: Builder) -> Any:
+        members = {member.name: member.build(outputs, count, self.unknown, builder) for member in leaf.members}
+        if leaf.states:
+            members["state"] = builder.table(outputs[leaf.states].reshape(count, len(_STATES)), _STATES)
+            hidden = self.hidden.get(leaf)
+            members["inferred"] = builder.values(
+                np.array([leaf.always_hidden]).repeat(count) if hidden is None else hidden
+            )
+        if leaf.embedding:
+            members["embedding"] = _vectors(outputs[leaf.embedding], count, builder)
+        return builder.structs(members, count)
+
+
+def _member(field: Field, reader: Reader) -> Field:
+    """A part of each struct, which must have it."""
+    if field.values.kind not in ("dict", "map"):
+        raise DataError(
+            f"{field.address}: the data has the type {field.values.type_name()}, with values such as "
+            f"{field.values.value(0)!r:.80}, but {reader.datatype} takes dict. "
+            "Cast the column, or choose another datatype."
+        )
+    values = field.level.follow(field.values, reader.member, field.address, field.row, "query")
+    if (missing := values.missing()) is not None:
+        lacking = f"which has no {reader.member[-1]!r}. Give it, or make the whole value null."
+        field.require(~missing, reader.reason or lacking)
+    return field.having(values)
+
+
+def _vectors(rows: np.ndarray, count: int, builder: Builder) -> Any:
+    return builder.vectors(builder.values(rows.reshape(count * rows.shape[1])), count, rows.shape[1])
+
+
+def _nested(items: Any, level: Level, builder: Builder) -> Any:
+    """The items in their parents' lists, item for item, with null where one was dropped."""
+    if not level.branch.length:
+        return items
+    if level.moved is not None:
+        source = np.full(np.maximum(level.sizes, 0).sum(), -1)
+        source[level.moved] = np.arange(level.count)
+        items = builder.take(items, source)
+    return builder.lists(items, level.sizes)

@@ -1,0 +1,143 @@
+"""An exported model, ready to predict."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, overload
+
+from relflow_scoring import budget, objects
+from relflow_scoring.columns import Column
+from relflow_scoring.errors import DataError, ModelFileError
+from relflow_scoring.graph import Graph
+from relflow_scoring.levels import Level, select
+from relflow_scoring.manifest import Manifest, damaged
+from relflow_scoring.members import Builder
+from relflow_scoring.runs import Run
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Record = Mapping[str, Any]
+
+_OBJECTS = objects.Builder()
+
+
+class Scorer:
+    """Gives what `Model.predict` does, from an exported file. Any number of threads may use one at once.
+
+    Attributes:
+        manifest: The file's description of the model, as JSON gives it.
+        provenance: What the model remembers of how it was made.
+        identity: The SHA-256 of the file, in hexadecimal.
+    """
+
+    def __init__(self, content: bytes, threads: int = 1, title: str = "The model") -> None:
+        if not isinstance(threads, int) or threads < 1:
+            raise ValueError(f"threads={threads!r} is not a number of threads. Give 1 or more.")
+        self._graph = Graph(content, threads, title)
+        self._model = Manifest(self._graph)
+        self.manifest, self.provenance = self._model.document, self._model.provenance
+        self.identity = hashlib.sha256(content).hexdigest()
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str] | bytes, *, threads: int = 1) -> Self:
+        """Open a file that `relflow export` wrote, or its bytes. `threads` is how many cores one run may use."""
+        if isinstance(source, bytes | bytearray | memoryview):
+            return cls(bytes(source), threads)
+        try:
+            with open(os.path.expanduser(source), "rb") as file:
+                content = file.read()
+        except OSError as error:
+            raise ModelFileError(f"{source} cannot be read ({error.strerror}). Check the path.") from error
+        return cls(content, threads, os.fspath(source))
+
+    def predict_one(self, record: Record) -> dict[str, Any]:
+        """The prediction for one record."""
+        (levels,) = budget.bounded(select(self._model.root, _records([record]), 0), self._model)
+        prediction: dict[str, Any] = self._run(levels, _OBJECTS)[0]
+        return prediction
+
+    @overload
+    def predict(self, data: Sequence[Record], *, warn: bool = True) -> list[dict[str, Any]]: ...
+
+    @overload
+    def predict(self, data: Any, *, warn: bool = True) -> Any: ...
+
+    def predict(self, data: Any, *, warn: bool = True) -> Any:
+        """A list of dicts for a list of records, and an Arrow table for a table.
+
+        With `warn`, a DriftWarning names each field whose values are grossly unlike those of training.
+        """
+        size = budget.RECORDS_AT_ONCE
+        if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+            whole = list(data)
+            parts = ((at, _records(whole[at : at + size], at, whole)) for at in range(0, len(whole), size))
+            return [row for rows in self._predicted(parts, _OBJECTS, len(whole), warn) for row in rows]
+        if not hasattr(data, "__arrow_c_stream__"):
+            remedy = "Use predict_one." if isinstance(data, Mapping) else "Pass a list of dicts or an Arrow table."
+            raise DataError(f"A {type(data).__name__} cannot be read as records. {remedy}")
+        from relflow_scoring import tables
+
+        table = tables.table_of(data)
+        try:
+            if not len(table):
+                Run(select(self._model.root, tables.records_of(table), 0))
+                return self._output_schema.empty_table()
+            parts = ((at, tables.records_of(table.slice(at, size))) for at in range(0, len(table), size))
+            return tables.joined(self._predicted(parts, self._arrays, len(table), warn), self._output_schema)
+        except DataError:
+            raise
+        except ValueError as error:
+            raise damaged(self._graph, error) from error
+
+    def input_schema(self) -> "pa.Schema":
+        """The columns that `predict` reads, with the Arrow types that the model was trained on."""
+        return self._schema(self._model.input_schema)
+
+    def output_schema(self) -> "pa.Schema":
+        """The columns that `predict` returns."""
+        return self._output_schema
+
+    @cached_property
+    def _output_schema(self) -> "pa.Schema":
+        return self._schema(self._model.output_schema)
+
+    @cached_property
+    def _arrays(self) -> Builder:
+        from relflow_scoring import tables
+
+        return tables.Builder()
+
+    def _schema(self, stored: str) -> "pa.Schema":
+        from relflow_scoring import tables
+
+        try:
+            return tables.schema_of(stored)
+        except ValueError as error:
+            raise damaged(self._graph, error) from error
+
+    def _predicted(self, parts: Iterator[tuple[int, Column]], builder: Builder, total: int, warn: bool) -> list[Any]:
+        found = []
+        for first, records in parts:
+            for levels in budget.bounded(select(self._model.root, records, first), self._model):
+                found.append(self._run(levels, builder))
+        return found
+
+    def _run(self, levels: list[Level], builder: Builder) -> Any:
+        run = Run(levels)
+        outputs = self._graph.run(run.arrays)
+        try:
+            return run.write(self._model.root, outputs, builder)
+        except DataError:
+            raise
+        except (ValueError, LookupError, TypeError, ArithmeticError) as error:
+            # Only running a graph shows whether its outputs have the shapes and the slots that the manifest promises.
+            raise damaged(self._graph, error) from error
+
+
+def _records(rows: list[Any], first: int = 0, whole: Sequence[Any] = ()) -> Column:
+    for number, row in enumerate(rows, first):
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise DataError(f"Row {number:,} is a {type(row).__name__}. Each record must be a dict of named values.")
+    return objects.Objects(rows, "dict", False, lambda: whole)
