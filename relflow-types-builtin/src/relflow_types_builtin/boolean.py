@@ -129,9 +129,15 @@ class Decoder(rf.DecoderBase):
         self.offset += shift.to(self.offset.dtype)
 
 
+def _base_rate(module: rf.ModelView, address: rf.Address) -> Tensor:
+    """As log odds."""
+    false, true = (module.embedder(address).counts + 0.5).log()
+    odds: Tensor = true - false
+    return odds
+
+
 def _logits(module: rf.ModelView, prediction: rf.Prediction) -> Tensor:
-    false, true = (module.embedder(prediction.address).counts + 0.5).log()
-    logits: Tensor = prediction.payload["shift"].float() + (true - false)
+    logits: Tensor = prediction.payload["shift"].float() + _base_rate(module, prediction.address)
     return logits
 
 
@@ -157,6 +163,17 @@ def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
 def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     probabilities = _logits(module, prediction).sigmoid().flatten()
     return pa.StructArray.from_arrays([probabilities.cpu().numpy()], fields=list(datatype))
+
+
+@boolean.register
+class Export(rf.ExportBase):
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        direction = self.embedder.direction
+        return source.graph.constant(torch.stack([-direction, direction]))[source.booleans().cast(np.int64)]
+
+    def write(self, decoded: rf.Decoded) -> dict[str, rf.Symbol]:
+        shift = rf.through(self.decoder.head, decoded.pooled).column(0) + decoded.counted
+        return {"probability": (shift + (self.decoder.offset + _base_rate(self.module, self.address))).sigmoid()}
 
 
 @boolean.register

@@ -1,7 +1,9 @@
 """The loss, the metrics and the output of a target that is one label of a vocabulary."""
 
 import math
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import relflow as rf
+from relflow_types_builtin.exported_labels import Logits
 from relflow_types_builtin.pointing import Pointed
 from relflow_types_builtin.scoring import GROUP, Best, Scorer, entries, entry_type, ranking_metrics
 
@@ -17,10 +20,14 @@ def _scorer(module: rf.ModelView, address: rf.Address) -> Scorer:
     return Scorer(module.embedder(address).vocabulary, module.decoder(address).keys, lambda counts: (counts + 1).log())
 
 
-def _pointed(module: rf.ModelView, prediction: rf.Prediction) -> Pointed:
+def _offset(module: rf.ModelView, address: rf.Address) -> float:
     """The priors of the other labels add up to the count of all exposures, so held ones start from that too."""
-    total = module.embedder(prediction.address).vocabulary.total
-    return Pointed.of(prediction, module.schema.requests[prediction.address], offset=math.log1p(total))
+    return math.log1p(module.embedder(address).vocabulary.total)
+
+
+def _pointed(module: rf.ModelView, prediction: rf.Prediction) -> Pointed:
+    address = prediction.address
+    return Pointed.of(prediction, module.schema.requests[address], _offset(module, address))
 
 
 def log_odds(module: rf.ModelView, prediction: rf.Prediction, slot: int) -> Tensor:
@@ -105,6 +112,26 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
     offsets = topk.offsets.to_numpy()
     first = topk.values.take(pa.array(offsets[:-1], mask=offsets[:-1] == offsets[1:]))
     return pa.StructArray.from_arrays([*first.flatten(), topk], fields=list(datatype))
+
+
+def exported(export: rf.ExportBase, decoded: rf.Decoded, positive: int | None = None) -> dict[str, Any]:
+    """`write`, as a graph. With the slot of a `positive` label, also that label and its chance."""
+    module, address, graph = export.module, export.address, decoded.pooled.graph
+    logits = Logits.of(export, decoded, _scorer(module, address), _offset(module, address))
+    _, places, named = logits.best([export.request.topk])
+    chances = logits.values.clamp(-1e30).softmax() * (logits.values > -math.inf).cast(np.float32)
+    best = graph.op("GatherElements", chances, places, axis=1)
+    first = named.column(0)
+    members = {
+        "value": rf.Slots(first.where(logits.slots(places).column(0), -1), logits.vocabulary),
+        "probability": first.where(best.column(0), math.nan),
+        "topk": logits.entries(places, best, named),
+    }
+    if positive is not None:
+        every = graph.op("Expand", graph.arange(chances.size(1)), graph.shape(chances.size(0), 1))
+        members["positive_value"] = rf.Slots(graph.full([first.size()], positive, np.int64), logits.vocabulary)
+        members["positive_probability"] = logits.slots(every).eq(positive).where(chances, 0).sum()
+    return members
 
 
 def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:

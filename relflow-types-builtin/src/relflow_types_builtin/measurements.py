@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import relflow as rf
-from relflow_types_builtin import labels
+from relflow_types_builtin import exported_labels, labels
 
 #: A label's centre and spread come from this many values, a few from each batch so that many records take part.
 _SAMPLE, _FROM_A_BATCH = 96, 12
@@ -73,6 +73,20 @@ class Measurements(nn.Module):
         """From rows of the bound field's `members`."""
         slopes = self.slopes(members[:, 0].long()).unflatten(1, (2, -1))
         vectors: Tensor = (slopes * members[:, 1:, None].to(slopes.dtype)).sum(1)
+        return vectors
+
+    def exported(self, source: rf.Source, numbers: rf.Symbol, beside: rf.Source) -> rf.Symbol:
+        """`bind` and `forward`, as a graph."""
+        graph = source.graph
+        slots = source.valued.where(beside.labels(self.vocabulary), -1)
+        scales = graph.constant(nn.functional.pad(self.scales.rows()[:, :2], (0, 0, 0, 1)), np.float64)[slots]
+        centre, spread = scales.column(0), scales.column(1)
+        scaled = spread > 0
+        standard = (((numbers.asinh() - centre) / scaled.where(spread, 1) / 2).asinh() * 2).clamp(-5, 5)
+        features = [scaled.where(each, 0).cast(np.float32) for each in (standard, standard.abs() - _USUAL_SIZE)]
+        source.measures = slots, features
+        slopes = exported_labels.rows(self.slopes, slots).reshape(source.count, 2, self.slopes.weight.shape[1] // 2)
+        vectors: rf.Symbol = (slopes * graph.stack(features).unsqueeze()).sum(1)
         return vectors
 
     def _learn(self, slots: NDArray[np.int64], numbers: NDArray[np.float64]) -> None:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 import relflow as rf
+from relflow_types_builtin.exported_labels import Logits
 from relflow_types_builtin.pointing import Pointed, keyed
 from relflow_types_builtin.scoring import GROUP, Best, Scorer, entries, entry_type, ranking_metrics
 
@@ -97,3 +99,15 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
     kept = best.named & (probabilities >= (request.threshold or 0.0))
     members = entries(scorer.vocabulary, prediction, best.slots, probabilities, kept)
     return pa.StructArray.from_arrays([members], fields=list(datatype))
+
+
+def exported(export: rf.ExportBase, decoded: rf.Decoded) -> dict[str, rf.Entries]:
+    """`write`, as a graph."""
+    logits, request = Logits.of(export, decoded, _scorer(export.module, export.address)), export.request
+    k: Any = [request.topk or _USUAL_K]
+    if request.topk is None and request.threshold is not None:
+        k = (logits.values.sigmoid() >= request.threshold).cast(np.int64).sum().greatest()
+    best, places, named = logits.best(k)
+    # onnxruntime's own sigmoid is a polynomial, which gives 0 for a small chance.
+    chances = 1 / ((-best).exp() + 1)
+    return {"members": logits.entries(places, chances, named & (chances >= (request.threshold or 0.0)))}

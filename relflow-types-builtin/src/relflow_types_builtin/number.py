@@ -143,6 +143,24 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 
 @number.register
+class Export(rf.ExportBase):
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        numbers = numeric.read(self, source)
+        for beside in map(source.reference, self.request.references()):
+            vectors: rf.Symbol = self.embedder.measurements.exported(source, numbers, beside)
+            return vectors
+        return numeric.embedded(self.embedder, numbers)
+
+    def write(self, decoded: rf.Decoded) -> dict[str, rf.Symbol]:
+        mean, deviation, least, greatest = self.embedder.scale.standard[:, 0]
+        raw = (rf.through(self.decoder.head, decoded.pooled).column(0) + decoded.counted).cast("float64")
+        if not self.decoder.curved:
+            return {"value": raw * deviation + mean}
+        standard = (raw * _CURVE).clamp(-_STEEPEST, _STEEPEST).sinh() / _CURVE
+        return {"value": (standard * deviation + mean).clamp(least, greatest)}
+
+
+@number.register
 def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
     if pa.types.is_nested(values.type) or pa.types.is_boolean(values.type):
         return None

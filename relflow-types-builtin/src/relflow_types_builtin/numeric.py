@@ -98,6 +98,29 @@ class Group(rf.LinearGroup):
         return torch.stack([each.weight for each in self.projections]).transpose(1, 2)
 
 
+def read(export: rf.ExportBase, source: rf.Source) -> rf.Symbol:
+    """`quantities`, in a graph."""
+    learned = export.module.source_type(export.address)
+    return source.numbers(
+        low=-LARGEST, high=LARGEST, durations=None if learned is None else pa.types.is_duration(learned)
+    )
+
+
+def embedded(embedder: QuantityEmbedder, numbers: rf.Symbol) -> rf.Symbol:
+    """`QuantityEmbedder.vectors`, as a graph. The waves' gains join the weights."""
+    graph, (mean, deviation, least, greatest) = numbers.graph, embedder.scale.standard
+    column = numbers.unsqueeze()
+    views = graph.cat([column, column.asinh()])
+    inside = views.clamp(least, greatest)
+    standard = ((inside - mean) / deviation).clamp(-20, 20).cast(np.float32)
+    beyond = ((views - inside) / deviation).clamp(-1e6, 1e6).cast(np.float32).asinh()
+    angles = inside.column([1]).cast(np.float32) * embedder.waves.frequencies[:, 0]
+    trend, detail = embedder.project.weight.T.tensor_split([2])
+    weights = torch.cat([trend, _BEYOND * trend, detail * embedder.waves.gains.repeat(2)[:, None]])
+    vectors: rf.Symbol = graph.cat([standard, beyond, angles.sin(), angles.cos()]) @ weights
+    return vectors
+
+
 class TensorField(rf.ValueField):
     @classmethod
     def encode(cls, field: rf.RaggedField, request: Any, context: rf.Context) -> NDArray[np.float64]:

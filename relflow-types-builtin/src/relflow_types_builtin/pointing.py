@@ -12,7 +12,7 @@ import relflow as rf
 #: The share of the positions for which training knows nothing of the held labels but their items, as with new labels.
 _ANONYMOUS = 0.2
 #: A held label starts with a chance of about one in eight.
-_START = -2.0
+START = -2.0
 #: Slots and the numbers of unknown labels lie within half of this on either side of zero.
 _LABELS = 2**34
 
@@ -31,18 +31,21 @@ class LabelPointer(nn.Module):
         self._vocabulary = (vocabulary,)  # In a tuple, so that it is not saved a second time.
 
     def forward(self, pooled: Tensor, held: rf.Held) -> TensorDict:
-        (vocabulary,), candidates = self._vocabulary, held.candidates
+        candidates = held.candidates
         known = candidates.labels >= 0
         if self.training:
             known = known & (torch.rand(len(pooled), device=pooled.device) >= _ANONYMOUS)[candidates.positions]
-        slots = candidates.labels.clamp(min=0).cpu()
+        features = self.features(candidates.labels.clamp(min=0).cpu())
+        return candidates.padded(self.pointer(pooled, held, features.to(pooled.device) * known[:, None]) + START)
+
+    def features(self, slots: Tensor) -> Tensor:
+        (vocabulary,) = self._vocabulary
         shares = [
             counts[slots] * (len(vocabulary) / max(total, 1))
             for counts, total in ((each.exposures, each.total) for each in vocabulary.fields)
         ]
         own = shares[vocabulary.fields.index(vocabulary)]
-        features = torch.stack([torch.ones_like(own), (own + 0.2).log(), (sum(shares) - own + 0.2).log()], dim=1)
-        return candidates.padded(self.pointer(pooled, held, features.to(pooled.device) * known[:, None]) + _START)
+        return torch.stack([torch.ones_like(own), (own + 0.2).log(), (sum(shares) - own + 0.2).log()], dim=1)
 
 
 class PointingDecoder(rf.DecoderBase):

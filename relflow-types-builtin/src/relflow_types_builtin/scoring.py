@@ -26,13 +26,13 @@ class Scorer:
 
     def logits(self, queries: Tensor, slots: Tensor) -> Tensor:
         """`(queries, slots)`."""
-        return (queries @ self.keys(slots).T).float() + self._priors(slots)
+        return (queries @ self.keys(slots).T).float() + self.priors(slots)
 
     def paired(self, queries: Tensor, slots: Tensor) -> Tensor:
         """The logit of each query for its own slot."""
-        return (queries * self.keys(slots)).sum(1).float() + self._priors(slots)
+        return (queries * self.keys(slots)).sum(1).float() + self.priors(slots)
 
-    def _priors(self, slots: Tensor) -> Tensor:
+    def priors(self, slots: Tensor) -> Tensor:
         return self.prior(self.vocabulary.exposures[slots.cpu()]).to(slots.device, torch.float32)
 
     def candidates(self, truths: Tensor, request: LabelRequest) -> tuple[Tensor, Tensor]:

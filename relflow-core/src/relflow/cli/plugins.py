@@ -16,6 +16,7 @@ _CAPABILITIES = {
     "target": {"Decoder", "loss"},
     "embed": {"Decoder"},
     "output": {"output", "write"},
+    "export": {"Export"},
 }
 
 

@@ -12,7 +12,7 @@ from relflow.schema.tree import Schema
 from relflow.structs.blocks import RECORD_STRENGTH, GatedBlock
 from relflow.structs.packages import Prediction
 
-_SCALE = 0.25
+UNNORMALIZED_SCALE = 0.25
 
 
 class DecoderBase(nn.Module, ABC):
@@ -91,6 +91,8 @@ class _Pool(nn.Module):
                 pooled = (views.unflatten(-1, (self.heads, -1)) * weights[..., None]).sum(0).flatten(1)
         pooled = self.block(pooled)
         result: Tensor = (
-            self.norm(pooled) if self._normalizes else self.norm.bias.addcmul(pooled, self.norm.weight, value=_SCALE)
+            self.norm(pooled)
+            if self._normalizes
+            else self.norm.bias.addcmul(pooled, self.norm.weight, value=UNNORMALIZED_SCALE)
         )
         return result

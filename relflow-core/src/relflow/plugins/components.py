@@ -40,6 +40,7 @@ CLASSES: dict[str, tuple[str, dict[str, Call]]] = {
     ),
     "Group": ("LinearGroup or TableGroup", {}),
     "Decoder": ("DecoderBase", {"__init__": _CONSTRUCTOR, "decode": Call(("self", "pooled"))}),
+    "Export": ("ExportBase", {"embed": Call(("self", "source")), "write": Call(("self", "decoded"))}),
 }
 FUNCTIONS: dict[str, Call] = {
     "loss": Call(named=("module", "prediction", "batch", "strata"), annotated=True),

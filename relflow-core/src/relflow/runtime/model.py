@@ -21,6 +21,7 @@ from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.sources import Data
 from relflow.runtime.data.steps import Steps, StepsOrDone, stage
 from relflow.runtime.data.stream import BUFFER_MB, open_split
+from relflow.runtime.exporting.file import to_onnx
 from relflow.runtime.inference import baseline, evaluation, preparation
 from relflow.runtime.inference.input_schema import input_schema
 from relflow.runtime.inference.output_summaries import of_predictions
@@ -306,6 +307,11 @@ class Model(Module, Mutable):
         self._warn_if_unfitted("the file holds nothing learned")
         columns = input_schema(self.network, self.trained_with.as_stored(), targets=False)
         saving.write(Path(path).expanduser(), self.state_dict(), self.network, self.trained_with, self.history, columns)
+
+    def to_onnx(self) -> bytes:
+        """The contents of an ONNX file that predicts as this model does. `relflow export` also checks that it does."""
+        self._warn_if_unfitted("the file holds nothing learned")
+        return to_onnx(self)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

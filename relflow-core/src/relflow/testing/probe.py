@@ -11,6 +11,9 @@ from relflow.address import Address
 from relflow.arrow.ragged import RaggedField
 from relflow.contracts.context import Context
 from relflow.contracts.decoder import DecoderBase
+from relflow.contracts.exporting import ExportBase, Source
+from relflow.contracts.graph import Symbol
+from relflow.contracts.layers import through
 from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.contracts.values import ValueEmbedder, ValueField
 from relflow.plugins.extension import Extension
@@ -61,3 +64,9 @@ class Decoder(DecoderBase):
 def loss(module: Model, prediction: Prediction, batch: TensorFieldBase, strata: Strata) -> Tensor:
     answered = batch.answered
     return functional.cross_entropy(prediction.payload["logits"][answered], batch.targets["content"][answered])
+
+
+@probe.register
+class Export(ExportBase):
+    def embed(self, source: Source) -> Symbol:
+        return through(self.embedder.rows, source.numbers(low=0, high=CLASSES - 1).cast(np.int64))

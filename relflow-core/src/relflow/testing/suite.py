@@ -7,13 +7,13 @@ import pyarrow as pa
 from hypothesis.strategies import SearchStrategy
 
 from relflow.errors import PluginError
-from relflow.testing import advising, declaring, encoding, hiding, learning, outputs, processes, state
+from relflow.testing import advising, declaring, encoding, exporting, hiding, learning, outputs, processes, state
 from relflow.testing.rules import Rule
 from relflow.testing.subject import Companions, Subject
 
 RULES = tuple(
     each
-    for topic in (declaring, encoding, hiding, outputs, advising, learning, state, processes)
+    for topic in (declaring, encoding, hiding, outputs, advising, learning, state, exporting, processes)
     for each in vars(topic).values()
     if isinstance(each, Rule)
 )

@@ -14,7 +14,7 @@ from relflow.runtime.network.layout import CountInput, KindInput
 from relflow.schema.nodes import RequestBase
 
 #: With the path's gain, this makes a weight the effect of about one standard deviation.
-_MEASURE = 0.3
+MEASURE = 0.3
 
 
 def counted(holding: Holding, part: Encoded) -> CountInput:
@@ -37,7 +37,7 @@ def measured(leaf: RequestBase, measures: tuple[Indices, NDArray[np.float64]], p
     records = Holding(leaf, items, slots[places]).beneath(leaf.enclosing_scopes[0], part)
     bundles, counts, last = _bundled(records, slots[places])
     means = [np.bincount(bundles, each) / counts for each in numbers[places].T]
-    values = np.column_stack([*means, numbers[places[last]]]) * _MEASURE
+    values = np.column_stack([*means, numbers[places[last]]]) * MEASURE
     columns = (slots[places[last], None] * values.shape[1] + np.arange(values.shape[1])) % PLACES
     return _sparse(records[last].repeat(values.shape[1]), columns.ravel(), values.ravel(), part)
 

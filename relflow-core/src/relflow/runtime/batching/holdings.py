@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from relflow.arrow.layouts import Indices, ranks_within
-from relflow.contracts.pointing import Candidates, Tally
+from relflow.contracts.pointing import COUNT_FEATURES, SUMMARIES, Candidates, Tally
 from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.errors import DataError
 from relflow.growth.labels import Labels
@@ -25,7 +25,7 @@ from relflow.tokens import Strata
 #: For one target in one microbatch. Each takes about 2 kB in training.
 MAX_PAIRS = 2**22
 #: Slots and the numbers of unknown labels lie within half of this on either side of zero.
-_LABELS = 2**34
+LABELS = 2**34
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ def _climb(leaf: RequestBase, items: Indices, scope: Branch, part: Encoded) -> I
 
 
 def _keys(owners: Indices, labels: Indices) -> Indices:
-    return owners * _LABELS + (labels + _LABELS // 2)
+    return owners * LABELS + (labels + LABELS // 2)
 
 
 def place_match(own: Holding, above: Holding, part: Encoded) -> Placed:
@@ -108,7 +108,7 @@ def pointing(target: RequestBase, holdings: Mapping[str, Holding], part: Encoded
     owners, records = [each.beneath(root, part) for each in held], _climb(target, selected, root, part)
     labels = np.concatenate([none, *(each.labels for each in held)])
     keys, whole = _bundled(_keys(np.concatenate([none, *owners]), labels))
-    distinct = np.bincount(keys // _LABELS, minlength=len(part.rows))
+    distinct = np.bincount(keys // LABELS, minlength=len(part.rows))
     sizes = distinct[records]
     if sizes.sum() > MAX_PAIRS:
         raise DataError(
@@ -117,7 +117,7 @@ def pointing(target: RequestBase, holdings: Mapping[str, Holding], part: Encoded
         )
     positions, columns = np.arange(len(selected)).repeat(sizes), ranks_within(sizes)
     pairs = (distinct.cumsum() - distinct)[records][positions] + columns
-    candidates = keys[pairs] % _LABELS - _LABELS // 2
+    candidates = keys[pairs] % LABELS - LABELS // 2
     tallies = [Tally(None, *whole, torch.from_numpy(pairs))]
     for scope in target.enclosing_scopes[1:]:
         inside = [any(branch.address == scope.address for branch in each.leaf.enclosing_scopes) for each in held]
@@ -152,8 +152,8 @@ def _bundled(keys: Indices) -> tuple[Indices, tuple[torch.Tensor, torch.Tensor, 
     distinct, bundles, counts = np.unique(keys, return_inverse=True, return_counts=True)
     last = np.zeros(len(distinct), dtype=np.int64)
     np.maximum.at(last, bundles, np.arange(len(keys)))
-    weights = np.zeros((len(keys), 3), dtype=np.float32)
+    weights = np.zeros((len(keys), SUMMARIES), dtype=np.float32)
     weights[:, 0], weights[:, 1], weights[last, 2] = (1 / counts)[bundles], (counts**-0.5)[bundles], 1
-    features = np.zeros((len(distinct) + 1, 2), dtype=np.float32)
+    features = np.zeros((len(distinct) + 1, COUNT_FEATURES), dtype=np.float32)
     features[:-1, 0], features[:-1, 1] = np.log(counts), 1 / counts
     return distinct, (torch.from_numpy(bundles), torch.from_numpy(weights), torch.from_numpy(features))

@@ -14,7 +14,8 @@ from relflow.schema.tree import Schema
 from relflow.structs.blocks import RECORD_STRENGTH, GatedBlock
 from relflow.structs.geometry import Items
 
-_POSITION_FEATURES = 8
+POSITION_FEATURES = 8
+POSITION_SCALES = (0.25, 1.0, 4.0, 16.0, 64.0)
 #: A head's weights start to fall with a power of how many items come later: from none in the first head to this.
 _STEEPEST_DECAY = 1.5
 
@@ -32,7 +33,7 @@ def _describe(longest: int, like: Tensor) -> Tensor:
 def _features(size: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # Training may use them later.
         place = torch.arange(size, device=device, dtype=torch.float64)[:, None]
-        decays = torch.exp(-place / place.new_tensor([0.25, 1.0, 4.0, 16.0, 64.0]))
+        decays = torch.exp(-place / place.new_tensor(POSITION_SCALES))
         return torch.cat([place.log1p() / 2, decays, torch.sin(place) / 2, torch.cos(place) / 2], dim=1).float()
 
 
@@ -62,7 +63,7 @@ class ItemPool(nn.Module):
         super().__init__()
         self.score = nn.Linear(width, heads)
         self.out = nn.Linear(3 * width, width, bias=False)
-        self.count = nn.Linear(_POSITION_FEATURES, width, bias=False)
+        self.count = nn.Linear(POSITION_FEATURES, width, bias=False)
         self.recent = nn.Linear(2 * width + heads, width, bias=False) if recency else None
         if recency:
             self.decay = nn.Parameter(torch.linspace(0, _STEEPEST_DECAY, heads))
@@ -99,7 +100,7 @@ class BranchNetwork(nn.Module):
             return
         self.gate = nn.Parameter(torch.ones(width))
         self.inherit = nn.Linear(width, width, bias=False)
-        self.position = nn.Linear(2 * _POSITION_FEATURES, width, bias=False) if repeated else None
+        self.position = nn.Linear(2 * POSITION_FEATURES, width, bias=False) if repeated else None
         self.pool = ItemPool(width, schema.n_heads, schema.edition > 1) if repeated else None
         self.layers = nn.ModuleList(ItemAttention(width, schema.n_heads) for _ in range(schema.n_layers * repeated))
 

@@ -13,7 +13,7 @@ PLACES = 4096
 #: The records that the mean is taken over. After them it stays, so the weights keep their meaning.
 RECORDS = 2048
 #: The factor on the weights, and so on how fast they learn. At 10 they memorised retail's customers.
-_GAIN = 3.0
+GAIN = 3.0
 
 
 class LabelCounts(nn.Module):
@@ -31,5 +31,7 @@ class LabelCounts(nn.Module):
     def forward(self, given: CountInput) -> Tensor:
         """`(records,)` scores. They are centred, or all common labels together would act as one erratic intercept."""
         terms = self.weight.index_select(0, given.places) * given.values
-        mean = (self.weight * self.sums).sum() / self.records.clamp(min=1)
-        return _GAIN * (terms.new_zeros(given.records).index_add(0, given.owners, terms) - mean)
+        return GAIN * (terms.new_zeros(given.records).index_add(0, given.owners, terms) - self.mean())
+
+    def mean(self) -> Tensor:
+        return (self.weight * self.sums).sum() / self.records.clamp(min=1)

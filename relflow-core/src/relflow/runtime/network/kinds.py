@@ -7,7 +7,7 @@ from relflow.runtime.network.layout import KindInput
 from relflow.runtime.network.segments import Segments
 
 #: About the length of a sum over a few dozen kinds.
-_USUAL = 6
+USUAL = 6
 
 
 class KindPool(nn.Module):
@@ -20,5 +20,5 @@ class KindPool(nn.Module):
     def forward(self, tokens: Tensor, given: KindInput) -> Tensor:
         means = Segments(given.owners, given.starts).sum(tokens * given.weights[:, None].to(tokens.dtype))
         latest = Segments(given.last_owners, given.last_starts).sum(tokens.index_select(0, given.last))
-        pooled: Tensor = self.out(torch.cat([means, latest], dim=1) / _USUAL)
+        pooled: Tensor = self.out(torch.cat([means, latest], dim=1) / USUAL)
         return pooled

@@ -59,7 +59,10 @@ class StateHead(nn.Module):
         self.register_buffer("counts", torch.zeros(len(Tokens), dtype=torch.int64))
 
     def forward(self, pooled: Tensor) -> Tensor:
-        return functional.linear(pooled, self.weight) + (self.counts + 0.01).log()
+        return functional.linear(pooled, self.weight) + self.prior()
+
+    def prior(self) -> Tensor:
+        return (self.counts + 0.01).log()
 
 
 class LeafNetwork(nn.Module):

@@ -1,0 +1,203 @@
+"""The graph of `Network.forward` and `Network.decode`, with each datatype's own part."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from relflow.contracts import checks
+from relflow.contracts.decoder import UNNORMALIZED_SCALE
+from relflow.contracts.exporting import Choices, Decoded, ExportBase, Source
+from relflow.contracts.graph import Graph, Symbol
+from relflow.contracts.layers import through
+from relflow.growth.vocabulary import Vocabulary
+from relflow.runtime.batching.encoder import Draw
+from relflow.runtime.exporting import branches, holdings
+from relflow.runtime.exporting.holdings import Holding
+from relflow.runtime.exporting.items import Items, acting
+from relflow.runtime.network.counting import LabelCounts
+from relflow.runtime.network.leaf import key_of
+from relflow.runtime.network.matching import Match
+from relflow.runtime.network.network import Network
+from relflow.schema.nodes import Branch, RequestBase
+from relflow.tokens import Tokens
+
+#: The state of a position that a mask skips. As an index, it finds the row of zeros after those of the states.
+SKIPPED = -1
+
+
+class Passes:
+    """Building it records the passes down and up the tree. `tokens` then has every branch's."""
+
+    def __init__(self, network: Network, exports: Mapping[str, ExportBase]) -> None:
+        self.network, self.schema, self.exports = network, network.schema, exports
+        self.graph, self.width = Graph(), network.schema.d_model
+        self.salt = Draw.fixed(self.schema).salt
+        self.vocabularies: list[Choices] = []
+        self.items: dict[str, Items] = {}
+        for address, branch in self.schema.branches.items():
+            self.items[address] = Items(
+                self.graph, branch, self.items[branch.parent.address] if branch.ancestors else None
+            )
+        self.sources = {str(leaf.address): self._source(leaf) for leaf in self.schema.leaves}
+        self._given = {address: source.state for address, source in self.sources.items()}
+        vectors = {address: self._embedded(self.schema.requests[address]) for address in self.sources}
+        self._holdings = {
+            address: Holding(leaf, self.items[leaf.parent.address], *source.held)
+            for address, source in self.sources.items()
+            if source.held is not None and self.schema.holds(leaf := self.schema.requests[address])
+        }
+        self._matches = [
+            (own, above, holdings.matching(own, self._holdings[above.address]))
+            for own in self._holdings.values()
+            for above in own.leaf.matched_leaves
+            if above.address in self._holdings
+        ]
+        self.tokens: dict[str, Symbol] = {}
+        for branch in self.schema.branches.values():
+            self._down(branch, [vectors[leaf.address] for leaf in branch.leaves])
+        for branch in reversed(list(self.schema.branches.values())):
+            self._up(branch)
+
+    def vocabulary(self, labels: Choices) -> int:
+        first = labels.fields[0] if isinstance(labels, Vocabulary) else labels
+        if all(each is not first for each in self.vocabularies):
+            self.vocabularies.append(first)
+        return next(number for number, each in enumerate(self.vocabularies) if each is first)
+
+    def referred(self, source: Source, address: str) -> Source:
+        own, other = (self.schema.requests[each].parent.address for each in (source.address, address))
+        seen = copy.copy(self.sources[address])  # It shares the list of readings.
+        seen.state, seen.count, seen._own = self._given[address], source.count, None
+        if own != other:
+            seen._above = self.items[own].climb(other)
+            seen.state = seen.state[seen._above]
+        return seen
+
+    def _source(self, leaf: RequestBase) -> Source:
+        items, masks = self.items[leaf.parent.address], acting(leaf)
+        if leaf.always_hidden and not any(mask.skip and not mask.always for mask in masks):
+            state = SKIPPED if any(mask.skip for mask in masks) else Tokens.masked.value
+            given = self.graph.full([items.count], state, np.int64)
+        else:
+            given = self.graph.input(f"{leaf.address}:state", np.int64, items.axis)
+        return Source(
+            self,
+            leaf.address,
+            given,
+            items.count,
+            items.axis,
+            self.network.leaves[leaf.address].vocabulary,
+            leaf.always_hidden,
+        )
+
+    def _embedded(self, leaf: RequestBase) -> Symbol:
+        node, source = self.network.leaves[leaf.address], self.sources[leaf.address]
+        states = self.graph.constant(nn.functional.pad(node.states * node.gate, (0, 0, 0, 1)))
+        if leaf.always_hidden:
+            return states[source.state]
+        with checks.calling(leaf, "Export.embed"):
+            vectors = self.exports[leaf.address].embed(source)
+            if not isinstance(vectors, Symbol):
+                raise checks.fault(leaf, f"Export.embed returned {vectors!r:.80}. Return a symbol, (items, d_model).")
+        embedded: Symbol = (
+            source.valued.unsqueeze().where(vectors.cast(np.float32), 0) * node.gate + states[source.state]
+        )
+        return embedded
+
+    def _match(self, own: Holding, above: RequestBase) -> tuple[Match, torch.Tensor]:
+        node = self.network.leaves[own.leaf.address]
+        assert node.matches is not None
+        match = node.matches[key_of(above.address)]
+        assert isinstance(match, Match)
+        return match, node.gate * self.network.leaves[above.address].gate
+
+    def _down(self, branch: Branch, terms: list[Symbol]) -> None:
+        items = self.items[branch.address]
+        if branch.ancestors:
+            above = self.tokens[branch.parent.address]
+            terms.append(branches.inherited(self.network.branches[branch.address], above, items))
+        for own, other, matches in self._matches:
+            if own.items is items:
+                match, gate = self._match(own, other)
+                terms.append(matches.cast(np.float32).unsqueeze() * (match.mark * gate))
+        zeros = self.graph.full([items.count, self.width], 0, np.float32)
+        self.tokens[branch.address] = self.graph.op("Sum", *terms) if terms else zeros
+
+    def _up(self, branch: Branch) -> None:
+        module, items, tokens = self.network.branches[branch.address], self.items[branch.address], self.tokens
+        own = through(module.block, tokens[branch.address])
+        if branch.ancestors:
+            own, summary = branches.summarize(module, own, items, self.width)
+            tokens[branch.parent.address] += summary
+        tokens[branch.address] = own
+        for leaf in branch.leaves:
+            node = self.network.leaves[leaf.address]
+            if node.kinds is not None and leaf.address in self._holdings:
+                kinds = holdings.by_kind(node.kinds, own, self._holdings[leaf.address], self.width)
+                tokens[branch.parent.address] += kinds * (node.gate * module.gate)
+        for holding, above, matches in self._matches:
+            match, gate = self._match(holding, above)
+            if holding.items is items and match.pool is not None:
+                scope = above.enclosing_scopes[-1].address
+                tokens[scope] += holdings.matched(match, own, matches, items, self.items[scope], self.width) * gate
+
+    def decoded(self, leaf: RequestBase) -> Decoded:
+        items, decoder = self.items[leaf.parent.address], self.network.leaves[leaf.address].decoder
+        assert decoder is not None
+        own, *above = leaf.ancestors
+        ancestors = [
+            self.tokens[own.address],
+            *(self.tokens[each.address][items.climb(each.address)] for each in above),
+        ]
+        pooled = self._pooled(decoder.ancestor_pool, ancestors[decoder.unconditioned_levels :], items)
+        scores = [path(weights) for path, weights in self._paths(leaf)]
+        counted = self.graph.op("Sum", *scores) if scores else 0.0
+        return Decoded(pooled, counted, partial(self._pointed, leaf, pooled))
+
+    def _pooled(self, pool: Any, tokens: list[Symbol], items: Items) -> Symbol:
+        pooled, graph = tokens[0], self.graph
+        if pool.views:
+            views = [through(view, token) for view, token in zip(pool.views, tokens, strict=True)]
+            if pool.query is None:
+                pooled = graph.op("Mean", *views)
+            else:
+                weights = graph.stack([through(pool.query, view) for view in views]).softmax()  # (n, heads, levels)
+                split = graph.stack(views).reshape(items.count, pool.heads, self.width // pool.heads, len(views))
+                pooled = (split * weights.unsqueeze(2)).sum().reshape(items.count, self.width)
+        pooled = through(pool.block, pooled)
+        if pool.normalizes:
+            return through(pool.norm, pooled)
+        scaled: Symbol = pooled * (UNNORMALIZED_SCALE * pool.norm.weight) + pool.norm.bias
+        return scaled
+
+    def _paths(self, target: RequestBase) -> list[tuple[Callable[[LabelCounts], Symbol], Any]]:
+        found, records = [], self.items["/"].count
+        for address in self.schema.counted:
+            node, source = self.network.leaves[address], self.sources[address]
+            if node.counts is None or key_of(target.address) not in node.counts:
+                continue
+            weights, items = node.counts[key_of(target.address)], self.items[node.leaf.parent.address]
+            if node.embedder.binds_measures and source.measures is not None:
+                slots, numbers = source.measures
+                found.append(
+                    (holdings.measured(Holding(node.leaf, items, slots, items.index), numbers, records), weights)
+                )
+            elif address in self._holdings:
+                found.append((holdings.counted(self._holdings[address], records), weights))
+        return found
+
+    def _pointed(
+        self, target: RequestBase, pooled: Symbol, pointer: Any, features: Any
+    ) -> tuple[Symbol, Symbol, Symbol]:
+        held = []
+        for leaf in target.label_holders if self.network.leaves[target.address].vocabulary else ():
+            node = self.network.leaves[leaf.address]
+            if leaf.address in self._holdings and node.gate.any():
+                holding = self._holdings[leaf.address]
+                held.append((holding, self.tokens[leaf.parent.address][holding.index] + node.role))
+        return holdings.pointed(pointer, features, target, self.items[target.parent.address], pooled, held)
