@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from relflow_scoring.documents import Damaged, Entry, Keys
+from relflow_scoring.drift import Training
 from relflow_scoring.errors import ModelFileError
 from relflow_scoring.graph import Graph
 from relflow_scoring.members import Member, member_of
@@ -95,7 +96,7 @@ class Manifest:
                 )
             self._compile(entry)
             self._match(graph)
-        except (Damaged, ValueError, ArithmeticError, RecursionError) as error:
+        except (Damaged, ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise damaged(graph, error) from error
 
     def _compile(self, entry: Entry) -> None:
@@ -104,7 +105,8 @@ class Manifest:
         self.attends = entry.flag("attends")
         self.widest: int = entry.get("widest", int, None) or 0
         self.provenance: dict[str, Any] = entry.get("provenance", dict, None) or {}
-        self.summary: dict[str, Any] = entry.get("summary", dict, None) or {}
+        summary = entry.entry("summary")
+        self.summary = {address: Training(summary.entry(address)) for address in summary.content}
         self.input_schema: str = entry.get("input_schema", str)
         self.output_schema: str = entry.get("output_schema", str)
         self.branches = list(self.root.walk())

@@ -55,8 +55,9 @@ class Scalar:
         if self.vocabulary:
             built = builder.labels(values, self.vocabulary, unknown.get(self.vocabulary, ()))
         elif self.unit:
-            ticks = np.rint(values.astype(np.float64) * PER_SECOND[self.unit]).astype(np.int64)
-            built = builder.durations(ticks, self.unit)
+            given = ~np.isnan(values)
+            ticks = np.rint(values[given].astype(np.float64) * PER_SECOND[self.unit]).astype(np.int64)
+            built = builder.take(builder.durations(ticks, self.unit), np.where(given, given.cumsum() - 1, -1))
         else:
             built = builder.values(values.astype(_DTYPES[self.type], copy=False))
         return builder.vectors(built, count, self.width) if self.width else built

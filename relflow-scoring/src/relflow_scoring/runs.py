@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from relflow_scoring.columns import Flags
+from relflow_scoring.drift import Watch
 from relflow_scoring.errors import DataError
 from relflow_scoring.fields import Field, Inputs
 from relflow_scoring.levels import Level, Selection
@@ -19,9 +20,10 @@ _MASKED, _SKIPPED = 3, -1
 class Run:
     """Reads its records as it is made."""
 
-    __slots__ = ("arrays", "hidden", "levels", "unknown")
+    __slots__ = ("arrays", "hidden", "levels", "unknown", "watch")
 
-    def __init__(self, levels: list[Level]) -> None:
+    def __init__(self, levels: list[Level], watch: Watch | None = None) -> None:
+        self.watch = watch
         self.levels = {level.branch: level for level in levels}
         self.hidden: dict[Leaf, Flags] = {}
         inputs = Inputs(levels[0].count)
@@ -37,6 +39,8 @@ class Run:
         if branch.counted:
             own = level.selection
             arrays[branch.counted] = ~(own.skipped | own.enclosed) if own else np.ones(level.count, np.bool_)
+        if self.watch and branch.length and not branch.always_hidden:
+            self.watch.add(branch.address, len(level.sizes), int(np.count_nonzero(level.sizes >= 0)))
         valued = np.zeros(level.count, np.int64)
         for leaf in branch.leaves:
             if not leaf.state and not leaf.readers and leaf.always_hidden and len(leaf.reaching) == 1:
@@ -63,6 +67,9 @@ class Run:
                 places = (~missing).nonzero()[0]
                 values = values.take(places)
             field = Field(values, places, level, leaf.address) if len(values) else None
+            if self.watch:
+                shown = level.count - (int(np.count_nonzero(selection.hidden)) if selection else 0)
+                self.watch.add(leaf.address, shown, len(values), values)
         for reader in leaf.readers:
             if field is None:
                 reader.blank(level.count, inputs)

@@ -1,16 +1,19 @@
 """An exported model, ready to predict."""
 
 import hashlib
+import importlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from relflow_scoring import budget, objects
 from relflow_scoring.columns import Column
-from relflow_scoring.errors import DataError, ModelFileError
+from relflow_scoring.drift import FEWEST_RECORDS, Watch
+from relflow_scoring.errors import DataError, ModelFileError, ScoringError
 from relflow_scoring.graph import Graph
-from relflow_scoring.levels import Level, select
+from relflow_scoring.levels import select
 from relflow_scoring.manifest import Manifest, damaged
 from relflow_scoring.members import Builder
 from relflow_scoring.runs import Run
@@ -46,7 +49,7 @@ class Scorer:
         if isinstance(source, bytes | bytearray | memoryview):
             return cls(bytes(source), threads)
         try:
-            with open(os.path.expanduser(source), "rb") as file:
+            with open(os.path.expanduser(source), "rb") as file:  # noqa: PTH111, PTH123 (pathlib raises on ~model.)
                 content = file.read()
         except OSError as error:
             raise ModelFileError(f"{source} cannot be read ({error.strerror}). Check the path.") from error
@@ -55,7 +58,7 @@ class Scorer:
     def predict_one(self, record: Record) -> dict[str, Any]:
         """The prediction for one record."""
         (levels,) = budget.bounded(select(self._model.root, _records([record]), 0), self._model)
-        prediction: dict[str, Any] = self._run(levels, _OBJECTS)[0]
+        prediction: dict[str, Any] = self._run(Run(levels), _OBJECTS)[0]
         return prediction
 
     @overload
@@ -69,27 +72,21 @@ class Scorer:
 
         With `warn`, a DriftWarning names each field whose values are grossly unlike those of training.
         """
-        size = budget.RECORDS_AT_ONCE
         if isinstance(data, Sequence) and not isinstance(data, str | bytes):
-            whole = list(data)
-            parts = ((at, _records(whole[at : at + size], at, whole)) for at in range(0, len(whole), size))
-            return [row for rows in self._predicted(parts, _OBJECTS, len(whole), warn) for row in rows]
-        if not hasattr(data, "__arrow_c_stream__"):
-            remedy = "Use predict_one." if isinstance(data, Mapping) else "Pass a list of dicts or an Arrow table."
+            rows = list(data)
+            watch = self._watch(len(rows), warn)
+            runs = self._predicted(len(rows), lambda at, n: _records(rows[at : at + n], at, rows), _OBJECTS, watch)
+            predictions = [row for run in runs for row in run]
+        elif hasattr(data, "__arrow_c_stream__"):
+            table = _tables().table_of(data, self._columns)
+            watch = self._watch(len(table), warn)
+            predictions = self._table(table, watch)
+        else:
+            remedy = "Use predict_one." if isinstance(data, Mapping) else "Pass a list of dicts, a table or a frame."
             raise DataError(f"A {type(data).__name__} cannot be read as records. {remedy}")
-        from relflow_scoring import tables
-
-        table = tables.table_of(data)
-        try:
-            if not len(table):
-                Run(select(self._model.root, tables.records_of(table), 0))
-                return self._output_schema.empty_table()
-            parts = ((at, tables.records_of(table.slice(at, size))) for at in range(0, len(table), size))
-            return tables.joined(self._predicted(parts, self._arrays, len(table), warn), self._output_schema)
-        except DataError:
-            raise
-        except ValueError as error:
-            raise damaged(self._graph, error) from error
+        if watch:
+            watch.warn()
+        return predictions
 
     def input_schema(self) -> "pa.Schema":
         """The columns that `predict` reads, with the Arrow types that the model was trained on."""
@@ -104,28 +101,46 @@ class Scorer:
         return self._schema(self._model.output_schema)
 
     @cached_property
-    def _arrays(self) -> Builder:
-        from relflow_scoring import tables
+    def _columns(self) -> set[str]:
+        return set(self.input_schema().names)
 
-        return tables.Builder()
+    @cached_property
+    def _arrays(self) -> Any:
+        return _tables().Builder()
 
     def _schema(self, stored: str) -> "pa.Schema":
-        from relflow_scoring import tables
-
         try:
-            return tables.schema_of(stored)
+            return _tables().schema_of(stored)
         except ValueError as error:
             raise damaged(self._graph, error) from error
 
-    def _predicted(self, parts: Iterator[tuple[int, Column]], builder: Builder, total: int, warn: bool) -> list[Any]:
+    def _watch(self, total: int, warn: bool) -> Watch | None:
+        return Watch(self._model.summary, total) if warn and total >= FEWEST_RECORDS else None
+
+    def _table(self, table: "pa.Table", watch: Watch | None) -> "pa.Table":
+        tables = _tables()
+        if not len(table):
+            Run(select(self._model.root, tables.records_of(table), 0))  # Even so, it must have the columns.
+            return self._output_schema.empty_table()
+        runs = self._predicted(len(table), lambda at, n: tables.records_of(table.slice(at, n)), self._arrays, watch)
+        try:
+            return tables.joined(runs, self._output_schema)
+        except ValueError as error:
+            raise damaged(self._graph, error) from error
+
+    def _predicted(
+        self, total: int, part: Callable[[int, int], Column], builder: Builder, watch: Watch | None
+    ) -> list[Any]:
+        """Each run's predictions. `part` gives so many records from a row on."""
         found = []
-        for first, records in parts:
-            for levels in budget.bounded(select(self._model.root, records, first), self._model):
-                found.append(self._run(levels, builder))
+        for first in range(0, total, budget.RECORDS_AT_ONCE):
+            whole = select(self._model.root, part(first, budget.RECORDS_AT_ONCE), first)
+            for levels in budget.bounded(whole, self._model):
+                sampled = watch and watch.samples(levels[0].first, levels[0].count)
+                found.append(self._run(Run(levels, watch if sampled else None), builder))
         return found
 
-    def _run(self, levels: list[Level], builder: Builder) -> Any:
-        run = Run(levels)
+    def _run(self, run: Run, builder: Builder) -> Any:
         outputs = self._graph.run(run.arrays)
         try:
             return run.write(self._model.root, outputs, builder)
@@ -134,6 +149,13 @@ class Scorer:
         except (ValueError, LookupError, TypeError, ArithmeticError) as error:
             # Only running a graph shows whether its outputs have the shapes and the slots that the manifest promises.
             raise damaged(self._graph, error) from error
+
+
+def _tables() -> ModuleType:
+    try:
+        return importlib.import_module("relflow_scoring.tables")
+    except ModuleNotFoundError as error:
+        raise ScoringError(f"Tables need pyarrow ({error}). Install it, or pass a list of dicts.") from error
 
 
 def _records(rows: list[Any], first: int = 0, whole: Sequence[Any] = ()) -> Column:

@@ -3,7 +3,8 @@
 import base64
 import functools
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -231,11 +232,29 @@ def _promoted(union: pa.Array) -> pa.Array:
     return pa.concat_arrays(parts).take(np.argsort(np.concatenate(chosen)))
 
 
-def table_of(data: Any) -> pa.Table:
+def table_of(data: Any, wanted: Container[str]) -> pa.Table:
+    """The `wanted` columns. Any other is never converted, and stays as nulls so that an error can offer its name."""
+    names, given = None, type(data).__name__
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        data = pa.table(data) if isinstance(data, pa.RecordBatch) else data
+    elif hasattr(data, "columns") and not hasattr(data, "fetchall"):  # A frame, and not a database's relation.
+        pandas = hasattr(data, "reset_index")
+        if pandas and (index := [name for name in data.index.names if name in wanted and name not in data.columns]):
+            data = data.reset_index(index)
+        names = list(map(str, data.columns))
+        if kept := [name for name in dict.fromkeys(data.columns) if str(name) in wanted]:
+            data = data[kept]
+        data = data.reset_index(drop=True) if pandas else data
     try:
-        return data if isinstance(data, pa.Table) else pa.table(data)
-    except (pa.ArrowException, TypeError, ValueError) as error:
-        raise DataError(f"The data does not convert to Arrow ({error}). Give each column one type.") from error
+        table = data if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data).read_all()
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise DataError(
+            f"The {given} cannot be converted to Arrow: {error}. Give each column one type and one name."
+        ) from error
+    for name, count in Counter(names := names or table.column_names).items():
+        if count > 1 and name in wanted:
+            raise DataError(f"The data has {count} columns called {name!r}. Rename or drop all but one.")
+    return pa.table({name: table[name] if name in wanted else pa.nulls(len(table)) for name in names})
 
 
 def records_of(table: pa.Table) -> Column:
