@@ -62,6 +62,14 @@ def test_renamed_or_reshuffled_labels_are_flagged(model, plans):
     assert "/plan" in moved(monitor(model, customers(1, plans=plans)))
 
 
+def test_a_label_too_scarce_to_list_is_not_called_rare(model):
+    def with_plans(plans):
+        return customers(1, len(plans)).drop_columns("plan").append_column("plan", [plans])
+
+    found = monitor(model, with_plans(["plus"] * 100), train=with_plans(["basic"] * 32 + ["plus"] * 8))
+    assert found.shifts[0].change == "labels such as 'plus' make up 100% now, against at most 20%"
+
+
 @pytest.mark.parametrize("count", [30, 200, 1000])
 def test_at_most_one_in_twenty_fresh_samples_is_flagged(model, count):
     assert sum(monitor(model, customers(seed, count)).moved for seed in range(100, 140)) <= 2

@@ -32,6 +32,7 @@ def test_the_guide_leads_from_a_csv_file_to_personal_lists(tmp_path, monkeypatch
     Path("new.yaml").write_text("".join(schema.splitlines(keepends=True)[:-1]) + line)
     printed = [run(*shlex.split(each)).stdout for each in re.findall(r"^relflow (.*)", PAGE, re.MULTILINE)]
     assert any("Without any of the items that hold it" in each for each in printed)
+    assert "<th>buy it again</th>" in Path("report.html").read_text(encoding="utf-8")
 
     test = [row for row in pq.read_table("records/test.parquet").to_pylist() if row["next_skus"]]
     best = {sku for sku, _ in Counter(sku for row in test for sku in row["next_skus"]).most_common(10)}

@@ -206,6 +206,8 @@ def contest(*intervals):
         ([], "good", {"contest": contest((-0.1, 0.1))}, []),
         (["behind"], "caution", {"contest": contest((-0.2, -0.1))}, []),
         (["behind"], "caution", {"contest": contest((-0.5, 0.1), (-0.2, -0.1))}, []),
+        ([], "good", {"metrics": {"count": 400, "log_loss": 0.25}, "baseline": {"log_loss": 0.24}}, []),
+        (["weak_rivals"], "caution", {"metrics": {"count": 400, "log_loss": 0.25}, "baseline": {"log_loss": 0.2}}, []),
         (["no_rival"], "caution", {"contest": None}, []),
         (["no_rival"], "caution", {"contest": None, "uncontested": "it is in a list"}, []),
         (["baseline"], "poor", {"gain": 0.001}, []),

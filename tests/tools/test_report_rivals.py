@@ -100,6 +100,21 @@ def test_judging_on_training_rows_is_never_green(model, tmp_path):
     assert (verdict.level, concern.text[:3]) == ("caution", "60 ")
 
 
+def test_beating_rivals_that_learned_the_wrong_answers_is_not_green(model):
+    train = records(600, 0).select(["x", "y", "who"])
+    flipped = train.set_column(1, "y", [~train["y"].to_numpy()])
+    sound, wrong = (report(model, DATA, train=each).verdict for each in (train, flipped))
+    assert "weak_rivals" not in [each.kind for each in sound.concerns]
+    assert ("ahead of" in wrong.headline, wrong.level, wrong.concerns[0].kind) == (True, "caution", "weak_rivals")
+
+
+def test_being_level_only_for_lack_of_entities_is_not_green(model):
+    few = DATA.set_column(DATA.column_names.index("who"), "who", [np.arange(len(DATA)) % 5])
+    verdict = report(model, few, baseline="oracle").verdict
+    assert "level with" in verdict.headline
+    assert (verdict.level, verdict.concerns[0].kind) == ("caution", "few_entities")
+
+
 def test_folder_of_records_brings_its_rivals_and_a_file_has_none(model, tmp_path, monkeypatch):
     def judged(*line):
         found = json.loads(run("report", "m", *line, "--out", "r.html", "--json").stdout)

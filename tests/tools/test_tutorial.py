@@ -32,6 +32,8 @@ def test_the_tutorial_leads_from_csv_files_to_an_answer(tmp_path, monkeypatch):
     assert model.evaluate(test)["/buys_again"]["auc"] > roc_auc_score([row["buys_again"] for row in test], recency)
     scores = list(csv.DictReader(Path("scores.csv").read_text().splitlines()))
     assert [row["customer_id"] for row in scores[:2]] == ["0000", "0001"]
+    assert all(row["buys_again.decision"] == str(float(row["buys_again.probability"]) >= 0.5).lower() for row in scores)
+    assert "boosted trees" in Path("report.html").read_text(encoding="utf-8")
     with TestClient(create_app(model)) as client:
         (answer,) = client.post("/predict", json=json.loads(curl[-1])).json()["predictions"]
     assert 0 < answer["buys_again"]["probability"] < 1

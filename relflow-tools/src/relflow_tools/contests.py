@@ -33,6 +33,7 @@ class Contest:
         standings: One for each rival, the best rival first.
         answers: How many were scored.
         resampled: The columns whose entities the bootstrap drew, or none if it drew records.
+        few_entities: Whether so few of those hold most answers that even a large lead may count as level.
     """
 
     address: str
@@ -42,3 +43,4 @@ class Contest:
     standings: tuple[Standing, ...]
     answers: int
     resampled: tuple[str, ...] = ()
+    few_entities: bool = False

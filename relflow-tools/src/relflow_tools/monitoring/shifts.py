@@ -95,13 +95,14 @@ def _short(value: float) -> str:
 def _of_labels(old: rf.Summary, new: rf.Summary) -> tuple[float, str]:
     """The most that one label has surely moved, or all those that are common on only one side."""
     found = [(0.0, "no common label has moved")]
-    for one, other, what in ((new, old, "rare or absent in training"), (old, new, "now rare or absent")):
+    for one, other, when in ((new, old, "now"), (old, new, "in training")):
         unlisted = max(_RARE_SHARE, _RARE_COUNT / max(other.values * (1 - other.missing), 1))
         own = {label: share for label, share in one.labels.items() if label not in other.labels}
         if own:
-            gap = sum(own.values()) - min(unlisted * len(own), 1 - sum(other.labels.values()))
+            share, most = sum(own.values()), max(0, min(unlisted * len(own), 1 - sum(other.labels.values())))
             example = f"{max(own, key=own.__getitem__)!r:.40}"
-            found.append((gap, f"labels such as {example}, which make up {sum(own.values()):.0%}, are {what}"))
+            change = f"labels such as {example} make up {share:.0%} {when}, against at most {most:.0%}"
+            found.append((share - most, change))
     for label in (label for label in old.labels if label in new.labels):
         was, now = old.labels[label], new.labels[label]
         found.append((abs(now - was), f"{label!r:.40} makes up {now:.0%}, against {was:.0%}"))

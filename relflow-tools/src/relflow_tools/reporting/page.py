@@ -43,7 +43,7 @@ class Report:
 def report(
     model: "rf.Model | str | os.PathLike[str]",
     data: Any,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     *,
     train: Any = None,
     baseline: str | Sequence[str] = (),
@@ -60,7 +60,7 @@ def report(
     Args:
         model: A model, or the path of a saved one. It is not changed.
         data: A file or any data that the model takes, with the answers, and which it was not trained on.
-        out: The file to write.
+        out: The file to write. A notebook shows the page without one.
         train: The rows that the model was trained on, to fit rivals on. If `data` is the folder that `nest` wrote,
             its training split by default.
         baseline: Columns of `data` with predictions of your own, which join the rivals.
@@ -72,8 +72,9 @@ def report(
         seed: Decides those rows, and the shuffles.
         progress: Is called with the steps that are done, and their total.
     """
-    path = Path(out).expanduser()
-    check_writable(path, model, data, train)
+    path = None if out is None else Path(out).expanduser()
+    if path is not None:
+        check_writable(path, model, data, train)
     if rows < 1:
         raise rf.SchemaError(f"rows={rows} leaves nothing to judge by. Ask for 1 or more.")
     rivalry = _rivalry(data, train, [baseline] if isinstance(baseline, str) else list(baseline), dialect)
@@ -101,8 +102,9 @@ def report(
             each.address: list(plots.of_target(each, comparisons.get(each.address, {}))) for each in figures.targets
         },
     )
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="replace")
+    if path is not None:
+        with replacing(path) as partial:
+            partial.write_text(text, encoding="utf-8", errors="replace")
     return Report(verdict, figures, text)
 
 

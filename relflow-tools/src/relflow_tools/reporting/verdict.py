@@ -18,6 +18,8 @@ _DOMINANT, _FIELDS_TO_DOMINATE = 0.9, 3
 _UNKNOWN = 0.1
 _MOSTLY_UNKNOWN = 0.5
 _DROPPED = 0.2
+#: Sound rivals that find no pattern trail the guess a little, since it is fitted to the judged rows themselves.
+_WORSE_THAN_A_GUESS = 0.1
 #: The words by which `compete` notes that some judged rows were trained on.
 _OVERLAP = "are training rows too"
 #: From the worst outcome to the best.
@@ -83,17 +85,17 @@ def _placing(contests: list[Contest], several: bool) -> str:
     worst = min(contests, key=lambda contest: order.index(contest.standings[0].outcome))
     best = worst.standings[0]
     if not several:
-        return f"{_PLACES[best.outcome]} its best rival, {best.rival}"
+        return f'{_PLACES[best.outcome]} its best rival, "{best.rival}"'
     if best.outcome == "ahead" and len(contests) > 1:
         return f"ahead of its best rival on {len(contests)} targets"
-    return f"{_PLACES[best.outcome]} its best rival for {worst.address}, {best.rival}"
+    return f'{_PLACES[best.outcome]} its best rival for {worst.address}, "{best.rival}"'
 
 
 def _standing(contest: Contest) -> str:
     best = contest.standings[0]
     better = "higher" if contest.higher_is_better else "lower"
     return (
-        f"{contest.address}: {_PLACES[best.outcome]} {best.rival}. {described(contest.metric)[0]} is "
+        f'{contest.address}: {_PLACES[best.outcome]} "{best.rival}". {described(contest.metric)[0]} is '
         f"{number(contest.score)} against {number(best.score)}, where {better} is better. The model's lead is "
         f"{_lead(best)}, from resampling {resampled(contest)}."
     )
@@ -131,6 +133,27 @@ def _of_rivals(figures: Figures) -> Iterator[Concern]:
             yield Concern("behind", "Behind a rival", text)
 
 
+def _of_contest(target: Target, contest: Contest) -> Iterator[Concern]:
+    """Why its outcome may say less than it seems to."""
+    best = contest.standings[0]
+    if contest.few_entities and best.outcome == "level":
+        text = (
+            f"Most answers of {target.address} belong to a few values of {', '.join(contest.resampled)}, so even a "
+            "large difference from a rival counts as level. Judge it on more of them."
+        )
+        yield Concern("few_entities", "Few entities", text)
+    name = f"all_{contest.metric}" if f"all_{contest.metric}" in target.metrics else contest.metric
+    if target.metrics.get(name) and name in target.baseline:
+        # By way of the model's two scores, since a contest may have other units or leave out other answers.
+        guess = target.baseline[name] * contest.score / target.metrics[name]
+        if (guess - best.score if contest.higher_is_better else best.score - guess) > _WORSE_THAN_A_GUESS * guess:
+            text = (
+                f"For {target.address}, every rival does worse than a constant guess, so beating them shows little. "
+                "Give --train the model's own training rows, with the same labels and units, and check any --baseline."
+            )
+            yield Concern("weak_rivals", "Weak rivals", text)
+
+
 def _unknown(target: Target) -> float:
     return 1 - target.metrics.get("coverage", 1)
 
@@ -150,6 +173,8 @@ def _of_target(target: Target) -> Iterator[Concern]:
             f"For {name}, one answer for every row does about as well, or better. Add rows, or fields that tell more."
         )
         yield Concern("baseline", "No better than a guess", text)
+    if target.contest:
+        yield from _of_contest(target, target.contest)
     if count < _FEW_ANSWERS:
         text = f"{name} has only {count:,.0f} answers here, so its figures may be luck. Judge it on more rows."
         yield Concern("few_rows", "Few rows", text)

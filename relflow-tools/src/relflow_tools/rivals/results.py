@@ -78,7 +78,9 @@ class Scorecard:
         figures = np.stack([scores[1:], leads, low, high], 1).tolist()
         standings = sorted(map(Standing, self.rivals, *zip(*figures, strict=True)), key=lambda each: each.lead)
         name, higher = self.metric.name, self.metric.higher_is_better
-        return Contest(self.address, name, higher, float(scores[0]), tuple(standings), len(groups), entities.columns)
+        few = bool(entities.columns) and _effective(sizes) < _FEWEST_ENTITIES
+        score = float(scores[0])
+        return Contest(self.address, name, higher, score, tuple(standings), len(groups), entities.columns, few)
 
 
 def _resampled(totals: np.ndarray, sizes: Indices, seed: int) -> Numbers:
@@ -93,12 +95,14 @@ def _resampled(totals: np.ndarray, sizes: Indices, seed: int) -> Numbers:
     return np.concatenate(means)
 
 
-def _widening(sizes: Indices) -> float:
-    """A bootstrap of few entities is too narrow, by as much as the normal interval is beside Student's.
+def _effective(sizes: Indices) -> float:
+    """The number of entities. Where a few have most of the rows, they count as that few."""
+    return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
-    Where a few entities have most of the rows, they count as that few.
-    """
-    count = max(2.0, float(sizes.sum() ** 2 / np.square(sizes).sum()))
+
+def _widening(sizes: Indices) -> float:
+    """A bootstrap of few entities is too narrow, by as much as the normal interval is beside Student's."""
+    count = max(2.0, _effective(sizes))
     return float(stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975) * np.sqrt(count / (count - 1)))
 
 
