@@ -10,7 +10,7 @@ from torchmetrics import Metric
 from relflow.errors import RelflowWarning, SchemaError
 from relflow.runtime.batching.batch import Batch, Bound, Encoded
 from relflow.runtime.batching.binding import bind
-from relflow.runtime.data.steps import TrainedWith
+from relflow.runtime.data.trained_with import TrainedWith
 from relflow.runtime.inference.output import Writer
 from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from relflow.arrow.layouts import is_list
 from relflow.arrow.levels import Keys
-from relflow.runtime.data.steps import TrainedWith
+from relflow.runtime.data.trained_with import TrainedWith
 from relflow.runtime.network.network import Network
 from relflow.schema.nodes import Branch
 from relflow.schema.options import keys_of

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from relflow.errors import SchemaError, TrainingError
-from relflow.runtime.data.steps import TrainedWith
+from relflow.runtime.data.trained_with import TrainedWith
 from relflow.runtime.mutation.shelf import Shelf
 from relflow.runtime.mutation.transplant import Parts, forget_misfits, invalidated, transplant
 from relflow.runtime.network.network import Network

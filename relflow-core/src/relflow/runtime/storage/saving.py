@@ -10,7 +10,7 @@ import safetensors.torch
 
 from relflow.arrow.summary import Summary
 from relflow.errors import ModelFileError
-from relflow.runtime.data.steps import TrainedWith
+from relflow.runtime.data.trained_with import TrainedWith
 from relflow.runtime.network.description import describe
 from relflow.runtime.network.network import Network
 from relflow.runtime.storage import archive
