@@ -1,4 +1,4 @@
-"""Serving: the throughput of 32 clients against one's, their answers, and the server's memory."""
+"""Serving: the throughput of 32 clients against one's, their answers, the memory, and what exporting gains."""
 
 import argparse
 import asyncio
@@ -9,9 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import relflow as rf
+import relflow_tools
 from benchmarks.datasets import load, retail_model
 
 CLIENTS = 32
@@ -76,6 +79,36 @@ def measure(port: int, pid: int, requests: list[bytes], count: int) -> bool:
     return together >= 3 * single and difference <= 1e-5 and growth <= 1.05
 
 
+def compare(saved: int, exported: int, requests: list[bytes], count: int) -> bool:
+    """One client, which takes turns between the servers at two ports."""
+    seconds, answers, share = {saved: 0.0, exported: 0.0}, {}, min(count // ROUNDS, len(requests))
+    for turn in range(ROUNDS + 1):
+        for port in seconds:
+            taken, answers[port] = asyncio.run(exchange(port, requests, share, 1))
+            seconds[port] += taken if turn else 0  # The first turn warms up.
+    ratio = seconds[saved] / seconds[exported]
+    difference = max(abs(probability(one) - probability(other)) for one, other in zip(*answers.values(), strict=True))
+    print("\n| The exported file against the saved model, 1 client | Measured | Goal |\n|---|---|---|")
+    print(f"| Requests a second, saved | {ROUNDS * share / seconds[saved]:,.0f} | |")
+    print(f"| Requests a second, exported | {ROUNDS * share / seconds[exported]:,.0f} | |")
+    print(f"| Ratio | {ratio:.2f} | At least 3 |")
+    print(f"| Largest difference | {difference:.1e} | At most 1e-04 |")
+    return ratio >= 3 and difference <= 1e-4
+
+
+@contextmanager
+def serving(path: Path) -> Iterator[tuple[int, int]]:
+    """A server's port and process."""
+    command = [Path(sys.executable).with_name("relflow"), "serve", path, "--port", "0"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            port = next(int(line.rpartition(":")[2]) for line in server.stderr if line.startswith("Serving on"))
+            yield port, server.pid
+        finally:
+            server.terminate()
+
+
 def main(data: Path, count: int) -> bool:
     splits = load(data, "retail")
     model = retail_model(rf).fit(splits.train[:2048], None, max_epochs=1, enable_progress_bar=False)
@@ -84,14 +117,9 @@ def main(data: Path, count: int) -> bool:
     requests = [post(record) for record in rows.select(inputs.names).cast(inputs).to_pylist()]
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder) / "retail.relflow")
-        command = [Path(sys.executable).with_name("relflow"), "serve", path, "--port", "0"]
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
-            try:
-                port = next(int(line.rpartition(":")[2]) for line in server.stderr if line.startswith("Serving on"))
-                return measure(port, server.pid, requests, count)
-            finally:
-                server.terminate()
+        relflow_tools.export(model, file := path.with_suffix(".onnx"))
+        with serving(path) as (port, pid), serving(file) as (exported, _):
+            return all([measure(port, pid, requests, count), compare(port, exported, requests, count)])
 
 
 if __name__ == "__main__":

@@ -9,10 +9,12 @@ if TYPE_CHECKING:
     from relflow_tools.estimators import RelflowClassifier, RelflowRegressor
     from relflow_tools.evaluating import evaluate
     from relflow_tools.explaining import explain
+    from relflow_tools.exporting import export
     from relflow_tools.fitting import fit
     from relflow_tools.frames import predict_frame
     from relflow_tools.inferring import infer, load_schema
     from relflow_tools.inspecting import inspect
+    from relflow_tools.live import score
     from relflow_tools.monitoring import monitor
     from relflow_tools.nesting import nest
     from relflow_tools.reading import read_table
@@ -29,6 +31,7 @@ __all__ = [
     "create_app",
     "evaluate",
     "explain",
+    "export",
     "fit",
     "infer",
     "inspect",
@@ -39,6 +42,7 @@ __all__ = [
     "predict_frame",
     "read_table",
     "report",
+    "score",
     "serve",
 ]
 _MODULES = {
@@ -50,6 +54,7 @@ _MODULES = {
     "create_app": "serving",
     "evaluate": "evaluating",
     "explain": "explaining",
+    "export": "exporting",
     "fit": "fitting",
     "infer": "inferring",
     "inspect": "inspecting",
@@ -60,6 +65,7 @@ _MODULES = {
     "predict_frame": "frames",
     "read_table": "reading",
     "report": "reporting",
+    "score": "live",
     "serve": "serving",
 }
 

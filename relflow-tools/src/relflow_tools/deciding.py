@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
+from relflow_tools.explaining import paths
 
 
 def chance_member(output: pa.StructType) -> str | None:
@@ -26,8 +27,6 @@ def check_threshold(threshold: float, ranked: str | None) -> None:
 
 def with_decisions(tables: Iterator[pa.Table], schema: rf.Schema, threshold: float) -> Iterator[pa.Table]:
     """Each yes-or-no target gains the member `decision`: whether its chance is at least `threshold`."""
-    from relflow_tools.explaining import paths  # That package imports this module.
-
     for table in tables:
         records, decided = paths.as_records(table), False
         for leaf in schema.targets:

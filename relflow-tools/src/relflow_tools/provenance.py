@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 import pydantic
@@ -12,6 +12,9 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.reading import open_data
 from relflow_tools.records_folder import testing_file
 from relflow_tools.roles import Roles
+
+if TYPE_CHECKING:
+    from relflow_tools.exported import Exported
 
 Part = TypeVar("Part")
 
@@ -24,7 +27,7 @@ def remember(model: "rf.Model", roles: Roles | None, dialect: Dialect | None) ->
         model.provenance["dialect"] = dataclasses.asdict(dialect)
 
 
-def remembered_roles(model: "rf.Model") -> Roles | None:
+def remembered_roles(model: "rf.Model | Exported") -> Roles | None:
     return _part(model, "roles", Roles)
 
 
@@ -58,7 +61,7 @@ def _untyped(datatype: pa.DataType, names: set[str], name: str = "") -> pa.DataT
     return pa.list_(_untyped(datatype.value_type, names, name)) if pa.types.is_list(datatype) else datatype
 
 
-def _part(model: "rf.Model", name: str, kind: type[Part]) -> Part | None:
+def _part(model: "rf.Model | Exported", name: str, kind: type[Part]) -> Part | None:
     stored = model.provenance.get(name)
     try:
         return None if stored is None else pydantic.TypeAdapter(kind).validate_python(stored)

@@ -1,4 +1,4 @@
-"""A saved model's predictions on a file."""
+"""A saved or exported model's predictions on a file."""
 
 import contextlib
 import logging
@@ -6,13 +6,16 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.deciding import check_threshold, with_decisions
 from relflow_tools.dialect import Dialect
+from relflow_tools.exported import Exported, as_model
+from relflow_tools.loading import AnyModel, predicting_model
+from relflow_tools.loading import opened as opened
 from relflow_tools.outputs import replacing
 from relflow_tools.provenance import data_for
 from relflow_tools.ranking import label_rows
@@ -28,14 +31,8 @@ _SAMPLE_ROWS = 1_000
 _NOTABLE_SHARE = 0.1
 
 
-def opened(model: "rf.Model | str | os.PathLike[str]", accelerator: str | None = None) -> rf.Model:
-    """The model, on the device that `accelerator` names. Without one it stays where it is: a file's, on the CPU."""
-    loaded = model if isinstance(model, rf.Model) else rf.Model.load(model)
-    return loaded if accelerator is None else loaded.to(rf.choose_device(accelerator))
-
-
 def predict(
-    model: "rf.Model | str | os.PathLike[str]",
+    model: AnyModel,
     data: Any,
     out: str | os.PathLike[str],
     *,
@@ -50,9 +47,10 @@ def predict(
 ) -> int:
     """Write `Model.predict`'s table to `out` as its suffix says, and return how many rows it has.
 
-    `ranked` names a target that ranks labels. The file then has a row for each label, with the retained columns,
-    `rank`, `label` and `probability`. With a `threshold`, each yes-or-no target gains the member `decision`, which is
-    true where the chance of yes is at least that. `progress` is told the rows of each batch that is done.
+    `model` may be an exported file, and torch is then not imported. `ranked` names a target that ranks labels. The
+    file then has a row for each label, with the retained columns, `rank`, `label` and `probability`. With a
+    `threshold`, each yes-or-no target gains the member `decision`, which is true where the chance of yes is at least
+    that. `progress` is told the rows of each batch that is done.
     """
     if threshold is not None:
         check_threshold(threshold, ranked)
@@ -71,7 +69,8 @@ def predict(
                 progress(len(batch))
 
     with replacing(Path(out), data, model) as partial:
-        loaded = opened(model, accelerator)
+        # An exported model has what these calls ask of a model, and its outline what they ask of a schema.
+        loaded = cast("rf.Model", as_model(predicting_model(model, accelerator)))
         target = None if ranked is None else target_named(loaded.schema, ranked, "--ranked")
         retained = retain.values() if isinstance(retain, Mapping) else retain
         rows = data_for(loaded, data, targets=False, dialect=dialect, also=retained)
@@ -82,20 +81,31 @@ def predict(
             batches = with_decisions(batches, loaded.schema, threshold)
         write(counted(batches if target is None else label_rows(batches, target, retain)), partial)
     # The sample only advises: a step may refuse it although it took the real batches.
-    with contextlib.suppress(rf.RelflowError):
+    with contextlib.suppress(rf.RelflowError, pa.ArrowException):
         _note_unknown_labels(loaded, rows, preprocess)
     return written
 
 
-def _note_unknown_labels(model: rf.Model, rows: Any, preprocess: Steps) -> None:
+def _note_unknown_labels(model: "rf.Model | Exported", rows: Any, preprocess: Steps) -> None:
     if isinstance(rows, str | os.PathLike):
         rows = first_rows(rows, _SAMPLE_ROWS)
     elif hasattr(rows, "scanner"):
         rows = rows.head(_SAMPLE_ROWS)
     if not isinstance(rows, pa.Table | list) or not len(rows):
         return
-    values, unknown = Counter[str](), Counter[str]()
-    sample, size = rows[:_SAMPLE_ROWS], model.schema.batch_size
+    sample = rows[:_SAMPLE_ROWS]
+    found = model.unknown_labels(sample) if isinstance(model, Exported) else _unknown_labels(model, sample, preprocess)
+    for address, count, unknown, shared in found:
+        if unknown > _NOTABLE_SHARE * count > 0:
+            cost = "the model can only compare them within a record" if shared else "they tell the model nothing"
+            logger.warning(
+                f"{address}: {unknown / count:.0%} of its values in the first {len(sample):,} rows never came "
+                f"up in training, so {cost}. Check their spelling, letter case and leading zeros."
+            )
+
+
+def _unknown_labels(model: "rf.Model", sample: Any, preprocess: Steps) -> Iterator[tuple[str, int, int, bool]]:
+    values, unknown, size = Counter[str](), Counter[str](), model.schema.batch_size
     for start in range(0, len(sample), size):
         batch = model.encode(sample[start : start + size], preprocess=list(preprocess))
         for leaf in model.schema.leaves:
@@ -103,10 +113,4 @@ def _note_unknown_labels(model: rf.Model, rows: Any, preprocess: Steps) -> None:
                 values[leaf.address] += int((batch[leaf.address].state == rf.Tokens.valued).sum())
                 unknown[leaf.address] += int(unseen.sum())
     for address, count in values.items():
-        if unknown[address] > _NOTABLE_SHARE * count > 0:
-            shared = model.schema.leaf(address).vocabulary_name is not None
-            cost = "the model can only compare them within a record" if shared else "they tell the model nothing"
-            logger.warning(
-                f"{address}: {unknown[address] / count:.0%} of its values in the first {len(sample):,} rows never came "
-                f"up in training, so {cost}. Check their spelling, letter case and leading zeros."
-            )
+        yield address, count, unknown[address], model.schema.leaf(address).vocabulary_name is not None

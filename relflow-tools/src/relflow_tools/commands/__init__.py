@@ -3,7 +3,7 @@
 import typer
 
 import relflow as rf
-from relflow_tools.commands import backtest, evaluate, infer, models, monitor, nest, report, serve
+from relflow_tools.commands import backtest, evaluate, export, infer, models, monitor, nest, report, serve
 from relflow_tools.commands.options import command
 
 _COMMANDS = (
@@ -17,6 +17,7 @@ _COMMANDS = (
     report.explain,
     backtest.backtest,
     monitor.monitor,
+    export.export,
     serve.serve,
 )
 

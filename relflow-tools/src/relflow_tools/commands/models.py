@@ -10,8 +10,9 @@ import typer
 import relflow as rf
 import relflow_tools as tools
 from relflow_tools.commands.evaluate import Weight, print_scores
-from relflow_tools.commands.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
+from relflow_tools.commands.options import Accelerator, DataFile, Json, PredictingFile, Preprocess, print_json, steps
 from relflow_tools.dialect import Dialect
+from relflow_tools.loading import refuse_exported
 
 Columns = list[str] | None
 
@@ -60,6 +61,7 @@ def fit(
     run = tools.fit  # This imports torch, which takes some of the minutes.
     if minutes is not None and minutes > 0:
         minutes = max(minutes - (time.monotonic() - began) / 60, 1e-6)
+    refuse_exported(start_from)
     earlier = len(rf.read_header(start_from).history) if start_from else 0
     model = run(
         data,
@@ -94,7 +96,7 @@ def fit(
 
 
 def predict(
-    model: ModelFile,
+    model: PredictingFile,
     data: DataFile,
     *,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet, .jsonl, .csv or .tsv file.")],
@@ -138,7 +140,7 @@ def predict(
         print(f"Wrote {rows:,} rows to {out}")
 
 
-def inspect(model: ModelFile, *, json: Json = False) -> None:
+def inspect(model: PredictingFile, *, json: Json = False) -> None:
     """Show a model's fields, the columns that it reads, and how it validated."""
     facts = tools.inspect(model)
     if json:
@@ -150,7 +152,10 @@ def inspect(model: ModelFile, *, json: Json = False) -> None:
     if facts["preprocess"]:
         print(f"through the preprocess steps {', '.join(facts['preprocess'])}")
     print()
-    _print_training(facts)
+    if "identity" in facts:
+        print(f"It is an exported model, and its SHA-256 is {facts['identity']}.")
+    else:
+        _print_training(facts)
 
 
 def _print_training(facts: Mapping[str, Any]) -> None:

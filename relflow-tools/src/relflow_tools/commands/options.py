@@ -19,6 +19,7 @@ import relflow as rf
 from relflow_tools.dialect import Dialect
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model.")]
+PredictingFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved or exported model.")]
 DataFile = Annotated[
     Path,
     typer.Argument(

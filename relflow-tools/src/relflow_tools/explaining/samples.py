@@ -15,6 +15,7 @@ import pyarrow.dataset as ds
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.paths import Indices
+from relflow_tools.loading import opened
 from relflow_tools.provenance import data_for
 from relflow_tools.reading import arrow_dataset, dialect_of
 
@@ -23,7 +24,7 @@ Progress: TypeAlias = Callable[[int, int | None], None]
 
 
 def loaded(model: "rf.Model | str | os.PathLike[str]") -> rf.Model:
-    model = model if isinstance(model, rf.Model) else rf.Model.load(model)
+    model = opened(model)
     if not model.schema.targets:
         raise rf.SchemaError("The model has no target, so it predicts nothing. Give a field mask=True, and fit it.")
     return model

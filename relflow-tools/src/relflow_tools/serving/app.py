@@ -3,126 +3,161 @@
 import asyncio
 import hmac
 import json
-import os
 import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
-from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
 
 import relflow as rf
+from relflow_tools.loading import AnyModel
 from relflow_tools.serving import ipc
 from relflow_tools.serving.batching import Batcher
 from relflow_tools.serving.drift import Drift
+from relflow_tools.serving.identity import HEADER, identified
 from relflow_tools.serving.limits import Limits, RequestError
+from relflow_tools.serving.metrics import Families, Metrics, exposition
 from relflow_tools.serving.openapi import describe
-from relflow_tools.serving.predictor import JSON, Predictor, Steps
+from relflow_tools.serving.predictor import JSON, SMALL, Job, Predictor, Steps
+from relflow_tools.serving.raw_rows import RawRows
 
 _MEDIA_TYPES = (JSON, ipc.STREAM, ipc.FILE)
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 503: {"retry-after": "1"}}
-# A JSON body of this size is read in less time than it takes to hand it to a thread.
-_SMALL = 2**16
+
+#: From a body, its media type and that of its answer.
+_Read = Callable[[bytes, str, str], Awaitable[Job]]
 
 
 def create_app(
-    model: rf.Model | str | os.PathLike[str],
+    model: AnyModel,
     *,
     preprocess: Steps = None,
     postprocess: Steps = None,
     token: str | None = None,
     limits: Limits | None = None,
 ) -> FastAPI:
-    """An ASGI application with the routes /predict, /health, /metrics and /openapi.json.
+    """An ASGI application with the routes /predict, /score, /health, /metrics and /openapi.json.
 
     Args:
-        model: A model, or the path of a saved one. Serving changes nothing in it.
+        model: A model, a scorer, or the path of a saved or exported model. Serving changes nothing in it.
         preprocess: The steps that the model was trained with.
         postprocess: Steps that run on each request's predictions.
         token: The bearer token that every route but /health asks for.
         limits: Bounds on requests.
     """
+    check_token(token)
+    return application(model, preprocess, postprocess, token, limits or Limits(), None)
+
+
+def check_token(token: str | None) -> None:
     if token is not None and not (token and all("!" <= each <= "~" for each in token)):
         raise rf.SchemaError("The token is empty, or cannot go in a header. Use visible ASCII characters only.")
-    loaded = model if isinstance(model, rf.Model) else rf.Model.load(model)
-    routes = _Routes(Predictor(loaded, preprocess, postprocess, limits or Limits()), token)
-    # FastAPI's own documentation pages load their scripts from a CDN.
-    app = FastAPI(openapi_url=None, exception_handlers={RequestError: _refuse})
-    app.openapi_schema = routes.description
-    app.add_route("/predict", routes.predict, ["POST"])
-    app.add_route("/health", routes.health)
-    app.add_route("/metrics", routes.metrics)
-    app.add_route("/openapi.json", routes.openapi)
-    return app
 
 
-class _Routes:
+def application(
+    model: AnyModel, preprocess: Steps, postprocess: Steps, token: str | None, limits: Limits, accelerator: str | None
+) -> "Application":
+    loaded, identity = identified(model, accelerator)
+    return Application(Service(Predictor(loaded, preprocess, postprocess, limits), token), identity)
+
+
+class Application(FastAPI):
+    def __init__(self, service: "Service", identity: str | None) -> None:
+        # FastAPI's own documentation pages load their scripts from a CDN.
+        super().__init__(openapi_url=None, exception_handlers={RequestError: _refuse})
+        self.service, self.identity = service, identity
+        self.stamp = [] if identity is None else [(HEADER.encode(), identity.encode())]
+        self.openapi_schema = service.description
+        self.add_route("/predict", service.predict, ["POST"])
+        self.add_route("/score", service.score, ["POST"])
+        self.add_route("/health", service.health)
+        self.add_route("/metrics", service.metrics)
+        self.add_route("/openapi.json", service.openapi)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Outside all middleware, so that even the answer to a fault names the model."""
+
+        async def stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), *self.stamp]
+            await send(message)
+
+        await super().__call__(scope, receive, stamped)
+
+
+class Service:
     def __init__(self, predictor: Predictor, token: str | None) -> None:
         self.predictor, self.limits, self.token = predictor, predictor.limits, token
-        self.description = describe(predictor, token is not None)
-        self.queued = 0
-        self.registry = registry = prometheus.CollectorRegistry()
-        self.requests = prometheus.Counter("relflow_requests", "Requests to /predict.", ["status"], registry=registry)
-        self.seconds = prometheus.Histogram("relflow_request_seconds", "Time to answer.", registry=registry)
-        buckets = [2**power for power in range(11)]
-        rows = prometheus.Histogram("relflow_batch_rows", "Records in a batch.", buckets=buckets, registry=registry)
-        prometheus.Gauge("relflow_queue", "Requests in hand.", registry=registry).set_function(lambda: self.queued)
-        unlike = prometheus.Counter(
-            "relflow_unlike_training",
-            "Records among which a field was unlike training's.",
-            ["field"],
-            registry=registry,
-        )
+        self.raw_rows = RawRows(predictor)
+        self.description = describe(predictor, self.raw_rows.describe(), token is not None)
+        self.queued = self.uploading = 0
+        self.counts = Metrics(lambda: self.queued, lambda: self.uploading)
+        #: What /metrics shows. A worker puts the sum over all workers here.
+        self.shown: Callable[[], Families] = self.families
         self.drift = Drift(
             predictor.model.training_summary,
-            lambda table: predictor.model.summarize(table, preprocess=predictor.before),
-            lambda address, records: unlike.labels(address).inc(records),
+            predictor.summarize,
+            lambda address, records: self.counts.unlike.labels(address).inc(records),
         )
         predictor.served = self.drift.add
-        prometheus.ProcessCollector(registry=registry)
-        self.batcher = Batcher(predictor, rows.observe)
+        self.batcher = Batcher(predictor, self.counts.rows.observe)
 
     async def predict(self, request: Request) -> Response:
-        start = time.perf_counter()
-        try:
-            response = await self._predict(request)
-        except RequestError as error:
-            response = await _refuse(request, error)
-        self.requests.labels(response.status_code).inc()
-        self.seconds.observe(time.perf_counter() - start)
-        return response
+        return await self._counted(request, _MEDIA_TYPES, self._read)
+
+    async def score(self, request: Request) -> Response:
+        return await self._counted(request, (JSON,), self.raw_rows.read)
 
     async def health(self, request: Request) -> Response:
         return _json({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
         self._authorize(request)
-        await self.batcher.between_batches(self.drift.judge)
-        return Response(prometheus.generate_latest(self.registry), media_type=prometheus.CONTENT_TYPE_LATEST)
+        return Response(exposition(await asyncio.to_thread(self.shown)), media_type=prometheus.CONTENT_TYPE_LATEST)
 
     async def openapi(self, request: Request) -> Response:
         self._authorize(request)
         return _json(self.description)
 
-    async def _predict(self, request: Request) -> Response:
+    def families(self) -> Families:
+        """This process's metrics. It may wait for the model, so it is not for the event loop's thread."""
+        if self.drift.due():
+            self.batcher.between_batches(self.drift.judge)
+        return self.counts.families()
+
+    async def _counted(self, request: Request, takes: tuple[str, ...], read: _Read) -> Response:
+        start = time.perf_counter()
+        try:
+            response = await self._answer(request, takes, read)
+        except RequestError as error:
+            response = await _refuse(request, error)
+        self.counts.requests.labels(response.status_code).inc()
+        self.counts.seconds.observe(time.perf_counter() - start)
+        return response
+
+    async def _answer(self, request: Request, takes: tuple[str, ...], read: _Read) -> Response:
         self._authorize(request)
         [given, *_] = _media_types(request.headers.get("content-type", JSON))
-        if given not in _MEDIA_TYPES:
-            raise RequestError(f"Set Content-Type to one of {', '.join(_MEDIA_TYPES)}.", 415)
+        if given not in takes:
+            raise RequestError(f"Set Content-Type to {'one of ' if takes[1:] else ''}{', '.join(takes)}.", 415)
         accept = next((each for each in _media_types(request.headers.get("accept", "")) if each in _MEDIA_TYPES), given)
         body = await self._body(request)
         if self.queued >= self.limits.max_queue:
             raise RequestError(f"{self.queued:,} requests are waiting. Try again, or raise --max-queue.", 503)
         self.queued += 1
         try:
-            if given == JSON and len(body) <= _SMALL:
-                job = self.predictor.read(body, given, accept)
-            else:
-                job = await asyncio.to_thread(self.predictor.read, body, given, accept)
-            answer = await self.batcher.answer(job)
+            answer = await self.batcher.answer(await read(body, given, accept))
         finally:
             self.queued -= 1
         return Response(answer, media_type=accept) if isinstance(answer, bytes) else await _refuse(request, answer)
+
+    async def _read(self, body: bytes, given: str, accept: str) -> Job:
+        if given == JSON and len(body) <= SMALL:
+            return self.predictor.read(body, given, accept)
+        return await asyncio.to_thread(self.predictor.read, body, given, accept)
 
     def _authorize(self, request: Request) -> None:
         if self.token is not None:
@@ -134,13 +169,19 @@ class _Routes:
         self.limits.check_bytes(int(request.headers.get("content-length", 0)))
         body = bytearray()
         try:
-            async with asyncio.timeout(self.limits.timeout):
-                async for chunk in request.stream():
-                    body += chunk
-                    self.limits.check_bytes(len(body))
-        except (TimeoutError, ClientDisconnect):
-            raise RequestError(f"The body did not arrive within {self.limits.timeout:g} seconds.", 408) from None
-        return bytes(body)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.limits.timeout):
+                    while (message := await request.receive())["type"] == "http.request":
+                        body += (chunk := message.get("body", b""))
+                        self.uploading += len(chunk)
+                        self.limits.check_bytes(len(body))
+                        if not message.get("more_body"):
+                            return bytes(body)
+                        # Only now, so that stalled uploads do not shut out a request that arrives whole.
+                        self.limits.check_uploads(self.uploading)
+        finally:
+            self.uploading -= len(body)
+        raise RequestError(f"The body did not arrive within {self.limits.timeout:g} seconds.", 408)
 
 
 def _media_types(header: str) -> list[str]:

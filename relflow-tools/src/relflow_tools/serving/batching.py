@@ -25,9 +25,9 @@ class Batcher:
             self._worker = loop.create_task(self._work())
         return await future
 
-    async def between_batches(self, task: Callable[[], None]) -> None:
+    def between_batches(self, task: Callable[[], None]) -> None:
         """Run it in the model's thread, where the user's steps need not be safe for threads."""
-        await asyncio.get_running_loop().run_in_executor(self._thread, task)
+        self._thread.submit(task).result()
 
     async def _work(self) -> None:
         while self._waiting:
@@ -35,7 +35,10 @@ class Batcher:
             batch = self._take()
             jobs = [job for job, _ in batch]
             self._observe(sum(len(job.rows) for job in jobs))
-            answers = await asyncio.get_running_loop().run_in_executor(self._thread, self._predictor.answer, jobs)
+            if self._predictor.quick(jobs):
+                answers = self._predictor.answer(jobs)
+            else:
+                answers = await asyncio.get_running_loop().run_in_executor(self._thread, self._predictor.answer, jobs)
             for (_, future), answer in zip(batch, answers, strict=True):
                 if not future.done():
                     future.set_result(answer)

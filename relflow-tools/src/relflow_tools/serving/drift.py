@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable
 
 import pyarrow as pa
 
 import relflow as rf
+from relflow_tools.serving.records import Rows
 
 logger = logging.getLogger("relflow.serve")
 
@@ -20,25 +22,32 @@ class Drift:
     def __init__(
         self,
         training: dict[str, rf.Summary],
-        summarize: Callable[[pa.Table], dict[str, rf.Summary]],
+        summarize: Callable[[list[Rows]], dict[str, rf.Summary]],
         count: Callable[[str, int], None],
     ) -> None:
         self._training, self._summarize, self._count = training, summarize, count
-        self._window: list[pa.Table] = []
+        self._window: list[Rows] = []
+        self._records, self._lock = 0, threading.Lock()
         self._told: set[str] = set()
 
-    def add(self, table: pa.Table) -> None:
-        if self._training and len(table):
-            self._window.append(table)
+    def add(self, rows: Rows) -> None:
+        if self._training and len(rows):
+            with self._lock:
+                self._window.append(rows)
+                self._records += len(rows)
             self.judge(_WINDOW)
 
+    def due(self, fewest: int = _FEWEST) -> bool:
+        return self._records >= fewest
+
     def judge(self, fewest: int = _FEWEST) -> None:
-        if (records := sum(map(len, self._window))) < fewest:
-            return
-        window, self._window = self._window, []
+        with self._lock:
+            if not self.due(fewest):
+                return
+            window, records, self._window, self._records = self._window, self._records, [], 0
         # Requests that each suit the model may still not make one table.
         with contextlib.suppress(pa.ArrowException, rf.RelflowError):
-            for address, summary in self._summarize(pa.concat_tables(window, promote_options="permissive")).items():
+            for address, summary in self._summarize(window).items():
                 if address in self._training and (how := summary.unlike(self._training[address])):
                     self._count(address, records)
                     if address not in self._told:

@@ -9,7 +9,7 @@ _DEEPEST = 200
 
 @dataclass(frozen=True)
 class Limits:
-    """Bounds on requests.
+    """Bounds on requests. Each worker applies them by itself.
 
     Attributes:
         max_bytes: The size of a body, and of what an Arrow body expands to.
@@ -17,6 +17,8 @@ class Limits:
         max_rows: The records in one request, and in one batch.
         max_queue: The requests that have arrived whole and are not yet answered.
         timeout: Seconds that a client may take to send a request or to read an answer.
+        max_connections: The open connections. `serve` applies it, and an application alone cannot.
+        max_upload_bytes: The bytes of all bodies that are still arriving. It counts as at least `max_bytes`.
     """
 
     max_bytes: int = 2**23
@@ -24,6 +26,8 @@ class Limits:
     max_rows: int = 1000
     max_queue: int = 256
     timeout: float = 30.0
+    max_connections: int = 512
+    max_upload_bytes: int = 2**27
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -36,6 +40,12 @@ class Limits:
         if size > self.max_bytes:
             raise RequestError(
                 f"The body is, or expands to, more than {self.max_bytes:,} bytes. Send less, or raise --max-bytes.", 413
+            )
+
+    def check_uploads(self, size: int) -> None:
+        if size > (most := max(self.max_upload_bytes, self.max_bytes)):
+            raise RequestError(
+                f"Unfinished uploads hold more than {most:,} bytes. Try again, or raise --max-upload-bytes.", 503
             )
 
     def check_depth(self, depth: int) -> None:

@@ -16,11 +16,12 @@ _REFUSALS = {
     413: "The body is too large.",
     415: "The body is neither JSON nor Arrow.",
     422: "The body does not fit the model, nests too deep or has too many records.",
-    503: "The queue is full.",
+    503: "The queue is full, or there are too many connections or unfinished uploads.",
 }
 
 
-def describe(predictor: Predictor, guarded: bool) -> dict[str, Any]:
+def describe(predictor: Predictor, raw_rows: dict[str, Any] | None, guarded: bool) -> dict[str, Any]:
+    """`raw_rows` is the JSON Schema of a body for /score, if the model takes any."""
     record, (sample, output) = _named("Record"), _trial(predictor)
     many = {"type": "array", "items": record, "maxItems": predictor.limits.max_rows}
     bodies = [record, many] if "records" in predictor.fields else [record, many, _object("records", many)]
@@ -35,6 +36,10 @@ def describe(predictor: Predictor, guarded: bool) -> dict[str, Any]:
             **{str(status): {"description": text, "content": refusal} for status, text in _REFUSALS.items()},
         },
     }
+    score = predict | {
+        "summary": "Builds records from the rows of flat tables, and gives each one's keys and prediction",
+        "requestBody": {"required": True, "content": {JSON: {"schema": raw_rows}}},
+    }
     forms = {"Record": predictor.reader.form, "Prediction": record_form(_in_seconds(plain(pa.struct(output))))}
     return {
         "openapi": "3.1.0",
@@ -42,6 +47,7 @@ def describe(predictor: Predictor, guarded: bool) -> dict[str, Any]:
         "security": [{"token": []}] if guarded else [],
         "paths": {
             "/predict": {"post": predict},
+            **({} if raw_rows is None else {"/score": {"post": score}}),
             "/health": {"get": {"security": [], "responses": {"200": {"description": "The model is ready."}}}},
             "/metrics": {"get": {"responses": {"200": {"description": "Metrics for Prometheus."}}}},
         },

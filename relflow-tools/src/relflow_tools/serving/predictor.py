@@ -6,18 +6,24 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from pydantic_core import to_json
 
 import relflow as rf
+from relflow_tools.exported import Exported, as_model
 from relflow_tools.serving import ipc, records
 from relflow_tools.serving.forms import Keys, example, plain
 from relflow_tools.serving.limits import Limits, RequestError
 from relflow_tools.writing import jsonable
 
+if TYPE_CHECKING:
+    from relflow_scoring import Scorer
+
 JSON = "application/json"
+#: A JSON body of this size is read in less time than it takes to hand it to a thread.
+SMALL = 2**16
 
 Steps = Callable[..., Any] | Sequence[Callable[..., Any]] | None
 
@@ -28,15 +34,20 @@ logger = logging.getLogger("relflow.serve")
 class Job:
     """One request's rows, as checked records or as a table, and the media type of its answer."""
 
-    rows: records.Records | pa.Table
+    rows: records.Rows
     accept: str
+    #: The size of the body, if the rows are records.
+    size: int = 0
+    #: Columns that the answer repeats.
+    keys: tuple[str, ...] = ()
 
 
 class Predictor:
-    def __init__(self, model: rf.Model, preprocess: Steps, postprocess: Steps, limits: Limits) -> None:
-        self.model, self.limits = model, limits
-        #: It is shown each table that the model has answered.
-        self.served: Callable[[pa.Table], None] = lambda table: None
+    def __init__(self, given: "rf.Model | Scorer", preprocess: Steps, postprocess: Steps, limits: Limits) -> None:
+        self.model = model = as_model(given)
+        self.limits = limits
+        #: It is shown all rows that the model has answered.
+        self.served: Callable[[records.Rows], None] = lambda rows: None
         self.before, self.after = _listed(preprocess), _listed(postprocess)
         # This checks the steps, and runs nothing.
         model.predict_batches([], preprocess=self.before, postprocess=self.after)
@@ -47,21 +58,37 @@ class Predictor:
         self.declared = sorted(declared - self.fields)
         # A step sees a whole table, so it could carry one request's rows into another's answer.
         self.alone = bool(self.before or self.after)
-        whole = [keys for keys in _numeric(model.schema.root, ()) if plain(self.exact.type, [keys]) != self.exact.type]
+        numeric = model.schema.numeric_keys() if isinstance(model, Exported) else _numeric(model.schema.root, ())
+        whole = [keys for keys in numeric if plain(self.exact.type, [keys]) != self.exact.type]
         self.reader = records.Reader(columns, whole if self.before else self._fractional(columns, whole))
+        #: An exported model takes checked records as they are, with no Arrow on the way in or out.
+        self.direct = model if isinstance(model, Exported) and not self.alone else None
 
     def read(self, body: bytes, media_type: str, accept: str) -> Job:
         if media_type != JSON:
             return Job(ipc.read(body, self.limits), accept)
         given = records.parse(body, self.fields, self.limits)
-        return Job(self._for_steps(given) if self.alone else self.reader.checked(given), accept)
+        return Job(self._for_steps(given) if self.alone else self.reader.checked(given), accept, len(body))
 
-    def predict(self, table: pa.Table) -> pa.Table:
-        output = self.model.predict(table, preprocess=self.before, postprocess=self.after, warn=False)
+    def predict(self, table: pa.Table, keys: Sequence[str] = ()) -> pa.Table:
+        output = self.model.predict(table, retain=keys, preprocess=self.before, postprocess=self.after, warn=False)
         self.served(table)
         return output
 
+    def summarize(self, served: list[records.Rows]) -> dict[str, rf.Summary]:
+        tables = [each for each in served if not isinstance(each, list)]
+        if listed := [record for each in served if isinstance(each, list) for record in each]:
+            tables.append(self.reader.table(listed))
+        return self.model.summarize(pa.concat_tables(tables, promote_options="permissive"), preprocess=self.before)
+
+    def quick(self, jobs: Sequence[Job]) -> bool:
+        """Whether they are answered so soon that a trip to the model's thread would be much of the time."""
+        listed = all(isinstance(job.rows, list) for job in jobs)
+        return self.direct is not None and listed and sum(job.size for job in jobs) <= SMALL
+
     def together(self, one: Job, other: Job) -> bool:
+        if one.keys != other.keys:
+            return False
         if self.alone or type(one.rows) is not type(other.rows) or not len(one.rows) or not len(other.rows):
             return False
         return isinstance(one.rows, list) or isinstance(other.rows, list) or one.rows.schema == other.rows.schema
@@ -78,12 +105,16 @@ class Predictor:
         return self.answer(jobs[: len(jobs) // 2]) + self.answer(jobs[len(jobs) // 2 :])
 
     def _answers(self, jobs: Sequence[Job]) -> Iterator[bytes]:
-        if isinstance(jobs[0].rows, list):
-            output = self.predict(self.reader.table([record for job in jobs for record in job.rows]))
+        wanted = {job.accept for job in jobs}
+        if not isinstance(jobs[0].rows, list):
+            output = self.predict(pa.concat_tables(job.rows for job in jobs), jobs[0].keys)
+        elif (given := [record for job in jobs for record in job.rows]) and self.direct and wanted == {JSON}:
+            output = self.direct.predict_records(given)
+            self.served(given)
         else:
-            output = self.predict(pa.concat_tables(job.rows for job in jobs))
+            output = self.predict(self.reader.table(given))
         ends = [*accumulate(len(job.rows) for job in jobs[:-1]), len(output)]
-        listed = output.to_pylist() if any(job.accept == JSON for job in jobs) else []
+        listed = output if isinstance(output, list) else output.to_pylist() if JSON in wanted else []
         for job, start, end in zip(jobs, [0, *ends], ends, strict=False):
             if job.accept == JSON:
                 yield to_json({"predictions": jsonable(listed[start:end])})
@@ -121,7 +152,7 @@ def _listed(steps: Steps) -> list[Callable[..., Any]]:
     return [steps] if callable(steps) else list(steps or ())
 
 
-def _numeric(branch: rf.Branch, keys: Keys) -> Iterator[Keys]:
+def _numeric(branch: "rf.Branch", keys: Keys) -> Iterator[Keys]:
     """The places of the leaves whose datatype counts integers and floats as one family."""
     for leaf in branch.leaves:
         if any({int, float} <= set(typing.get_args(family)) for family in leaf.extension.types):

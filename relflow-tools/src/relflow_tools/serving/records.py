@@ -5,7 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Collection
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 from pydantic_core import ErrorDetails, SchemaValidator, ValidationError
@@ -16,6 +16,7 @@ from relflow_tools.serving.forms import Keys, plain, record_form
 from relflow_tools.serving.limits import Limits, RequestError
 
 Records = list[dict[str, Any]]
+Rows: TypeAlias = Records | pa.Table
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
@@ -42,18 +43,22 @@ class Reader:
 
 def parse(body: bytes, fields: Collection[str], limits: Limits) -> list[Any]:
     """The records of a body that is one record, a list of them, or {"records": [...]}."""
-    limits.check_depth(_depth(body))
-    try:
-        value = _DECODER.decode(body.decode("utf-8-sig"))
-    except RequestError:
-        raise
-    except ValueError as error:
-        raise RequestError(f"The body is not JSON in UTF-8 ({error}).") from None
+    value = decode(body, limits)
     if isinstance(value, dict) and "records" in value and value.keys().isdisjoint(fields):
         value = value["records"]
     records = value if isinstance(value, list) else [value]
     limits.check_rows(len(records))
     return records
+
+
+def decode(body: bytes, limits: Limits) -> Any:
+    limits.check_depth(_depth(body))
+    try:
+        return _DECODER.decode(body.decode("utf-8-sig"))
+    except RequestError:
+        raise
+    except ValueError as error:
+        raise RequestError(f"The body is not JSON in UTF-8 ({error}).") from None
 
 
 def _depth(body: bytes) -> int:
