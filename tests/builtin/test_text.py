@@ -77,6 +77,11 @@ def test_without_transformers_the_extra_is_named(monkeypatch):
         declare()
 
 
+def test_exporting_is_refused_by_name(model):
+    with pytest.raises(rf.SchemaError, match=r"/note \(text has no Export"):
+        model.to_onnx()
+
+
 class TestConformance(Conformance):
     datatype = "text"
     values = st.text(max_size=12)

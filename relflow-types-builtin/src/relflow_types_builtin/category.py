@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import relflow as rf
-from relflow_types_builtin import choice, exported_labels, labels, migrations, snapshots, yes_or_no
+from relflow_types_builtin import choice, labels, migrations, snapshots, yes_or_no
 from relflow_types_builtin.positive import Label, propose, slot_of, unmet
 
 category = rf.Extension(
@@ -151,7 +151,7 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 @category.register
 class Export(rf.ExportBase):
     def embed(self, source: rf.Source) -> rf.Symbol:
-        return exported_labels.rows(self.embedder.table, source.labels(self.embedder.vocabulary))
+        return rf.through(self.embedder.table, source.labels(self.embedder.vocabulary))
 
     def write(self, decoded: rf.Decoded) -> dict[str, Any]:
         unmet = {} if self.request.positive is None else dict.fromkeys(["positive_value", "positive_probability"])

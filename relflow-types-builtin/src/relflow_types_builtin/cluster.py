@@ -171,6 +171,19 @@ class Decoder(PointingDecoder):
         return embedder.shares(embedder.table.rows(slots))
 
 
+@cluster.register
+class Export(rf.ExportBase):
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        embedder = self.embedder
+        shares = torch.cat([embedder.shares(embedder.table.rows()), embedder.unavailable.softmax(0)[None]])
+        slots = source.labels(embedder.vocabulary).clamp(-1)  # An unknown label takes the last row.
+        vectors: rf.Symbol = source.graph.constant(shares)[slots] @ embedder.centres
+        return vectors
+
+    def write(self, decoded: rf.Decoded) -> dict[str, Any]:
+        return choice.exported(self, decoded)
+
+
 cluster.register(choice.loss)
 cluster.register(choice.output)
 cluster.register(choice.write)

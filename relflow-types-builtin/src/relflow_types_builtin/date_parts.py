@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import relflow as rf
-from relflow_types_builtin import instants
+from relflow_types_builtin import exported_calendar, instants
 
 date_parts = rf.Extension(
     name="date_parts",
@@ -196,6 +196,24 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
         members = [places.numpy() + CYCLES[part.name].first, probabilities.numpy()]
         entries.append(pa.StructArray.from_arrays(members, fields=list(part.type)))
     return pa.StructArray.from_arrays(entries, fields=list(datatype))
+
+
+@date_parts.register
+class Export(rf.ExportBase):
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        graph, request, embedder = source.graph, self.request, self.embedder
+        zoned = bool(embedder.zoned) if request.timezone is None and embedder.zoned >= 0 else None
+        places = exported_calendar.places(source.times(timezone=request.timezone, clock=True, zoned=zoned))
+        content = graph.stack([places[part] for part in request.parts]).cast(np.float32)
+        angles = (content.unsqueeze() * embedder.steps).reshape(source.count, embedder.steps.numel())
+        return rf.through(embedder.project, graph.cat([angles.sin(), angles.cos()]))
+
+    def write(self, decoded: rf.Decoded) -> dict[str, Any]:
+        members = {}
+        for part, head in self.decoder.heads.items():
+            chance, place = rf.through(head, decoded.pooled).softmax().topk(1)
+            members[part] = {"value": place.column(0) + CYCLES[part].first, "probability": chance.column(0)}
+        return members
 
 
 @date_parts.register

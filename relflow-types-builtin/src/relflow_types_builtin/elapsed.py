@@ -48,6 +48,10 @@ class Request(rf.RequestBase):
             raise ValueError(f"since={self.since!r} is a {other.type} field, not a time. Declare it as DateParts.")
 
 
+def _reference_zone(schema: rf.Schema, request: Request) -> str | None:
+    return getattr(schema.requests[request.since], "timezone", None) or request.timezone
+
+
 def _read(field: rf.RaggedField, timezone: str | None) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     micros, zoned = instants.read(field)
     if timezone is None or zoned.all():
@@ -92,7 +96,7 @@ class TensorField(rf.TensorFieldBase):
     ) -> Self:
         request = schema.requests[address]
         reference = context.references[request.since]
-        zone = getattr(schema.requests[request.since], "timezone", None) or request.timezone
+        zone = _reference_zone(schema, request)
         (ages, aged), (answers, answerable) = (_ages(field, reference, request, zone) for field in (input, target))
         state = torch.tensor(input.dense)
         targets = {"state": torch.tensor(target.dense), "content": answers, "aged": answerable}
@@ -151,3 +155,18 @@ def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
 def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     ages = module.embedder(prediction.address).scale.restore(prediction.payload["standard"])
     return pa.StructArray.from_arrays([numeric.in_unit(ages, datatype[0].type)], fields=list(datatype))
+
+
+@elapsed.register
+class Export(rf.ExportBase):
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        reference = source.reference(self.request.since)
+        then = reference.times(timezone=_reference_zone(self.module.schema, self.request))
+        micros = then - source.times(timezone=self.request.timezone, like=reference)
+        source.state = (source.valued & ~reference.valued).where(rf.Tokens.other.value, source.state)
+        return numeric.embedded(self.embedder, micros.cast(np.float64) / 1e6)
+
+    def write(self, decoded: rf.Decoded) -> dict[str, rf.Symbol]:
+        mean, deviation = self.embedder.scale()
+        standard = rf.through(self.decoder.head, decoded.pooled).column(0).cast(np.float64)
+        return {"value": standard * deviation[0] + mean[0]}

@@ -12,11 +12,6 @@ from relflow_types_builtin.pointing import START
 from relflow_types_builtin.scoring import Scorer
 
 
-def rows(table: rf.Table, slots: rf.Symbol) -> rf.Symbol:
-    """Each slot's row, and zeros for an unknown label."""
-    return slots.graph.constant(torch.nn.functional.pad(table.rows(), (0, 0, 0, 1)))[slots.clamp(-1)]
-
-
 @dataclass(frozen=True)
 class Logits:
     """`(items, labels)`: the vocabulary's labels, and then those that the record holds, which take their place."""

@@ -1,6 +1,6 @@
 """Hash: an identifier of which the model learns only whether it equals another in the same record."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from relflow_types_builtin import labels
 hash_ = rf.Extension(name="hash", types=(str, int | float, bytes), packed=True)
 
 _BITS = 32
+_STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
 
 @hash_.register
@@ -23,8 +24,8 @@ class Request(rf.RequestBase):
     type: Literal["hash"] = "hash"
 
 
-def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 finaliser. Python's own `hash` differs between processes."""
+def _mix(bits: Any) -> Any:
+    """The SplitMix64 finaliser, for an array or a symbol of uint64. Python's own `hash` differs between processes."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
@@ -47,9 +48,9 @@ class TensorField(rf.ValueField):
         # Each byte draws 64 bits by its value, its place and the salt. An identifier's hash comes from their sum.
         places = np.arange(len(octets)) - np.repeat(ends[:-1], np.diff(ends))
         salt = np.uint64(context.salt)
-        draws = _mix((256 * places + octets + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt)
+        draws = _mix((256 * places + octets + 1).astype(np.uint64) * _STRIDE + salt)
         sums = np.concatenate([np.zeros(1, np.uint64), draws.cumsum()])
-        return _mix(np.diff(sums[ends]) + salt).view(np.int64)
+        return np.asarray(_mix(np.diff(sums[ends]) + salt)).view(np.int64)
 
 
 @hash_.register
@@ -65,3 +66,16 @@ class Embedder(rf.ValueEmbedder):
     def vectors(self, content: Tensor) -> Tensor:
         # Louder than other content: at ±0.3 or ±0.6, a match between sibling branches was not learned.
         return 2.0 * ((content[:, None] >> self.bit) & 1) - 1
+
+
+@hash_.register
+class Export(rf.ExportBase):
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        graph, (octets, items) = source.graph, source.bytes()
+        sizes = graph.full([items.size()], 1, np.int64).added(items, source.count)
+        places = graph.arange(items.size()) - (sizes.cumsum() - sizes)[items]
+        draws = _mix((places * 256 + octets + 1).cast(np.uint64) * _STRIDE + source.salt)
+        hashes = _mix(draws.added(items, source.count) + source.salt)
+        bits = ((hashes.unsqueeze() >> self.embedder.bit) % 2).cast(np.float32)
+        vectors: rf.Symbol = bits * 2 - 1
+        return vectors

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import relflow as rf
-from relflow_types_builtin import exported_labels, labels
+from relflow_types_builtin import labels
 
 #: A label's centre and spread come from this many values, a few from each batch so that many records take part.
 _SAMPLE, _FROM_A_BATCH = 96, 12
@@ -85,7 +85,7 @@ class Measurements(nn.Module):
         standard = (((numbers.asinh() - centre) / scaled.where(spread, 1) / 2).asinh() * 2).clamp(-5, 5)
         features = [scaled.where(each, 0).cast(np.float32) for each in (standard, standard.abs() - _USUAL_SIZE)]
         source.measures = slots, features
-        slopes = exported_labels.rows(self.slopes, slots).reshape(source.count, 2, self.slopes.weight.shape[1] // 2)
+        slopes = rf.through(self.slopes, slots).reshape(source.count, 2, self.slopes.weight.shape[1] // 2)
         vectors: rf.Symbol = (slopes * graph.stack(features).unsqueeze()).sum(1)
         return vectors
 

@@ -105,6 +105,20 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 
 @quantile.register
+class Export(rf.ExportBase):
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        return numeric.embedded(self.embedder, numeric.read(self, source))
+
+    def write(self, decoded: rf.Decoded) -> dict[str, rf.Entries]:
+        graph, levels, (mean, deviation) = decoded.pooled.graph, self.request.quantiles, self.embedder.scale()
+        raw = rf.through(self.decoder.head, decoded.pooled)
+        steps = graph.constant(np.arange(len(levels)) == 0).where(raw, graph.op("Softplus", raw))
+        values = (steps.cast(np.float64).cumsum() * deviation[1] + mean[1]).sinh().clamp(-LARGEST, LARGEST)
+        every = graph.full([raw.size(), 1], 0, np.float64) + levels
+        return {"quantiles": rf.Entries({"quantile": every, "value": values})}
+
+
+@quantile.register
 def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
     """The residuals of the quantile that is nearest to the median."""
     entries = output.field("quantiles").flatten()

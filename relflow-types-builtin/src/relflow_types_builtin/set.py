@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 import relflow as rf
-from relflow_types_builtin import exported_labels, labels, membership
+from relflow_types_builtin import labels, membership
 
 set_ = rf.Extension(
     name="set",
@@ -153,7 +153,7 @@ class Export(rf.ExportBase):
     def embed(self, source: rf.Source) -> rf.Symbol:
         embedder = self.embedder
         slots, owners = source.label_sets(embedder.vocabulary)
-        total = exported_labels.rows(embedder.table, slots).added(owners, source.count, self.module.schema.d_model)
+        total = rf.through(embedder.table, slots).added(owners, source.count, self.module.schema.d_model)
         counts = source.graph.stack([slots >= 0, slots < 0]).cast(np.float32).added(owners, source.count, 2)
         vectors: rf.Symbol = total / counts.column([0]).clamp(1).sqrt() + (counts + 1).log() @ embedder.sizes
         return vectors

@@ -105,6 +105,18 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 
 @vector.register
+class Export(rf.ExportBase):
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        mean, deviation = self.embedder.scale()
+        rows = source.numbers(width=self.request.width, low=-LARGEST, high=LARGEST)
+        return rf.through(self.embedder.project, ((rows - mean) / deviation).clamp(-20, 20))
+
+    def write(self, decoded: rf.Decoded) -> dict[str, rf.Symbol]:
+        mean, deviation = self.embedder.scale()
+        return {"value": rf.through(self.decoder.head, decoded.pooled).cast(np.float64) * deviation + mean}
+
+
+@vector.register
 def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
     if not hasattr(values, "value_lengths") or not pa.types.is_floating(values.type.value_type):
         return None

@@ -4,6 +4,7 @@ import numpy as np
 from torch import nn
 
 from relflow.contracts.graph import Symbol
+from relflow.growth.table import Table
 from relflow.structs.blocks import GatedBlock
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "Relu", nn.Tanh: "Tanh", nn.Sigmoid: "Sigmoid"}
@@ -13,8 +14,11 @@ def through(layer: nn.Module, values: Symbol) -> Symbol:
     """What `layer` gives for `(n, width)` values when it is not training.
 
     It may be a Linear, LayerNorm, Embedding, ReLU, SiLU, Tanh, Sigmoid, Dropout, Identity, or a Sequential of those.
+    An Embedding or an `rf.Table` takes `(n,)` slots, and the latter gives zeros for a negative one.
     """
     graph, kind = values.graph, type(layer)
+    if isinstance(layer, Table):
+        return graph.constant(nn.functional.pad(layer.rows(), (0, 0, 0, 1)))[values.clamp(-1)]
     if isinstance(layer, nn.Embedding):
         return graph.constant(layer.weight)[values]
     values = values.cast(np.float32)
