@@ -45,7 +45,7 @@ def test_plugins_lists_each_datatype_and_survives_a_broken_one(relflow):
     assert [name for name, entry in listed.items() if entry["error"]] == ["broken"]
     assert (listed["broken"]["distribution"], listed["broken"]["version"]) == ("shaky", "1.2")
     assert "no [red]wheel" in listed["broken"]["error"]
-    assert listed["number"]["capabilities"] == ["input", "target", "embed", "output", "packed"]
+    assert listed["number"]["capabilities"] == ["input", "target", "embed", "output", "export", "packed"]
     assert listed["text"]["capabilities"] == ["input", "packed"]
 
 

@@ -46,6 +46,14 @@ class Head(rf.DecoderBase):
         return TensorDict({"value": self.head(pooled)[..., 0]}, pooled.shape[:-1])
 
 
+class Exported(rf.ExportBase):
+    def embed(self, source):
+        return rf.through(self.embedder.line, (source.numbers() / self.request.unit).unsqueeze())
+
+    def write(self, decoded):
+        return {"value": rf.through(self.decoder.head, decoded.pooled).column(0)}
+
+
 def squared_error(prediction, batch):
     return (prediction.payload["value"] - batch.targets["content"])[batch.answered].square().mean()
 
@@ -64,6 +72,7 @@ def defined(
     suggested=None,
     compared=None,
     group=None,
+    export=None,
 ):
     """Registers the datatype "specimen". `seen(embedder, mean)` learns from each training batch."""
     extension = rf.Extension(name="specimen", types=(int | float,), packed=packed, weighted=weighted)
@@ -98,6 +107,8 @@ def defined(
             extension.register(component)
     if group:
         extension.register(type("Group", (group,), {}))
+    if export:
+        extension.register(type("Export", (export,), {}))
     if seen:
         extension.register(observe)
         extension.register(learn)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import relflow as rf
 from relflow.testing import Violation
-from tests.core.testing.specimen import Field, Head, Line, Options, defined, rules_of, squared_error, suite
+from tests.core.testing.specimen import Exported, Field, Head, Line, Options, defined, rules_of, squared_error, suite
 
 
 def altering(change):
@@ -152,6 +152,16 @@ class Deaf(Head):
         return super().decode(0 * pooled)
 
 
+class ExportedWithoutUnit(Exported):
+    def embed(self, source):
+        return rf.through(self.embedder.line, source.numbers().unsqueeze())
+
+
+class ExportedWithoutBias(Exported):
+    def write(self, decoded):
+        return {"value": (decoded.pooled @ self.decoder.head.weight.T).column(0)}
+
+
 def unmasked_error(prediction, batch):
     return (prediction.payload["value"] - batch.targets["content"]).square().mean()
 
@@ -233,6 +243,8 @@ FAULTS = {
         {"compared": lambda truth, output: {"residuals": pa.table({"predicted": output.field(0), "actual": truth})}},
     ),
     "a group that forgets the bias": ("group_equals_fields_alone", {"group": Unbiased, "packed": True}),
+    "an exported input that forgets an option": ("exported_equals_eager", {"export": ExportedWithoutUnit}),
+    "an exported target that forgets the bias": ("exported_equals_eager", {"export": ExportedWithoutBias}),
     "an encoding that depends on the process": ("forked_workers_change_nothing", {"field": ByProcess}),
     "a request that no other process can import": ("spawned_workers_change_nothing", {}),
     "learning without the other ranks": (
@@ -260,6 +272,7 @@ def test_every_rule_that_a_plugin_can_break_on_a_cpu_has_a_fault():
         suggested=repr,
         compared=max,
         group=Unbiased,
+        export=Exported,
     ):
         rules = rules_of(suite(processes=("fork", "spawn", "ddp")))
     assert rules == {rule for rule, _ in FAULTS.values()}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import relflow as rf
 import relflow.testing
-from tests.core.testing.specimen import defined, rules_of, suite
+from tests.core.testing.specimen import Exported, defined, rules_of, suite
 
 FOR_TARGETS = {
     "target_is_predicted_without_its_source",
@@ -31,9 +31,9 @@ def test_public_names_are_pinned():
 
 
 def test_a_correct_unpacked_datatype_keeps_every_rule():
-    with defined():
+    with defined(export=Exported):
         rules = passed(suite())
-    assert rules >= {*FOR_TARGETS, "forked_workers_change_nothing"}
+    assert rules >= {*FOR_TARGETS, "forked_workers_change_nothing", "exported_equals_eager"}
     assert not rules & {"packed_equals_padded", "growth_keeps_what_was_learned", "ranks_learn_the_same_state"}
 
 
@@ -41,7 +41,34 @@ def test_an_input_only_datatype_with_a_companion_keeps_the_rules_that_apply():
     with defined(decoder=None, packed=True):
         rules = passed(suite(companions={"base": ("specimen", {"unit": 2.0}, st.floats(0, 5))}, processes=()))
     assert rules >= {"input_only_datatype_is_refused_as_a_target", "packed_equals_padded"}
-    assert not rules & {*FOR_TARGETS, "forked_workers_change_nothing"}
+    assert not rules & {*FOR_TARGETS, "forked_workers_change_nothing", "exported_equals_eager"}
+
+
+def test_an_export_without_write_is_checked_as_an_input():
+    with defined(export=type("Reading", (Exported,), {"write": rf.ExportBase.write})):
+        suite().test_exported_equals_eager()
+    wrong = {"write": rf.ExportBase.write, "embed": lambda self, source: -Exported.embed(self, source)}
+    with defined(export=type("Wrong", (Exported,), wrong)), pytest.raises(AssertionError, match="As an input"):
+        suite().test_exported_equals_eager()
+
+
+def test_an_export_may_refuse_only_an_option_that_it_names():
+    class Refusing(Exported):
+        def __init__(self, module, address):
+            raise rf.SchemaError(f"{address}: unit= cannot be exported.")
+
+    with defined(export=Refusing):
+        suite(options={"unit": 2.0}).test_exported_equals_eager()
+        with pytest.raises(AssertionError, match="SchemaError: /value: unit="):
+            suite().test_exported_equals_eager()
+
+
+def test_an_export_that_cannot_be_checked_names_what_to_install(monkeypatch):
+    monkeypatch.setattr("relflow.testing.exporting.entry_points", lambda **_: ())
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    message = r"Install relflow-core\[export\] and relflow-scoring\."
+    with defined(export=Exported), pytest.raises(rf.PluginError, match=message):
+        suite().test_exported_equals_eager()
 
 
 def test_a_subclass_drops_the_rules_that_it_does_not_claim():

@@ -120,6 +120,9 @@ class Subject:
         """A new model that has met `case`, with noise in every weight that trains, since some start at zero."""
         model = Model(self.schema(case.shape, **leaf))
         model.encode(self.table(case), "train")
+        return self.shaken(model)
+
+    def shaken(self, model: Model) -> Model:
         generator = torch.Generator().manual_seed(self.seed)
         with torch.no_grad():
             for parameter in model.parameters():
@@ -127,15 +130,19 @@ class Subject:
                     parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
         return model.eval()
 
-    def model(self, shape: Shape, sharing: bool = False) -> Model:
-        """A model that rules share, and so never train. A third of the values are new to it.
+    def taught(self, shape: Shape, sharing: bool = False, **leaf: Any) -> Model:
+        """A new model, to which a third of the values are new.
 
         With `sharing`, a second field reads the same values, and the two name one vocabulary.
         """
+        known = self.pool.values[: max(2, 2 * len(self.pool.values) // 3)]
+        shared = {"twin": True, "mask": self.masks, "vocabulary_name": "shared"} if sharing else {}
+        return self.awake(self.generated(shape, 48, known), **shared | leaf)
+
+    def model(self, shape: Shape, sharing: bool = False) -> Model:
+        """A taught model that rules share, and so never train."""
         if (shape, sharing) not in self._models:
-            known = self.pool.values[: max(2, 2 * len(self.pool.values) // 3)]
-            leaf = {"twin": True, "mask": self.masks, "vocabulary_name": "shared"} if sharing else {}
-            self._models[shape, sharing] = self.awake(self.generated(shape, 48, known), **leaf)
+            self._models[shape, sharing] = self.taught(shape, sharing)
         return self._models[shape, sharing]
 
     def predict(self, case: Case) -> pa.Table:
