@@ -108,17 +108,16 @@ def read(export: rf.ExportBase, source: rf.Source) -> rf.Symbol:
 
 def embedded(embedder: QuantityEmbedder, numbers: rf.Symbol) -> rf.Symbol:
     """`QuantityEmbedder.vectors`, as a graph. The waves' gains join the weights."""
-    graph, (mean, deviation, least, greatest) = numbers.graph, embedder.scale.standard
-    column = numbers.unsqueeze()
-    views = graph.cat([column, column.asinh()])
+    graph, (mean, deviation, least, greatest) = numbers.graph, embedder.scale.standard.unsqueeze(2)
+    row = numbers.unsqueeze(0)  # Items go along the last axis, where onnxruntime broadcasts quickly.
+    views = graph.cat([row, row.asinh()], axis=0)
     inside = views.clamp(least, greatest)
     standard = ((inside - mean) / deviation).clamp(-20, 20).cast(np.float32)
-    beyond = ((views - inside) / deviation).clamp(-1e6, 1e6).cast(np.float32).asinh()
-    angles = inside.column([1]).cast(np.float32) * embedder.waves.frequencies[:, 0]
+    beyond = graph.op("Asinh", ((views - inside) / deviation).clamp(-1e6, 1e6).cast(np.float32))
+    angles = inside[[1]].cast(np.float32) * embedder.waves.frequencies
     trend, detail = embedder.project.weight.T.tensor_split([2])
     weights = torch.cat([trend, _BEYOND * trend, detail * embedder.waves.gains.repeat(2)[:, None]])
-    vectors: rf.Symbol = graph.cat([standard, beyond, angles.sin(), angles.cos()]) @ weights
-    return vectors
+    return graph.op("Gemm", graph.cat([standard, beyond, angles.sin(), angles.cos()], axis=0), weights, transA=1)
 
 
 class TensorField(rf.ValueField):

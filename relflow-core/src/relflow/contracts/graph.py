@@ -60,6 +60,10 @@ class Graph:
         self.nodes.append(Node(operator, next(names), next(names), attributes))
         return results
 
+    def maker(self, symbol: "Symbol") -> Node | None:
+        """The operation whose result it is."""
+        return next((node for node in reversed(self.nodes) if symbol.name in node.outputs), None)
+
     def cat(self, parts: Sequence["Symbol"], axis: int = -1) -> "Symbol":
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
 
@@ -197,11 +201,10 @@ class Symbol:
         return self.graph.op("ReduceMax", self.graph.cat([self, self.alike([0])]))
 
     def asinh(self) -> "Symbol":
-        if self.dtype == np.float32:
-            return self.graph.op("Asinh", self)
-        size = self.abs()  # onnxruntime has neither this nor sinh for doubles.
-        result: Symbol = (size < _TINY).where(self, (size + (size * size + 1).sqrt()).log() * self.sign())
-        return result
+        """Of floats up to 1e19, to within about 1e-7. Of doubles up to 1e150, to ten digits."""
+        size = self.abs()  # onnxruntime's own is slow, and like its sinh takes no doubles.
+        result: Symbol = (size + (size * size + 1).sqrt()).log() * self.sign()
+        return result if self.dtype == np.float32 else (size < _TINY).where(self, result)
 
     def sinh(self) -> "Symbol":
         result: Symbol = (self.abs() < _TINY).where(self, (self.exp() - (-self).exp()) / 2)

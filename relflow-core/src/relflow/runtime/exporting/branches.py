@@ -5,26 +5,30 @@ import numpy as np
 from relflow.contracts.graph import Symbol
 from relflow.contracts.layers import through
 from relflow.runtime.exporting.items import Items, placed, rows_or_zeros
+from relflow.runtime.exporting.terms import Terms
 from relflow.runtime.network.attention import ItemAttention
 from relflow.runtime.network.branch import POSITION_FEATURES, POSITION_SCALES, BranchNetwork, ItemPool
 from relflow.runtime.network.gradients import SCORE_BOUND
 
+#: The features of a branch no longer than this are computed once, as the file is loaded.
+_STORED = 4096
+
 
 def _described(items: Items) -> Symbol:
     """`(longest + 1, 8)` features of each count or position."""
-    place = items.graph.arange(items.counts.greatest() + 1).cast(np.float32).unsqueeze()
+    graph, length = items.graph, items.branch.length or 0
+    place = graph.arange(items.counts.greatest() + 1) if length > _STORED else graph.constant(np.arange(length + 1))
+    place = place.cast(np.float32).unsqueeze()
     decays = (place * (-1 / np.array(POSITION_SCALES))).exp()
-    return items.graph.cat([(place + 1).log() / 2, decays, place.sin() / 2, place.cos() / 2])
+    return graph.cat([(place + 1).log() / 2, decays, place.sin() / 2, place.cos() / 2])
 
 
-def inherited(module: BranchNetwork, above: Symbol, items: Items) -> Symbol:
-    """What items know before their own fields: their parent, and in a list their position."""
-    rows = items.spread(through(module.inherit, above))
+def inherit(module: BranchNetwork, above: Symbol, items: Items, terms: Terms) -> None:
+    """Add what items know beside their own fields: their parent, and in a list their position."""
+    terms.add(items.spread(through(module.inherit, above)))
     if module.position is not None:
-        features = _described(items)
-        for places, weight in zip(items.around, module.position.weight.split(POSITION_FEATURES, dim=1), strict=True):
-            rows = rows + (features @ weight.T)[places]
-    return rows
+        for places, weight in zip(items.around, module.position.weight.T.split(POSITION_FEATURES), strict=True):
+            terms.add((_described(items) @ weight)[places])
 
 
 def summarize(module: BranchNetwork, tokens: Symbol, items: Items, width: int) -> tuple[Symbol, Symbol]:
@@ -62,13 +66,18 @@ def _pooled(pool: ItemPool, tokens: Symbol, items: Items, width: int) -> Symbol:
     weights = ((scores / SCORE_BOUND).tanh() * SCORE_BOUND).exp()  # (items, heads)
     if items.counted is not None:
         weights = items.counted.unsqueeze().where(weights, 0)
-    # A product with this gives each head's number to each of its channels.
-    channels = np.eye(heads).repeat(width // heads, axis=1)
-    sums = items.summed(graph.cat([tokens * (weights @ channels), tokens, weights]), 2 * width + heads)
+    padded, weights = items.padded(tokens), items.padded(weights) * items.real
+    # (runs, heads + 1, width): every head's weighted sum of every channel, and the plain sum.
+    products = graph.op("Transpose", graph.cat([weights, items.real]), perm=[0, 2, 1]) @ padded
+    blocks = products.reshape(products.size(), (heads + 1) * heads, width // heads)
+    wanted = graph.op("Gather", blocks, np.flatnonzero(np.concatenate([np.eye(heads), np.ones((1, heads))])), axis=1)
+    runs = graph.cat([graph.op("Flatten", wanted), weights.sum(1)])
+    sums = items.joined(runs, 2 * width + heads)
     weighted, total, mass = graph.ops("Split", sums, graph.shape(width, width, heads), dtypes=[None] * 3, axis=1)
     mean = total / items.counts.clamp(1).cast(np.float32).unsqueeze()
+    channels = np.eye(heads).repeat(width // heads, axis=1)  # Gives each head's number to each of its channels.
     summary = graph.cat([weighted / (mass.clamp(1e-6) @ channels), mean, (total / 8).asinh()])
-    pooled: Symbol = through(pool.out, summary) + through(pool.count, _described(items)[items.counts])
+    pooled: Symbol = through(pool.out, summary) + through(pool.count, _described(items))[items.counts]
     if pool.recent is not None:
         last = rows_or_zeros(tokens, items.last, width)
         pooled = pooled + through(pool.recent, graph.cat([last, (weighted / 4).asinh(), (mass + 1).log()]))

@@ -93,19 +93,32 @@ class Items:
         )
 
     @cached_property
-    def _runs(self) -> tuple[Symbol, Symbol, Symbol]:
-        """Each item's place among the padded runs, the number of runs, and the list of each."""
+    def _runs(self) -> tuple[Symbol, Symbol]:
+        """Each list is cut into runs. The `(runs, _RUN)` items in them, with -1 for padding, and the list of each."""
         assert self.owner is not None
         runs = (self.sizes + (_RUN - 1)) / _RUN
         slots, count = self.spread((runs.cumsum() - runs) * _RUN) + self.places, runs.sum(keepdims=True)
-        return slots, count, latest(self.owner, slots / _RUN, count)
+        members = latest(self.index, slots, count * _RUN).reshape(count, _RUN)
+        return members, self.owner[members.column(0)]
+
+    @cached_property
+    def real(self) -> Symbol:
+        """`(runs, _RUN, 1)`: 1 for an item, and 0 for padding."""
+        real: Symbol = (self._runs[0] >= 0).cast(np.float32).unsqueeze()
+        return real
+
+    def padded(self, rows: Symbol) -> Symbol:
+        """`(runs, _RUN, width)`. The padding repeats some row."""
+        return rows[self._runs[0]]
+
+    def joined(self, runs: Symbol, width: int) -> Symbol:
+        """`(parents, width)` sums of `(runs, width)` rows."""
+        assert self.parent is not None
+        return runs.added(self._runs[1], self.parent.count, width)
 
     def summed(self, rows: Symbol, width: int) -> Symbol:
         """`(parents, width)` sums of `(items, width)` rows."""
-        assert self.parent is not None
-        slots, count, owners = self._runs
-        padded = placed(rows, slots, count * _RUN, width)
-        return padded.reshape(count, _RUN, width).sum(1).added(owners, self.parent.count, width)
+        return self.joined((self.padded(rows) * self.real).sum(1), width)
 
 
 def latest(values: Symbol, owners: Symbol, count: Symbol) -> Symbol:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from relflow.contracts import checks
 from relflow.contracts.decoder import UNNORMALIZED_SCALE
@@ -19,6 +18,7 @@ from relflow.runtime.batching.encoder import Draw
 from relflow.runtime.exporting import branches, holdings
 from relflow.runtime.exporting.holdings import Holding
 from relflow.runtime.exporting.items import Items, acting
+from relflow.runtime.exporting.terms import Terms
 from relflow.runtime.network.counting import LabelCounts
 from relflow.runtime.network.leaf import key_of
 from relflow.runtime.network.matching import Match
@@ -26,7 +26,7 @@ from relflow.runtime.network.network import Network
 from relflow.schema.nodes import Branch, RequestBase
 from relflow.tokens import Tokens
 
-#: The state of a position that a mask skips. As an index, it finds the row of zeros after those of the states.
+#: The state of a position that a mask skips.
 SKIPPED = -1
 
 
@@ -45,7 +45,9 @@ class Passes:
             )
         self.sources = {str(leaf.address): self._source(leaf) for leaf in self.schema.leaves}
         self._given = {address: source.state for address, source in self.sources.items()}
-        vectors = {address: self._embedded(self.schema.requests[address]) for address in self.sources}
+        terms = {address: Terms(self.graph) for address in self.items}
+        for leaf in self.schema.leaves:
+            self._embed(leaf, terms[leaf.parent.address])
         self._holdings = {
             address: Holding(leaf, self.items[leaf.parent.address], *source.held)
             for address, source in self.sources.items()
@@ -59,7 +61,7 @@ class Passes:
         ]
         self.tokens: dict[str, Symbol] = {}
         for branch in self.schema.branches.values():
-            self._down(branch, [vectors[leaf.address] for leaf in branch.leaves])
+            self._down(branch, terms[branch.address])
         for branch in reversed(list(self.schema.branches.values())):
             self._up(branch)
 
@@ -95,19 +97,15 @@ class Passes:
             leaf.always_hidden,
         )
 
-    def _embedded(self, leaf: RequestBase) -> Symbol:
+    def _embed(self, leaf: RequestBase, terms: Terms) -> None:
         node, source = self.network.leaves[leaf.address], self.sources[leaf.address]
-        states = self.graph.constant(nn.functional.pad(node.states * node.gate, (0, 0, 0, 1)))
-        if leaf.always_hidden:
-            return states[source.state]
-        with checks.calling(leaf, "Export.embed"):
-            vectors = self.exports[leaf.address].embed(source)
-            if not isinstance(vectors, Symbol):
-                raise checks.fault(leaf, f"Export.embed returned {vectors!r:.80}. Return a symbol, (items, d_model).")
-        embedded: Symbol = (
-            source.valued.unsqueeze().where(vectors.cast(np.float32), 0) * node.gate + states[source.state]
-        )
-        return embedded
+        if not leaf.always_hidden:
+            with checks.calling(leaf, "Export.embed"):
+                vectors = self.exports[leaf.address].embed(source)
+                if not isinstance(vectors, Symbol):
+                    raise checks.fault(leaf, f"Export.embed returned {vectors!r:.80}. Return a symbol (items, d_model).")
+            terms.vectors(vectors, source.valued, node.gate)
+        terms.chosen(source.state, node.states * node.gate)
 
     def _match(self, own: Holding, above: RequestBase) -> tuple[Match, torch.Tensor]:
         node = self.network.leaves[own.leaf.address]
@@ -116,17 +114,16 @@ class Passes:
         assert isinstance(match, Match)
         return match, node.gate * self.network.leaves[above.address].gate
 
-    def _down(self, branch: Branch, terms: list[Symbol]) -> None:
+    def _down(self, branch: Branch, terms: Terms) -> None:
         items = self.items[branch.address]
         if branch.ancestors:
             above = self.tokens[branch.parent.address]
-            terms.append(branches.inherited(self.network.branches[branch.address], above, items))
+            branches.inherit(self.network.branches[branch.address], above, items, terms)
         for own, other, matches in self._matches:
             if own.items is items:
                 match, gate = self._match(own, other)
-                terms.append(matches.cast(np.float32).unsqueeze() * (match.mark * gate))
-        zeros = self.graph.full([items.count, self.width], 0, np.float32)
-        self.tokens[branch.address] = self.graph.op("Sum", *terms) if terms else zeros
+                terms.linear(matches.unsqueeze(0), (match.mark * gate)[None])
+        self.tokens[branch.address] = terms.total(items.count, self.width)
 
     def _up(self, branch: Branch) -> None:
         module, items, tokens = self.network.branches[branch.address], self.items[branch.address], self.tokens

@@ -1,0 +1,62 @@
+"""The sum that starts a branch's tokens. Whatever is linear in a few features joins one matrix product."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from relflow.contracts.graph import Graph, Symbol
+
+#: A table of so few rows is applied as a product, which is then faster than gathering them.
+_FEW_ROWS = 8
+
+
+class Terms:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._rows: list[Symbol] = []
+        self._features: list[Symbol] = []
+        self._weights: list[NDArray[Any]] = []
+
+    def add(self, rows: Symbol) -> None:
+        """`(items, d_model)`."""
+        self._rows.append(rows)
+
+    def linear(self, features: Symbol, weights: Tensor | NDArray[Any]) -> None:
+        """`(k, items)` features, the layout in which onnxruntime broadcasts quickly, and `(k, d_model)` weights."""
+        self._features.append(features.cast(np.float32))
+        self._weights.append(_array(weights))
+
+    def chosen(self, index: Symbol, table: Tensor | NDArray[Any]) -> None:
+        """The table's row for each item, or nothing where the index is negative."""
+        self.linear(index.eq(np.arange(len(table))[:, None]), table)
+
+    def vectors(self, vectors: Symbol, valued: Symbol, gate: Tensor) -> None:
+        """What a datatype embeds, where there is a value. How it was computed decides how it is added."""
+        graph, node, scale = self.graph, self.graph.maker(vectors), _array(gate)
+        known = [graph.constants.get(name) for name in node.inputs] if node and vectors.dtype == np.float32 else []
+        if node and node.operator in ("MatMul", "Gemm") and len(known) == 2 and (weights := known[1]) is not None:
+            if set(node.attributes) <= {"transA", "transB"}:
+                features = Symbol(graph, node.inputs[0], vectors.dtype)
+                features = features if node.attributes.get("transA") else graph.op("Transpose", features)
+                weights = weights.T if node.attributes.get("transB") else weights
+                return self.linear(valued.where(features, 0), weights * scale)
+        elif node and node.operator == "Gather" and not node.attributes and known and (table := known[0]) is not None:
+            if len(table) > _FEW_ROWS:
+                return self.add(vectors * valued.cast(np.float32).unsqueeze() * gate)
+            index = Symbol(graph, node.inputs[1], np.dtype(np.int32)).cast(np.int64)  # It is one or the other.
+            return self.chosen(valued.where(index % len(table), -1), table * scale)
+        return self.add(valued.unsqueeze().where(vectors.cast(np.float32), 0) * gate)
+
+    def total(self, count: Symbol, width: int) -> Symbol:
+        graph, rows = self.graph, self._rows
+        others = rows[:1] if len(rows) < 2 else [graph.op("Sum", *rows)]
+        if not self._features:
+            return others[0] if others else graph.full([count, width], 0, np.float32)
+        weights = np.concatenate(self._weights).astype(np.float32)
+        return graph.op("Gemm", graph.cat(self._features, axis=0), weights, *others, transA=1)
+
+
+def _array(values: Tensor | NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(values.detach().float().cpu() if isinstance(values, Tensor) else values)
