@@ -1,4 +1,7 @@
-"""`nox -- CORE` lints and tests this package. CORE is the path or the URL of relflow-core."""
+"""`nox -- CORE [SCORING]` lints and tests this package.
+
+CORE is the path or the URL of relflow-core. SCORING is that of relflow-scoring, if it does not lie beside core.
+"""
 
 from pathlib import Path
 
@@ -8,12 +11,14 @@ nox.options.reuse_venv = "yes"
 
 
 def install(session: nox.Session, *tools: str) -> None:
-    """Core comes first, from where the caller says, so that pip never looks for it in an index."""
-    if len(session.posargs) != 1:
+    """Core and the scorer come first, from where the caller says, so that pip never looks for them in an index."""
+    if len(session.posargs) not in (1, 2):
         session.error("Say where relflow-core is, as a path or a URL: nox -- ../relflow/relflow-core")
-    (core,) = session.posargs
-    url = core if "://" in core else Path(session.invoked_from, core).resolve().as_uri()
-    session.install(f"relflow-core[testing] @ {url}")
+    core, *other = (at if "://" in at else Path(session.invoked_from, at).resolve().as_uri() for at in session.posargs)
+    if not other and not core.endswith("core"):
+        session.error("Say where relflow-scoring is, too: nox -- CORE SCORING")
+    scoring = other[0] if other else core.removesuffix("core") + "scoring"
+    session.install(f"relflow-core[export,testing] @ {core}", f"relflow-scoring @ {scoring}")
     session.install("--editable", ".[test]", *tools)
 
 

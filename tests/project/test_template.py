@@ -94,7 +94,8 @@ def packages(folder):
 @pytest.fixture(scope="module")
 def environment(folder, packages):
     environment = Environment(folder / "environment")
-    environment.pip("wheel", "--no-deps", "--wheel-dir", folder, ROOT / "relflow-core", *packages.values())
+    ours = ROOT / "relflow-core", ROOT / "relflow-scoring"
+    environment.pip("wheel", "--no-deps", "--wheel-dir", folder, *ours, *packages.values())
     environment.pip("install", "--no-compile", *folder.glob("*.whl"))
     return environment
 
@@ -118,7 +119,9 @@ def test_the_usual_datatypes_take_few_lines_of_code(packages, name, limit):
     code = [line for line in text.splitlines() if line.strip() and not line.strip().startswith(('"""', "#"))]
     optional = next(place for place, line in enumerate(code) if line.startswith("def suggest(")) - 1
     assert len(code[:optional]) <= limit
-    assert len(code[optional:]) <= 7  # The two hooks for the tools.
+    export = code.index("class Export(rf.ExportBase):") - 1
+    assert len(code[optional:export]) <= 7  # The two hooks for the tools.
+    assert len(code[export:]) <= 9
     assert {"loss", "output", "write"} <= {getattr(node, "name", None) for node in ast.parse(text).body}
 
 
@@ -138,7 +141,9 @@ def test_wheel_is_typed_and_requires_core_by_its_own_name(folder, environment, n
     with zipfile.ZipFile(wheel) as archive:
         assert f"relflow_{name}/py.typed" in archive.namelist()
         metadata = message_from_bytes(archive.read(f"relflow_{name}-0.1.0.dist-info/METADATA"))
-    assert {Requirement(text).name for text in metadata.get_all("Requires-Dist")} == {"relflow-core", "pytest"}
+    required = list(map(Requirement, metadata.get_all("Requires-Dist")))
+    assert {each.name for each in required} == {"relflow-core", "relflow-scoring", "pytest"}
+    assert [each.name for each in required if each.marker is None] == ["relflow-core"]
 
 
 def test_every_package_passes_its_own_tests(folder, environment, packages):
@@ -148,6 +153,7 @@ def test_every_package_passes_its_own_tests(folder, environment, packages):
     cases = list(ElementTree.parse(results).iter("testcase"))
     suites = {case.get("classname").rpartition(".")[2] for case in cases}
     assert suites == {"TestMyScalar", "TestMyVocabulary", "TestMyStructured", "TestGeoPoint", "test_geo_point"}
+    assert [case.get("name") for case in cases].count("test_exported_equals_eager") == len(NAMES)
     assert [case.get("name") for case in cases if case.find("skipped") is not None] == []
 
 
@@ -175,16 +181,24 @@ def test_a_model_whose_plugin_is_missing_names_the_distribution(environment, rep
 
 
 @pytest.mark.parametrize(
-    ("given", "url"),
-    [("relflow-core", (ROOT / "relflow-core").resolve().as_uri()), ("git+file:///clone#subdirectory=core",) * 2],
-    ids=["path", "url"],
+    ("given", "urls"),
+    [
+        (["relflow-core"], [(ROOT / name).resolve().as_uri() for name in ("relflow-core", "relflow-scoring")]),
+        (
+            ["git+file:///r#subdirectory=core"],
+            ["git+file:///r#subdirectory=core", "git+file:///r#subdirectory=scoring"],
+        ),
+        (["file:///one.whl", "file:///other.whl"],) * 2,
+    ],
+    ids=["path", "url", "both"],
 )
-def test_the_noxfile_installs_core_first_from_where_it_is_told(packages, given, url, monkeypatch):
+def test_the_noxfile_installs_core_first_from_where_it_is_told(packages, given, urls, monkeypatch):
     monkeypatch.setitem(sys.modules, "nox", Mock())
-    session = Mock(posargs=[given], invoked_from=ROOT)
+    session = Mock(posargs=given, invoked_from=ROOT)
     runpy.run_path(str(packages["my_scalar"] / "noxfile.py"))["install"](session)
     installed = [call.args for call in session.install.call_args_list]
-    assert installed == [(f"relflow-core[testing] @ {url}",), ("--editable", ".[test]")]
+    ours = f"relflow-core[export,testing] @ {urls[0]}", f"relflow-scoring @ {urls[1]}"
+    assert installed == [ours, ("--editable", ".[test]")]
 
 
 def test_the_example_keeps_the_packaging_of_the_template(tmp_path):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import relflow as rf
 from relflow.testing import Conformance
+from relflow_scoring import DataError, Scorer
 
 
 class TestGeoPoint(Conformance):
@@ -56,6 +57,13 @@ def test_distance_is_the_mean_great_circle_distance():
 def test_what_is_no_point_is_refused_with_its_row_and_the_fix(bad, fix):
     with pytest.raises(rf.DataError, match=f"/start: row 1 has .*{fix}"):
         journeys().predict([{"start": None}, {"start": bad}])
+
+
+@pytest.mark.parametrize("bad", [point(151.2, -33.9), point(None, 2.4), point(0.0, 1e4), point("48N", 2.4), {"x": 1}])
+def test_an_exported_model_refuses_what_is_no_point(bad):
+    model = journeys().fit([{"start": point(0.0, 0.0), "end": point(0.0, 0.0)}], None, max_epochs=1)
+    with pytest.raises(DataError, match="/start"):
+        Scorer.load(model.to_onnx()).predict([{"start": None}, {"start": bad}])
 
 
 def test_only_degrees_are_suggested():

@@ -13,6 +13,8 @@ import relflow as rf
 extension = rf.Extension(name="geo_point", types=(dict,), packed=True)
 
 EARTH_RADIUS_KM = 6371.0
+LATITUDES = "but a latitude is from -90 to 90. Check that the members are not swapped."
+LONGITUDES = "but a longitude is from -360 to 360. Give it in degrees."
 
 
 @extension.register
@@ -41,8 +43,8 @@ class TensorField(rf.ValueField):
     @classmethod
     def encode(cls, field: rf.RaggedField, request: Request, context: rf.Context) -> Any:
         latitude, longitude = member(field, "latitude"), member(field, "longitude")
-        field.require(abs(latitude) <= 90, "but a latitude is from -90 to 90. Check that the members are not swapped.")
-        field.require(abs(longitude) <= 360, "but a longitude is from -360 to 360. Give it in degrees.")
+        field.require(abs(latitude) <= 90, LATITUDES)
+        field.require(abs(longitude) <= 360, LONGITUDES)
         north, east = np.radians(latitude), np.radians(longitude)
         directions = [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)]
         return np.stack(directions, axis=1).astype(np.float32)  # (values, 3)
@@ -108,3 +110,20 @@ def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
     turn = (np.asarray(output.field("longitude")) - east + 180) % 360 - 180  # The short way round.
     predicted = np.concatenate([output.field("latitude"), east + turn])
     return {"residuals": pa.table({"predicted": predicted, "actual": np.concatenate([north, east])})}
+
+
+@extension.register
+class Export(rf.ExportBase):
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        graph, octaves = source.graph, self.embedder.octaves
+        north = source.numbers("latitude", low=-90, high=90, reason=LATITUDES) * (np.pi / 180)
+        east = source.numbers("longitude", low=-360, high=360, reason=LONGITUDES) * (np.pi / 180)
+        content = graph.stack([north.cos() * east.cos(), north.cos() * east.sin(), north.sin()]).cast(np.float32)
+        angles = (content.unsqueeze() * 2 ** np.arange(1, octaves + 1)).reshape(source.count, 3 * octaves)
+        waves = graph.cat([angles.sin(), angles.cos()])
+        vectors: rf.Symbol = rf.through(self.embedder.coarse, content) + rf.through(self.embedder.fine, waves)
+        return vectors
+
+    def write(self, decoded: rf.Decoded) -> dict[str, Any]:
+        x, y, z = map(rf.through(self.decoder.head, decoded.pooled).cast(np.float64).column, range(3))
+        return {"latitude": z.atan2((x * x + y * y).sqrt()) * (180 / np.pi), "longitude": y.atan2(x) * (180 / np.pi)}
