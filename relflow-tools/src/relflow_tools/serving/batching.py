@@ -9,6 +9,9 @@ from relflow_tools.serving.predictor import Job, Predictor
 
 _Waiting = tuple[Job, asyncio.Future[bytes | RequestError]]
 
+#: After a quick request that found no company, this many are answered on the spot before one looks again.
+_ON_THE_SPOT = 15
+
 
 class Batcher:
     def __init__(self, predictor: Predictor, observe: Callable[[int], None]) -> None:
@@ -16,8 +19,13 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="relflow-model")
         self._waiting: list[_Waiting] = []
         self._worker: asyncio.Task[None] | None = None
+        self._alone = 0
 
     async def answer(self, job: Job) -> bytes | RequestError:
+        if self._alone and self._worker and self._worker.done() and self._predictor.quick([job]):
+            self._alone -= 1
+            self._observe(len(job.rows))
+            return self._predictor.answer([job])[0]
         loop = asyncio.get_running_loop()
         future: asyncio.Future[bytes | RequestError] = loop.create_future()
         self._waiting.append((job, future))
@@ -34,6 +42,7 @@ class Batcher:
             await self._gather()
             batch = self._take()
             jobs = [job for job, _ in batch]
+            self._alone = 0 if self._waiting or jobs[1:] else _ON_THE_SPOT
             self._observe(sum(len(job.rows) for job in jobs))
             if self._predictor.quick(jobs):
                 answers = self._predictor.answer(jobs)

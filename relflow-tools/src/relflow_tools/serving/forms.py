@@ -28,6 +28,10 @@ def is_text(datatype: pa.DataType) -> bool:
     return datatype in (pa.string(), pa.large_string(), pa.string_view())
 
 
+def has_map(datatype: pa.DataType) -> bool:
+    return pa.types.is_map(datatype) or any(has_map(datatype.field(n).type) for n in range(datatype.num_fields))
+
+
 def plain(datatype: pa.DataType, fractional: Collection[Keys] = (), keys: Keys = ()) -> pa.DataType:
     """The type that Python values are gathered in. Numbers at the `fractional` places become doubles."""
     if isinstance(datatype, pa.BaseExtensionType):
@@ -84,13 +88,16 @@ def _nested_form(datatype: pa.StructType) -> CoreSchema:
     names = frozenset(datatype.names)
 
     def checked(given: Any) -> Any:
-        if isinstance(given, dict) and (absent := names - given.keys()):
+        if isinstance(given, dict) and not given.keys() <= names:
+            absent = names - given.keys()
             for key in (key for key in given if key not in names):
                 if meant := [name for name in absent if misspells(key, name)]:
                     raise PydanticCustomError("misspelt", "misspelt", {"name": min(meant), "key": ascii(key)[:80]})
         return given
 
-    members = {each.name: cs.typed_dict_field(_form(each.type), required=False) for each in datatype}
+    members = {
+        each.name: cs.typed_dict_field(cs.with_default_schema(_form(each.type), default=None)) for each in datatype
+    }
     return cs.no_info_before_validator_function(checked, cs.typed_dict_schema(members, strict=True))
 
 

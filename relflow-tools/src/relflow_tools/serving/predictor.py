@@ -14,7 +14,7 @@ from pydantic_core import to_json
 import relflow as rf
 from relflow_tools.exported import Exported, as_model
 from relflow_tools.serving import ipc, records
-from relflow_tools.serving.forms import Keys, example, plain
+from relflow_tools.serving.forms import Keys, example, has_map, plain
 from relflow_tools.serving.limits import Limits, RequestError
 from relflow_tools.writing import jsonable
 
@@ -61,8 +61,9 @@ class Predictor:
         numeric = model.schema.numeric_keys() if isinstance(model, Exported) else _numeric(model.schema.root, ())
         whole = [keys for keys in numeric if plain(self.exact.type, [keys]) != self.exact.type]
         self.reader = records.Reader(columns, whole if self.before else self._fractional(columns, whole))
-        #: An exported model takes checked records as they are, with no Arrow on the way in or out.
-        self.direct = model if isinstance(model, Exported) and not self.alone else None
+        #: An exported model takes checked records as they are, with no Arrow on the way in or out. Only Arrow
+        #: tells a map from a struct.
+        self.direct = model if isinstance(model, Exported) and not (self.alone or has_map(self.reader.type)) else None
 
     def read(self, body: bytes, media_type: str, accept: str) -> Job:
         if media_type != JSON:
