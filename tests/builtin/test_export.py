@@ -75,3 +75,20 @@ def test_an_exported_model_refuses_what_the_model_does(fields, good, bad):
     for predictor, error in ((model, rf.DataError), (scorer, relflow_scoring.DataError)):
         with pytest.raises(error, match="/x: row 1 has"):
             predictor.predict([{"x": None, "now": NOON}, {"x": bad, "now": NOON}])
+
+
+def test_an_age_is_measured_from_a_time_in_its_own_list_or_in_one_around_it():
+    random = np.random.default_rng(0)
+
+    def time():
+        return None if random.random() < 0.2 else NOON + timedelta(hours=random.normal(scale=500))
+
+    def order():
+        return {"at": time(), "paid": time(), "lines": [{"sent": time()} for _ in range(random.integers(3))]}
+
+    rows = [{"now": time(), "orders": [order() for _ in range(random.integers(4))]} for _ in range(20)]
+    lines = rf.Branch(length=2, sent=rf.Elapsed(since="/orders/paid"))
+    orders = rf.Branch(length=2, paid=rf.Elapsed(since="/orders/at"), at=rf.Elapsed(since="/now"), lines=lines)
+    model, scorer = exported(rows, orders=orders, now=rf.DateParts)
+    found, expected = scorer.predict(rows), model.predict(rows).to_pylist()
+    np.testing.assert_allclose(*([row["embedding"] for row in each] for each in (found, expected)), atol=1e-4)

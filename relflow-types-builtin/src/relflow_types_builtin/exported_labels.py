@@ -45,7 +45,8 @@ class Logits:
             return places
         graph, first = places.graph, len(self.vocabulary)
         held = graph.cat([graph.full([places.size(), 1], -1, np.int64), self.held])
-        return (places < first).where(places, graph.op("GatherElements", held, (places - first).clamp(0), axis=1))
+        known: rf.Symbol = places < first
+        return known.where(places, graph.op("GatherElements", held, (places - first).clamp(0), axis=1))
 
     def best(self, k: Any) -> tuple[rf.Symbol, rf.Symbol, rf.Symbol]:
         """The `k` highest logits, their places, and where there is a label."""
