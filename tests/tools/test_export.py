@@ -59,7 +59,7 @@ def saved(tmp_path_factory):
         home=rf.Branch(spot=rf.Vector(width=2), tags=rf.Set),
         orders=rf.Branch(length=3, overflow="tail", order_by="day", sku=rf.Category, price=rf.Number),
         buys=rf.Boolean(mask=True),
-        next=rf.Category(mask=True, topk=[2]),
+        next=rf.Category(mask=True, topk=2),
         spend=rf.Number(mask=True),
     )
     fitted(model, ROWS).save(folder / "m.relflow")
@@ -162,9 +162,9 @@ def test_other_commands_ask_for_the_saved_model(model, arguments):
     assert "Give the saved model" in run(*arguments.split(), code=4).stderr
 
 
-def cells(name):
+def cells(name, number=float):
     def cell(text):
-        return float(text) if text[:1] in "-0123456789" and "." in text else text
+        return number(text) if text[:1] in "-0123456789" and "." in text else text
 
     return [cell(text) for row in csv.reader(Path(name).read_text().splitlines()) for text in row if text[:1] != "["]
 
@@ -182,7 +182,7 @@ def test_predict_gives_the_same_output_and_notes_without_torch(model):
     assert done.returncode == 0, done.stderr
     for n, each in enumerate(flags):
         said = run("predict", "m.relflow", "moved.parquet", "--out", "saved.csv", *each.split()).stderr
-        assert cells(f"{n}.csv") == pytest.approx(cells("saved.csv"), rel=1e-4, abs=1e-4)
+        assert cells(f"{n}.csv") == cells("saved.csv", lambda text: pytest.approx(float(text), rel=1e-4, abs=1e-4))
     assert "/age: its typical size" in said
     assert "/age: its typical size" in done.stderr
     assert "/zip: 100% of its values in the first 1,000 rows never came up" in done.stderr

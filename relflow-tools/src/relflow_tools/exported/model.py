@@ -55,7 +55,7 @@ class Exported:
         with as_relflow_errors():
             if len(records) == 1:
                 return [self.scorer.predict_one(records[0])]
-            return self.scorer.predict(records, warn=False)
+            return list(self.scorer.predict(records, warn=False))
 
     def predict(self, data: Any, **options: Any) -> pa.Table:
         return pa.concat_tables(self.predict_batches(data, **options), promote_options="default")
