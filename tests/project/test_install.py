@@ -10,7 +10,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import relflow as rf
 from tests.project.environments import Environment, run
+from tests.scoring.agreement import close, taught
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = [
@@ -103,6 +105,20 @@ def test_core_alone_imports_and_has_no_datatype(environment, wheels):
     assert Path(file).is_relative_to(environment.packages)
     assert has_model
     assert not has_number
+
+
+def test_scoring_alone_scores_and_needs_only_numpy_and_onnxruntime(environment, wheels):
+    declared = message_from_bytes(member(wheels["relflow-scoring"], "/METADATA")).get_all("Requires-Dist")
+    assert {each.name for each in map(Requirement, declared) if not each.marker} == {"numpy", "onnxruntime"}
+    model = taught([{"x": 1.0}, {"x": 2.0}], x=rf.Number)
+    (environment.folder / "model.onnx").write_bytes(model.to_onnx())
+    environment.pip("install", wheels["relflow-scoring"])
+    file, answer = environment.report(
+        "import json, sys; sys.modules.update(torch=None, pyarrow=None); import relflow_scoring as s; "
+        "print(json.dumps([s.__file__, s.Scorer.load('model.onnx').predict([{'x': 3}])]))"
+    )
+    assert Path(file).is_relative_to(environment.packages)
+    assert close(answer, model.predict([{"x": 3}], warn=False).to_pylist())
 
 
 def test_nothing_requires_the_unrelated_distribution_called_relflow(wheels):

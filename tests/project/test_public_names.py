@@ -9,6 +9,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import relflow as rf
+import relflow_scoring
 import relflow_tools
 from relflow.structs import packages
 
@@ -88,10 +89,16 @@ def test_public_names_are_pinned():
 
 
 def test_the_tools_public_names_are_pinned_and_resolve():
-    functions = "backtest create_app evaluate explain fit infer inspect load_schema monitor"
-    functions += " nest predict predict_frame read_table report serve"
+    functions = "backtest create_app evaluate explain export fit infer inspect load_schema monitor"
+    functions += " nest predict predict_frame read_table report score serve"
     assert relflow_tools.__all__ == ["Dialect", "Limits", "RelflowClassifier", "RelflowRegressor", *functions.split()]
     assert all(callable(getattr(relflow_tools, name)) for name in relflow_tools.__all__)
+
+
+def test_scorings_public_names_are_pinned():
+    assert relflow_scoring.__all__ == ["DataError", "DriftWarning", "ModelFileError", "Scorer", "ScoringError"]
+    methods = [name for name in vars(relflow_scoring.Scorer) if not name.startswith("_")]
+    assert methods == ["load", "predict_one", "predict", "input_schema", "output_schema"]
 
 
 def test_every_public_name_resolves_to_what_editors_see():

@@ -43,14 +43,23 @@ def ranks_within(sizes: Indices) -> Indices:
     return shifts + np.arange(len(shifts))
 
 
-class Unfit(Exception):
+def quotable(value: Any) -> Any:
+    """The value for a message, or a stand-in if it is too deep or too large an integer for `repr`."""
+    try:
+        repr(value)
+    except (RecursionError, ValueError):
+        return f"a huge {type(value).__name__}"
+    return value
+
+
+class UnfitError(Exception):
     """A column cannot hold its value at `index`, at all or `beside` another. The caller knows their rows."""
 
     def __init__(self, index: int, value: Any, reason: str, beside: int | None = None) -> None:
-        self.index, self.value, self.reason, self.beside = index, value, reason, beside
+        self.index, self.value, self.reason, self.beside = index, quotable(value), reason, beside
 
 
-class Absent(Exception):
+class AbsentError(Exception):
     """A column has no member of the name asked for, or several. `names` are those that it has."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -124,7 +133,7 @@ class Column(ABC):
 
     @abstractmethod
     def parsed(self, zoned: bool) -> Indices:
-        """ISO 8601 text as microseconds. Raises Unfit for a time that the calendar lacks."""
+        """ISO 8601 text as microseconds. Raises UnfitError for a time that the calendar lacks."""
 
     @abstractmethod
     def to_utc(self, micros: Indices, zone: str) -> Indices:

@@ -5,7 +5,7 @@ from typing import Any
 Keys = tuple[str | int, ...]
 
 
-class Damaged(Exception):
+class DamagedError(Exception):
     """The manifest is not as it should be. The message says where."""
 
 
@@ -14,7 +14,7 @@ class Entry:
 
     def __init__(self, content: Any, place: str = "manifest") -> None:
         if not isinstance(content, dict):
-            raise Damaged(f"{place} is not an object")
+            raise DamagedError(f"{place} is not an object")
         self.content, self.place = content, place
 
     def __contains__(self, key: str) -> bool:
@@ -27,8 +27,8 @@ class Entry:
             raise self.damaged(key)
         return value
 
-    def damaged(self, key: str) -> Damaged:
-        return Damaged(f"{self.place:.200} has {self.content.get(key)!r:.60} for {key!r}")
+    def damaged(self, key: str) -> DamagedError:
+        return DamagedError(f"{self.place:.200} has {self.content.get(key)!r:.60} for {key!r}")
 
     def flag(self, key: str) -> bool:
         return bool(self.get(key, bool, None))

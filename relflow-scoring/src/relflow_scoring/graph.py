@@ -22,7 +22,12 @@ class Graph:
     """One session, which any number of threads may run at once."""
 
     def __init__(self, content: bytes, threads: int, title: str) -> None:
+        # This variable outranks `read_config_from_model`, and would let the file replace the options below.
+        if os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1" and b"ort_config" in content:
+            raise ModelFileError(f"{title} could set onnxruntime's options. Unset ORT_LOAD_CONFIG_FROM_MODEL.")
         options = onnxruntime.SessionOptions()
+        # On retail, the higher levels load in 28 ms instead of 18, and run no faster.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         options.log_severity_level = _ONLY_FATAL
         # A plan is kept for each set of shapes, and lists make nearly every run's different.

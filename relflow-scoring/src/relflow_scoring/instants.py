@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from relflow_scoring.columns import Column, Flags, Indices, Unfit
+from relflow_scoring.columns import Column, Flags, Indices, UnfitError
 
 _TIME = r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 _OFFSET = r"(Z|[+-]\d\d(:?\d\d)?)"
@@ -20,6 +20,6 @@ def parse(text: Column, instant: Flags, zoned: Flags, refuse: Callable[[int, str
         if len(index := chosen.nonzero()[0]):
             try:
                 micros[index] = (text if len(index) == len(text) else text.take(index)).parsed(has_zone)
-            except Unfit as unfit:
+            except UnfitError as unfit:
                 refuse(index[unfit.index], "but the calendar has no such time. Fix it, or make it null.")
     return micros

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relflow_scoring import ordering
-from relflow_scoring.columns import Absent, Column, Flags, Indices, Unfit, ranks_within
+from relflow_scoring.columns import AbsentError, Column, Flags, Indices, UnfitError, ranks_within
 from relflow_scoring.documents import Keys
 from relflow_scoring.errors import DataError, closest
 from relflow_scoring.manifest import Branch, Node
@@ -58,9 +58,9 @@ class Level:
             if column.kind == "dict" or column.kind == "map":
                 try:
                     column = column.member(key)
-                except Absent as absent:
+                except AbsentError as absent:
                     raise self._absent(column, key, absent, address, option) from None
-                except Unfit as unfit:
+                except UnfitError as unfit:
                     raise refusal(unfit, address, row) from None
             elif all_missing(column):
                 return column.nulls()
@@ -73,7 +73,7 @@ class Level:
                 raise DataError(f"{address}: cannot look up {key!r} in values of type {column.type_name()}. {remedy}")
         return column
 
-    def _absent(self, column: Column, key: str | int, absent: Absent, address: str, option: str) -> DataError:
+    def _absent(self, column: Column, key: str | int, absent: AbsentError, address: str, option: str) -> DataError:
         if column.kind == "map":
             return DataError(f"{address}: the map's keys are {absent.names[0]}, and {key!r} is not. Change {option}=.")
         what = f"column {key!r}" if self.parent is None else f"key {key!r} in the items of {self.branch.address}"
@@ -123,7 +123,7 @@ def all_missing(column: Column) -> bool:
     return (missing := column.missing()) is not None and bool(missing.all())
 
 
-def refusal(unfit: Unfit, address: str, row: Callable[[int], int]) -> DataError:
+def refusal(unfit: UnfitError, address: str, row: Callable[[int], int]) -> DataError:
     beside = "" if unfit.beside is None else f" The other is in row {row(unfit.beside):,}."
     return DataError(f"{address}: row {row(unfit.index):,} has {unfit.value!r:.120}, {unfit.reason}{beside}")
 
@@ -162,7 +162,7 @@ def _lists(branch: Branch, parent: Level, length: int) -> Level:
         )
     try:
         items, sizes = lists.items()
-    except Unfit as unfit:
+    except UnfitError as unfit:
         raise refusal(unfit, branch.address, parent.row) from None
     level = Level(branch, items, parent, parent.first)
     level.sizes, level.counts = sizes, np.maximum(sizes, 0)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from relflow_scoring.documents import Damaged, Entry, Keys
+from relflow_scoring.documents import DamagedError, Entry, Keys
 from relflow_scoring.drift import Training
 from relflow_scoring.errors import ModelFileError
 from relflow_scoring.graph import Graph
@@ -52,7 +52,7 @@ class Branch(Node):
         super().__init__(entry, parent)
         self.depth: int = parent.depth + 1 if parent else 0
         if self.depth > MAX_DEPTH:
-            raise Damaged(f"its branches nest more than {MAX_DEPTH} deep")
+            raise DamagedError(f"its branches nest more than {MAX_DEPTH} deep")
         self.length = entry.size("length") if parent else None
         self.overflow: str | None = entry.get("overflow", str, None)
         if self.length and self.overflow not in ("tail", "head", "error"):
@@ -96,7 +96,7 @@ class Manifest:
                 )
             self._compile(entry)
             self._match(graph)
-        except (Damaged, ValueError, TypeError, ArithmeticError, RecursionError) as error:
+        except (DamagedError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
             raise damaged(graph, error) from error
 
     def _compile(self, entry: Entry) -> None:
@@ -119,13 +119,13 @@ class Manifest:
         given |= {leaf.state for leaf in self.leaves if leaf.state}
         given |= {name for branch in self.branches for name in (branch.parent, branch.counted) if name}
         for name in graph.inputs - given:
-            raise Damaged(f"nothing gives the input {name!r:.80}")
+            raise DamagedError(f"nothing gives the input {name!r:.80}")
         wanted = {node.embedding for node in (*self.branches, *self.leaves)} | {leaf.states for leaf in self.leaves}
         wanted |= {name for leaf in self.leaves for member in leaf.members for name in member.outputs()}
         for absent in wanted - {None, *graph.outputs}:
-            raise Damaged(f"the graph has no output {absent!r:.80}")
+            raise DamagedError(f"the graph has no output {absent!r:.80}")
         if len({node.address for node in (*self.branches, *self.leaves)}) < len(self.branches) + len(self.leaves):
-            raise Damaged("two fields have one address")
+            raise DamagedError("two fields have one address")
         for branch in self.branches:
             self._match_times(branch)
 
@@ -134,7 +134,7 @@ class Manifest:
         known = {r.name for each in around for leaf in each.leaves for r in leaf.readers if isinstance(r, Times)}
         for reader in (reader for leaf in branch.leaves for reader in leaf.readers):
             if isinstance(reader, Times) and reader.like not in (None, *known):
-                raise Damaged(f"no input of times encloses {reader.name!r:.80} under the name {reader.like!r:.80}")
+                raise DamagedError(f"no input of times encloses {reader.name!r:.80} under the name {reader.like!r:.80}")
 
 
 def damaged(graph: Graph, error: Exception) -> ModelFileError:

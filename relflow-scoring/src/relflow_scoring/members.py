@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relflow_scoring.columns import PER_SECOND, Indices
-from relflow_scoring.documents import Damaged, Entry
+from relflow_scoring.documents import DamagedError, Entry
 from relflow_scoring.vocabularies import Vocabulary, vocabulary_of
 
 _DTYPES = {"float": "float32", "double": "float64", "halffloat": "float16", "bool": "bool"} | {
@@ -104,7 +104,7 @@ Member = Scalar | Struct | Entries
 
 def member_of(entry: Entry, vocabularies: list[Vocabulary], depth: int) -> Member:
     if not depth:
-        raise Damaged("the members of a prediction nest too deeply")
+        raise DamagedError("the members of a prediction nest too deeply")
     if "entries" in entry:
         return Entries(entry, vocabularies, depth)
     return Struct(entry, vocabularies, depth) if "members" in entry else Scalar(entry, vocabularies)

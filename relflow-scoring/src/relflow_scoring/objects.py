@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import re
+import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relflow_scoring import zones
-from relflow_scoring.columns import PER_SECOND, Absent, Column, Flags, Indices, Numbers, Unfit
+from relflow_scoring.columns import PER_SECOND, AbsentError, Column, Flags, Indices, Numbers, UnfitError, quotable
 from relflow_scoring.members import Scalar
 from relflow_scoring.vocabularies import Vocabulary
 
@@ -46,6 +47,9 @@ _TYPE_NAMES = {
 _WIDER: dict[frozenset[str], Any] = {frozenset({"int", "float"}): float, frozenset({"int", "Decimal"}): Decimal}
 _ONE_TYPE = "Give the column one type, and null where a value is missing"
 _NAMED_DEPTH = 4
+#: Python would carry these minutes into the hour.
+_LONG_OFFSET = re.compile(r"[+-]\d\d:?[6-9]\d$")
+_FOUR_CENTURIES = 146_097 * 86_400 * 10**6
 
 Everything = Callable[[], Iterable[Any]]
 
@@ -65,7 +69,7 @@ class Objects(Column):
         return _type_name(self.values, _NAMED_DEPTH)
 
     def value(self, index: int) -> Any:
-        return self.values[index]
+        return quotable(self.values[index])
 
     def missing(self) -> Flags | None:
         return np.array([value is None for value in self.values], np.bool_) if self.gaps else None
@@ -80,14 +84,14 @@ class Objects(Column):
 
     def member(self, key: str | int) -> Column:
         name = str(key)
-        if self.gaps:
+        try:
+            values = [item[name] for item in self.values]
+        except (KeyError, TypeError):
             values = [None if item is None else item.get(name) for item in self.values]
-        else:
-            values = [item.get(name) for item in self.values]
         found = column_of(values, lambda: (item.get(name) for item in self._structs()))
         if found.kind == "null" and not any(name in item for item in self._structs()):
             keys = dict.fromkeys(itertools.chain.from_iterable(self._structs()))
-            raise Absent([each for each in keys if isinstance(each, str)])
+            raise AbsentError([each for each in keys if isinstance(each, str)])
         return found
 
     def _structs(self) -> Iterable[Mapping[Any, Any]]:
@@ -99,7 +103,7 @@ class Objects(Column):
         flat = lists[0] or [] if len(lists) == 1 else list(itertools.chain.from_iterable(filter(None, lists)))
         try:
             return column_of(flat, self._all_items), sizes
-        except Unfit as unfit:
+        except UnfitError as unfit:
             owner = np.arange(len(sizes)).repeat(sizes.clip(min=0)).tolist()
             unfit.index, unfit.beside = owner[unfit.index], None if unfit.beside is None else owner[unfit.beside]
             raise
@@ -110,7 +114,9 @@ class Objects(Column):
     def numbers(self) -> Numbers:
         if self.kind == "timedelta":
             return np.array([value / datetime.timedelta(seconds=1) for value in self.values], np.float64)
-        return np.fromiter(self.values, np.float64, len(self.values))
+        # struct reads Python's numbers twice as fast as NumPy does.
+        code = "q" if self.kind == "int" else "d"
+        return np.frombuffer(struct.pack(f"{len(self.values)}{code}", *self.values), code).astype(np.float64)
 
     def whole(self) -> tuple[Column, Flags]:
         exact = [value.is_integer() and abs(value) < 2.0**53 for value in self.values]
@@ -152,10 +158,14 @@ class Objects(Column):
         times = []
         for at, text in enumerate(self.values):
             try:
-                times.append(datetime.datetime.fromisoformat(text))
+                # Python has no year 0, which is like the year 400.
+                times.append(datetime.datetime.fromisoformat(f"0400{text[4:]}" if text < "0001" else text))
             except ValueError:
-                raise Unfit(at, text, "") from None
-        return Objects(times, "datetime", False, tuple).ticks()[0]
+                raise UnfitError(at, text, "") from None
+            if zoned and _LONG_OFFSET.search(text, 16):
+                raise UnfitError(at, text, "")
+        early: Indices = np.array([text < "0001" for text in self.values], np.int64)
+        return Objects(times, "datetime", False, tuple).ticks()[0] - early * _FOUR_CENTURIES
 
     def to_utc(self, micros: Indices, zone: str) -> Indices:
         found = zones.zone_named(zone)
@@ -167,7 +177,7 @@ class Objects(Column):
 
 
 def column_of(values: list[Any], everything: Everything = tuple) -> Objects:
-    """Values of one kind, with None for each that is missing. Raises Unfit where Arrow could not hold them."""
+    """Values of one kind, with None for each that is missing. Raises UnfitError where Arrow could not hold them."""
     types = set(map(type, values))
     gaps = type(None) in types
     if gaps:
@@ -185,7 +195,10 @@ def _regular(kind: str, values: list[Any]) -> bool:
     if kind == "float":
         return bool((total := sum(values)) == total)
     if kind == "int":
-        return bool(min(values) >= -(2**63) and max(values) < 2**63)
+        try:
+            struct.pack(f"{len(values)}q", *values)
+        except struct.error:
+            return False
     if kind == "str":
         return "".join(values).isascii()
     if kind == "datetime":
@@ -194,17 +207,23 @@ def _regular(kind: str, values: list[Any]) -> bool:
 
 
 def _mended(given: list[Any], everything: Everything) -> Objects:
-    values, first = [], {}
-    for at, value in enumerate(given):
-        kind, value = _plain(at, value)
+    values: list[Any] = []
+    first: dict[str, int] = {}
+    for at, each in enumerate(given):
+        kind, value = _plain(at, each)
         values.append(value)
         if kind != "null":
             first.setdefault("zoned" if kind == "datetime" and value.tzinfo is not None else kind, at)
             if len(first) > 1 and frozenset(first) not in _WIDER:
                 lead = min(first.values())
-                raise Unfit(at, value, f"which does not go with {values[lead]!r:.120}. {_ONE_TYPE}.", lead)
+                raise UnfitError(
+                    at, value, f"which does not go with {quotable(values[lead])!r:.120}. {_ONE_TYPE}.", lead
+                )
     kind = next(iter(first), "null").replace("zoned", "datetime")
     if wider := _WIDER.get(frozenset(first)):
+        for at, value in enumerate(values if wider is float else ()):
+            if type(value) is int and abs(value) > 2**53:
+                raise UnfitError(at, value, f"which a float cannot hold exactly. {_ONE_TYPE}.", first["float"])
         values, kind = [None if value is None else wider(value) for value in values], _KINDS[wider]
     return Objects(values, kind, None in values, everything)
 
@@ -225,19 +244,20 @@ def _plain(at: int, value: Any) -> tuple[str, Any]:
     if type(value).__name__ == "NAType" or (value.is_nan() if kind == "Decimal" else kind and value != value):
         return "null", None
     if kind is None:
-        raise Unfit(at, value, f"which as a {type(value).__name__} has no Arrow type. Give a number, text or a time.")
+        raise UnfitError(
+            at, value, f"which as a {type(value).__name__} has no Arrow type. Give a number, text or a time."
+        )
     if kind == "int" and not -(2**63) <= value < 2**63:
-        shown = value if value.bit_length() < 1_000 else "a huge integer"
-        raise Unfit(at, shown, "which does not fit. Write integers beyond 64 bits as strings.")
+        raise UnfitError(at, value, "which does not fit. Write integers beyond 64 bits as strings.")
     if kind == "str" and not value.isascii() and re.search("[\ud800-\udfff]", value):
-        raise Unfit(at, value, "which is not valid Unicode. Decode the text with its own encoding.")
+        raise UnfitError(at, value, "which is not valid Unicode. Decode the text with its own encoding.")
     return kind, str.__str__(value) if kind == "str" else int(value) if kind == "int" else value
 
 
 def _type_name(values: list[Any], depth: int) -> str:
     try:
         column = column_of(values)
-    except Unfit:
+    except UnfitError:
         return "mixed"
     given = [value for value in column.values if value is not None]
     if column.kind == "list" and depth:

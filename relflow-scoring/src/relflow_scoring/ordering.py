@@ -78,8 +78,8 @@ class SortKey:
                 "Write all as times with a zone or all without, and make an unknown one null.",
             )
         keys = instants.parse(text, instant, zoned, self._refuse)
-        if len(other):
-            keys[other] = words.ranks()
+        if len(other) and (ranks := words.ranks()) is not None:
+            keys[other] = ranks
         return keys
 
     def _refuse(self, index: int, reason: str) -> NoReturn:

@@ -2,19 +2,22 @@
 
 import sys
 from abc import ABC, abstractmethod
+from functools import partial
 from zoneinfo import ZoneInfoNotFoundError
 
 import numpy as np
 
 from relflow_scoring import instants, zones
-from relflow_scoring.columns import Column, Flags, Indices, Unfit
-from relflow_scoring.documents import Damaged, Entry
+from relflow_scoring.columns import Column, Flags, Indices, UnfitError
+from relflow_scoring.documents import DamagedError, Entry
 from relflow_scoring.errors import DataError
 from relflow_scoring.fields import Field, Inputs
 from relflow_scoring.vocabularies import Vocabulary, vocabulary_of
 
 _LABELS = "str or int | float or bytes or bool or date or Decimal"
 _LABEL_WORDS = {"str": "string", "int": "integer", "bool": "Boolean"}
+#: Lists that nest deeper, or hold themselves, are refused as lists.
+_DEEPEST = 16
 _FIRST, _END = -62_135_596_800, 253_402_300_800  # the years 1 to 9999, in seconds from 1970
 
 
@@ -61,8 +64,9 @@ class Reader(ABC):
     def check_type(self, field: Field) -> None:
         """Refuse values that are not of a kind that it takes, nor lists of such."""
         inner = field
-        while inner.values.kind == "list":
-            inner = _flattened(inner)[0]
+        for _ in range(_DEEPEST):
+            if inner.values.kind == "list":
+                inner = _flattened(inner)[0]
         if inner.values.kind not in self.kinds and inner.values.kind != "null":
             raise DataError(
                 f"{field.address}: the data has the type {field.values.type_name()}, with values such as "
@@ -70,20 +74,20 @@ class Reader(ABC):
                 "Cast the column, or choose another datatype."
             )
 
-    def as_labels(self, field: Field) -> Field:
-        """The field, with whole floats as integers: that is how pandas holds an integer column with a gap."""
+    def as_labels(self, field: Field) -> Column:
+        """The values, with whole floats as integers: that is how pandas holds an integer column with a gap."""
         if self.single(field).kind != "float":
-            return field
+            return field.values
         integers, exact = field.values.whole()
         field.require(exact, "but a float is a label only if it is an exact integer. Use Number, or cast to string.")
-        return field.having(integers)
+        return integers
 
 
 def _flattened(field: Field) -> tuple[Field, Indices]:
     """The elements of lists that are not missing, and the lists' sizes."""
     try:
         values, sizes = field.values.items()
-    except Unfit as unfit:
+    except UnfitError as unfit:
         field.refuse(unfit.index, f"with {unfit.value!r:.120}, {unfit.reason}")
     owner = np.arange(len(sizes)).repeat(sizes)
     if (missing := values.missing()) is not None:
@@ -165,10 +169,10 @@ class Labels(Reader):
         inputs.arrays[self.name] = field.place(self.slots(field, inputs, apart=False), -1)
 
     def slots(self, field: Field, inputs: Inputs, apart: bool) -> Indices:
-        field = self.as_labels(field)
-        if field.values.kind != self.vocabulary.kind and self.vocabulary.labels:
-            self._refuse_type(field)
-        labels, places = field.values.distinct()
+        values = self.as_labels(field)
+        if values.kind != self.vocabulary.kind and self.vocabulary.labels:
+            self._refuse_type(field, values)
+        labels, places = values.distinct()
         slots = inputs.slots(self.name, labels, self.vocabulary, apart)
         slots = slots if places is None else slots[places]
         if self.closed and slots[slots.argmin()] < 0:
@@ -179,8 +183,8 @@ class Labels(Reader):
         labels = tuple(self.vocabulary.labels)
         return self.reason or f"which is not among {labels!r:.200}. Fix it, add it to labels, or use Category."
 
-    def _refuse_type(self, field: Field) -> None:
-        values, vocabulary = field.values, self.vocabulary
+    def _refuse_type(self, field: Field, values: Column) -> None:
+        vocabulary = self.vocabulary
         if self.closed:
             field.refuse(0, f"of type {values.type_name()}, {self._not_among()}")
         found, learned = (_LABEL_WORDS.get(kind, kind.lower()) for kind in (values.kind, vocabulary.kind))
@@ -209,7 +213,8 @@ class LabelSets(Labels):
         if members is field:
             field.refuse(0, "but a Set takes a list of labels. Wrap each value in a list, or use Category.")
         if not len(members.values):
-            return self.blank(0, inputs)
+            self.blank(0, inputs)
+            return
         slots, items = self.slots(members, inputs, apart=True), members.items()
         # An unknown label's number is no lower than this, so no two pairs of an item and a slot have one key.
         keys = items * (len(self.vocabulary.labels) + len(slots) + 2) + slots
@@ -230,7 +235,7 @@ class Bytes(Reader):
         inputs.arrays[self.name] = inputs.arrays[self.items] = np.zeros(0, np.int64)
 
     def read(self, field: Field, inputs: Inputs) -> None:
-        octets, sizes = self.as_labels(field).values.octets()
+        octets, sizes = self.as_labels(field).octets()
         inputs.arrays[self.name], inputs.arrays[self.items] = octets.astype(np.int64), field.items().repeat(sizes)
 
 
@@ -246,7 +251,7 @@ class Times(Reader):
             if self.timezone is not None:
                 zones.zone_named(self.timezone)
         except (ZoneInfoNotFoundError, OSError):
-            raise Damaged(
+            raise DamagedError(
                 f"the time zone {self.timezone!r:.80} is not known here, or tzdata is not installed"
             ) from None
 
@@ -268,8 +273,8 @@ class Times(Reader):
         elif self.timezone is not None and not self.clock and not zoned.all():
             micros, zoned = np.where(zoned, micros, values.to_utc(micros, self.timezone)), np.ones_like(zoned)
         inputs.arrays[self.name], inputs.zones[self.name] = field.place(micros), (field, zoned)
-        if (like := self.like) is not None:
-            inputs.checks.append(lambda: like in inputs.zones and _check_alike(field, zoned, *inputs.zones[like]))
+        if self.like is not None:
+            inputs.checks.append(partial(_check_alike, field, zoned, self.like, inputs.zones))
 
     def _counted(self, field: Field) -> tuple[Indices, Flags]:
         ticks, rate, zoned = field.values.ticks()
@@ -291,8 +296,11 @@ class Times(Reader):
         return instants.parse(field.values, instant, zoned, field.refuse), zoned
 
 
-def _check_alike(field: Field, zoned: Flags, other: Field, other_zoned: Flags) -> None:
-    """Where both fields have a time, both have a zone or neither does."""
+def _check_alike(field: Field, zoned: Flags, like: str, read: dict[str, tuple[Field, Flags]]) -> None:
+    """Where this field and the input `like` both have a time, both have a zone or neither does."""
+    if like not in read:
+        return
+    other, other_zoned = read[like]
     theirs = other.place(other_zoned.astype(np.int8), -1)[field.level.owners(other.level)[field.items()]]
     field.require(
         (theirs < 0) | (theirs == zoned),

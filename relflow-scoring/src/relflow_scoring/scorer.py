@@ -160,6 +160,12 @@ def _tables() -> ModuleType:
 
 def _records(rows: list[Any], first: int = 0, whole: Sequence[Any] = ()) -> Column:
     for number, row in enumerate(rows, first):
-        if type(row) is not dict and not isinstance(row, Mapping):
-            raise DataError(f"Row {number:,} is a {type(row).__name__}. Each record must be a dict of named values.")
+        if type(row) is not dict:
+            if not isinstance(row, Mapping):
+                raise DataError(
+                    f"Row {number:,} is a {type(row).__name__}. Each record must be a dict of named values."
+                )
+            rows[number - first] = dict(row)  # A defaultdict would invent the keys that it lacks.
+    if not any(isinstance(key, str) for row in whole or rows if isinstance(row, Mapping) for key in row):
+        raise DataError("No record has a named value. Each record must be a dict whose keys are strings.")
     return objects.Objects(rows, "dict", False, lambda: whole)

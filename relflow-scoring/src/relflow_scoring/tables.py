@@ -12,7 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from relflow_scoring.columns import PER_SECOND, Absent, Column, Flags, Indices, Numbers, Unfit, kind_named, ranks_within
+from relflow_scoring.columns import (
+    PER_SECOND,
+    AbsentError,
+    Column,
+    Flags,
+    Indices,
+    Numbers,
+    UnfitError,
+    kind_named,
+    ranks_within,
+)
 from relflow_scoring.errors import DataError
 from relflow_scoring.members import Scalar
 from relflow_scoring.vocabularies import Vocabulary
@@ -74,10 +84,10 @@ class Arrow(Column):
             try:
                 return Arrow(pc.map_lookup(self._taken(), pa.scalar(key, self.source.type.key_type), "last"))
             except (pa.ArrowException, OverflowError):
-                raise Absent([str(self.source.type.key_type)]) from None
+                raise AbsentError([str(self.source.type.key_type)]) from None
         found = self.source.type.get_all_field_indices(str(key))
         if len(found) != 1:
-            raise Absent(self.source.type.names)
+            raise AbsentError(self.source.type.names)
         missing = self.missing() if self.source.null_count else None
         return Arrow(
             self.source.field(found[0]), self.index if missing is None else np.where(missing, -1, self._places())
@@ -161,7 +171,7 @@ class Arrow(Column):
                     start = middle
                 except pa.ArrowInvalid:
                     stop = middle
-            raise Unfit(start, self.value(start), "") from None
+            raise UnfitError(start, self.value(start), "") from None
 
     def to_utc(self, micros: Indices, zone: str) -> Indices:
         clock = pa.array(micros, pa.timestamp("us"))
