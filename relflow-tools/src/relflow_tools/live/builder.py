@@ -7,40 +7,24 @@ from typing import Any
 import pyarrow as pa
 
 import relflow as rf
-from relflow_tools.live.plan import Plan
-from relflow_tools.live.recipe import Recipe
-from relflow_tools.live.values import as_given, converted
+from relflow_tools.live import limits
+from relflow_tools.live.isolation import Isolated
+from relflow_tools.live.recipe import Recipe, as_text
+from relflow_tools.live.rows import Columns, columns_of
 from relflow_tools.nesting.spec import closest, time_or_number
-from relflow_tools.nesting.tables import blaming
-from relflow_tools.reading.engine import sealed
 
 
 class RecordBuilder:
-    """Builds the records that `nest --at` would, by the spec in a model's `provenance`."""
+    """Builds the records that `nest --at` would, by the spec in a model's `provenance`. Threads may share one."""
 
     def __init__(self, provenance: Mapping[str, Any]) -> None:
         self._recipe = Recipe.of(provenance.get("roles"))
+        self._isolated = Isolated(as_text(provenance.get("roles")))
 
     def records(self, tables: Mapping[str, Any], at: str | datetime | float | None) -> pa.Table:
-        recipe = self._recipe
-        moment, given = self._moment(at), self._given(tables)
-        with blaming("spec"), sealed(10**9) as connection:
-            read = {
-                name: pa.table(
-                    {
-                        c: converted(
-                            connection,
-                            table[c].combine_chunks(),
-                            recipe.inputs[name].schema.field(c),
-                            recipe.inputs[name].dialect,
-                            f"tables.{name}",
-                        )
-                        for c in table.column_names
-                    }
-                )
-                for name, table in given.items()
-            }
-            return Plan(connection, recipe, {name: table.schema for name, table in read.items()}).records(read, moment)
+        """The first call starts a process and plans the query, which later ones reuse."""
+        moment = self._moment(at)
+        return self._isolated.records((self._given(tables), moment))
 
     def describe(self) -> dict[str, Any]:
         """The JSON Schema of a request, `{"at": ..., "tables": {name: [rows]}}`."""
@@ -66,7 +50,7 @@ class RecordBuilder:
         except (ValueError, OverflowError) as error:
             raise rf.DataError(f"at: {str(error)[-200:]}.") from None
 
-    def _given(self, tables: Mapping[str, Any]) -> dict[str, pa.Table]:
+    def _given(self, tables: Mapping[str, Any]) -> dict[str, Columns]:
         recipe = self._recipe
         if not isinstance(tables, Mapping):
             raise rf.DataError(f"tables: give the rows of each table under its name: {', '.join(recipe.inputs)}.")
@@ -78,7 +62,11 @@ class RecordBuilder:
         for name in recipe.inputs:
             if name not in tables:
                 raise rf.DataError(f"tables: {name} is missing. Give its rows, or [] if the entity has none.")
-        return {name: as_given(tables[name], each.schema, f"tables.{name}") for name, each in recipe.inputs.items()}
+        given, room = {}, limits.ROWS
+        for name, each in recipe.inputs.items():
+            given[name] = columns_of(tables[name], each.schema, f"tables.{name}", room)
+            room -= given[name].count
+        return given
 
 
 def _json_schema(kind: pa.DataType) -> dict[str, Any]:

@@ -1,50 +1,104 @@
-"""Finds the lists that one entity's rows cannot fill."""
+"""Which rows are an entity's own, and the specs that one entity's rows cannot fill."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import relflow as rf
 from relflow_tools.nesting.levels import Node
 from relflow_tools.nesting.spec import Spec
+from relflow_tools.nesting.tables import Source
+
+#: Columns in lower case, in the order of the entity's key.
+Tie = tuple[str, ...]
 
 
-def check_own_rows(spec: Spec, root: Node) -> None:
-    """Refuses a spec that reads a table both as the entity's own rows and as everyone's.
+@dataclass(frozen=True)
+class Owned:
+    """A table whose rows name their entity, in any one of the `ties`: a transfer does as sender or as receiver."""
+
+    source: Source
+    ties: list[Tie]
+
+    @property
+    def columns(self) -> list[str]:
+        named = {name for tie in self.ties for name in tie}
+        return [name for name in self.source.columns if name.lower() in named]
+
+
+def owned_tables(spec: Spec, root: Node, sources: Mapping[str, Source]) -> list[Owned]:
+    """They begin with the entities' own. A spec that reads a table both as the entity's and as everyone's is refused.
 
     A table that is never tied to the entity, such as a catalogue, is the caller's to give in full.
     """
-    tie = _identity(root)
-    if not tie or (spec.cutoffs and spec.cutoffs.each):
-        # An event's entity is whatever its lists are joined by.
-        joins = [_lower(child.line.link.by.values()) for child in _children(root) if child is not root.candidates]
-        same = [
-            _lower(child.line.link.by.values())
-            for child in _children(root)
-            if child.line.source.identity == root.line.source.identity
-        ]
-        tie = min(same or joins, key=len, default=tie)
-    levels: list[tuple[Node, set[str] | None]] = [(root, tie)]
-    for node, tied in levels:
-        levels += [(child, _tie(node, tied, child)) for child in _children(node)]
-    owned: set[Hashable] = {node.line.source.identity for node, tied in levels if tied is not None}
-    for node, tied in levels:
-        if tied is None and node.line.source.identity in owned:
-            raise rf.SchemaError(
-                f"{node.place}: it reads rows of {node.line.source.name} that belong to other entities, so one "
-                "entity's rows cannot build the record. Score with relflow nest --at and predict, or train a model "
-                "that takes these rows from a table of their own."
-            )
+    home, key = root.line.source, _entity(spec, root)
+    # Beside each level: its tie if it has one, and whether its rows are the entity's, by that or through a parent.
+    levels: list[tuple[Node, Tie | None, bool]] = [(root, key, True)]
+    for node, tie, own in levels:
+        for child in _children(node):
+            by = {right.lower(): left.lower() for left, right in child.line.link.by.items()}
+            direct = tuple(by[name] for name in tie) if tie and by.keys() >= set(tie) else None
+            # Other entities may have rows in a group, such as that of a product.
+            shared = node.line.group and child.line.source.identity == node.line.source.identity
+            above = () if shared else _identity(node)
+            levels.append((child, direct, direct is not None or bool(own and above and by.keys() >= set(above))))
+    mine: set[Hashable] = {node.line.source.identity for node, _, own in levels if own}
+    owned: dict[str, Owned] = {}
+    for node, tie, own in levels:
+        source = node.line.source
+        if (source.identity in mine and not own) or (source.identity == home.identity and tie not in (None, key)):
+            _refuse(node.place, source.name)
+        if tie and tie not in owned.setdefault(source.name, Owned(source, [])).ties:
+            owned[source.name].ties.append(tie)
+    for name, each in owned.items():
+        for other, by in each.source.spec.lookup.items():
+            if sources[other].identity == home.identity and any(set(tie) - set(_lower(by)) for tie in each.ties):
+                if set(key) <= set(_lower(by.values())):
+                    _refuse(f"tables.{name}.lookup.{other}", other)
+    return list(owned.values())
 
 
-def _tie(parent: Node, tied: set[str] | None, child: Node) -> set[str] | None:
-    """The child's columns that keep its rows to one entity, if it has any."""
-    by = child.line.link.by
-    for above in () if tied is None else (tied, _identity(parent)):
-        if above and above <= _lower(by.values()):
-            return {left.lower() for left, right in by.items() if right.lower() in above}
-    return None
+def check_one_entity(owned: Sequence[Owned], found: Sequence[list[dict[str, Any]]]) -> None:
+    """`found` has the distinct values of each table's `columns`."""
+    entity = None
+    for each, rows in zip(owned, found, strict=True):
+        spelled = {name.lower(): name for name in each.columns}
+        place, names = f"tables.{each.source.name}", " or ".join(_shown(map(spelled.get, tie)) for tie in each.ties)
+        for row in rows:
+            keys = [key for tie in each.ties if None not in (key := [row[spelled[name]] for name in tie])]
+            if not keys:
+                raise rf.DataError(f"{place}: a row has no {names}. Give every row its entity's key.")
+            entity = entity or keys[0]
+            if entity not in keys:
+                raise rf.DataError(
+                    f"{place}: the rows are of several entities, as {names} is both {_shown(map(repr, entity))} and "
+                    f"{_shown(map(repr, keys[0]))}. Give one entity's rows, or use relflow nest --at for many."
+                )
 
 
-def _identity(node: Node) -> set[str]:
+def _entity(spec: Spec, root: Node) -> Tie:
+    key = _identity(root)
+    if key and not (spec.cutoffs and spec.cutoffs.each):
+        return key
+    # An event's entity is whatever its lists are joined by.
+    children = [child for child in _children(root) if child is not root.candidates]
+    same = [child for child in children if child.line.source.identity == root.line.source.identity]
+    return min((_lower(child.line.link.by.values()) for child in same or children), key=len, default=key)
+
+
+def _refuse(place: str, table: str) -> NoReturn:
+    raise rf.SchemaError(
+        f"{place}: it reads rows of {table} that belong to other entities, so one entity's rows cannot build the "
+        "record. Score with relflow nest --at and predict, or train a model that takes these rows from a table of "
+        "their own."
+    )
+
+
+def _shown(parts: Iterable[object]) -> str:
+    return ", ".join(map(str, parts))[:100]
+
+
+def _identity(node: Node) -> Tie:
     return _lower(node.line.group or node.line.source.spec.key)
 
 
@@ -52,5 +106,5 @@ def _children(node: Node) -> list[Node]:
     return [*node.latest.values(), *node.lists.values(), *filter(None, [node.candidates])]
 
 
-def _lower(names: Iterable[str]) -> set[str]:
-    return {name.lower() for name in names}
+def _lower(names: Iterable[str]) -> Tie:
+    return tuple(name.lower() for name in names)

@@ -1,5 +1,7 @@
 """The part of a model's spec that builds records, and the columns that it reads."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,6 +11,7 @@ import pydantic
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
+from relflow_tools.live import limits
 from relflow_tools.nesting.spec import Level, Spec, load
 from relflow_tools.roles import Roles
 
@@ -39,6 +42,7 @@ class Recipe:
         """From `provenance["roles"]`."""
         if not isinstance(stored, Mapping) or stored.get("spec") is None:
             raise rf.SchemaError(f"The model has no spec that says how rows become records. {_AGAIN}")
+        as_text(stored)
         try:
             roles = Roles.model_validate(stored)
             whole = load(roles.spec or {})
@@ -46,6 +50,10 @@ class Recipe:
         except (pydantic.ValidationError, pa.ArrowException, ValueError, OSError, RecursionError) as error:
             problem = str(error).partition("\n")[0][:200]
             raise rf.SchemaError(f"The model's spec is damaged ({problem}). {_AGAIN}") from None
+        if len(whole.tables) > limits.TABLES:
+            raise rf.SchemaError(f"The model's spec has more than {limits.TABLES} tables. Score with nest and predict.")
+        if any(each.dialect and each.dialect.decimal not in (None, ".", ",") for each in roles.sources.values()):
+            raise rf.SchemaError(f"The model's spec is damaged (a decimal mark is neither . nor ,). {_AGAIN}")
         needed, inputs = _needed(whole), {}
         given = whole.model_dump(mode="json", by_alias=True, exclude_unset=True, include={"cutoffs", "records"})
         given["tables"] = {
@@ -57,9 +65,35 @@ class Recipe:
             if name not in schemas:
                 raise rf.SchemaError(f"The model's spec lacks the types of the table {name}. {_AGAIN}")
             schema, source = schemas[name], roles.sources[name]
-            read = schema.names if name in looked_up else spec.mentioned(schema.names)
+            read = set(schema.names if name in looked_up else spec.mentioned(schema.names))
             inputs[name] = Input(pa.schema([each for each in schema if each.name in read]), source.rows, source.dialect)
         return cls(spec, inputs, tuple(whole.tables))
+
+    @property
+    def schemas(self) -> dict[str, pa.Schema]:
+        return {name: each.schema for name, each in self.inputs.items()}
+
+    def takes_whole_rows(self, table: str) -> bool:
+        """Whether an expression may use a row that it looks up as one value, and not only as `products.price`."""
+        texts = [text for each in self.spec.tables.values() for text in (*each.derive.values(), each.where or "")]
+        parts: list[Any] = [self.spec.records.model_dump()]
+        for part in parts:
+            if isinstance(part, dict):
+                parts += [value for key, value in part.items() if key != "table"]
+            texts += [part] if isinstance(part, str) else []
+        alone = re.compile(rf'(?<![\w.]){re.escape(table)}(?!\w|"?\s*\.)', re.IGNORECASE)
+        return any(table in each.lookup for each in self.spec.tables.values()) and any(map(alone.search, texts))
+
+
+def as_text(roles: Any) -> str:
+    """`provenance["roles"]` as JSON."""
+    try:
+        text = json.dumps(roles)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise rf.SchemaError(f"The model's spec is damaged ({error!s:.200}). {_AGAIN}") from None
+    if len(text) > limits.SPEC_BYTES:
+        raise rf.SchemaError(f"The model's spec has more than {limits.SPEC_BYTES:,} bytes. {_AGAIN}")
+    return text
 
 
 def _needed(spec: Spec) -> list[str]:

@@ -22,6 +22,8 @@ _FORBIDDEN = {
 _CLAUSES = ("where_clause", "group_expressions", "having", "qualify", "sample", "modifiers")
 #: DuckDB calls these consistent, but they read the clock or the session, or run a query.
 _OUTSIDE = re.compile(r"\b(select\b|current_|pg_|get_?(env|variable|current|block)|json_serialize|age\b|now\b)", re.I)
+#: Where no column has such a name, it reads the clock or the session.
+_KEYWORDS = re.compile(r"current_(date|time|timestamp|schema|catalog|role|user)|localtime(stamp)?", re.I)
 _COLLECTING = {"list", "array_agg", "string_agg", "group_concat", "listagg"}
 _ORDERED = {"first", "last", "any_value", "arbitrary", *_COLLECTING}
 
@@ -162,7 +164,7 @@ def parse(
         if node.get("class") == "COLUMN_REF":
             name = node["column_names"][0]
             # To the parser, the left of JSON's arrow is a lambda's parameter too.
-            if name not in local or name.lower() in map(str.lower, columns):
+            if name not in local or _KEYWORDS.fullmatch(name) or name.lower() in map(str.lower, columns):
                 used.add(column(name, columns, place))
         elif node.get("class") == "FUNCTION":
             aggregates |= _check_call(node, place, grouped)

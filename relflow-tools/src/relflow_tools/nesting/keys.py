@@ -1,5 +1,6 @@
 """Finds keys that have lost digits, so that different ones would be taken for the same."""
 
+import relflow as rf
 from relflow_tools.nesting.expressions import quote
 from relflow_tools.reading.engine import Connection
 
@@ -7,13 +8,22 @@ from relflow_tools.reading.engine import Connection
 _EXACT = {"FLOAT": 2**24, "DOUBLE": 2**53}
 #: A spreadsheet saves a number of twelve digits or more as 1.23457E+11.
 SHORTENED = 10**11
+#: The query that says of a key that is not derived that it keeps the digits of its column.
+KEPT = "SELECT 1"
 _EXPONENT = r"-?(\d(?:[.,]\d+)?)[eE]\+(\d\d?)"
 
 
-def has_long_numbers(connection: Connection, rows: str, name: str) -> bool:
-    """Whether any value has as many digits as the least number that a float can round."""
-    long = rf"regexp_matches({quote(name)}::VARCHAR, '\d{{8}}|\d[eE]\+')"
-    return bool(connection.execute(f"SELECT 1 FROM {rows} WHERE {long} LIMIT 1").fetchall())
+def lost_digits(place: str, key: str, value: str) -> rf.DataError:
+    return rf.DataError(
+        f"{place}: the key {key} has passed through a floating-point number and lost digits, as in {value}, so "
+        "different keys would be taken for one. Save it again from its source, as integers or text. In pandas, read "
+        'it with dtype="Int64" or dtype=str.'
+    )
+
+
+def long_numbers(rows: str, name: str) -> str:
+    """The query for a row if any value has as many digits as the least number that a float can round."""
+    return rf"SELECT 1 FROM {rows} WHERE regexp_matches({quote(name)}::VARCHAR, '\d{{8}}|\d[eE]\+') LIMIT 1"
 
 
 def rounded(connection: Connection, rows: str, name: str, kind: str) -> str | None:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.nesting.clock import Clock
 from relflow_tools.nesting.expressions import column, parse, quote
-from relflow_tools.nesting.keys import SHORTENED, has_long_numbers, rounded
+from relflow_tools.nesting.keys import KEPT, SHORTENED, long_numbers, lost_digits, rounded
 from relflow_tools.nesting.origins import File, Origin
 from relflow_tools.nesting.parts import Memory, in_parts, numbered
 from relflow_tools.nesting.spec import Spec, Table, closest
@@ -202,17 +202,18 @@ class Database:
             made = Read(source.name, source.unfiltered, name, source.columns[name])
             sources = sorted(source.made_from.get(name, ()), key=lambda each: each.name)
             for read in (*sources, made) if name in source.spec.derive else sources:
-                if read in self._exact:
-                    continue
-                if not (value := self._rounded(read)):
-                    self._exact.add(read)
                 # A day or a class that is derived from a huge number does not keep its digits.
-                elif name not in source.spec.derive or has_long_numbers(self.connection, source.unfiltered, name):
-                    raise rf.DataError(
-                        f"{place}: the key {read.table}.{read.name} has passed through a floating-point number and "
-                        f"lost digits, as in {value}, so different keys would be taken for one. Save it again from its "
-                        'source, as integers or text. In pandas, read it with dtype="Int64" or dtype=str.'
-                    )
+                kept = long_numbers(source.unfiltered, name) if name in source.spec.derive else KEPT
+                self._check_exact(read, kept, place)
+
+    def _check_exact(self, read: Read, kept: str, place: str) -> None:
+        """The query `kept` has a row if the key keeps the digits of `read`."""
+        if read in self._exact:
+            return
+        if not (value := self._rounded(read)):
+            self._exact.add(read)
+        elif self.connection.execute(kept).fetchall():
+            raise lost_digits(place, f"{read.table}.{read.name}", value)
 
     def _rounded(self, read: Read) -> str | None:
         origin, rows, kind = self.origins[read.table], read.rows, read.kind
