@@ -62,6 +62,10 @@ class _Describer(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        """An absent member is null, which its type already allows."""
+        return self.generate_inner(schema["schema"])
+
 
 def _trial(predictor: Predictor) -> tuple[dict[str, Any], pa.Schema]:
     """An example that the model accepts, and the columns that it answers with. This also warms the model up."""
