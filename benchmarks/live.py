@@ -1,4 +1,4 @@
-"""Live scoring: what `POST /score` costs for one retail customer, against `nest(at=)` and `predict` on the same rows."""
+"""Live scoring: what `POST /score` costs for one retail customer, against `nest(at=)` and `predict` on its rows."""
 
 import argparse
 import http.client

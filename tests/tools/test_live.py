@@ -3,7 +3,6 @@
 import ast
 import copy
 import csv
-import os
 import select
 import socket
 import subprocess
@@ -403,7 +402,7 @@ def outside(tmp_path):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         yield {"file": tmp_path / "secret.csv", "new": tmp_path / "new", "url": url}
         assert not select.select([listener], [], [], 0)[0]
-    assert os.listdir(tmp_path) == ["secret.csv"]
+    assert list(tmp_path.iterdir()) == [tmp_path / "secret.csv"]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import IO, Any
 
 import pyarrow as pa
@@ -22,6 +23,8 @@ from relflow_tools.live import limits
 
 #: What a reply begins with: records in Arrow's IPC format, or an error as JSON. Nothing from there is unpickled.
 RECORDS, REFUSAL = b"R", b"E"
+#: The whole reply of a process that ran out of memory, and is not to be used again.
+EXHAUSTED = b"M"
 ERRORS = {"schema": rf.SchemaError, "data": rf.DataError}
 SIMPLIFY = "Give fewer rows, or check the expressions in the model's spec."
 
@@ -61,6 +64,7 @@ class Isolated:
     def _forget(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._stop: Callable[[], object] = lambda: None
 
     def records(self, request: Any) -> pa.Table:
         try:
@@ -70,7 +74,11 @@ class Isolated:
         if len(message) > limits.BYTES:
             raise rf.DataError(f"tables: the rows have more than {limits.BYTES:,} bytes. Give one entity's rows.")
         with self._lock:
-            reply = self._exchange(message)
+            if (reply := self._exchange(message)) == EXHAUSTED:
+                self._stop()
+                raise rf.DataError(
+                    f"Building the record takes more than {limits.MEMORY / 1e9:g}GB of memory. {SIMPLIFY}"
+                )
         if reply[:1] == RECORDS:
             return pa.ipc.open_stream(reply[1:]).read_all()
         kind, text = json.loads(reply[1:])
@@ -89,8 +97,7 @@ class Isolated:
             return receive(process.stdout)
         except BaseException as error:
             # After Ctrl-C too, or the next request would get this one's reply.
-            if self._process:
-                self._stop()
+            self._stop()
             if not isinstance(error, EOFError | BrokenPipeError):
                 raise
         if time.monotonic() - start >= seconds:
@@ -98,8 +105,7 @@ class Isolated:
         raise rf.DataError(f"The process that builds the record stopped, perhaps for lack of memory. {SIMPLIFY}")
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        if self._process:
-            self._stop()
+        self._stop()
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | _SETTINGS
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.worker"],

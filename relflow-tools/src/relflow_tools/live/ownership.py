@@ -52,9 +52,9 @@ def owned_tables(spec: Spec, root: Node, sources: Mapping[str, Source]) -> list[
             owned[source.name].ties.append(tie)
     for name, each in owned.items():
         for other, by in each.source.spec.lookup.items():
-            if sources[other].identity == home.identity and any(set(tie) - set(_lower(by)) for tie in each.ties):
-                if set(key) <= set(_lower(by.values())):
-                    _refuse(f"tables.{name}.lookup.{other}", other)
+            entities = sources[other].identity == home.identity and set(key) <= set(_lower(by.values()))
+            if entities and any(set(tie) - set(_lower(by)) for tie in each.ties):
+                _refuse(f"tables.{name}.lookup.{other}", other)
     return list(owned.values())
 
 

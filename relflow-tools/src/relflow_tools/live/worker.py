@@ -17,7 +17,7 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.live import limits
-from relflow_tools.live.isolation import RECORDS, REFUSAL, SIMPLIFY, receive, send
+from relflow_tools.live.isolation import EXHAUSTED, RECORDS, REFUSAL, SIMPLIFY, receive, send
 from relflow_tools.live.plan import Plan
 from relflow_tools.live.recipe import Recipe
 from relflow_tools.live.rows import Columns
@@ -47,10 +47,10 @@ class Worker:
                 writer.write_table(records)
             return RECORDS + bytes(sink.getvalue())
         except (rf.RelflowError, MemoryError) as error:
-            text = str(error)[:2000]
             if any(isinstance(each, MemoryError | duckdb.OutOfMemoryException) for each in (error, error.__cause__)):
-                text = f"Building the record takes more than {limits.MEMORY / 1e9:g}GB of memory. {SIMPLIFY}"
-            return REFUSAL + json.dumps(["schema" if isinstance(error, rf.SchemaError) else "data", text]).encode()
+                return EXHAUSTED
+            kind = "schema" if isinstance(error, rf.SchemaError) else "data"
+            return REFUSAL + json.dumps([kind, str(error)[:2000]]).encode()
 
     def records(self, tables: Mapping[str, Columns], at: datetime | float | None) -> pa.Table:
         plan, read = self.plan, {}
