@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import relflow as rf
 import relflow_tools as tools
-from relflow_tools.live import RecordBuilder, limits
+from relflow_tools.live import RecordBuilder, isolation, limits
 from relflow_tools.live.recipe import Recipe
 from relflow_tools.live.worker import Worker
 from relflow_tools.reading.engine import sealed
@@ -473,3 +473,13 @@ def test_an_expression_has_bounded_memory_and_time(stored, monkeypatch):
         with pytest.raises(rf.DataError, match=r"more than 0\.5 seconds"):
             builder.records({"orders": [order(0, 1, 0, "slow")]}, None)
     assert builder.records({"orders": [order(0, 1, 0)]}, None).equals(expected)
+
+
+def test_a_process_is_replaced_before_it_has_grown_large(stored, monkeypatch):
+    monkeypatch.setattr(isolation, "REQUESTS", 2)
+    builder, processes, records = RecordBuilder(stored["no cutoffs"]), [], []
+    for _ in range(3):
+        records.append(builder.records({"orders": ORDERS[:1]}, None))
+        processes.append(builder._isolated._process)
+    assert [each.poll() is None for each in processes] == [False, False, True]
+    assert records[2].equals(records[0])

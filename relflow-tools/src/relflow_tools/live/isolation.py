@@ -36,8 +36,12 @@ _SETTINGS = {
     # Otherwise these reserve gigabytes of addresses, which would count as memory.
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     "MALLOC_ARENA_MAX": "1",
+    # DuckDB then reuses its pages from one request to the next: 16 ms against 19 for a retail customer.
+    "DUCKDB_JE_MALLOC_CONF": "dirty_decay_ms:-1,muzzy_decay_ms:-1,tcache_max:1048576",
 }
 _LENGTH = 8
+#: A process is replaced after so many requests, since it grows by some 15 kB with each.
+REQUESTS = 5_000
 
 
 def send(stream: IO[bytes], message: bytes) -> None:
@@ -65,6 +69,7 @@ class Isolated:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._stop: Callable[[], object] = lambda: None
+        self._answered = 0
 
     def records(self, request: Any) -> pa.Table:
         try:
@@ -87,7 +92,8 @@ class Isolated:
     def _exchange(self, message: bytes) -> bytes:
         start, seconds = time.monotonic(), limits.SECONDS
         try:
-            fresh = self._process is None or self._process.poll() is not None
+            fresh = self._process is None or self._process.poll() is not None or self._answered >= REQUESTS
+            self._answered = 1 if fresh else self._answered + 1
             process = self._start() if fresh else self._process
             assert process
             assert process.stdin
