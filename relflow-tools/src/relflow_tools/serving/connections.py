@@ -30,6 +30,7 @@ def server_of(app: Application, timeout: float | None = None) -> uvicorn.Server:
                 transport.set_protocol(_Refused(transport, refusal, lingering))
                 return
             super().connection_made(transport)
+            self.transport = _Joining(transport)
             # asyncio leaves this off for a socket that it is handed, and each answer would wait 40 ms.
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._watch(self)
@@ -48,6 +49,33 @@ def server_of(app: Application, timeout: float | None = None) -> uvicorn.Server:
 
     config = uvicorn.Config(app, http=Connection, ws="none", proxy_headers=False, access_log=False, log_config=None)
     return uvicorn.Server(config)
+
+
+class _Joining:
+    """Sends an answer's head with its body. uvicorn writes them apart, which wakes the client twice."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._head and data.startswith(b"HTTP/1.1 200 "):
+            self._head = data
+            # No body follows the head of an answer to HEAD.
+            asyncio.get_running_loop().call_soon(self._flush)
+        else:
+            self._flush(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self, body: bytes = b"") -> None:
+        data, self._head = self._head + body, b""
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
 
 
 class _Refused(asyncio.Protocol):

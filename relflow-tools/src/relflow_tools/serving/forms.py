@@ -56,6 +56,15 @@ def record_form(datatype: pa.StructType) -> CoreSchema:
     return cs.typed_dict_schema({each.name: cs.typed_dict_field(_form(each.type)) for each in datatype}, strict=True)
 
 
+def without_misspellings(form: Any) -> Any:
+    """A form that refuses any unknown key in a nested object, and so needs no Python call for each."""
+    if isinstance(form, list):
+        return list(map(without_misspellings, form))
+    if isinstance(form, dict) and form.get("type") == "function-before":
+        return without_misspellings(form["schema"]) | {"extra_behavior": "forbid"}
+    return {key: without_misspellings(each) for key, each in form.items()} if isinstance(form, dict) else form
+
+
 def example(datatype: pa.DataType, only: Collection[Keys] | None = None, keys: Keys = ()) -> Any:
     """A value in the JSON form of a plain type. With `only`, the leaves at other places are null."""
     if pa.types.is_struct(datatype):

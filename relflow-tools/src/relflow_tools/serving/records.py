@@ -4,6 +4,7 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from pydantic_core import ErrorDetails, SchemaValidator, ValidationError
 from pydantic_core import core_schema as cs
 
 import relflow as rf
-from relflow_tools.serving.forms import Keys, plain, record_form
+from relflow_tools.serving.forms import Keys, plain, record_form, without_misspellings
 from relflow_tools.serving.limits import Limits, RequestError
 
 Records = list[dict[str, Any]]
@@ -29,10 +30,15 @@ class Reader:
         self.type = plain(pa.struct(columns), fractional)
         self.form = record_form(self.type)
         self._validator = SchemaValidator(cs.list_schema(self.form, fail_fast=True))
+        self._quick = SchemaValidator(cs.list_schema(without_misspellings(self.form), fail_fast=True))
 
     def checked(self, records: list[Any]) -> Records:
+        checked: Records
+        with suppress(ValidationError):
+            checked = self._quick.validate_python(records)
+            return checked
         try:
-            checked: Records = self._validator.validate_python(records)
+            checked = self._validator.validate_python(records)
         except ValidationError as error:
             raise RequestError(" ".join(_explained(each) for each in error.errors()[:5])) from None
         return checked
