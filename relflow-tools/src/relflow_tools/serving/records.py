@@ -33,15 +33,12 @@ class Reader:
         self._quick = SchemaValidator(cs.list_schema(without_misspellings(self.form), fail_fast=True))
 
     def checked(self, records: list[Any]) -> Records:
-        checked: Records
         with suppress(ValidationError):
-            checked = self._quick.validate_python(records)
-            return checked
+            return list(self._quick.validate_python(records))
         try:
-            checked = self._validator.validate_python(records)
+            return list(self._validator.validate_python(records))
         except ValidationError as error:
             raise RequestError(" ".join(_explained(each) for each in error.errors()[:5])) from None
-        return checked
 
     def table(self, records: Records) -> pa.Table:
         return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(records, self.type))])
