@@ -64,6 +64,7 @@ TARGETS = {
 }
 SCHEMAS = {
     "targets of the record": {"likes": rf.Category, "tags": rf.Set, "orders": orders(), **TARGETS},
+    "long branches": {"orders": orders(length=5000), **TARGETS},
     "the first edition": {"edition": 1, "orders": orders(), **TARGETS},
     "attention": {"n_layers": 2, "orders": orders(order_by="day", descending=True), **TARGETS},
     "measurements": {"orders": orders({"kind": rf.Category, "size": rf.Number(by="kind")}), **TARGETS},

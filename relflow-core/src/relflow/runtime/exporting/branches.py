@@ -62,19 +62,20 @@ def _attended(layer: ItemAttention, tokens: Symbol, items: Items, width: int) ->
 def _pooled(pool: ItemPool, tokens: Symbol, items: Items, width: int) -> Symbol:
     graph, heads, scores = items.graph, pool.score.out_features, through(pool.score, tokens)
     if pool.recent is not None:
-        scores = scores - (items.around[1] + 1).cast(np.float32).log().unsqueeze() * pool.decay
+        scores = scores - (_described(items).column([0]) * (2 * pool.decay))[items.around[1]]
     weights = ((scores / SCORE_BOUND).tanh() * SCORE_BOUND).exp()  # (items, heads)
+    weights = graph.cat([weights, graph.full([items.count, 1], 1, np.float32)])
     if items.counted is not None:
         weights = items.counted.unsqueeze().where(weights, 0)
-    padded, weights = items.padded(tokens), items.padded(weights) * items.real
+    weights = graph.op("Transpose", rows_or_zeros(weights, items.members, heads + 1), perm=[0, 2, 1])
     # (runs, heads + 1, width): every head's weighted sum of every channel, and the plain sum.
-    products = graph.op("Transpose", graph.cat([weights, items.real]), perm=[0, 2, 1]) @ padded
+    products = weights @ tokens[items.members]
     blocks = products.reshape(products.size(), (heads + 1) * heads, width // heads)
     wanted = graph.op("Gather", blocks, np.flatnonzero(np.concatenate([np.eye(heads), np.ones((1, heads))])), axis=1)
-    runs = graph.cat([graph.op("Flatten", wanted), weights.sum(1)])
-    sums = items.joined(runs, 2 * width + heads)
-    weighted, total, mass = graph.ops("Split", sums, graph.shape(width, width, heads), dtypes=[None] * 3, axis=1)
-    mean = total / items.counts.clamp(1).cast(np.float32).unsqueeze()
+    runs = graph.cat([graph.op("Flatten", wanted), weights.sum()])
+    sums = items.joined(runs, 2 * width + heads + 1)
+    weighted, total, mass, count = graph.ops("Split", sums, [width, width, heads, 1], dtypes=[None] * 4, axis=1)
+    mean = total / count.clamp(1)
     channels = np.eye(heads).repeat(width // heads, axis=1)  # Gives each head's number to each of its channels.
     summary = graph.cat([weighted / (mass.clamp(1e-6) @ channels), mean, (total / 8).asinh()])
     pooled: Symbol = through(pool.out, summary) + through(pool.count, _described(items))[items.counts]

@@ -21,6 +21,9 @@ from relflow.runtime.network.kinds import USUAL, KindPool
 from relflow.runtime.network.matching import Match
 from relflow.schema.nodes import RequestBase
 
+#: A prime that spreads neighbouring keys over a hash table.
+_SCATTER = 1_000_003
+
 
 @dataclass(frozen=True)
 class Holding:
@@ -99,13 +102,24 @@ def by_kind(pool: KindPool, tokens: Symbol, holding: Holding, width: int) -> Sym
     return through(pool.out, items.summed(items.graph.cat(weighed), 2 * width) / USUAL)
 
 
+def _tallied(keys: Symbol) -> tuple[Symbol, Symbol]:
+    """The distinct keys, none negative, and their counts. Unique is slow, so it gets only collisions."""
+    size = keys.size() * 3 + 1
+    slots = keys * _SCATTER % size
+    winners = latest(keys, slots, size)
+    won = winners[slots].eq(keys)
+    taken, losers = winners >= 0, Bundles.gathered(keys.only(~won))
+    counts = won.cast(np.float32).added(slots, size).only(taken)
+    return keys.graph.cat([winners.only(taken), losers.distinct]), keys.graph.cat([counts, losers.counts])
+
+
 def counted(holding: Holding, records: Symbol) -> Callable[[LabelCounts], Symbol]:
     """From a target's weights to its `(records,)` scores, by the counts of a field's labels."""
     known = holding.known()
-    bundles = Bundles.gathered(known.items.climb("/", known.index) * PLACES + known.labels % PLACES)
-    owners, values = bundles.distinct / PLACES, bundles.counts.log() + 1
+    distinct, counts = _tallied(known.items.climb("/", known.index) * PLACES + known.labels % PLACES)
+    owners, values = distinct / PLACES, counts.log() + 1
     values = values / (values * values).added(owners, records).sqrt()[owners]
-    return lambda path: _scores(path, values.alike(path.weight)[bundles.distinct % PLACES] * values, owners, records)
+    return lambda path: _scores(path, values.alike(path.weight)[distinct % PLACES] * values, owners, records)
 
 
 def measured(holding: Holding, numbers: Sequence[Symbol], records: Symbol) -> Callable[[LabelCounts], Symbol]:

@@ -9,7 +9,7 @@ from relflow.schema.mask import Mask
 from relflow.schema.nodes import Branch, Node
 from relflow.tokens import Strata
 
-#: Adding rows to their owners is slow, so runs of this many are first summed as a dense array.
+#: Adding rows to their owners is slow, so runs of this many are summed as a dense array, and then so many runs.
 _RUN = 16
 
 
@@ -94,31 +94,30 @@ class Items:
 
     @cached_property
     def _runs(self) -> tuple[Symbol, Symbol]:
-        """Each list is cut into runs. The `(runs, _RUN)` items in them, with -1 for padding, and the list of each."""
-        assert self.owner is not None
+        """Each list is cut into runs: how many it has, and its first."""
         runs = (self.sizes + (_RUN - 1)) / _RUN
-        slots, count = self.spread((runs.cumsum() - runs) * _RUN) + self.places, runs.sum(keepdims=True)
-        members = latest(self.index, slots, count * _RUN).reshape(count, _RUN)
-        return members, self.owner[members.column(0)]
+        return runs, runs.cumsum() - runs
 
     @cached_property
-    def real(self) -> Symbol:
-        """`(runs, _RUN, 1)`: 1 for an item, and 0 for padding."""
-        real: Symbol = (self._runs[0] >= 0).cast(np.float32).unsqueeze()
-        return real
-
-    def padded(self, rows: Symbol) -> Symbol:
-        """`(runs, _RUN, width)`. The padding repeats some row."""
-        return rows[self._runs[0]]
+    def members(self) -> Symbol:
+        """`(runs, _RUN)`: the items of each run, with -1 for padding."""
+        runs, starts = self._runs
+        slots, count = self.spread(starts * _RUN) + self.places, runs.sum(keepdims=True)
+        return latest(self.index, slots, count * _RUN).reshape(count, _RUN)
 
     def joined(self, runs: Symbol, width: int) -> Symbol:
         """`(parents, width)` sums of `(runs, width)` rows."""
         assert self.parent is not None
-        return runs.added(self._runs[1], self.parent.count, width)
+        assert self.owner is not None
+        if (self.branch.length or 0) > _RUN * _RUN:
+            return runs.added(self.owner[self.members.column(0)], self.parent.count, width)
+        counts, starts = self._runs
+        steps = self.graph.arange(counts.greatest().clamp(1))
+        return rows_or_zeros(runs, (steps < counts.unsqueeze()).where(starts.unsqueeze() + steps, -1), width).sum(1)
 
     def summed(self, rows: Symbol, width: int) -> Symbol:
         """`(parents, width)` sums of `(items, width)` rows."""
-        return self.joined((self.padded(rows) * self.real).sum(1), width)
+        return self.joined(rows_or_zeros(rows, self.members, width).sum(1), width)
 
 
 def latest(values: Symbol, owners: Symbol, count: Symbol) -> Symbol:

@@ -36,14 +36,18 @@ Json = dict[str, Any]
 
 def manifest(model: Executor, passes: Passes) -> str:
     root = _Describing(passes, Writer(model).types).branch(model.schema.root)
-    decoded = (model.network.leaves[leaf.address].vocabulary for leaf in model.schema.targets)
+    targets = [model.network.leaves[leaf.address] for leaf in model.schema.targets]
+    widths = [len(each.vocabulary) for each in targets if each.vocabulary is not None]
+    widths += [
+        len(weight) for each in targets if each.decoder for weight in each.decoder.parameters() if weight.dim() == 2
+    ]
     columns = input_schema(model.network, model.trained_with.as_stored(), targets=False)
     described = {
         "format": FORMAT,
         "root": root,
         "vocabularies": list(map(_vocabulary, passes.vocabularies)),
         "attends": bool(model.schema.n_layers),
-        "widest": max((len(each) for each in decoded if each is not None), default=1) or 1,
+        "widest": max([1, *widths]),
         "batch_size": model.schema.batch_size,
         "schema": json.loads(model.schema.to_json()),
         "description": describe(model.network),

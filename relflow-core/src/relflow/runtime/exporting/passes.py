@@ -103,7 +103,9 @@ class Passes:
             with checks.calling(leaf, "Export.embed"):
                 vectors = self.exports[leaf.address].embed(source)
                 if not isinstance(vectors, Symbol):
-                    raise checks.fault(leaf, f"Export.embed returned {vectors!r:.80}. Return a symbol (items, d_model).")
+                    raise checks.fault(
+                        leaf, f"Export.embed returned {vectors!r:.80}. Return a symbol (items, d_model)."
+                    )
             terms.vectors(vectors, source.valued, node.gate)
         terms.chosen(source.state, node.states * node.gate)
 

@@ -10,6 +10,8 @@ from relflow.contracts.graph import Graph, Symbol
 
 #: A table of so few rows is applied as a product, which is then faster than gathering them.
 _FEW_ROWS = 8
+#: A table of so many numbers gets a copy with the field's gate in it. A larger one is stored once for all its uses.
+_COPIED = 2**20
 
 
 class Terms:
@@ -34,20 +36,26 @@ class Terms:
 
     def vectors(self, vectors: Symbol, valued: Symbol, gate: Tensor) -> None:
         """What a datatype embeds, where there is a value. How it was computed decides how it is added."""
-        graph, node, scale = self.graph, self.graph.maker(vectors), _array(gate)
+        graph, node = self.graph, self.graph.maker(vectors)
         known = [graph.constants.get(name) for name in node.inputs] if node and vectors.dtype == np.float32 else []
-        if node and node.operator in ("MatMul", "Gemm") and len(known) == 2 and (weights := known[1]) is not None:
-            if set(node.attributes) <= {"transA", "transB"}:
+        if node and len(known) == 2 and set(node.attributes) <= {"transA", "transB"}:
+            table, weights = known
+            if node.operator in ("MatMul", "Gemm") and weights is not None:
                 features = Symbol(graph, node.inputs[0], vectors.dtype)
                 features = features if node.attributes.get("transA") else graph.op("Transpose", features)
                 weights = weights.T if node.attributes.get("transB") else weights
-                return self.linear(valued.where(features, 0), weights * scale)
-        elif node and node.operator == "Gather" and not node.attributes and known and (table := known[0]) is not None:
-            if len(table) > _FEW_ROWS:
-                return self.add(vectors * valued.cast(np.float32).unsqueeze() * gate)
-            index = Symbol(graph, node.inputs[1], np.dtype(np.int32)).cast(np.int64)  # It is one or the other.
-            return self.chosen(valued.where(index % len(table), -1), table * scale)
+                return self.linear(valued.where(features, 0), weights * _array(gate))
+            if node.operator == "Gather" and table is not None and table.size <= _COPIED:
+                index = Symbol(graph, node.inputs[1], np.dtype(np.int32)).cast(np.int64)  # It is one or the other.
+                return self._rows_of(table * _array(gate), index, valued)
         return self.add(valued.unsqueeze().where(vectors.cast(np.float32), 0) * gate)
+
+    def _rows_of(self, table: NDArray[Any], index: Symbol, valued: Symbol) -> None:
+        index = valued.where((index < 0).where(index + len(table), index), -1)
+        if len(table) <= _FEW_ROWS:
+            self.chosen(index, table)
+        else:
+            self.add(self.graph.constant(np.pad(table, ((0, 1), (0, 0))))[index])
 
     def total(self, count: Symbol, width: int) -> Symbol:
         graph, rows = self.graph, self._rows
