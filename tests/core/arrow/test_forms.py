@@ -2,6 +2,8 @@
 
 import gzip
 import json
+from datetime import date, timedelta
+from decimal import Decimal
 
 import duckdb
 import pandas as pd
@@ -12,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
-from relflow.runtime.data import sources
+from relflow.runtime.data import objects, sources
 from tests.core.masking.models import awake
 
 
@@ -244,3 +246,13 @@ def test_a_query_of_the_wrong_type_for_a_map_is_refused():
     data = pa.table({"tags": pa.array(MAPS, pa.map_(pa.string(), pa.float64()))})
     with pytest.raises(rf.DataError, match="/x: the map's keys are string"):
         rf.Model.xs(x=rf.Number(query=("tags", 3))).encode(data)
+
+
+@pytest.mark.parametrize("time", [timedelta(1), date(2024, 3, 9)])
+@pytest.mark.parametrize("number", [2, 2.5, Decimal(2)])
+@pytest.mark.parametrize("nest", [lambda value: value, lambda value: [None, {"k": value}]], ids=["flat", "nested"])
+def test_a_number_among_times_is_refused_and_a_missing_value_is_not(time, number, nest):
+    with pytest.raises(rf.DataError, match="Column 'x': row 1"):
+        objects.convert([{"x": nest(time)}, {"x": nest(number)}], {"x"})
+    table, _ = objects.convert([{"x": nest(each)} for each in (time, None, float("nan"), pd.NA, pd.NaT)], {"x"})
+    assert table["x"].to_pylist() == [nest(time)] + [nest(None)] * 4

@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Container, Mapping, Sequence
 from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
@@ -45,7 +46,7 @@ def _column(name: str, values: list[Any], first: int) -> pa.Array:
 
 def _array(values: list[Any]) -> pa.Array:
     array = pa.array(values, from_pandas=True)
-    _refuse_mixed_times(values, array.type)
+    _refuse_mixed_times(values, array)
     return array
 
 
@@ -54,20 +55,20 @@ def _has_times(datatype: pa.DataType) -> bool:
     return bool(pa.types.is_temporal(datatype)) or any(map(_has_times, members))
 
 
-def _refuse_mixed_times(values: list[Any], datatype: pa.DataType) -> None:
+def _refuse_mixed_times(values: list[Any], array: pa.Array) -> None:
     """pyarrow follows the first value: it cuts a datetime to a date, reads 5 as a time, and assumes a zone."""
-    if not _has_times(datatype):
+    if not _has_times(datatype := array.type):
         return
-    given = [value for value in values if value is not None and not isinstance(value, float)]
+    given = list(itertools.compress(values, array.is_valid().to_pylist()))
     if pa.types.is_struct(datatype):
         for member in datatype:
-            _refuse_mixed_times([value.get(member.name) for value in given], member.type)
+            _refuse_mixed_times([value.get(member.name) for value in given], array.drop_null().field(member.name))
     elif pa.types.is_list(datatype):
-        _refuse_mixed_times(list(itertools.chain.from_iterable(given)), datatype.value_type)
+        _refuse_mixed_times(list(itertools.chain.from_iterable(given)), array.flatten())
     else:
-        # pandas' NaT is a datetime that does not equal itself.
         kinds = {
-            (isinstance(v, int), isinstance(v, datetime), getattr(v, "tzinfo", None) is None) for v in given if v == v
+            (isinstance(v, int | float | Decimal), isinstance(v, datetime), getattr(v, "tzinfo", None) is None)
+            for v in given
         }
         if len(kinds) > 1:
             raise TypeError("dates, times with and without a zone, and numbers cannot be mixed")
