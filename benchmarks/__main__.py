@@ -6,7 +6,7 @@ import sys
 import venv
 from pathlib import Path
 
-from benchmarks import accuracy, page, speed
+from benchmarks import accuracy, exporting, page, speed
 
 ROOT = Path(__file__).parents[1]
 #: The parts that are programs of their own, which print Markdown.
@@ -15,6 +15,7 @@ PROGRAMS = (
     "embedding",
     "streaming",
     "serving",
+    "live",
     "nesting",
     "reading",
     "reporting",
@@ -22,7 +23,9 @@ PROGRAMS = (
     "pretraining",
     "vocabularies",
 )
-PARTS = ("speed", "accuracy", *PROGRAMS)
+#: Those that also run the peer.
+PEERED = {"speed": speed.measure, "exporting": exporting.measure}
+PARTS = (*PEERED, "accuracy", *PROGRAMS)
 
 
 def peer_python() -> Path:
@@ -46,8 +49,8 @@ def main() -> None:
     if not (options.data / "retail").is_dir():
         parser.error(f"{options.data} has no retail/. docs/performance.md says what the folder holds.")
     for part in options.only:
-        if part == "speed":
-            text = speed.measure(options.data, options.peer or peer_python())
+        if part in PEERED:
+            text = PEERED[part](options.data, options.peer or peer_python())
         elif part == "accuracy":
             text = accuracy.measure(options.data)
         else:

@@ -51,6 +51,13 @@ def peer_speed(data: Path, precision: str | None = None) -> dict[str, Any]:
     }
 
 
+def peer_one(data: Path) -> dict[str, Any]:
+    splits, model = load(data, "retail"), retail_model(rf)
+    options = {"early_stopping": False, "rollback": False, "limit_val_batches": 0, "precision": "32-true"}
+    model.fit(rf.ArrowDataModule(model, train=spread(splits.train, 128)), max_epochs=1, **options)
+    return {"one": single_rows(model, splits.test)}
+
+
 def speed(data: Path, stretch: int = 1, arithmetic: bool = False) -> dict[str, Any]:
     """The first epoch of a new model, from Arrow, and prediction from Arrow to Arrow."""
     splits, model = load(data, "retail"), retail_model(rf, stretch)
@@ -129,7 +136,7 @@ def peak_megabytes() -> float:
 if __name__ == "__main__":
     trials = {
         trial.__name__: trial
-        for trial in (peer_speed, speed, matrix_rate, cores, epoch, saved_model, saved_fit, quality)
+        for trial in (peer_speed, peer_one, speed, matrix_rate, cores, epoch, saved_model, saved_fit, quality)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)

@@ -308,7 +308,7 @@ class Model(Module, Mutable):
         columns = input_schema(self.network, self.trained_with.as_stored(), targets=False)
         saving.write(Path(path).expanduser(), self.state_dict(), self.network, self.trained_with, self.history, columns)
 
-    def to_onnx(self) -> bytes:
+    def to_onnx(self) -> bytes:  # type: ignore[override]
         """The contents of an ONNX file that predicts as this model does. `relflow export` also checks that it does."""
         self._warn_if_unfitted("the file holds nothing learned")
         return to_onnx(self)

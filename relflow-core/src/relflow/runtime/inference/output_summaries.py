@@ -24,7 +24,7 @@ def of_predictions(model: Executor, split: Split, feed: Feed) -> dict[str, Summa
         return {}
     given = pa.Table.from_struct_array(rows.compact().records)
     output = Predictions(model, given, (), feed.steps, None, warn=False).table().to_struct_array().combine_chunks()
-    found = {}
+    found: dict[str, Summary] = {}
     for leaf in targets:
         values = output
         for node in (*reversed(leaf.ancestors[:-1]), leaf):
