@@ -3,12 +3,14 @@
 import ast
 import copy
 import csv
+import mmap
 import select
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta, timezone
+from pathlib import Path
 
 import duckdb
 import pandas as pd
@@ -255,6 +257,15 @@ def test_columns_that_no_record_needs_may_be_left_out(builders, rows):
     assert builders["tables"].records(rows, AT).equals(expected)
 
 
+def test_a_key_that_only_some_rows_leave_out_is_null(builders, rows):
+    rows["orders"][0]["state"] = "x"
+    left = copy.deepcopy(rows)
+    for row, other in zip(rows["orders"][:-1], left["orders"], strict=False):
+        row["status"] = None
+        del other["status"]
+    assert builders["tables"].records(left, AT).equals(builders["tables"].records(rows, AT))
+
+
 def change(table, column, value, count=1):
     return lambda rows: [row.update({column: value}) for row in rows[table][:count]]
 
@@ -284,6 +295,11 @@ def change(table, column, value, count=1):
         (change("orders", "placed", "2024-01-03"), "row 1, column 'placed': 2024-01-03 has no time of day"),
         (change("orders", "placed", date(2024, 1, 3), 99), "has no time of day"),
         (change("orders", "placed", "2024-01-03T10:00:00+02:00"), "has a time zone"),
+        (
+            lambda rows: rows.update(orders=[order(0, 1, 1), order(1, 1, 2) | {"placed": order(1, 1, 2)["zoned"]}]),
+            "row 2, column 'placed'.* has a time zone",
+        ),
+        (lambda rows: rows["orders"][1].update(plased=rows["orders"][1].pop("placed")), "row 2 lacks placed.*'plased'"),
         (change("customers", "id", float(2**53)), "tables.customers: the key id .* lost digits"),
         (change("customers", "id", "1.23457E+11"), "the key id .* lost digits"),
         (change("orders", "order_id", "1.23457E+11"), "the key orders.order_id .* lost digits"),
@@ -483,3 +499,26 @@ def test_a_process_is_replaced_before_it_has_grown_large(stored, monkeypatch):
         processes.append(builder._isolated._process)
     assert [each.poll() is None for each in processes] == [False, False, True]
     assert records[2].equals(records[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits a process's addresses.")
+def test_a_process_does_not_grow_with_each_request(stored):
+    builder, sizes = RecordBuilder(stored["tables"]), []
+    for number in range(80):
+        builder.records(own(SHOP, SPECS["tables"], 1 + number % 8), AT)
+        sizes.append(int(Path(f"/proc/{builder._isolated._process.pid}/statm").read_text().split()[0]) * mmap.PAGESIZE)
+    assert sizes[-1] - sizes[15] < limits.MEMORY / 50
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits a process's addresses.")
+def test_memory_that_earlier_requests_used_up_fails_no_later_one(stored):
+    import resource
+
+    builder = RecordBuilder(with_field(stored, "strlen(repeat(order_id, (step * 24000000)::INT))"))
+    builder.records({"orders": [order(0, 1, 0)]}, None)
+    used = builder._isolated._process
+    size = int(Path(f"/proc/{used.pid}/statm").read_text().split()[0]) * mmap.PAGESIZE + 20 * 10**6
+    resource.prlimit(used.pid, resource.RLIMIT_AS, (size, size))
+    [record] = builder.records({"orders": [order(0, 1, 48)]}, None).to_pylist()
+    assert record["orders"][0]["x"] == 3 * 48_000_000
+    assert used.poll() is not None

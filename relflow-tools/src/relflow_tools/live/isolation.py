@@ -36,8 +36,9 @@ _SETTINGS = {
     # Otherwise these reserve gigabytes of addresses, which would count as memory.
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     "MALLOC_ARENA_MAX": "1",
-    # DuckDB then reuses its pages from one request to the next: 16 ms against 19 for a retail customer.
-    "DUCKDB_JE_MALLOC_CONF": "dirty_decay_ms:-1,muzzy_decay_ms:-1,tcache_max:1048576",
+    # DuckDB then reuses its pages from one request to the next: 25 ms against 27 for a retail customer. Without the
+    # last option it would never split a large free block for a small need, and would grow by 2 MB a request.
+    "DUCKDB_JE_MALLOC_CONF": "dirty_decay_ms:-1,muzzy_decay_ms:-1,tcache_max:1048576,lg_extent_max_active_fit:64",
 }
 _LENGTH = 8
 #: A process is replaced after so many requests, since it grows by some 15 kB with each.
@@ -79,7 +80,12 @@ class Isolated:
         if len(message) > limits.BYTES:
             raise rf.DataError(f"tables: the rows have more than {limits.BYTES:,} bytes. Give one entity's rows.")
         with self._lock:
-            if (reply := self._exchange(message)) == EXHAUSTED:
+            reply = self._exchange(message)
+            if reply == EXHAUSTED and self._answered > 1:
+                # What earlier requests left behind must not count against this one.
+                self._stop()
+                reply = self._exchange(message)
+            if reply == EXHAUSTED:
                 self._stop()
                 raise rf.DataError(
                     f"Building the record takes more than {limits.MEMORY / 1e9:g}GB of memory. {SIMPLIFY}"

@@ -17,7 +17,7 @@ from relflow_tools.roles import Roles
 
 #: Where the rows came from, which live scoring never looks at.
 _ORIGIN = {"file", "sheet", "database", "table", "query"}
-_AGAIN = "Build the records with relflow nest, and fit the model on them."
+_AGAIN = "Build the records with relflow nest, and train on them with relflow fit."
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Takes the columns that a spec reads from a caller's rows or frames."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.live import limits
+from relflow_tools.misspelling import misspells
 from relflow_tools.reading.engine import reason
 from relflow_tools.reading.names import check_names
 
@@ -29,7 +30,9 @@ def columns_of(rows: Any, schema: pa.Schema, place: str, room: int) -> Columns:
         for number, row in enumerate(rows, 1):
             if type(row) is not dict and not isinstance(row, Mapping):
                 raise rf.DataError(f'{place}: row {number:,} is not an object. Write each as {{"column": value}}.')
-        spelled = _spelled(set().union(*rows), schema, place)
+        names = set().union(*rows)
+        spelled = _spelled(names, schema, place)
+        _check_spelling(rows, names, spelled.values(), place)
         return Columns(len(rows), {name: [row.get(key) for row in rows] for name, key in spelled.items()})
     if not hasattr(rows, "__arrow_c_stream__"):
         raise rf.DataError(f"{place} is a {type(rows).__name__}. Give a list of rows, or a pandas or Arrow table.")
@@ -55,6 +58,20 @@ def _check_count(count: int, room: int, place: str) -> None:
             f"{place}: the tables have more than {limits.ROWS:,} rows in all. Give one entity's rows, and of a table "
             "that is looked up only those that they name."
         )
+
+
+def _check_spelling(rows: Sequence[Mapping[Any, Any]], names: set[Any], read: Collection[str], place: str) -> None:
+    """A row may leave out a key that others have, which makes it null. It may not have a misspelling in its stead."""
+    if min(map(len, rows), default=0) == len(names):
+        return
+    others = sorted(name for name in names.difference(read) if isinstance(name, str))
+    for name, other in ((name, other) for name in read for other in others if misspells(other, name)):
+        for number, row in enumerate(rows, 1):
+            if other in row and name not in row:
+                raise rf.DataError(
+                    f"{place}: row {number:,} lacks {name}, but has {other!r:.80}. "
+                    f"Correct that key, or give {name} as null."
+                )
 
 
 def _spelled(given: Iterable[Any], schema: pa.Schema, place: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterator
-from datetime import date
+from datetime import date, datetime
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,11 @@ class Reader:
         """In the type that the values show."""
         kinds = set(map(type, values)) - {type(None)}
         # Arrow would cut a time to the date before it, and take a number for a time or true for 1.0.
-        if len(kinds) == 1 or not any(issubclass(kind, date | bool) for kind in kinds):
+        alike = len(kinds) == 1 or not any(issubclass(kind, date | bool) for kind in kinds)
+        if pa.types.is_timestamp(wanted) and not wanted.tz and any(issubclass(kind, datetime) for kind in kinds):
+            # It would also give every time the first one's zone, and so hide another's.
+            alike = alike and len({each.tzinfo for each in values if isinstance(each, datetime)}) == 1
+        if alike:
             with contextlib.suppress(*FAILURES):
                 return pa.array(values, from_pandas=True)
         if pa.types.is_nested(wanted) or pa.types.is_unsigned_integer(wanted):
@@ -136,7 +140,7 @@ class Reader:
                 sql = typed(column, "v", field.type, self.marks)
             except rf.DataError as error:
                 # The reader's remedies are flags, which a request does not have.
-                problem = re.split(r"(?<=\S)\. [A-Z](?!.*')|\. Correct it", str(error))[0]
+                problem = re.split(r"(?<=\S)\. [A-Z](?!.*')|\. Correct it", str(error))[0].rstrip(".")
                 raise rf.DataError(
                     f"{problem}. In training it had the type {field.type}. Give numbers as numbers, times as "
                     "2024-03-01T08:30:00, and null for a missing value."

@@ -17,7 +17,7 @@ class RawRows:
     def __init__(self, predictor: Predictor) -> None:
         self._limits = predictor.limits
         self._builder, self._keys = None, tuple[str, ...]()
-        self._lacking = "The model was not trained on records from relflow nest, so it has no spec to build them by."
+        self._lacking = "The model has no spec to build records by. relflow fit keeps that of relflow nest's records."
         # The builder takes one thread at a time. It has its own, so that /predict does not wait for it.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="relflow-nest")
         # A model whose spec cannot be used still answers /predict.
