@@ -277,6 +277,7 @@ def change(table, column, value, count=1):
         (change("orders", "id", 2, 99), r"tables.orders: the rows are of several entities"),
         (lambda rows: rows["customers"].append(as_json(SHOP["customers"])[1]), "customers: the rows are of several"),
         (change("orders", "id", None), r"tables.orders: a row has no id"),
+        (change("orders", "order_id", None, 2), r"tables.orders: row 1 has no order_id"),
         (lambda rows: rows.pop("lines"), r"lines is missing. Give its rows, or \[\]"),
         (lambda rows: rows.update(line=[]), "no table line. Did you mean lines"),
         (lambda rows: [row.pop("status") for row in rows["orders"]], "tables.orders: the rows lack status"),
@@ -379,6 +380,18 @@ def test_a_model_without_a_whole_spec_is_refused(model, monkeypatch, rows, roles
     monkeypatch.setitem(model.provenance, "roles", roles)
     with pytest.raises(rf.SchemaError, match="spec"):
         tools.score(model, rows, at=AT)
+
+
+def test_a_models_steps_run_on_the_record(folder, builders, rows):
+    def in_weeks(table):
+        return table.append_column("weeks", pa.array(table["days_ago"].to_numpy() / 7))
+
+    provenance(folder, SPECS["tables"])
+    schema = rf.Schema(weeks=rf.Number, again=rf.Boolean(mask=True))
+    quick = {"max_epochs": 1, "enable_progress_bar": False, "preprocess": [in_weeks]}
+    model = tools.fit(folder / "train.parquet", folder / "steps.relflow", schema=schema, **quick)
+    expected = model.predict(builders["tables"].records(rows, AT), preprocess=[in_weeks])
+    assert tools.score(model, rows, at=AT, preprocess=[in_weeks]) == expected.to_pylist()
 
 
 def test_threads_get_their_own_answers(folder, model):
@@ -503,9 +516,10 @@ def test_a_process_is_replaced_before_it_has_grown_large(stored, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits a process's addresses.")
 def test_a_process_does_not_grow_with_each_request(stored):
-    builder, sizes = RecordBuilder(stored["tables"]), []
+    builder, sizes = RecordBuilder(stored["groups in a zone"]), []
+    orders = [order(n, 1, n) for n in range(400)]
     for number in range(80):
-        builder.records(own(SHOP, SPECS["tables"], 1 + number % 8), AT)
+        builder.records({"orders": orders[: 1 + number * 37 % 400]}, AT)
         sizes.append(int(Path(f"/proc/{builder._isolated._process.pid}/statm").read_text().split()[0]) * mmap.PAGESIZE)
     assert sizes[-1] - sizes[15] < limits.MEMORY / 50
 

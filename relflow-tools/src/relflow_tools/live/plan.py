@@ -20,7 +20,7 @@ from relflow_tools.nesting.origins import Origin
 from relflow_tools.nesting.parts import Memory, sequenced
 from relflow_tools.nesting.records import plan_records
 from relflow_tools.nesting.spec import Table
-from relflow_tools.nesting.tables import Database, Read, blaming
+from relflow_tools.nesting.tables import Database, Read, blaming, present
 from relflow_tools.reading.engine import Connection
 
 
@@ -42,6 +42,8 @@ class _Rehearsal(Database):
         self.steps: dict[str, str] = {}
         #: The place of each column that makes a key, by that column and the query that says if it keeps its digits.
         self.keys_seen: dict[tuple[Read, str], str] = {}
+        #: For each table that has a key, the rows that lack it.
+        self.keyless: dict[str, str] = {}
 
     def store(self, query: str, kind: str = "TABLE") -> str:
         name = super().store(query, kind)
@@ -57,6 +59,11 @@ class _Rehearsal(Database):
 
     def in_parts(self, ranges: str, part: str, query: Callable[[str, str], str]) -> str:
         return self.store(query(ranges, "true"))
+
+    def unique(self, rows: str, name: str, key: list[str], order: str, place: str) -> str:
+        if key and place == f"tables.{name}":
+            self.keyless[name] = f"{rows} WHERE NOT ({present(key)})"
+        return super().unique(rows, name, key, order, place)
 
     def _check_exact(self, read: Read, kept: str, place: str) -> None:
         self.keys_seen.setdefault((read, kept), place)
@@ -89,7 +96,7 @@ class Plan:
                 with blaming(child.place):
                     self._levels.append((child, child.store_ranges(database, database.store(child.ranges(rows)))))
         self._owned = owned_tables(recipe.spec, root, {name: database.source(name, "tables") for name in schemas})
-        self._keys = database.keys_seen
+        self._keys, self._keyless = database.keys_seen, database.keyless
         nodes = [*(node for node, _ in self._levels), *filter(None, [root.candidates])]
         self.ages = [node.ages for node in nodes]
         self.keys, self.times = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
@@ -112,6 +119,8 @@ class Plan:
             if query := rounded_values(read.rows, read.name, read.kind):
                 condition = "" if kept == KEPT else f" WHERE EXISTS ({kept})"
                 parts.append(f"SELECT v AS rounded{number} FROM ({query}) t(v){condition}")
+        for number, rows in enumerate(self._keyless.values()):
+            parts.append(f"SELECT _rf_row AS keyless{number} FROM {rows}")
         named = ", ".join(f"{name} AS ({query})" for name, query in steps.items())
         return f"WITH {named} {' UNION ALL BY NAME '.join(parts)}"
 
@@ -123,6 +132,14 @@ class Plan:
             if len(values := found.get(f"rounded{number}", ())):
                 raise lost_digits(place, f"{read.table}.{read.name}", values[0].as_py())
         check_one_entity(self._owned, [found[f"owner{number}"].to_pylist() for number in range(len(self._owned))])
+        for number, name in enumerate(self._keyless):
+            # nest leaves such a row out and says so, which an answer cannot.
+            if rows := found[f"keyless{number}"].to_pylist():
+                key = ", ".join(self.recipe.spec.tables[name].key)
+                raise rf.DataError(
+                    f"tables.{name}: row {min(rows):,} has no {key}, so it would not count. "
+                    "Give each row a key of its own, or leave the row out."
+                )
         flat = {id(node): found[f"level{number}"] for number, (node, _) in enumerate(self._levels)}
 
         def folded(node: Node) -> Folded:

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -24,6 +24,7 @@ def score(
     *,
     at: str | datetime | float | None = None,
     retain: Sequence[str] = (),
+    preprocess: Sequence[Callable[..., Any]] = (),
 ) -> list[dict[str, Any]]:
     """Builds one entity's record by the spec that the model was trained with, and returns the rows of `predict`.
 
@@ -34,12 +35,14 @@ def score(
         tables: The entity's rows of each table, by its name: a list of dicts, or a pandas, polars or Arrow table.
         at: The time to score at. Rows from then on are ignored. A spec without cutoffs takes none.
         retain: Columns of the record to repeat in the answer, such as a candidate's key.
+        preprocess: The steps that the model was trained with, which run on the record.
     """
     with _LOCK:
         loaded = _opened(model)
         builder = _builder(as_text(loaded.provenance.get("roles")))
     records = builder.records(tables, at)
-    rows: list[dict[str, Any]] = as_model(loaded).predict(records, retain=retain, warn=False).to_pylist()
+    answers = as_model(loaded).predict(records, retain=retain, preprocess=preprocess, warn=False)
+    rows: list[dict[str, Any]] = answers.to_pylist()
     return rows
 
 
