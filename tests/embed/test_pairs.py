@@ -75,7 +75,7 @@ def test_a_window_reaches_across_subsampled_words_and_training_does_not_subsampl
     [
         (b"a b\ncaf\xe9 b", {}, "line 2: is not UTF-8"),
         ("a b".encode("utf-16-le"), {}, "line 1: is not UTF-8"),
-        (gzip.compress(b"a b")[:-5], {"name": "cut.gz"}, "cut.gz: cannot be read"),
+        (gzip.compress(b"a b", mtime=0)[:-5], {"name": "cut.gz"}, "cut.gz: cannot be read"),
         (" \n", {}, "has no tokens"),
         ("a b a", {"min_count": 3}, "Lower min_count to 2"),
         ("a\nb", {}, "no pairs"),
