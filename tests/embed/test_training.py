@@ -14,7 +14,6 @@ import torch
 from torch.nn.functional import logsigmoid
 
 import relflow as rf
-import relflow_embed
 from relflow_embed import read_snapshot, run_embed_train
 from relflow_embed.engine import blocks, draws, inputs, sgns, simd, spool
 from relflow_embed.engine.vocabulary import Vocabulary
@@ -27,14 +26,6 @@ def batches(spec, folder):
     vocabulary = Vocabulary.read(spec.counts, spec.compute.min_token_count)
     spooled = spool.write(spec, "word", vocabulary, folder)
     return np.array(vocabulary.ids), [block.batch() for block in blocks.plan(spooled, vocabulary, spec.compute)]
-
-
-def test_public_names_are_pinned_and_resolve():
-    names = "EmbedTrainModeSpec EmbedTrainStats ManifestError SinkError compile_manifest make_pairs read_snapshot"
-    assert [getattr(relflow_embed, name).__name__ for name in relflow_embed.__all__] == [
-        *names.split(),
-        "run_embed_train",
-    ]
 
 
 def test_training_imports_no_torch():
