@@ -1,14 +1,13 @@
 """`relflow embed`. Each command imports what it needs, so that `relflow --help` stays fast."""
 
-import contextlib
 import json
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import relflow as rf
+from relflow_embed.train_command import train
 
 embed = typer.Typer(no_args_is_help=True, help="Train and query skip-gram embeddings.")
 
@@ -19,45 +18,7 @@ def _print(result: Any) -> None:
     print(json.dumps(result, indent=2, default=str))
 
 
-@embed.command()
-def train(
-    manifest: Annotated[Path, typer.Argument(help="A .drtml file.")],
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key: compute.embed_dim=64.")
-    ] = None,
-    check: Annotated[bool, typer.Option("--check", help="Only validate the manifest. No data is read.")] = False,
-) -> None:
-    """Train the vectors that a manifest describes, and print the result as JSON."""
-    from dataclasses import asdict
-
-    from relflow_embed.manifest import compile_manifest
-
-    spec = compile_manifest(manifest, overrides or ())
-    if check:
-        _print({"valid": True, **asdict(spec)})
-        return
-
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
-
-    from relflow_embed.run import run_embed_train
-
-    console, tenths = Console(stderr=True), 0
-    # Whatever a library prints goes to stderr, so that stdout holds only the JSON.
-    with contextlib.redirect_stdout(sys.stderr), Progress(console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task(escape(spec.step), total=1.0)
-
-        def advance(done: float) -> None:
-            nonlocal tenths
-            bar.update(task, completed=done)
-            if not console.is_terminal and int(done * 10) > tenths:  # A log gets a line for each tenth.
-                tenths = int(done * 10)
-                print(f"{spec.step}: {done:.0%}", file=sys.stderr, flush=True)
-
-        result = run_embed_train(spec, progress=advance)
-        advance(1.0)
-    _print(result)
+embed.command()(train)
 
 
 @embed.command()

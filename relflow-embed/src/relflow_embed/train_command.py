@@ -1,0 +1,53 @@
+"""`relflow embed train`. It imports what it needs when it runs, so that `relflow --help` stays fast."""
+
+import contextlib
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from relflow_embed.spec import EmbedTrainModeSpec
+
+
+def train(
+    manifest: Annotated[Path, typer.Argument(help="A .drtml file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key: compute.embed_dim=64.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Only validate the manifest. No data is read.")] = False,
+) -> None:
+    """Train the vectors that a manifest describes, and print the result as JSON."""
+    from relflow_embed.manifest import compile_manifest
+
+    spec = compile_manifest(manifest, overrides or ())
+    result = {"valid": True, **asdict(spec)} if check else train_with_progress(spec)
+    print(json.dumps(result, indent=2, default=str))
+
+
+def train_with_progress(spec: "EmbedTrainModeSpec") -> dict[str, Any]:
+    """Run a compiled manifest under a progress bar on stderr, and return its result."""
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    from relflow_embed.run import run_embed_train
+
+    console, tenths = Console(stderr=True), 0
+    # Whatever a library prints goes to stderr, so that stdout holds only the JSON.
+    with contextlib.redirect_stdout(sys.stderr), Progress(console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task(escape(spec.step), total=1.0)
+
+        def advance(done: float) -> None:
+            nonlocal tenths
+            bar.update(task, completed=done)
+            if not console.is_terminal and int(done * 10) > tenths:  # A log gets a line for each tenth.
+                tenths = int(done * 10)
+                print(f"{spec.step}: {done:.0%}", file=sys.stderr, flush=True)
+
+        result = run_embed_train(spec, progress=advance)
+        advance(1.0)
+    return result
