@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from relflow_embed.engine.compiling import compiled
 
 
 class TextIndex:
@@ -26,7 +27,7 @@ def _buffers(texts: pa.Array) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
     return np.frombuffer(offsets, np.uint64, len(texts) + 1, 8 * texts.offset), np.frombuffer(data, np.uint8)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _probe(slots: Any, known_offsets: Any, known: Any, offsets: Any, data: Any, insert: bool) -> Any:
     places = np.empty(len(offsets) - 1, dtype=np.int32)
     for row in range(len(places)):
