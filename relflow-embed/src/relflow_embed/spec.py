@@ -59,6 +59,8 @@ class Compute:
     learning_rate: float = 0.05
     min_token_count: int = 5
     ray_max_inflight: int = 4
+    update_learning_rate: float = 0.01  # in place of `learning_rate`, when a run starts from a snapshot
+    max_updates: int | None = None  # None for a budget that follows from the distinct pairs
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Runtime:
     pending_per_worker: int = 2
     observation_q_max: int = 32
     worker_metrics_q_max: int = 64
+    checkpoint_seconds: float = 300.0  # 0 turns checkpoints off
+    checkpoint_path: Path | None = None  # None for beside the output
+    ray_max_restarts: int = 3
+    prometheus_wait_seconds: float | None = None  # None to wait only if something has scraped
 
 
 @dataclass(frozen=True)
@@ -83,3 +89,4 @@ class EmbedTrainModeSpec:
     compute: Compute
     runtime: Runtime = field(default_factory=lambda: Runtime("run"))
     observations: ObservationOutput | None = None
+    start_from: Path | None = None  # a Parquet snapshot, or the manifest that wrote one

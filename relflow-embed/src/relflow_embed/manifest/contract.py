@@ -221,17 +221,32 @@ def _compute(manifest: schema.Manifest) -> spec.Compute:
         learning_rate=keys.embed_learning_rate,
         min_token_count=keys.embed_min_token_count or keys.min_token_count or spec.Compute.min_token_count,
         ray_max_inflight=keys.embed_ray_max_inflight,
+        update_learning_rate=keys.embed_update_learning_rate,
+        max_updates=None if keys.embed_max_updates is None else int(keys.embed_max_updates),
     )
 
 
-def _runtime(keys: schema.RuntimeKeys) -> spec.Runtime:
+def _checkpoint(manifest: schema.Manifest, base: Path, file: Path | None) -> Path | None:
+    """The path that is given. A server has no folder, so its checkpoint goes in the manifest's."""
+    given, outputs = manifest.params.runtime.checkpoint.path, manifest.outputs.values()
+    if given is None:
+        return next((base / f"{output.collection}.checkpoint" for output in outputs if output.url), None)
+    path, key = _path(base, given), "params.runtime.checkpoint.path"
+    _require(not path.is_dir(), key, "is a folder. Name a file, such as vectors.checkpoint.")
+    named = (manifest.embed_train.start_from, *(each.path for each in (*manifest.inputs.values(), *outputs)))
+    for other in filter(None, (file, *(_path(base, text) for text in named if text))):
+        _require(not _covers(other, path), key, f"would overwrite, or be a part of, {other}. Choose another.")
+    return path
+
+
+def _runtime(keys: schema.RuntimeKeys, checkpoint: Path | None) -> spec.Runtime:
     _require(
         keys.parallelism.backend != "inprocess" or keys.parallelism.workers == 1,
         "params.runtime.parallelism.workers",
         "inprocess has one worker. Set it to 1, or set backend to processes or ray.",
     )
     _require(
-        keys.prometheus.port or "host" not in keys.prometheus.model_fields_set,
+        keys.prometheus.port or not keys.prometheus.model_fields_set - {"port"},
         "params.runtime.prometheus.port",
         "is missing, so nothing would be served on the host. Add it.",
     )
@@ -242,6 +257,10 @@ def _runtime(keys: schema.RuntimeKeys) -> spec.Runtime:
         ray_address=keys.ray.address,
         prometheus_host=keys.prometheus.host,
         prometheus_port=keys.prometheus.port,
+        prometheus_wait_seconds=keys.prometheus.wait_seconds,
+        ray_max_restarts=keys.ray.max_restarts,
+        checkpoint_seconds=keys.checkpoint.seconds,
+        checkpoint_path=checkpoint,
         **keys.streaming.model_dump(),
     )
 
@@ -249,12 +268,14 @@ def _runtime(keys: schema.RuntimeKeys) -> spec.Runtime:
 def build(manifest: schema.Manifest, file: Path | None) -> spec.EmbedTrainModeSpec:
     base = Path.cwd() if file is None else file.parent
     pairs, counts = _inputs(manifest, base)
+    start = manifest.embed_train.start_from
     return spec.EmbedTrainModeSpec(
         step=manifest.step,
         pairs=pairs,
         counts=counts,
         output=_vectors(manifest, base, file),
         compute=_compute(manifest),
-        runtime=_runtime(manifest.params.runtime),
+        runtime=_runtime(manifest.params.runtime, _checkpoint(manifest, base, file)),
         observations=_observations(manifest),
+        start_from=None if start is None else _path(base, start),
     )

@@ -59,6 +59,8 @@ class ComputeKeys(Section):
     embed_min_token_count: Integer | None = Field(default=None, ge=1, le=2**63 - 1)
     min_token_count: Integer | None = Field(default=None, ge=1, le=2**63 - 1)
     embed_ray_max_inflight: Integer = Field(default=Compute.ray_max_inflight, ge=1, le=1024)
+    embed_update_learning_rate: Real = Field(default=Compute.update_learning_rate, gt=0, le=1)
+    embed_max_updates: Real | None = Field(default=None, ge=1, le=1e15)
 
 
 class Parallelism(Section):
@@ -68,11 +70,18 @@ class Parallelism(Section):
 
 class Ray(Section):
     address: Name | None = None
+    max_restarts: Integer = Field(default=Runtime.ray_max_restarts, ge=0, le=100)
+
+
+class Checkpoint(Section):
+    seconds: Real = Field(default=Runtime.checkpoint_seconds, ge=0)
+    path: Location | None = None
 
 
 class Prometheus(Section):
     host: Name = Runtime.prometheus_host
     port: Integer | None = Field(default=None, ge=1, le=65_535)
+    wait_seconds: Real | None = Field(default=None, ge=0, le=3600)
 
 
 class Streaming(Section):
@@ -87,6 +96,7 @@ class RuntimeKeys(Section):
     ray: Ray = Ray()
     prometheus: Prometheus = Prometheus()
     streaming: Streaming = Streaming()
+    checkpoint: Checkpoint = Checkpoint()
 
 
 class Params(Section):
@@ -142,6 +152,7 @@ class EmbedTrain(Section):
     train_pairs: TrainPairs
     vocab_counts: VocabCounts
     observation_dataset: Name | None = None
+    start_from: Location | None = None
 
 
 class Manifest(Section):
