@@ -1,30 +1,23 @@
 """Co-occurrence counts, and a manifest that trains on them, from text or from baskets."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import yaml
-from numpy.typing import NDArray
 
 import relflow as rf
 from relflow_embed import passages
+from relflow_embed.counting import Corpus, count_baskets, count_windows
+from relflow_embed.manifest.generated import FILES, manifest_text
 from relflow_embed.passages import BREAK, Numbers
 
-CHUNK = 2**20
-MEMORY = "512MB"
-FILES = ("pairs.parquet", "counts.parquet", "manifest.drtml")
 WINDOW, SUBSAMPLE, PASSES, PARTNERS = 5, 1e-4, 2, 100
-
-# Two arrays of token numbers, and a whole-number weight: sums are then exact in whatever order they are taken.
-Pairs = Iterator[tuple[Numbers, Numbers, int]]
 
 
 def _replay(spool: IO[bytes], sizes: list[int]) -> Iterator[Numbers]:
@@ -33,137 +26,9 @@ def _replay(spool: IO[bytes], sizes: list[int]) -> Iterator[Numbers]:
         yield np.frombuffer(spool.read(4 * size), np.int32)
 
 
-def _windows(chunks: Iterator[Numbers], keep: NDArray[np.float64], window: int, rng: np.random.Generator) -> Pairs:
-    """Drop tokens first, so that a window reaches across those that were dropped."""
-    tail = np.empty(0, np.int32)
-    for chunk in chunks:
-        numbers = np.concatenate([tail, chunk[rng.random(len(chunk)) < keep[chunk]]])
-        lines = np.cumsum(numbers == BREAK)
-        for distance in range(1, min(window, len(numbers) - 1) + 1):
-            start = max(len(tail), distance)
-            before = slice(start - distance, -distance)
-            together = (lines[before] == lines[start:]) & (numbers[before] != BREAK)
-            yield numbers[before][together], numbers[start:][together], window + 1 - distance
-        tail = numbers[-window:]
-
-
-def _partners(chunks: Iterator[Numbers], keep: NDArray[np.float64], limit: int, rng: np.random.Generator) -> Pairs:
-    """Seat each basket in a ring at random and pair an item with the `limit` nearest: in a small one, with all."""
-    for chunk in chunks:
-        kept = (chunk != BREAK) & (keep[chunk] > 0)
-        owners = np.cumsum(chunk == BREAK)[kept]
-        numbers = chunk[kept][np.lexsort((rng.random(len(owners)), owners))]
-        size, first, at = np.bincount(owners)[owners], np.searchsorted(owners, owners), np.arange(len(owners))
-        for distance in range(1, limit // 2 + 1):
-            # Two items that face each other would meet twice, so only the first half of the ring reaches across.
-            more = (size > 2 * distance) | ((size == 2 * distance) & (at - first < distance))
-            size, first, at = size[more], first[more], at[more]
-            if not len(at):
-                break
-            yield numbers[at], numbers[first + (at - first + distance) % size], 1
-
-
-def _grouped(pairs: Pairs, scratch: Path) -> Iterator[pa.RecordBatch]:
-    """The total weight of each unordered pair, sorted."""
-    config: dict[str, Any] = {
-        "autoinstall_known_extensions": False,
-        "autoload_known_extensions": False,
-        "memory_limit": MEMORY,
-        "temp_directory": str(scratch / "spill"),
-        "preserve_insertion_order": False,
-        "threads": 2,
-    }
-    with duckdb.connect(config=config) as connection:
-        connection.execute("SET enable_progress_bar = false")
-        connection.execute("CREATE TABLE seen (pair BIGINT, weight SMALLINT)")
-        for left, right, weight in pairs:
-            keys = np.minimum(left, right).astype(np.int64) << 32 | np.maximum(left, right)
-            connection.register("chunk", pa.table({"pair": keys}))
-            connection.execute("INSERT INTO seen SELECT pair, ? FROM chunk", [weight])
-        query = "SELECT pair, sum(weight)::BIGINT AS weight FROM seen GROUP BY pair ORDER BY pair"
-        result = connection.sql(query)
-        # DuckDB 1.5 renamed this method.
-        yield from (getattr(result, "to_arrow_reader", None) or result.fetch_arrow_reader)(CHUNK // 4)
-
-
-def _write_pairs(batches: Iterator[pa.RecordBatch], tokens: pa.Array, kind: str, unit: int, path: Path) -> int:
-    schema = pa.schema(
-        {"kind": pa.string(), "center_token_id": tokens.type, "context_token_id": tokens.type, "count": pa.float64()}
-    )
-    rows = 0
-    with pq.ParquetWriter(path, schema) as writer:
-        for batch in batches:
-            low, high = np.divmod(batch["pair"].to_numpy(), 2**32)
-            apart = low != high
-            # A token beside itself has one row, which holds both directions.
-            counts = batch["weight"].to_numpy() * np.where(apart, 1, 2) / unit
-            counts = np.concatenate([counts, counts[apart]])
-            centers, contexts = np.concatenate([low, high[apart]]), np.concatenate([high, low[apart]])
-            columns = [pa.repeat(kind, len(counts)), tokens.take(centers), tokens.take(contexts), pa.array(counts)]
-            writer.write_table(pa.table(columns, schema=schema))
-            rows += len(counts)
-    return rows
-
-
-def _manifest(kind: str, token: str, min_count: int, seed: int) -> str:
-    compute = {
-        "embedding_method": "sgns_v1",
-        "embed_kinds": [kind],
-        "embed_dim": 128,
-        "embed_epochs": 5,
-        "embed_seed": seed,
-        "embed_subsample": 0,
-        "embed_min_token_count": min_count,
-    }
-    tree = {
-        "drtml": 4,
-        "step": f"{kind}_vectors",
-        "execution": {"entry": "relflow_embed:run_embed_train"},
-        "params": {"compute": compute, "runtime": {"parallelism": {"backend": "inprocess", "workers": 1}}},
-        "inputs": {
-            "train_pairs": {
-                "path": FILES[0],
-                "columns": {"kind": "string", "center_token_id": token, "context_token_id": token, "count": "float64"},
-                "group_by": ["kind", "center_token_id", "context_token_id"],
-                "sum_columns": ["count"],
-            },
-            "vocabulary_counts": {
-                "path": FILES[1],
-                "columns": {"token_id": token, "count": "int64"},
-                "group_by": ["token_id"],
-                "sum_columns": ["count"],
-            },
-        },
-        "outputs": {
-            "vectors": {"kind": "vector_vocab", "uniq": "token_id", "backend": "parquet", "path": "vectors.parquet"}
-        },
-        "embed_train": {
-            "train_pairs": {
-                "dataset": "train_pairs",
-                "group_column": "kind",
-                "center_column": "center_token_id",
-                "context_column": "context_token_id",
-                "count_column": "count",
-            },
-            "vocab_counts": {"dataset": "vocabulary_counts", "token_column": "token_id", "count_column": "count"},
-        },
-    }
-    note = "# Words are subsampled as their pairs are made. Leave embed_subsample at 0.\n" if kind == "word" else ""
-    return note + yaml.safe_dump(tree, sort_keys=False)
-
-
 def _within(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         raise rf.DataError(f"{name} is {value!r}. Give a number from {low:,} to {high:,}.")
-
-
-def _chances(counts: NDArray[np.int64], min_count: int, subsample: float) -> NDArray[np.float64]:
-    """The chance that each token is kept, and last, where `BREAK` indexes it, that a break is."""
-    keep = (counts >= min_count).astype(np.float64)
-    if subsample:
-        ratio = subsample * (counts @ keep) / counts
-        keep *= np.sqrt(ratio) + ratio
-    return np.append(keep, 1.0)
 
 
 def make_pairs(
@@ -195,19 +60,15 @@ def make_pairs(
         if any((out / name).resolve().is_relative_to(source.resolve()) for name in (*FILES, "vectors.parquet")):
             raise rf.DataError(f"{out}: writing there would change the source {source}. Choose another folder.")
     lexicon = passages.Lexicon("\0" if column is None else None)
-    rng = np.random.default_rng(seed)
-    pair: Callable[[Iterator[Numbers], NDArray[np.float64], int, np.random.Generator], Pairs]
     if column is None:
         if not isinstance(source, Path) or max_partners != PARTNERS:
             raise rf.DataError("A table and max_partners are for baskets. Name their items with column.")
-        chunks, pair, reach, kind, unit = passages.words(source, lexicon), _windows, window, "word", window
-        passes = passes if subsample else 1
+        chunks, kind = passages.words(source, lexicon), "word"
     else:
         if (window, subsample, passes) != (WINDOW, SUBSAMPLE, PASSES):
             raise rf.DataError("window, subsample and passes are for text. Leave them out when you give a column.")
         path = tuple(column.split(".") if isinstance(column, str) else column) or ("",)
-        chunks, pair, reach, kind, unit = passages.baskets(source, path, lexicon), _partners, max_partners, "item", 1
-        passes, subsample = 1, 0
+        chunks, kind, subsample = passages.baskets(source, path, lexicon), "item", 0
     name = source if isinstance(source, Path) else "The table"
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -229,15 +90,21 @@ def make_pairs(
                 raise rf.DataError(
                     f"{name}: no token occurs {min_count} times. Lower min_count to {counts.max()} or less."
                 )
-            tokens, keep = lexicon.tokens(), _chances(counts, min_count, subsample)
-            drawn = (part for _ in range(passes) for part in pair(_replay(spool, sizes), keep, reach, rng))
-            rows = _write_pairs(_grouped(drawn, scratch), tokens, kind, unit * passes, partials[0])
+            tokens = lexicon.tokens()
+            corpus = Corpus(kind, lambda: _replay(spool, sizes), tokens, counts, min_count)
+            if column is None:
+                rows = count_windows(
+                    corpus, partials[0], scratch, window=window, subsample=subsample, passes=passes, seed=seed
+                )
+            else:
+                rows = count_baskets(corpus, partials[0], scratch, max_partners=max_partners, seed=seed)
             if not rows:
                 fix = "min_count, or set subsample to 0" if subsample else "min_count"
                 raise rf.DataError(f"{name}: no line or basket keeps two tokens, so there are no pairs. Lower {fix}.")
             pq.write_table(pa.table({"token_id": tokens, "count": counts}), partials[1])
-            partials[2].write_text(_manifest(kind, str(tokens.type), min_count, seed), encoding="utf-8")
-    except (OSError, duckdb.IOException, duckdb.OutOfMemoryException) as error:
+            manifest = manifest_text(kind, str(tokens.type), min_count, seed, baskets=column is not None)
+            partials[2].write_text(manifest, encoding="utf-8")
+    except OSError as error:
         raise rf.DataError(f"{out}: cannot be written ({error}). Choose a writable folder with more room.") from error
     return {
         "manifest": str(out / FILES[2]),

@@ -56,11 +56,13 @@ class Compute:
     negatives: int = 5
     seed: int = 0
     subsample: float = 1e-4  # 0 turns it off
-    learning_rate: float = 0.05
+    learning_rate: float = 0.025
     min_token_count: int = 5
     ray_max_inflight: int = 4
     update_learning_rate: float = 0.01  # in place of `learning_rate`, when a run starts from a snapshot
     max_updates: int | None = None  # None for a budget that follows from the distinct pairs
+    score_offset: float = 5.0  # taken from every score. Held-out analogies: .031 at 0, .044 at 3 and .053 at 5
+    negative_power: float = 0.75
 
 
 @dataclass(frozen=True)

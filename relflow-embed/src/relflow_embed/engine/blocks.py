@@ -38,12 +38,12 @@ class SpooledBlock:
         return PairBatch(keys.view(np.int32).reshape(-1, 2), negatives.reshape(-1, SHARED), self.weight, self.rates)
 
 
-def plan(spool: Spool, vocabulary: Vocabulary, compute: Compute) -> Iterator[SpooledBlock]:
+def plan(spool: Spool, vocabulary: Vocabulary, compute: Compute, scale: float = 1.0) -> Iterator[SpooledBlock]:
     """Each epoch visits every part in the same number of rounds, and spreads the heavy pairs over all visits."""
     negatives = spool.heavy.with_name("negatives.npy")
     np.save(negatives, draws.alias_table(vocabulary.counts**0.75))
     parts = list(spool.parts)
-    rounds = math.ceil(spool.weight / len(parts) / _PAIRS_IN_A_BLOCK)
+    rounds = math.ceil(scale * spool.weight / len(parts) / _PAIRS_IN_A_BLOCK)
     heavy_share = 1 / rounds / len(parts)
     done = 0.0
     for turn in range(compute.epochs * rounds):
@@ -51,7 +51,7 @@ def plan(spool: Spool, vocabulary: Vocabulary, compute: Compute) -> Iterator[Spo
             before, done = done, done + spool.parts[parts[number]] / rounds + spool.heavy_weight * heavy_share
             first, last = (max(_LAST_RATE, 1 - at / spool.weight / compute.epochs) for at in (before, done))
             yield SpooledBlock(
-                shares=((parts[number], 1 / rounds), (spool.heavy, heavy_share)),
+                shares=((parts[number], scale / rounds), (spool.heavy, scale * heavy_share)),
                 negatives=negatives,
                 weight=compute.negatives / SHARED,
                 rates=(first * compute.learning_rate, last * compute.learning_rate),

@@ -61,6 +61,8 @@ class ComputeKeys(Section):
     embed_ray_max_inflight: Integer = Field(default=Compute.ray_max_inflight, ge=1, le=1024)
     embed_update_learning_rate: Real = Field(default=Compute.update_learning_rate, gt=0, le=1)
     embed_max_updates: Real | None = Field(default=None, ge=1, le=1e15)
+    embed_score_offset: Real = Field(default=Compute.score_offset, ge=0, le=10)
+    embed_negative_power: Real = Field(default=Compute.negative_power, ge=-1, le=1)
 
 
 class Parallelism(Section):
