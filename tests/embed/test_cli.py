@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import relflow as rf
 from relflow.cli.main import build
+from relflow_embed import read_snapshot
 
 VECTORS = np.array([[1, 0], [9, 1 / 3], [1, 1], [0, 0], [-1, 1e-9]], np.float32)
 
@@ -50,6 +51,32 @@ def test_text_becomes_vectors_whose_neighbours_share_a_topic(manifest, tmp_path)
     nearest = printed("neighbors", tmp_path / "vectors.parquet", "a0", "--top", 4)
     assert [row["token"][0] for row in nearest] == ["a"] * 4
     assert printed("neighbors", manifest, "a0", "--top", 4) == nearest
+
+
+def test_one_command_goes_from_a_csv_to_vectors_that_are_judged_and_updated(tmp_path):
+    rng = random.Random(0)
+    rows = [f"{order},{'abcdef'[order % 6]}{item}" for order in range(300) for item in rng.sample(range(5), 3)]
+    (tmp_path / "orders.csv").write_text("\n".join(["order,sku", *rng.sample(rows, len(rows))]))
+    data = (tmp_path / "orders.csv", "--group", "order", "--column", "sku")
+    snapshot = printed("fit", *data, "--out", tmp_path / "old", "--dim", 16, "--epochs", 2)["snapshot"]
+    compute = printed("train", tmp_path / "old" / "manifest.drtml", "--check")["compute"]
+    assert (compute["dim"], compute["epochs"]) == (16, 2)
+    scores = printed("evaluate", snapshot, *data, "--k", 4, "--json")["scores"]
+    assert [scores[name]["hit_rate"] for name in ("vectors", "cooccurrence")] == pytest.approx([1, 1])
+    assert f"{scores['popularity']['hit_rate']:.4f}" in invoke("evaluate", snapshot, *data, "--k", 4).stdout
+    assert printed("neighbors", snapshot, "a0", "a1", "b0", "--minus", "b1")[0]["token"][0] == "a"
+    assert printed("neighbors", snapshot, "--all", "--out", tmp_path / "all.csv", "--top", 2)["rows"] == 60
+
+    (tmp_path / "more").write_text("a0 a1 a9\n" * 5)
+    new = printed("fit", tmp_path / "more", "--baskets", "--out", tmp_path / "new", "--start-from", snapshot)
+    (old_ids, _), (ids, vectors) = read_snapshot(snapshot), read_snapshot(new["snapshot"])
+    assert (set(ids.to_pylist()), vectors.shape[1]) == ({*old_ids.to_pylist(), "a9"}, 16)
+
+
+def test_fit_refuses_a_wrong_setting_before_it_counts(tmp_path):
+    with pytest.raises(rf.RelflowError, match="embed_dim"):
+        invoke("fit", tmp_path / "absent", "--out", tmp_path / "out", "--dim", 0)
+    assert not (tmp_path / "out").exists()
 
 
 def test_check_validates_without_training(manifest, tmp_path):

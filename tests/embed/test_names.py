@@ -9,9 +9,15 @@ PUBLIC = [
     "ManifestError",
     "SinkError",
     "compile_manifest",
+    "evaluate",
+    "evaluate_analogies",
+    "evaluate_similarity",
+    "fit",
     "make_pairs",
+    "neighbors",
     "read_snapshot",
     "run_embed_train",
+    "write_neighbors",
 ]
 
 

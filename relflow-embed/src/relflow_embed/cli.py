@@ -7,15 +7,68 @@ from typing import Annotated, Any
 import typer
 
 import relflow as rf
-from relflow_embed.train_command import train
+from relflow_embed.evaluate_command import evaluate
+from relflow_embed.train_command import train, train_with_progress
 
 embed = typer.Typer(no_args_is_help=True, help="Train and query skip-gram embeddings.")
 
 Snapshot = Annotated[Path, typer.Argument(help="A Parquet snapshot, or the manifest that wrote one.")]
+Source = Annotated[Path, typer.Argument(help="UTF-8 text, one passage a line; or, with --column, CSV or Parquet.")]
+Column = Annotated[
+    str | None, typer.Option(help="The items' column; without --group, their path in records: invoices.lines.sku.")
+]
+Group = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="What the rows of a basket share. Repeat it for several.")
+]
+OrderBy = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN", help="Make each group a sequence, by these numbers or dates. Repeat it for ties."),
+]
+DateFormat = Annotated[str | None, typer.Option(help="How --order-by spells its dates: '%d/%m/%Y %H:%M'.")]
+Baskets = Annotated[bool, typer.Option("--baskets", help="Text: each line is a basket, in no order.")]
+MinCount = Annotated[int, typer.Option(help="Leave out rarer tokens.")]
+Window = Annotated[int, typer.Option(help="Text and sequences: the greatest distance within a pair.")]
+Subsample = Annotated[
+    float | None, typer.Option(help="Thin out tokens more frequent than this: 1e-4 in text, and 0 (off) in sequences.")
+]
+Passes = Annotated[int, typer.Option(help="The number of subsamples to average.")]
+MaxPartners = Annotated[int, typer.Option(help="Baskets: the most items that one is paired with.")]
+Seed = Annotated[int, typer.Option(help="Seeds the sampling.")]
 
 
 def _print(result: Any) -> None:
     print(json.dumps(result, indent=2, default=str))
+
+
+@embed.command()
+def fit(
+    context: typer.Context,
+    source: Source,
+    *,
+    out: Annotated[Path, typer.Option(help="The folder for the vectors, the pairs, the counts and the manifest.")],
+    dim: Annotated[int | None, typer.Option(help="The length of a vector: 128, or that of --start-from.")] = None,
+    epochs: Annotated[int | None, typer.Option(help="Passes over the pairs: 5.")] = None,
+    start_from: Annotated[Path | None, typer.Option(metavar="SNAPSHOT", help="Update these vectors.")] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a key of the manifest.")
+    ] = None,
+    column: Column = None,
+    group: Group = None,
+    order_by: OrderBy = None,
+    date_format: DateFormat = None,
+    baskets: Baskets = False,
+    min_count: MinCount = 5,
+    window: Window = 5,
+    subsample: Subsample = None,
+    passes: Passes = 2,
+    max_partners: MaxPartners = 100,
+    seed: Seed = 0,
+) -> None:
+    """Go from data to vectors: count pairs as `pairs` does, and train on them."""
+    from relflow_embed.fitting import prepare
+
+    options = dict(context.params)
+    _print(train_with_progress(prepare(options.pop("source"), options.pop("out"), **options)))
 
 
 embed.command()(train)
@@ -23,45 +76,57 @@ embed.command()(train)
 
 @embed.command()
 def pairs(
-    source: Annotated[Path, typer.Argument(help="UTF-8 text, one passage a line; or, with --column, Parquet records.")],
+    context: typer.Context,
+    source: Source,
     *,
     out: Annotated[Path, typer.Option(help="The folder for the pairs, the counts and the manifest.")],
-    column: Annotated[str | None, typer.Option(help="The path of a basket's items: invoices.lines.sku.")] = None,
-    min_count: Annotated[int, typer.Option(help="Leave out rarer tokens.")] = 5,
-    window: Annotated[int, typer.Option(help="Text: the greatest distance within a pair.")] = 5,
-    subsample: Annotated[float, typer.Option(help="Text: thin out words more frequent than this; 0 for off.")] = 1e-4,
-    passes: Annotated[int, typer.Option(help="Text: the number of subsamples to average.")] = 2,
-    max_partners: Annotated[int, typer.Option(help="Baskets: the most items that one is paired with.")] = 100,
-    seed: Annotated[int, typer.Option(help="Seeds the sampling.")] = 0,
+    column: Column = None,
+    group: Group = None,
+    order_by: OrderBy = None,
+    date_format: DateFormat = None,
+    baskets: Baskets = False,
+    min_count: MinCount = 5,
+    window: Window = 5,
+    subsample: Subsample = None,
+    passes: Passes = 2,
+    max_partners: MaxPartners = 100,
+    seed: Seed = 0,
 ) -> None:
-    """Count co-occurrences in text or in baskets, and write a manifest that trains on them."""
+    """Count co-occurrences in text, sequences or baskets, and write a manifest that trains on them."""
     from relflow_embed.pairs import make_pairs
 
-    _print(
-        make_pairs(
-            source,
-            out,
-            column=column,
-            min_count=min_count,
-            window=window,
-            subsample=subsample,
-            passes=passes,
-            max_partners=max_partners,
-            seed=seed,
-        )
-    )
+    options = dict(context.params)
+    _print(make_pairs(options.pop("source"), options.pop("out"), **options))
+
+
+embed.command()(evaluate)
 
 
 @embed.command()
 def neighbors(
     snapshot: Snapshot,
-    token: Annotated[str, typer.Argument(help="Put -- before one that starts with a dash.")],
+    tokens: Annotated[
+        list[str] | None, typer.Argument(help="Several are added. Put -- before one that starts with a dash.")
+    ] = None,
     top: Annotated[int, typer.Option(help="How many to list.")] = 10,
+    *,
+    minus: Annotated[list[str] | None, typer.Option(metavar="TOKEN", help="Subtract it. Repeat it for more.")] = None,
+    names: Annotated[Path | None, typer.Option(help="A CSV or Parquet file of tokens and their descriptions.")] = None,
+    name_columns: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="TOKEN NAME", help="Those two columns, if --names has more.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Write every token's neighbours to --out.")] = False,
+    out: Annotated[Path | None, typer.Option(help="With --all, the .parquet or .csv file to write.")] = None,
 ) -> None:
-    """List the tokens nearest to one, by cosine similarity."""
+    """List the tokens nearest to one, or to a sum and difference of several, by cosine similarity."""
     from relflow_embed import lookup
 
-    _print(lookup.neighbors(snapshot, token, top))
+    if every != (out is not None) or every == bool(tokens or minus):
+        raise typer.BadParameter("Give tokens to look up, or else both --all and --out FILE.")
+    if out is None:
+        _print(lookup.neighbors(snapshot, tokens or (), top, minus=minus or (), names=names, name_columns=name_columns))
+    else:
+        _print(lookup.write_neighbors(snapshot, out, top, names=names, name_columns=name_columns))
 
 
 @embed.command()

@@ -1,68 +1,166 @@
-"""Reading a snapshot: a token's neighbours, and word2vec's file format."""
+"""Reading a snapshot: tokens' neighbours, and word2vec's file format."""
 
 import difflib
+import itertools
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
 
 import relflow as rf
+from relflow_embed.cosines import Snapshot, Space, located, nearest, unit
+from relflow_embed.descriptions import Descriptions, describe
 from relflow_embed.errors import SinkError
-from relflow_embed.manifest import compile_manifest
 from relflow_embed.sinks import read_snapshot
-from relflow_embed.spec import ParquetOutput, QdrantOutput
 
-Snapshot = str | PathLike[str] | ParquetOutput | QdrantOutput
+Tokens = str | int | Iterable[str | int]
 
 # What would end a token early, and a percent sign that would read as an escape.
 UNSAFE = re.compile(r"[\s\x00]|%(?=[0-9A-Fa-f]{2})")
+# What a spreadsheet would run, and the numbers that start alike.
+FORMULA, NUMBER = r"^[-=+@\t\r]", r"^[-+][0-9.]+$"
+ROWS = 2**17  # in a group of a Parquet file
 
 
-def _located(snapshot: Snapshot) -> Path | ParquetOutput | QdrantOutput:
-    if isinstance(snapshot, ParquetOutput | QdrantOutput):
-        return snapshot
-    path = Path(snapshot)
-    return compile_manifest(path).output if path.suffix in (".drtml", ".yaml", ".yml") else path
+def _rows(space: Space, tokens: Tokens) -> list[int]:
+    names, rows = space.texts.to_pylist(), []
+    for token in [tokens] if isinstance(tokens, str) or not isinstance(tokens, Iterable) else tokens:
+        name = str(token) if str(token) in names else unicodedata.normalize("NFC", str(token))
+        if name not in names:
+            close = difflib.get_close_matches(name, names)
+            hint = f"Did you mean one of {close}?" if close else f"Its tokens look like {space.ids[:3].to_pylist()}."
+            raise rf.DataError(f"The snapshot has no token {token!r}; it may be below the minimum count. {hint}")
+        rows.append(names.index(name))
+    return rows
 
 
-def neighbors(snapshot: Snapshot, token: str | int, top: int = 10) -> list[dict[str, Any]]:
-    """The `top` other tokens by cosine similarity, nearest first. `snapshot` may be the manifest that wrote it."""
+def _opened(
+    snapshot: Snapshot, top: int, names: Descriptions | None, columns: Sequence[str] | None
+) -> tuple[Space, pa.Array | None]:
     if top < 1:
         raise rf.DataError(f"top is {top}. Ask for at least 1.")
-    ids, vectors = read_snapshot(_located(snapshot))
-    tokens = ids.to_pylist()
-    names = [str(each) for each in tokens]
-    name = str(token) if str(token) in names else unicodedata.normalize("NFC", str(token))
-    if name not in names:
-        close = difflib.get_close_matches(name, names)
-        hint = f"Did you mean one of {close}?" if close else f"Its tokens look like {tokens[:3]}."
-        raise rf.DataError(f"The snapshot has no token {token!r}; it may be below the minimum count. {hint}")
-    row = names.index(name)
-    norms = np.maximum(np.linalg.norm(vectors, axis=1), 1e-12)
-    scores = vectors @ (vectors[row] / norms[row]) / norms
+    if columns and names is None:
+        raise rf.DataError("--name-columns are those of the file in --names. Give that too.")
+    space = Space.of(snapshot)
+    return space, None if names is None else describe(space, names, columns)
+
+
+def neighbors(
+    snapshot: Snapshot,
+    token: Tokens,
+    top: int = 10,
+    *,
+    minus: Tokens = (),
+    names: Descriptions | None = None,
+    name_columns: Sequence[str] | None = None,
+) -> list[dict[str, Any]]:
+    """The `top` other tokens by cosine similarity, nearest first. `snapshot` may be the manifest that wrote it.
+
+    Several tokens are added and those of `minus` are subtracted, each at unit length. `names` is a mapping, or a CSV
+    or Parquet file, of tokens and descriptions; `name_columns` names those two in a file that has more.
+    """
+    space, described = _opened(snapshot, top, names, name_columns)
+    added, taken, vectors = _rows(space, token), _rows(space, minus), space.vectors
+    if not added and not taken:
+        raise rf.DataError("No token is given. Name one or more, or write every token's neighbours with --all.")
+    query = unit(vectors[added]).sum(axis=0) - unit(vectors[taken]).sum(axis=0)
+    if len(added) + len(taken) > 1:
+        if np.linalg.norm(query) < 1e-5:
+            raise rf.DataError("The tokens cancel out, so nothing is nearest. Subtract others than you add.")
+        query = unit(query)
+    scores = vectors @ query / np.maximum(np.linalg.norm(vectors, axis=1), 1e-12)
     order = np.argsort(-scores, kind="stable")
-    return [{"token": tokens[other], "similarity": float(scores[other])} for other in order[order != row][:top]]
+    order = order[~np.isin(order, added + taken)][:top]
+    found = {"token": space.ids.take(order), "similarity": scores[order]}
+    return list(pa.table(found if described is None else found | {"name": described.take(order)}).to_pylist())
 
 
-def export(snapshot: Snapshot, out: str | PathLike[str], *, binary: bool = False) -> dict[str, Any]:
-    """Write word2vec format. Whitespace in a token is percent-encoded, which `urllib.parse.unquote` undoes."""
-    source, target = _located(snapshot), Path(out).absolute()
-    for read in (snapshot, getattr(source, "path", None)):
+def _neighborhoods(space: Space, top: int, described: pa.Array | None) -> Iterator[pa.Table]:
+    done, tables = 0, []
+    for others, scores in nearest(unit(space.vectors), np.arange(len(space.ids))[:, None], top):
+        rows, done = np.repeat(np.arange(done, done + len(others)), top), done + len(others)
+        columns = {
+            "token": space.ids.take(rows),
+            "rank": np.tile(np.arange(1, top + 1), len(others)),
+            "neighbor": space.ids.take(others.ravel()),
+            "similarity": scores.ravel(),
+        }
+        if described is not None:
+            columns |= {"name": described.take(rows), "neighbor_name": described.take(others.ravel())}
+        tables.append(pa.table(columns))
+        if sum(map(len, tables)) >= ROWS or done == len(space.ids):
+            yield pa.concat_tables(tables)
+            tables = []
+
+
+def _inert(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if column.type not in (pa.string(), pa.large_string()):
+        return column
+    runs = pc.and_not(pc.match_substring_regex(column, FORMULA), pc.match_substring_regex(column, NUMBER))
+    return pc.if_else(runs, pc.utf8_replace_slice(column, 0, 0, "'"), column)
+
+
+def write_neighbors(
+    snapshot: Snapshot,
+    out: str | PathLike[str],
+    top: int = 10,
+    *,
+    names: Descriptions | None = None,
+    name_columns: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """Write a row for each of every token's `top` neighbours, as Parquet or CSV. Only the vectors stay in memory."""
+    target = _target(out, snapshot, names)
+    if (suffix := target.suffix.lower()) not in (".parquet", ".csv"):
+        raise SinkError(f"{target} does not say which format to write. End it in .parquet or .csv.")
+    space, described = _opened(snapshot, top, names, name_columns)
+    if (top := min(top, len(space.ids) - 1)) < 1:
+        raise rf.DataError("The snapshot has only one token, which has no neighbours. Train on more.")
+    tables = _neighborhoods(space, top, described)
+    with _replacing(target) as partial:
+        first = next(tables)
+        with (pyarrow.csv.CSVWriter if suffix == ".csv" else pq.ParquetWriter)(str(partial), first.schema) as writer:
+            for table in itertools.chain([first], tables):
+                inert = pa.table(list(map(_inert, table.columns)), schema=table.schema) if suffix == ".csv" else table
+                writer.write_table(inert)
+    return {"path": str(target), "tokens": len(space.ids), "rows": len(space.ids) * top}
+
+
+def _target(out: str | PathLike[str], snapshot: Snapshot, *also_read: object) -> Path:
+    target = Path(out).absolute()
+    for read in (snapshot, getattr(located(snapshot), "path", None), *also_read):
         if isinstance(read, str | PathLike) and target.resolve().is_relative_to(Path(read).resolve()):
-            raise SinkError(f"{target}: the export would overwrite what it reads. Choose another file.")
-    if target.suffix in (".gz", ".bz2", ".xz"):
-        raise SinkError(f"{target}: an export is not compressed. Drop {target.suffix}, and compress it afterwards.")
-    ids, vectors = read_snapshot(source)
-    escaped, numbers = 0, " ".join(["%.9g"] * vectors.shape[1])
+            raise SinkError(f"{target}: the command would overwrite what it reads. Choose another file.")
+    return target
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SinkError(f"{target}: cannot be written ({error.strerror}). Name a file in a writable folder.") from error
-    with rf.replacing(target, SinkError) as partial, partial.open("wb") as file:
+    with rf.replacing(target, SinkError) as partial:
+        yield partial
+
+
+def export(snapshot: Snapshot, out: str | PathLike[str], *, binary: bool = False) -> dict[str, Any]:
+    """Write word2vec format. Whitespace in a token is percent-encoded, which `urllib.parse.unquote` undoes."""
+    target = _target(out, snapshot)
+    if target.suffix in (".gz", ".bz2", ".xz"):
+        raise SinkError(f"{target}: an export is not compressed. Drop {target.suffix}, and compress it afterwards.")
+    ids, vectors = read_snapshot(located(snapshot))
+    escaped, numbers = 0, " ".join(["%.9g"] * vectors.shape[1])
+    with _replacing(target) as partial, partial.open("wb") as file:
         file.write(f"{len(vectors)} {vectors.shape[1]}\n".encode())
         for token, vector in zip(ids.to_pylist(), vectors, strict=True):
             name, changes = UNSAFE.subn(lambda match: quote(match[0]), str(token))

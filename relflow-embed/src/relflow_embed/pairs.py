@@ -1,8 +1,8 @@
-"""Co-occurrence counts, and a manifest that trains on them, from text or from baskets."""
+"""Co-occurrence counts, and a manifest that trains on them, from text, sequences or baskets."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import relflow as rf
-from relflow_embed import passages
 from relflow_embed.counting import Corpus, count_baskets, count_windows
 from relflow_embed.manifest.generated import FILES, manifest_text
 from relflow_embed.passages import BREAK, Numbers
+from relflow_embed.sources import Names, Source
 
 WINDOW, SUBSAMPLE, PASSES, PARTNERS = 5, 1e-4, 2, 100
 
@@ -32,44 +32,50 @@ def _within(name: str, value: float, low: float, high: float) -> None:
 
 
 def make_pairs(
-    source: str | PathLike[str] | pa.Table,
+    source: Any,
     out_dir: str | PathLike[str],
     *,
-    column: str | Sequence[str] | None = None,
+    column: Names = None,
+    group: Names = None,
+    order_by: Names = None,
+    date_format: str | None = None,
+    baskets: bool = False,
     min_count: int = 5,
     window: int = WINDOW,
-    subsample: float = SUBSAMPLE,
+    subsample: float | None = None,
     passes: int = PASSES,
     max_partners: int = PARTNERS,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Write pairs.parquet, counts.parquet and manifest.drtml into `out_dir`, and return a summary.
 
-    Without `column`, `source` is a text file. With it, `source` is a Parquet file, a folder of them or a table,
-    and the distinct items of each innermost list on that path are a basket.
+    `source` is one of:
+
+    - a text file, or any iterable of lists of tokens. Each line or list is a sequence, or with `baskets` a basket.
+    - with `group` and `column`, a CSV or Parquet file, a table or a data frame with one item a row. The rows of a
+      group are a basket, or with `order_by` a sequence.
+    - with `column` alone, nested records in Parquet or a table. Each innermost list on that path is a basket.
+
+    `subsample` is 1e-4 for text and lists, and 0 for the sequences of a table.
     """
     _within("min_count", min_count, 1, 2**62)
     _within("window", window, 1, 1000)
-    _within("subsample", subsample, 0, 1)
+    _within("subsample", subsample or 0, 0, 1)
     _within("passes", passes, 1, 100)
     _within("max_partners", max_partners, 2, 10_000)
     _within("seed", seed, 0, 2**63 - 1)
     out = Path(out_dir).absolute()
-    if not isinstance(source, pa.Table):
-        source = Path(source)
-        if any((out / name).resolve().is_relative_to(source.resolve()) for name in (*FILES, "vectors.parquet")):
-            raise rf.DataError(f"{out}: writing there would change the source {source}. Choose another folder.")
-    lexicon = passages.Lexicon("\0" if column is None else None)
-    if column is None:
-        if not isinstance(source, Path) or max_partners != PARTNERS:
-            raise rf.DataError("A table and max_partners are for baskets. Name their items with column.")
-        chunks, kind = passages.words(source, lexicon), "word"
-    else:
-        if (window, subsample, passes) != (WINDOW, SUBSAMPLE, PASSES):
-            raise rf.DataError("window, subsample and passes are for text. Leave them out when you give a column.")
-        path = tuple(column.split(".") if isinstance(column, str) else column) or ("",)
-        chunks, kind, subsample = passages.baskets(source, path, lexicon), "item", 0
-    name = source if isinstance(source, Path) else "The table"
+    written = ((out / file).resolve() for file in (*FILES, "vectors.parquet"))
+    if isinstance(source, str | PathLike) and any(path.is_relative_to(Path(source).resolve()) for path in written):
+        raise rf.DataError(f"{out}: writing there would change the source {source}. Choose another folder.")
+    given = Source.of(source, column=column, group=group, order_by=order_by, date_format=date_format, baskets=baskets)
+    if not given.baskets and max_partners != PARTNERS:
+        raise rf.DataError("max_partners is for baskets. Leave it out for text and sequences.")
+    if given.baskets and ((window, passes) != (WINDOW, PASSES) or subsample not in (None, SUBSAMPLE)):
+        raise rf.DataError("window, subsample and passes are for text and sequences. Leave them out for baskets.")
+    name, kind = given.name, "item" if given.baskets or given.group else "word"
+    if subsample is None or given.baskets:
+        subsample = SUBSAMPLE if kind == "word" else 0
     try:
         out.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -77,6 +83,9 @@ def make_pairs(
             partials = [stack.enter_context(rf.replacing(out / file, rf.DataError)) for file in FILES]
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".pairs-", dir=out)))
             spool = stack.enter_context(tempfile.TemporaryFile(dir=out))
+            lexicon, chunks = given.read(scratch)
+            # A reader that is cut short lets go of its files before their folder is removed.
+            stack.enter_context(closing(chunks))
             counts, sizes = np.zeros(0, np.int64), []
             for chunk in chunks:
                 spool.write(chunk.tobytes())
@@ -92,7 +101,7 @@ def make_pairs(
                 )
             tokens = lexicon.tokens()
             corpus = Corpus(kind, lambda: _replay(spool, sizes), tokens, counts, min_count)
-            if column is None:
+            if not given.baskets:
                 rows = count_windows(
                     corpus, partials[0], scratch, window=window, subsample=subsample, passes=passes, seed=seed
                 )
@@ -102,7 +111,7 @@ def make_pairs(
                 fix = "min_count, or set subsample to 0" if subsample else "min_count"
                 raise rf.DataError(f"{name}: no line or basket keeps two tokens, so there are no pairs. Lower {fix}.")
             pq.write_table(pa.table({"token_id": tokens, "count": counts}), partials[1])
-            manifest = manifest_text(kind, str(tokens.type), min_count, seed, baskets=column is not None)
+            manifest = manifest_text(kind, str(tokens.type), min_count, seed, baskets=given.baskets)
             partials[2].write_text(manifest, encoding="utf-8")
     except OSError as error:
         raise rf.DataError(f"{out}: cannot be written ({error}). Choose a writable folder with more room.") from error

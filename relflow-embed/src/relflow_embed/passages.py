@@ -1,4 +1,4 @@
-"""Text and nested records as one stream of token numbers, with `BREAK` after each passage or basket."""
+"""Text, lists and nested records as one stream of token numbers, with `BREAK` after each passage or basket."""
 
 import bz2
 import gzip
@@ -7,7 +7,7 @@ import lzma
 import unicodedata
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,24 +22,84 @@ import relflow as rf
 BREAK = -1
 CHARACTERS = 2**21
 RECORDS = 2048
+LISTED = 2**18  # tokens
 OPENERS: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 Numbers = NDArray[np.int32]
+Chunks = Generator[Numbers, None, None]
 
 
 class Lexicon:
-    """Numbers tokens in the order in which they appear. NUL stands for a break in text; None does in baskets."""
+    """Numbers tokens in the order in which they appear. NUL stands for a break in text; None does elsewhere."""
 
     def __init__(self, separator: str | None) -> None:
         self.type: pa.DataType | None = None
         self._numbers: defaultdict[Any, int] = defaultdict(itertools.count().__next__, {separator: BREAK})
 
-    def encode(self, tokens: list[Any]) -> Numbers:
-        return np.fromiter(map(self._numbers.__getitem__, tokens), np.int32, len(tokens))
+    def encode(self, tokens: pa.Array, where: str = "The source") -> Numbers:
+        """Only the distinct tokens pass through Python. No token may be null."""
+        if not len(tokens):
+            return np.empty(0, np.int32)
+        if self.type is not None and self.type != tokens.type:
+            raise rf.DataError(f"{where} holds {tokens.type}, after {self.type}. Give all tokens one type.")
+        self.type, encoded = tokens.type, tokens.dictionary_encode()
+        distinct = encoded.dictionary.to_pylist()
+        numbers = np.fromiter(map(self._numbers.__getitem__, distinct), np.int32, len(distinct))
+        return np.asarray(numbers.take(np.from_dlpack(encoded.indices)))
 
     def tokens(self) -> pa.Array:
-        return pa.array(list(self._numbers)[1:], self.type or pa.string())
+        tokens = list(self._numbers)[1:]
+        return _strings(tokens) if self.type in (None, pa.string()) else pa.array(tokens, self.type)
+
+
+def _strings(texts: list[str]) -> pa.Array:
+    """`pa.array` would import pandas, where it is installed, which takes as long as reading five million words."""
+    encoded = list(map(str.encode, texts))
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.large_string(), len(texts), buffers).cast(pa.string())
+
+
+def as_tokens(values: pa.Array, where: str) -> pa.Array:
+    """Strings or 64-bit integers. Whole floats count as integers, since pandas makes them of a column with gaps."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if pa.types.is_floating(values.type):
+        digits = {16: 11, 32: 24, 64: 53}[values.type.bit_width]
+        floats = values.to_numpy(zero_copy_only=False).astype(np.float64)
+        missing = np.isnan(floats)
+        if (bad := ~missing & ((np.floor(floats) != floats) | (np.abs(floats) >= 2**digits))).any():
+            raise rf.DataError(
+                f"{where} holds {values.type} values such as {floats[bad][0]}, which are not exact ids. "
+                "Name a field of strings or integers."
+            )
+        return pa.array(np.where(missing, 0, floats).astype(np.int64), mask=missing)
+    if pa.types.is_integer(values.type):
+        return values if values.type == pa.uint64() else values.cast(pa.int64())
+    if values.type in (pa.string(), pa.large_string(), pa.string_view()):
+        return values.cast(pa.string())
+    if not pa.types.is_null(values.type):
+        raise rf.DataError(f"{where} holds {values.type}. Name a field of strings or integers.")
+    return values
+
+
+def with_breaks(numbers: Numbers, owners: NDArray[np.int64]) -> Numbers:
+    """A break after each run of equal `owners`."""
+    return np.insert(numbers, np.flatnonzero(np.diff(owners, append=-1)) + 1, BREAK)
+
+
+def distinct(chunks: Iterable[Numbers]) -> Chunks:
+    """Passages as baskets: each item once, and every chunk ends with a whole basket."""
+    waiting: list[Numbers] = []
+    for chunk in chunks:
+        if len(ends := np.flatnonzero(chunk == BREAK)):
+            whole, waiting = np.concatenate([*waiting, chunk[: ends[-1]]]), [chunk[ends[-1] + 1 :]]
+            keys = np.cumsum(whole == BREAK) * 2**31 + whole
+            owners, numbers = np.divmod(np.unique(keys[whole != BREAK]), 2**31)
+            yield with_breaks(numbers.astype(np.int32), owners)
+        else:
+            waiting.append(chunk)
 
 
 def _text(path: Path) -> Iterator[str]:
@@ -67,21 +127,64 @@ def _text(path: Path) -> Iterator[str]:
         ) from error
 
 
-def words(path: Path, lexicon: Lexicon) -> Iterator[Numbers]:
+def _split(text: str) -> pa.Array:
+    """The tokens that `str.split` gives, and NUL for each line's end."""
+    text = unicodedata.normalize("NFC", text).replace("\n", " \0 ").strip()
+    # Twice as fast, but it does not know these four controls, which Unicode counts as whitespace.
+    plain = text.isascii() and not any(control in text for control in "\x1c\x1d\x1e\x1f")
+    split = pc.ascii_split_whitespace if plain else pc.utf8_split_whitespace
+    return split(_strings([text] if text else [])).flatten()
+
+
+def words(path: Path, lexicon: Lexicon) -> Chunks:
     """Each line is a passage, of any length, and whitespace separates its tokens."""
     unfinished = ""
-    for text in _text(path):
-        tokens = unicodedata.normalize("NFC", unfinished + text).replace("\n", " \0 ").split()
-        unfinished = "" if text[-1].isspace() else tokens.pop()
-        yield lexicon.encode(tokens)
-    yield lexicon.encode([*unfinished.split(), "\0"])
+    for read in _text(path):
+        text = unfinished + read
+        unfinished = "" if text[-1].isspace() else text.rsplit(None, 1)[-1]
+        yield lexicon.encode(_split(text[: len(text) - len(unfinished)]))
+    yield lexicon.encode(_split(unfinished + "\n"))
+
+
+def lists(source: Iterable[Iterable[Any]], lexicon: Lexicon) -> Chunks:
+    """Each list is a passage. The source is read once, and None is skipped."""
+    tokens: list[Any] = []
+    ends: list[int] = []
+    first = 0
+
+    def encoded() -> Numbers:
+        where = f"One of lists {first:,} to {first + len(ends) - 1:,}"
+        try:
+            values = as_tokens(pa.array(tokens, from_pandas=True), where)
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            raise rf.DataError(f"{where} has an unfit token ({error}). Give only strings or only integers.") from error
+        valid = values.is_valid().to_numpy(zero_copy_only=False)
+        return np.insert(lexicon.encode(values.drop_null(), where), np.cumsum(np.append(0, valid))[ends], BREAK)
+
+    for number, passage in enumerate(source):
+        if isinstance(passage, str | bytes | Mapping) or not isinstance(passage, Iterable):
+            raise rf.DataError(
+                f"Entry {number:,} of the source is {passage!r:.60}, not a list of tokens. "
+                "Split each sentence into a list, or give records as a table."
+            )
+        tokens.extend(passage)
+        ends.append(len(tokens))
+        if len(tokens) + len(ends) >= LISTED:
+            yield encoded()
+            tokens, ends, first = [], [], number + 1
+    if ends:
+        yield encoded()
+
+
+def parquet_files(source: Path) -> list[Path]:
+    return sorted(source.rglob("*.parquet")) if source.is_dir() else [source]
 
 
 def _batches(source: Path | pa.Table, column: str) -> Iterator[tuple[str, pa.RecordBatch]]:
     if not isinstance(source, Path):
         yield from (("The table", batch) for batch in source.to_batches(RECORDS))
         return
-    for path in sorted(source.rglob("*.parquet")) if source.is_dir() else [source]:
+    for path in parquet_files(source):
         try:
             with pq.ParquetFile(path) as file:
                 # Without the column, read them all: the error that follows lists their names.
@@ -104,28 +207,18 @@ def _items(batch: pa.RecordBatch, path: tuple[str, ...], where: str) -> tuple[pa
             lengths = pc.list_value_length(values).fill_null(0).to_numpy()
             values, owners = values.flatten(), np.repeat(np.arange(len(values)), lengths)
     if owners is None:
-        raise rf.DataError(f"{where} passes through no list, so it has no baskets. Name a field inside a list.")
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
-    if pa.types.is_integer(values.type):
-        values = values if values.type == pa.uint64() else values.cast(pa.int64())
-    elif values.type in (pa.string(), pa.large_string(), pa.string_view()):
-        values = values.cast(pa.string())
-    elif not pa.types.is_null(values.type):
-        raise rf.DataError(f"{where} holds {values.type}. Name a field of strings or integers.")
+        raise rf.DataError(
+            f"{where} passes through no list, so it has no baskets. Name a field inside a list, "
+            "or with --group the column that the rows of a basket share."
+        )
+    values = as_tokens(values, where)
     return values.drop_null(), owners[values.is_valid().to_numpy(zero_copy_only=False)]
 
 
-def baskets(source: Path | pa.Table, path: tuple[str, ...], lexicon: Lexicon) -> Iterator[Numbers]:
-    """The distinct items of each innermost list on `path`. Every chunk ends with a whole basket."""
+def nested(source: Path | pa.Table, path: tuple[str, ...], lexicon: Lexicon) -> Chunks:
+    """Each innermost list on `path` is a passage."""
     for name, batch in _batches(source, path[0]):
         where = f"{name}: the path {'.'.join(path)}"
         values, owners = _items(batch, path, where)
-        if not len(values):
-            continue
-        if lexicon.type is not None and lexicon.type != values.type:
-            raise rf.DataError(f"{where} holds {values.type}, after files with {lexicon.type}. Give all one type.")
-        lexicon.type = values.type
-        owners, numbers = np.divmod(np.unique(owners * 2**31 + lexicon.encode(values.to_pylist())), 2**31)
-        ends = np.flatnonzero(np.diff(owners, append=-1)) + 1
-        yield np.insert(numbers, ends, BREAK).astype(np.int32)
+        if len(values):
+            yield with_breaks(lexicon.encode(values, where), owners)
