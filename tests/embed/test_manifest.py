@@ -75,8 +75,28 @@ def test_every_setting_reaches_the_spec(path):
         ],
     )
     assert spec.compute == Compute(("song",), 2, 3, 4, 6, 0, 0.5, 7, 8)
-    assert spec.runtime == Runtime("r", "ray", 2, "auto", "localhost", 9000, 3, 4, 5)
+    assert spec.runtime == Runtime(
+        "r", "ray", 2, "auto", "localhost", 9000, 3, 4, 5, 300, path.parent / "songs.checkpoint"
+    )
     assert spec.output == QdrantOutput("t", "songs", None, "http://localhost:6333", "KEY")
+
+
+def test_the_settings_of_updates_and_checkpoints_reach_the_spec(path):
+    compute = {"update_learning_rate": 0.5, "max_updates": 1e9, "score_offset": 2, "negative_power": 0.5}
+    runtime = "{run_id: r, checkpoint: {seconds: 7, path: c}, ray: {max_restarts: 0}, prometheus: %s}"
+    overrides = [f"compute.embed_{name}={value}" for name, value in compute.items()]
+    overrides += ["runtime=" + runtime % "{port: 1, wait_seconds: 9}", "embed_train.start_from=out.parquet"]
+    spec = compile_manifest(path, overrides)
+    assert spec.compute == Compute(("song",), **compute)
+    assert spec.start_from == spec.output.path
+    assert spec.runtime == Runtime(
+        "r",
+        prometheus_port=1,
+        prometheus_wait_seconds=9,
+        checkpoint_seconds=7,
+        checkpoint_path=path.parent / "c",
+        ray_max_restarts=0,
+    )
 
 
 def test_the_schema_and_not_yaml_gives_a_value_its_type(path):
@@ -114,6 +134,11 @@ def test_a_mapping_is_left_unchanged_and_its_paths_follow_the_working_folder(tmp
         ),
         ("runtime.parallelism.workers=2", "params.runtime.parallelism.workers: inprocess has one"),
         ("runtime.prometheus.host=localhost", "params.runtime.prometheus.port: is missing"),
+        ("runtime.prometheus.wait_seconds=5", "params.runtime.prometheus.port: is missing"),
+        ("runtime.checkpoint.path=.", "params.runtime.checkpoint.path: is a folder"),
+        ("runtime.checkpoint.path=out.parquet", "params.runtime.checkpoint.path: would overwrite"),
+        ("runtime.checkpoint.path=c.parquet", "params.runtime.checkpoint.path: would overwrite"),
+        ("compute.embed_max_updates=0", "params.compute.embed_max_updates: is '0'"),
         ("runtime.streaming.observation_q_max=0", "params.runtime.streaming.observation_q_max: is '0'"),
         ("embed_train.vocab_counts={}", "embed_train.vocab_counts.dataset: is missing"),
         ("embed_train.train_pairs.dataset=q", "embed_train.train_pairs.dataset: there is no inputs.q"),

@@ -16,12 +16,13 @@ import pytest
 import ray
 
 import relflow as rf
-from relflow_embed import run_embed_train
+from relflow_embed import read_snapshot, run_embed_train
 from relflow_embed.backends import backend_for
 from relflow_embed.backends.ray_cluster import connected
 from relflow_embed.backends.ray_ps import Shard
 from relflow_embed.spec import Runtime
 from tests.embed.corpus import planted_spec, purity
+from tests.embed.manifests import check_an_update_in_place
 from tests.embed.synthetic_blocks import Meter, eventually, fresh_table, running, spec_for, topic_purity
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -48,6 +49,7 @@ def audit(event, arguments):
         note("blocked", str(host))
         raise PermissionError(f"{event} to {host}")
 
+note("home", os.environ.get("USERPROFILE") == os.environ["HOME"])
 note("started", os.environ.get("RAY_USAGE_STATS_ENABLED"))
 sys.addaudithook(audit)
 """
@@ -66,7 +68,7 @@ def report(tally):
 
 backend = backend_for(spec_for("ray", 1, ray_address=sys.argv[1] or None))
 backend.train_one_group(fresh_table(), meter.blocks(1), report)
-restored = all(os.environ.get(name) == before.get(name) for name in ("HOME", "RAY_AUTH_TOKEN"))
+restored = all(os.environ.get(name) == before.get(name) for name in ("HOME", "USERPROFILE", "RAY_AUTH_TOKEN"))
 print(json.dumps({"pairs": meter.pairs, "connected": ray.is_initialized(), "restored": restored, "listening": seen}))
 """
 
@@ -126,6 +128,7 @@ def test_a_local_ray_keeps_to_loopback_and_out_of_the_home_folder_and_is_stopped
     assert list((tmp_path / "home").iterdir()) == []
     _, *started = noted(log, "started")
     assert {statistics for statistics, _ in started} == {"0"}
+    assert {same for same, _ in noted(log, "home")[1:]} == {True}, "Windows finds the home by USERPROFILE"
     assert eventually(lambda: not any(running(pid) for _, pid in started), seconds=10)
 
 
@@ -142,9 +145,9 @@ def log(tmp_path_factory):
     assert noted(folder / "log", "blocked") == []
 
 
-def shards(log):
+def shards(log, kind=b"Shard"):
     pids = [pid for _, pid in noted(log, "started") if running(pid)]
-    return [pid for pid in pids if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"ray::Shard")]
+    return [pid for pid in pids if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"ray::" + kind)]
 
 
 @pytest.mark.usefixtures("log")
@@ -169,6 +172,47 @@ def test_eight_shards_learn_with_ray_max_inflight_in_flight_and_are_stopped(log)
 def test_a_run_on_two_shards_finds_the_planted_topics(tmp_path):
     spec = replace(planted_spec(tmp_path), runtime=Runtime("run", "ray", workers=2))
     assert run_embed_train(spec)["backend"] == "ray_ps"
+    assert purity(spec) > 0.95
+
+
+@pytest.mark.usefixtures("log")
+@pytest.mark.parametrize(("sink", "workers", "label"), [("qdrant", 1, "ray"), ("parquet", 2, "ray_ps")])
+def test_an_update_keeps_the_space(tmp_path, sink, workers, label):
+    parallelism = {"backend": "ray", "workers": workers}
+    assert check_an_update_in_place(tmp_path, sink, parallelism=parallelism)["backend"] == label
+
+
+def killing(log, kind, after):
+    """A progress callback that kills one actor once more than `after` is done, and the fractions that it has heard."""
+    heard = []
+
+    def progress(done):
+        if max(heard, default=0) <= after < done:
+            for pid in shards(log, kind)[-1:]:
+                os.kill(pid, signal.SIGKILL)
+        heard.append(done)
+
+    return progress, heard
+
+
+def test_a_killed_actor_costs_only_the_work_since_the_checkpoint(log, tmp_path):
+    alone = planted_spec(tmp_path, epochs=2)
+    whole = run_embed_train(alone)
+    _, expected = read_snapshot(alone.output)
+    progress, heard = killing(log, b"TableOwner", after=0.75)
+    result = run_embed_train(replace(alone, runtime=Runtime("run", "ray", checkpoint_seconds=1e-9)), progress=progress)
+    assert (result["restarts"], result["pairs_trained"]) == (1, whole["pairs_trained"])
+    assert heard == [0.5, 1, 1], "only the second epoch is trained again"
+    np.testing.assert_array_equal(read_snapshot(alone.output)[1], expected)
+
+
+def test_without_restarts_a_killed_shard_stops_the_run_which_then_resumes(log, tmp_path):
+    runtime = Runtime("run", "ray", workers=2, checkpoint_seconds=1e-9, ray_max_restarts=0)
+    spec = replace(planted_spec(tmp_path, epochs=2), runtime=runtime)
+    with pytest.raises(rf.TrainingError, match="actor that held the table died"):
+        run_embed_train(spec, progress=killing(log, b"Shard", after=0.55)[0])
+    result = run_embed_train(spec, resume=True)
+    assert (result["resumed_pairs"], result["pairs_trained"]) == (38_000, 76_000)
     assert purity(spec) > 0.95
 
 

@@ -2,10 +2,12 @@
 
 import http.client
 import json
+import socket
 import sys
 import threading
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,8 +43,8 @@ def on_table(statement):
     return sql.SQL(statement).format(sql.Identifier(TABLE))
 
 
-def until(condition):
-    deadline = time.monotonic() + 20
+def until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -66,8 +68,8 @@ def spec(unconnected, server, monkeypatch):
     server.query(on_table("DROP TABLE IF EXISTS {}"))
 
 
-def scrape(telemetry):
-    with closing(http.client.HTTPConnection(*telemetry.prometheus_address, timeout=10)) as connection:
+def scrape(address):
+    with closing(http.client.HTTPConnection(*address, timeout=10)) as connection:
         connection.request("GET", "/metrics")
         families = text_string_to_metric_families(connection.getresponse().read().decode())
     return {one.name.removeprefix("relflow_embed_"): one.value for family in families for one in family.samples}
@@ -77,9 +79,9 @@ def test_one_catalogue_feeds_prometheus_and_the_observations(spec, server):
     with Telemetry(replace(spec, runtime=Runtime("first", prometheus_port=0))) as telemetry:
         telemetry.observe({"loss": np.float32(2)})
         assert telemetry.prometheus_address[0] == "127.0.0.1"
-        assert scrape(telemetry) == {"loss": 2}
+        assert scrape(telemetry.prometheus_address) == {"loss": 2}
         telemetry.finish(EVERYTHING)
-        assert scrape(telemetry) == EVERYTHING
+        assert scrape(telemetry.prometheus_address) == EVERYTHING
     live, terminal = stored_rows(server)
     assert (live["status"], live["loss"], live["hubness"]) == ("running", 2, None)
     assert terminal.items() >= {"run_id": "first", "step": spec.step, "status": "finished", **EVERYTHING}.items()
@@ -143,6 +145,19 @@ def test_a_restarted_server_still_gets_the_terminal_row(spec, server):
     assert [row["status"] for row in stored_rows(server)] == ["running", "finished"]
 
 
+def test_the_terminal_row_waits_for_a_slow_connection(spec, server, monkeypatch):
+    monkeypatch.setattr(postgres, "EXIT_SECONDS", 0.01)
+    monkeypatch.setenv("WORDS_DSN", f"{server.dsn} connect_timeout=30")
+    with ExitStack() as stall:
+        stall.enter_context(server.stalled())
+        with Telemetry(spec) as telemetry:
+            telemetry.finish({"loss": 1})
+            (waking := threading.Timer(0.5, stall.close)).start()
+        waking.join()
+    assert telemetry.report["terminal_written"]
+    assert [row["status"] for row in stored_rows(server)] == ["finished"]
+
+
 def test_a_run_records_live_rows_and_every_metric_in_its_terminal_row(spec, server):
     result = run_embed_train(spec)
     *live, terminal = stored_rows(server)
@@ -154,6 +169,7 @@ def test_a_run_records_live_rows_and_every_metric_in_its_terminal_row(spec, serv
 
 def test_a_run_writes_its_snapshot_although_the_server_is_stalled(spec, server, monkeypatch):
     monkeypatch.setattr(postgres, "EXIT_SECONDS", 0.5)
+    monkeypatch.setattr(postgres, "CONNECT_SECONDS", 2)
     with server.stalled():
         result = run_embed_train(spec)
     assert purity(spec) > 0.9
@@ -200,7 +216,32 @@ def test_a_port_is_refused_while_a_run_has_it_and_is_clean_afterwards(tmp_path):
         with pytest.raises(rf.RelflowError, match=r"params\.runtime\.prometheus"):
             Telemetry(again).__enter__()
     with Telemetry(again) as second:
-        assert scrape(second) == {}
+        assert scrape(second.prometheus_address) == {}
+
+
+@pytest.mark.parametrize("wait_seconds", [None, 60])
+def test_a_finished_run_serves_its_final_gauges_until_they_are_scraped(tmp_path, caplog, wait_seconds):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    runtime = Runtime("a", prometheus_port=address[1], prometheus_wait_seconds=wait_seconds)
+    # Without wait_seconds, it is a scrape during the run that makes it wait.
+    progress = None if wait_seconds else lambda _: scrape(address)
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(run_embed_train, replace(planted_spec(tmp_path), runtime=runtime), progress=progress)
+        until(lambda: run.done() or "to scrape the final" in caplog.text, seconds=120)
+        assert scrape(address) == {name: run.result(30)[name] for name in CATALOGUE}
+
+
+@pytest.mark.parametrize(
+    ("wait_seconds", "scraped", "waits"), [(None, False, False), (0, True, False), (0.01, False, True)]
+)
+def test_a_run_ends_without_a_last_scrape(tmp_path, caplog, wait_seconds, scraped, waits):
+    runtime = Runtime("a", prometheus_port=0, prometheus_wait_seconds=wait_seconds)
+    with Telemetry(replace(planted_spec(tmp_path), runtime=runtime)) as telemetry:
+        if scraped:
+            scrape(telemetry.prometheus_address)
+        telemetry.finish({"loss": 1})
+    assert ("Waiting up to" in caplog.text) == waits
 
 
 def test_a_metric_outside_the_catalogue_is_refused(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from relflow_embed.backends import backend_for
+from relflow_embed.engine.checkpoint import Checkpoint
 from relflow_embed.engine.loop import material_groups, run_train_over_groups
 from relflow_embed.manifest import compile_manifest
 from relflow_embed.sinks import check_sink, write_snapshot
@@ -18,8 +19,12 @@ def run_embed_train(
     manifest: str | os.PathLike[str] | dict[str, Any] | EmbedTrainModeSpec,
     *,
     progress: Callable[[float], None] | None = None,
+    resume: bool = False,
 ) -> dict[str, Any]:
-    """Train and write the vectors that a manifest describes. `progress` is told the fraction that is done."""
+    """Train and write the vectors that a manifest describes.
+
+    `progress` is told the fraction that is done. With `resume`, the run goes on from its checkpoint.
+    """
     start = time.perf_counter()
     spec = manifest if isinstance(manifest, EmbedTrainModeSpec) else compile_manifest(manifest)
     backend, compute, runtime = backend_for(spec), spec.compute, spec.runtime
@@ -27,6 +32,7 @@ def run_embed_train(
         runtime.run_id, spec.step, backend.label, runtime.workers, compute.epochs, compute.dim, material_groups(spec)
     )
     check_sink(spec)
+    checkpoint = Checkpoint(spec, resume)
     with Telemetry(spec) as telemetry:
 
         def publish() -> None:
@@ -34,10 +40,12 @@ def run_embed_train(
             if progress is not None:
                 progress(stats.metrics["progress"])
 
-        vocabulary, vectors = run_train_over_groups(spec, backend, stats, publish)
-        stats.snapshot = write_snapshot(spec, vocabulary.ids, vectors)
+        with checkpoint:
+            vocabulary, vectors = run_train_over_groups(spec, backend, stats, publish, checkpoint)
+            stats.snapshot = write_snapshot(spec, vocabulary.ids, vectors)
         if not isinstance(spec.output, QdrantOutput):
             stats.metrics |= geometry(vectors, compute.seed)
         telemetry.finish(stats.metrics)
-    stats.observations, stats.seconds = telemetry.report, time.perf_counter() - start
+        stats.seconds = time.perf_counter() - start  # The exit may wait for a scrape, which is no work.
+    stats.observations = telemetry.report
     return stats.as_public_dict()

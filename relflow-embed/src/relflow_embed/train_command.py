@@ -19,16 +19,26 @@ def train(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key: compute.embed_dim=64.")
     ] = None,
     check: Annotated[bool, typer.Option("--check", help="Only validate the manifest. No data is read.")] = False,
+    start_from: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="SNAPSHOT", help="Update these vectors: a Parquet snapshot, or the manifest that wrote one."
+        ),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint of a run that stopped.")] = False,
 ) -> None:
     """Train the vectors that a manifest describes, and print the result as JSON."""
     from relflow_embed.manifest import compile_manifest
 
-    spec = compile_manifest(manifest, overrides or ())
-    result = {"valid": True, **asdict(spec)} if check else train_with_progress(spec)
+    overrides = list(overrides or ())
+    if start_from is not None:  # JSON's quoting is also YAML's.
+        overrides.append(f"embed_train.start_from={json.dumps(str(start_from.absolute()), ensure_ascii=False)}")
+    spec = compile_manifest(manifest, overrides)
+    result = {"valid": True, **asdict(spec)} if check else train_with_progress(spec, resume=resume)
     print(json.dumps(result, indent=2, default=str))
 
 
-def train_with_progress(spec: "EmbedTrainModeSpec") -> dict[str, Any]:
+def train_with_progress(spec: "EmbedTrainModeSpec", *, resume: bool = False) -> dict[str, Any]:
     """Run a compiled manifest under a progress bar on stderr, and return its result."""
     from rich.console import Console
     from rich.markup import escape
@@ -48,6 +58,6 @@ def train_with_progress(spec: "EmbedTrainModeSpec") -> dict[str, Any]:
                 tenths = int(done * 10)
                 print(f"{spec.step}: {done:.0%}", file=sys.stderr, flush=True)
 
-        result = run_embed_train(spec, progress=advance)
+        result = run_embed_train(spec, progress=advance, resume=resume)
         advance(1.0)
     return result

@@ -3,7 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+import relflow as rf
 from relflow_embed.engine.sgns import PairBatch, Table, Tally
+
+
+class TableLostError(rf.TrainingError):
+    """A backend lost its copy of the table. The caller's is as it was, so the same blocks may be given again."""
 
 
 class Block(Protocol):
@@ -20,6 +25,6 @@ class Backend(Protocol):
     def train_one_group(self, table: Table, blocks: Iterable[Block], report: Callable[[Tally], None]) -> Table:
         """Train on the blocks in about their order, report all work from this thread, and return the trained table.
 
-        Whatever this starts is gone when it returns or raises.
+        It is called once for each stretch between checkpoints. Whatever it starts is gone when it ends.
         """
         ...

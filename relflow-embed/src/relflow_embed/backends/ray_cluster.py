@@ -12,6 +12,7 @@ from typing import Any
 
 import relflow as rf
 from relflow_embed.backends import ray_internals
+from relflow_embed.backends.base import TableLostError
 from relflow_embed.engine.sgns import PairBatch, Tally
 from relflow_embed.errors import optional
 from relflow_embed.spec import EmbedTrainModeSpec
@@ -51,6 +52,7 @@ def _local() -> Iterator[None]:
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")
         settings = {
             "HOME": str(home),
+            "USERPROFILE": str(home),  # the home on Windows
             "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with the home
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
@@ -85,7 +87,7 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def actors(kind: type, arguments: Iterable[tuple[Any, ...]], threads: int = 1) -> Iterator[list[Any]]:
-    """One actor for each tuple of arguments. Nothing is retried, since a step that ran twice would count twice."""
+    """One actor for each tuple of arguments. Ray retries nothing, since a step that ran twice would count twice."""
     # They reserve no CPUs, so that a cluster with fewer cores than actors still runs them all.
     remote = ray.remote(
         num_cpus=0, max_restarts=0, max_task_retries=0, max_concurrency=threads, scheduling_strategy="SPREAD"
@@ -95,7 +97,7 @@ def actors(kind: type, arguments: Iterable[tuple[Any, ...]], threads: int = 1) -
         started.extend(remote.remote(*each) for each in arguments)
         yield started
     except ray.exceptions.RayError as error:
-        raise rf.TrainingError(
+        raise TableLostError(
             "A Ray actor that held the table died or failed. Check that every node has relflow-embed and enough "
             f"memory, and run again. Ray says: {error}"
         ) from error

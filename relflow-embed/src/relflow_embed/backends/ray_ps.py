@@ -34,8 +34,9 @@ class RayParameterServer:
         with connected(runtime.ray_address), actors(Shard, pieces, threads) as shards:
             ray.get([shard.meet.remote(shards) for shard in shards])
             train_on(shards, _steps(blocks, len(table)), self.spec, report)
-            for number, shard in enumerate(shards):
-                table[number::count] = ray.get(shard.export.remote())
+            # All are fetched first, so that a shard that dies now leaves the table as it was.
+            for number, rows in enumerate(ray.get([shard.export.remote() for shard in shards])):
+                table[number::count] = rows
         return table
 
 

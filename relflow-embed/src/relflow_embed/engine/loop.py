@@ -3,22 +3,30 @@
 import logging
 import math
 import tempfile
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 import relflow as rf
-from relflow_embed.backends.base import Backend
+from relflow_embed.backends import cluster_for
+from relflow_embed.backends.base import Backend, Block, TableLostError
 from relflow_embed.engine import blocks, spool
+from relflow_embed.engine.checkpoint import Checkpoint, Position
 from relflow_embed.engine.sgns import Table, Tally, initial_table
+from relflow_embed.engine.start import Start
 from relflow_embed.engine.vocabulary import Vocabulary
 from relflow_embed.errors import ManifestError
-from relflow_embed.spec import EmbedTrainModeSpec
+from relflow_embed.spec import Compute, EmbedTrainModeSpec, Runtime
 from relflow_embed.stats import EmbedTrainStats
 
-MOST_UPDATES = 10**13
+#: The budget of updates, unless the manifest gives one. Counted text and baskets ask for far fewer for each distinct
+#: pair, and the smallest budget takes a minute or two, so that only counts from a much larger corpus are scaled.
+_BUDGET_FOR_A_PAIR, _SMALLEST_BUDGET = 500, 2 * 10**9
 _RECENT_REPORTS = 8
 _FEW_UPDATES = 100
 _CALMER = "Lower params.compute.embed_learning_rate or embed_negative_samples."
@@ -38,7 +46,7 @@ class _Meter:
     """Keeps the live metrics as reports of work come in."""
 
     def __init__(self, stats: EmbedTrainStats, planned: float, publish: Callable[[], None]) -> None:
-        self.metrics, self.planned, self.publish = stats.metrics, planned, publish
+        self.stats, self.metrics, self.planned, self.publish = stats, stats.metrics, planned, publish
         self.recent: deque[Tally] = deque(maxlen=_RECENT_REPORTS)
 
     def __call__(self, tally: Tally) -> None:
@@ -46,63 +54,146 @@ class _Meter:
             raise rf.TrainingError(_DIVERGED)
         self.recent.append(tally)
         self.metrics["pairs_trained"] += tally.pairs
+        self._update()
+        self.publish()
+
+    def go_to(self, position: Position) -> None:
+        self.recent = deque(position.recent, _RECENT_REPORTS)
+        self.metrics["pairs_trained"] = position.pairs
+        self._update()
+
+    def _update(self) -> None:
         self.metrics["progress"] = min(1.0, self.metrics["pairs_trained"] / self.planned)
         if (sums := sum(self.recent, Tally())).scored:
             self.metrics["loss"] = sums.loss / sums.scored
             self.metrics["positive_score"] = sums.positive / sums.scored
             self.metrics["negative_score"] = sums.negative / sums.scored
             self.metrics["score_margin"] = (sums.positive - sums.negative) / sums.scored
-        self.publish()
+
+
+class _Stretch:
+    """The blocks that a backend takes within some seconds. Another try starts with the same ones."""
+
+    def __init__(self, first: Block, rest: Iterator[Block], seconds: float) -> None:
+        self.taken, self.rest, self.seconds = [first], rest, seconds or math.inf
+
+    def __iter__(self) -> Iterator[Block]:
+        deadline = time.monotonic() + self.seconds
+        yield from self.taken
+        while time.monotonic() < deadline and (block := next(self.rest, None)) is not None:
+            self.taken.append(block)
+            yield block
 
 
 def run_train_over_groups(
-    spec: EmbedTrainModeSpec, backend: Backend, stats: EmbedTrainStats, publish: Callable[[], None]
+    spec: EmbedTrainModeSpec,
+    backend: Backend,
+    stats: EmbedTrainStats,
+    publish: Callable[[], None],
+    checkpoint: Checkpoint,
 ) -> tuple[Vocabulary, Table]:
     """Train each kind, fill in `stats`, and return the tokens with their `(tokens, dim)` vectors."""
     compute = spec.compute
-    vocabulary = Vocabulary.read(spec.counts, compute.min_token_count)
-    stats.tokens_read, stats.token_counts = vocabulary.tokens_read, vocabulary.counts
-    stats.metrics |= {
-        "vocabulary_size": len(vocabulary),
-        "vocabulary_coverage": vocabulary.coverage,
-        "pairs_trained": 0,
-    }
+    start = None if spec.start_from is None else Start.read(spec.start_from, compute.dim)
+    vocabulary = Vocabulary.read(spec.counts, compute.min_token_count, None if start is None else start.tokens)
+    stats.tokens_read, stats.token_counts, stats.new_tokens = vocabulary.tokens_read, vocabulary.counts, len(vocabulary)
+    stats.metrics |= {"vocabulary_size": len(vocabulary), "vocabulary_coverage": vocabulary.coverage}
     table = initial_table(len(vocabulary), compute.dim, compute.seed)
+    if start is not None:
+        start.fill(table, vocabulary)
+        stats.new_tokens -= len(start.ids)
+        compute = replace(compute, learning_rate=compute.update_learning_rate)
+    checkpoint.pin("embed_train.start_from", [] if start is None else [start.ids, start.vectors])
+    checkpoint.pin("embed_train.vocab_counts", [vocabulary.ids, vocabulary.counts])
+    checkpoint.restore(table)
+    stats.resumed_pairs = checkpoint.position.pairs
     for kind in stats.kinds:
         with tempfile.TemporaryDirectory(prefix="relflow-embed-") as folder:
             pairs = spool.write(spec, kind, vocabulary, Path(folder))
-            planned = _record(pairs, stats)
+            # The files of any kind but the last are gone before the last checkpoint.
+            checkpoint.pin(
+                f"embed_train.train_pairs ({kind})", pairs.files, now=kind != stats.kinds[-1]
+            )
+            _record(pairs, stats)
+            planned = _budgeted(pairs, compute, stats)
             logger.info(
                 f"Training {len(vocabulary):,} tokens of {kind!r} on about {planned:,.0f} pairs ({backend.label})."
             )
-            table = backend.train_one_group(
-                table, blocks.plan(pairs, vocabulary, compute), _Meter(stats, planned, publish)
-            )
+            plan = blocks.plan(pairs, vocabulary, compute, scale=stats.count_scale)
+            with cluster_for(spec):
+                table = _in_stretches(
+                    spec.runtime, backend, table, kind, plan, _Meter(stats, planned, publish), checkpoint
+                )
     if not np.isfinite(table).all():
         raise rf.TrainingError(_DIVERGED)
     stats.metrics["progress"] = 1.0
-    if (each := stats.metrics["pairs_trained"] / len(vocabulary)) < _FEW_UPDATES:
+    vectors = np.ascontiguousarray(table[:, : compute.dim])
+    if start is not None:
+        stats.start_cosine = start.compare(vectors, vocabulary)
+    elif (each := stats.metrics["pairs_trained"] / len(vocabulary)) < _FEW_UPDATES:
         logger.warning(
             f"A token was trained on {each:.1f} pairs on average, so the vectors are still mostly random. "
             "For a small input, set params.compute.embed_subsample to 0 and raise embed_epochs."
         )
     elif stats.metrics["loss"] > (1 + compute.negatives) * math.log(2):
         logger.warning(f"The loss ended above that of untrained vectors. {_CALMER}")
-    return vocabulary, np.ascontiguousarray(table[:, : compute.dim])
+    return vocabulary, vectors
 
 
-def _record(pairs: spool.Spool, stats: EmbedTrainStats) -> float:
-    """Note what was read, and return how many updates it makes."""
+def _in_stretches(
+    runtime: Runtime,
+    backend: Backend,
+    table: Table,
+    kind: str,
+    plan: Iterable[Block],
+    meter: _Meter,
+    checkpoint: Checkpoint,
+) -> Table:
+    """Train the blocks that the checkpoint lacks. Between two stretches no work is in flight, so it is saved there."""
+    rest = islice(plan, checkpoint.position.blocks.get(kind, 0), None)
+    first = next(rest, None)
+    meter.go_to(checkpoint.position)
+    while first is not None:
+        stretch, before = _Stretch(first, rest, runtime.checkpoint_seconds), checkpoint.position
+        for left in range(runtime.ray_max_restarts, -1, -1):
+            try:
+                table = backend.train_one_group(table, stretch, meter)
+                break
+            except TableLostError:
+                if not left:
+                    raise
+                logger.warning(f"A Ray actor died or failed. New ones go on from pair {before.pairs:,}.")
+                meter.stats.restarts += 1
+                meter.go_to(before)
+        done = before.blocks | {kind: before.blocks.get(kind, 0) + len(stretch.taken)}
+        checkpoint.position = Position(done, int(meter.metrics["pairs_trained"]), tuple(meter.recent))
+        if (first := next(rest, None)) is not None:
+            checkpoint.save(table)
+    return table
+
+
+def _record(pairs: spool.Spool, stats: EmbedTrainStats) -> None:
     stats.pair_rows_read = pairs.rows_read
     stats.pair_rows_selected += pairs.rows_selected
     stats.unknown_pairs += pairs.rows_unknown
     stats.distinct_pairs += pairs.distinct
     stats.pair_sources |= dict(sorted(pairs.sources.items()))
     stats.metrics["unknown_pair_rate"] = stats.unknown_pairs / stats.pair_rows_selected
-    planned = pairs.weight * stats.epochs
-    if not 1 <= planned <= MOST_UPDATES:
+
+
+def _budgeted(pairs: spool.Spool, compute: Compute, stats: EmbedTrainStats) -> float:
+    """How many updates to make. The factor that brings the counts to that goes into `stats`."""
+    asked = pairs.weight * compute.epochs
+    if not 1 <= asked < math.inf:
         raise rf.DataError(
-            f"After subsampling, the pairs' counts make {planned:.3g} updates, and a run takes from 1 to "
-            f"{MOST_UPDATES:.0e}. Scale the counts, or change params.compute.embed_subsample or embed_epochs."
+            f"After subsampling, the pairs' counts make {asked:.3g} updates, and a run takes a finite number, from 1. "
+            "Scale the counts, or change params.compute.embed_subsample or embed_epochs."
         )
-    return planned
+    budget = compute.max_updates or max(_SMALLEST_BUDGET, _BUDGET_FOR_A_PAIR * pairs.distinct)
+    stats.count_scale = min(1.0, budget / asked)
+    if asked > budget:
+        logger.warning(
+            f"The pairs' counts make {asked:.3g} updates, so all are multiplied by {stats.count_scale:.3g} to make "
+            f"{budget:.3g}. params.compute.embed_max_updates sets that budget."
+        )
+    return min(asked, budget)

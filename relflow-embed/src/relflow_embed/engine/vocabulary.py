@@ -1,5 +1,6 @@
 """The tokens that get a row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -25,7 +26,8 @@ class Vocabulary:
     coverage: float  # the share of all occurrences that these tokens make up
 
     @classmethod
-    def read(cls, source: CountsInput, minimum: int) -> Self:
+    def read(cls, source: CountsInput, minimum: int, old: Callable[[pa.DataType], pa.Array] | None = None) -> Self:
+        """`old` gives, in a type, tokens that have a row whatever their count. Those that never occur come last."""
         parts = []
         for chunk in Input(source.path, source.columns).chunks([source.token_column, source.count_column]):
             ids = chunk.tokens(source.token_column)
@@ -34,15 +36,18 @@ class Vocabulary:
         summed = pa.concat_tables(parts).group_by("id", use_threads=False).aggregate([("count", "sum")])
         summed = summed.sort_by([("count_sum", "descending"), ("id", "ascending")])
         counts = summed["count_sum"].to_numpy()
-        kept = int(((counts >= minimum) & (counts > 0)).sum())
-        if not kept:
+        ids = summed["id"].combine_chunks()
+        known = ids[:0] if old is None else old(ids.type)
+        kept = ((counts >= minimum) | np.asarray(pc.is_in(ids, known))) & (counts > 0)
+        if not kept.any():
             raise rf.DataError(
                 f"No token reaches the minimum count of {minimum:,}: the {len(counts):,} in {source.path} have counts "
                 f"from {counts[-1]:g} to {counts[0]:g}. Lower params.compute.embed_min_token_count."
             )
-        return cls(
-            summed["id"][:kept].combine_chunks(), counts[:kept], len(counts), float(counts[:kept].sum() / counts.sum())
-        )
+        ids = ids.filter(kept)
+        absent = known.filter(pc.invert(pc.is_in(known, ids)))
+        coverage = float(counts[kept].sum() / counts.sum())
+        return cls(pa.concat_arrays([ids, absent]), np.pad(counts[kept], (0, len(absent))), len(counts), coverage)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -65,5 +70,5 @@ class Vocabulary:
         """The chance that subsampling keeps an occurrence of each token, by word2vec's rule."""
         if not threshold:
             return np.ones(len(self))
-        ratio = threshold * self.counts.sum() / self.counts
+        ratio = np.divide(threshold * self.counts.sum(), self.counts, out=np.ones(len(self)), where=self.counts > 0)
         return np.asarray(np.minimum(1, np.sqrt(ratio) + ratio))

@@ -52,7 +52,7 @@ def write(path: Path, uniq: str, run_id: str, ids: pa.Array, vectors: np.ndarray
 
 
 def read(path: Path, uniq: str | None) -> tuple[pa.Array, np.ndarray]:
-    remedy = "Give the Parquet file that a training run wrote."
+    remedy = "Give the Parquet file that a training run wrote, or that run's manifest."
     try:
         with pq.ParquetFile(path) as file:
             table = file.read()

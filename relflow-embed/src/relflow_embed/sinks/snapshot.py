@@ -10,8 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from relflow_embed.errors import SinkError
+from relflow_embed.manifest import compile_manifest
 from relflow_embed.sinks import parquet, qdrant
 from relflow_embed.spec import EmbedTrainModeSpec, ParquetOutput, QdrantOutput
+
+Source = str | os.PathLike[str] | ParquetOutput | QdrantOutput
 
 
 def check_sink(spec: EmbedTrainModeSpec) -> None:
@@ -44,13 +47,22 @@ def write_snapshot(spec: EmbedTrainModeSpec, ids: pa.Array, vectors: np.ndarray)
     return place
 
 
-def read_snapshot(source: str | os.PathLike[str] | ParquetOutput | QdrantOutput) -> tuple[pa.Array, np.ndarray]:
+def read_snapshot(source: Source) -> tuple[pa.Array, np.ndarray]:
     """The ids and the float32 vectors of a Parquet file or a manifest's output, in the order they were written."""
+    source = _located(source)
     if isinstance(source, QdrantOutput):
         return qdrant.read(source)
     if isinstance(source, ParquetOutput):
         return parquet.read(source.path, source.uniq)
-    return parquet.read(Path(source), None)
+    return parquet.read(source, None)
+
+
+def _located(source: Source) -> Path | ParquetOutput | QdrantOutput:
+    """A manifest stands for its output."""
+    if isinstance(source, ParquetOutput | QdrantOutput):
+        return source
+    path = Path(source)
+    return compile_manifest(path).output if path.suffix in (".drtml", ".yaml", ".yml") else path
 
 
 def _reason(error: Exception) -> BaseException:

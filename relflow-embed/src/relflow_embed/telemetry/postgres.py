@@ -48,11 +48,12 @@ def connection_options(output: ObservationOutput) -> dict[str, Any]:
     options: dict[str, Any] | None = None
     # The parser's own message quotes the DSN, so it is neither shown nor chained.
     with suppress(psycopg.Error, UnicodeError):
-        options = psycopg.conninfo.conninfo_to_dict(dsn)
+        given = {"connect_timeout": CONNECT_SECONDS, **psycopg.conninfo.conninfo_to_dict(dsn)}
+        options = given | {"connect_timeout": psycopg.conninfo.timeout_from_conninfo(given)}
     # A bare @ in a URL's password puts the rest of it in the host, which errors quote.
     if options is None or ("@" in options.get("host", "")[1:] and not options["host"].startswith("/")):
         raise ManifestError(f"The observations' dsn_env names {output.dsn_env}, which is malformed. {remedy}")
-    return {"connect_timeout": CONNECT_SECONDS, "fallback_application_name": "relflow-embed", **options}
+    return {"fallback_application_name": "relflow-embed", **options}
 
 
 class Observations:
@@ -80,13 +81,20 @@ class Observations:
         self._offered += 1
 
     def close(self, status: str, metrics: Mapping[str, float]) -> dict[str, Any]:
-        """Write what is waiting and the terminal row, giving up after `EXIT_SECONDS`, and report."""
+        """Write what is waiting and the terminal row, and report.
+
+        The rows get `EXIT_SECONDS`. If a connection has to be made for them, it gets its own timeout on top.
+        """
+        connection, seconds = self._connection, EXIT_SECONDS
         self._channel.close(self._row(status, metrics))
         self._closing.set()
         try:
-            self._thread.join(EXIT_SECONDS)
+            self._thread.join(seconds)
+            if connection is None or self._connection is not connection:
+                seconds += self._options["connect_timeout"]
+                self._thread.join(self._options["connect_timeout"])
             if self._thread.is_alive():
-                self._fail(f"PostgreSQL did not answer within {EXIT_SECONDS:g} seconds of the run's end")
+                self._fail(f"PostgreSQL did not answer within {seconds:g} seconds of the run's end")
             written = self._written
             return {
                 "written": written,

@@ -56,10 +56,12 @@ class Telemetry:
     ) -> None:
         gauges, observations = self._gauges, self._observations
         self._gauges = self._observations = None
+        finished = self._finished and kind is None
         try:
             if observations is not None:
-                status = "finished" if self._finished and kind is None else "failed"
-                self.report = observations.close(status, self._latest)
+                self.report = observations.close("finished" if finished else "failed", self._latest)
+            if gauges is not None and finished:
+                gauges.wait_for_scrape(self._spec.runtime.prometheus_wait_seconds)
         finally:
             if gauges is not None:
                 gauges.close()
