@@ -33,24 +33,38 @@ def test_training_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
-@pytest.mark.parametrize("dim", [5, 48])
-def test_a_step_follows_the_gradient_that_autograd_finds(dim):
-    random, rate = np.random.default_rng(0), 1e-4
-    table = sgns.initial_table(30, dim, seed=0)
-    table[:, :dim] = random.normal(0, 0.3, (30, dim))
-    pairs, negatives = random.integers(0, 30, (70, 2), np.int32), random.integers(0, 30, (3, 8), np.int32)
+@pytest.mark.parametrize(("dim", "tokens", "offset"), [(5, 30, 0), (48, 30, 1), (20, 900, 0.5)])
+def test_a_step_follows_the_gradient_that_autograd_finds(dim, tokens, offset):
+    random, rate = np.random.default_rng(0), 3e-5
+    table = sgns.initial_table(tokens, dim, seed=0)
+    table[:, :dim] = random.normal(0, 0.3, (tokens, dim))
+    centres = np.repeat(random.integers(tokens, size=12), [1, 8, 3, 19, 1, 1, 2, 7, 9, 16, 5, 4])
+    pairs = np.column_stack([centres, random.integers(tokens, size=76)])
+    negatives = random.integers(tokens, size=(2, 8))
     weights = torch.tensor(table, dtype=torch.float64, requires_grad=True)
-    loss = 0
+    loss = start = 0
     for number, (centre, context) in enumerate(pairs):
-        others = [row for row in negatives[number // 32] if row not in (centre, context)]
-        loss = loss - logsigmoid(weights[centre] @ weights[context])
-        loss = loss - 5 / 8 * logsigmoid(-weights[others] @ weights[centre]).sum()
+        start = number if centre != pairs[start, 0] or number == start + 8 else start
+        others = [row for row in negatives[start // 64] if row not in (centre, context)]
+        loss = loss - logsigmoid(weights[centre] @ weights[context] - offset)
+        loss = loss - 5 / 8 * logsigmoid(offset - weights[others] @ weights[centre]).sum()
     loss.backward()
-    tally = sgns.step(table, sgns.PairBatch(pairs, negatives, 5 / 8, (rate, rate)))
-    assert (weights.detach().numpy() - table) / rate == pytest.approx(weights.grad.numpy(), abs=0.02)
-    assert weights.grad.abs().max() > 2
-    assert tally.pairs == 70
+    tally = sgns.step(table, sgns.PairBatch(pairs, negatives, 5 / 8, (rate, rate), offset))
+    assert (weights.detach().numpy() - table) / rate == pytest.approx(weights.grad.numpy(), abs=0.05)
+    assert weights.grad.abs().max() > 5
+    assert tally.pairs == 76
     assert not table[:, dim:].any()
+
+
+def test_a_run_that_would_overshoot_is_shortened_in_the_same_direction():
+    def moved(rate):
+        table = sgns.initial_table(3, 16, seed=0)
+        table[:] = np.eye(3, 16)
+        sgns.step(table, sgns.PairBatch(np.array([[0, 1]] * 8), np.full((1, 8), 2), 3 / 8, (rate, rate)))
+        return table[0, 1:3]
+
+    assert moved(0.01) == pytest.approx([0.04, -0.12], abs=1e-4)
+    assert moved(1) == pytest.approx([0.125, -0.375], abs=1e-4)
 
 
 def test_planted_topics_are_found_and_the_result_is_json(tmp_path):
@@ -88,9 +102,10 @@ def test_sparse_ids_are_kept_and_filtered_or_unknown_pairs_are_counted(tmp_path)
     assert result["vocabulary_coverage"] == pytest.approx(1097 / 1101)
 
 
-def test_an_epoch_weighs_pairs_by_count_and_subsampling_and_negatives_by_a_power(tmp_path):
+@pytest.mark.parametrize("power", [0.75, 0])
+def test_an_epoch_weighs_pairs_by_count_and_subsampling_and_negatives_by_a_power(tmp_path, power):
     pairs = pair_table([5, -3, 5], [10**12, 10**12, 5], [30_000, 30_000, 0.25])
-    ids, made = batches(spec_for(tmp_path, pairs, COUNTS, epochs=40, subsample=0.1), tmp_path)
+    ids, made = batches(spec_for(tmp_path, pairs, COUNTS, epochs=40, subsample=0.1, negative_power=power), tmp_path)
     met = Counter(map(tuple, ids[np.concatenate([batch.pairs for batch in made])].tolist()))
     ratio = 0.1 * 1097 / 1000
     assert met[5, 10**12] == 40 * 30_000
@@ -98,11 +113,11 @@ def test_an_epoch_weighs_pairs_by_count_and_subsampling_and_negatives_by_a_power
     assert 3 <= met[5, 5] <= 18
     drawn, expected = (
         np.bincount(np.concatenate([batch.negatives.ravel() for batch in made])),
-        np.array([1000, 81, 16]) ** 0.75,
+        np.array([1000, 81, 16]) ** power,
     )
     assert drawn / drawn.sum() == pytest.approx(expected / expected.sum(), abs=0.003)
     rates = [batch.rates[0] for batch in made]
-    assert rates == pytest.approx(np.linspace(0.05, 0, 40, endpoint=False))
+    assert rates == pytest.approx(np.linspace(0.025, 0, 40, endpoint=False))
 
 
 def test_sorted_pairs_are_shuffled_in_bounded_blocks_without_bursts(tmp_path, monkeypatch):
@@ -192,18 +207,25 @@ def test_an_input_without_rows_is_named(tmp_path):
         run_embed_train(spec_for(tmp_path, pair_table([5], [-3], [9])[:0], COUNTS))
 
 
-@pytest.mark.parametrize("hashes", [2**63, 2**44])
-def test_merging_sums_equal_keys_in_an_order_that_follows_from_the_keys(hashes):
-    # Undoing the hash's multiplication makes keys with these hashes, of which the smaller crowd into four buckets.
-    random, inverse = np.random.default_rng(0), np.uint64(pow(0x9E3779B97F4A7C15, -1, 2**64))
-    records = np.empty(5000, spool.RECORD)
-    records["key"] = random.choice(random.integers(hashes, size=900, dtype=np.uint64) * inverse, 5000)
-    records["weight"] = random.integers(1, 9, 5000)
-    keys, places = np.unique(records["key"], return_inverse=True)
-    expected = list(zip(keys, np.bincount(places, records["weight"]), strict=True))
-    one, other = (each[: draws.merge(each, np.empty_like(each))] for each in (random.permutation(records), records))
-    assert sorted(one.tolist()) == expected
-    assert one.tolist() == other.tolist()
+def test_merging_sums_equal_pairs_and_sorts_them():
+    random, records, expected = np.random.default_rng(0), np.empty(5000, spool.RECORD), Counter()
+    records["centre"], records["context"], records["weight"] = random.integers(40, size=(3, 5000))
+    for centre, context, weight in records.tolist():
+        expected[centre, context] += weight
+    merged = records[: draws.merge(records, np.empty_like(records), *np.zeros((2, 40), np.uint32))]
+    assert merged.tolist() == [(*pair, weight) for pair, weight in sorted(expected.items())]
+
+
+def test_a_block_takes_its_contexts_from_one_band_and_comes_in_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_ROWS_IN_A_PART", 500)
+    monkeypatch.setattr(spool, "_TOKENS_IN_A_BAND", 50)
+    pairs, counts = planted()
+    ids, made = batches(spec_for(tmp_path, pairs, counts, epochs=1), tmp_path)
+    assert [len(set(batch.pairs[:, 1] % 3)) for batch in made] == [1] * 9
+    met = Counter(map(tuple, ids[np.concatenate([batch.pairs for batch in made])].tolist()))
+    assert set(met) == set(zip(pairs[0].to_pylist(), pairs[1].to_pylist(), strict=True))
+    assert met.total() == pytest.approx(38_000, rel=0.01)
+    assert all(np.mean(np.diff(batch.pairs[:, 0]) == 0) > 0.8 for batch in made)
 
 
 @pytest.mark.parametrize("score", [-900, -17, -3, -0.2, 0, 1, 5, 17, 900])
@@ -211,9 +233,9 @@ def test_a_step_and_its_loss_are_right_at_any_score(score):
     table = sgns.initial_table(3, 16, seed=0)
     table[:] = 0
     table[:, 0], table[1, 1], table[2, 2] = (1, score, score), 1, 1
-    tally = sgns.step(table, sgns.PairBatch(np.array([[0, 1]]), np.array([[2] * 6 + [0, 1]]), 0.5, (1, 1)))
+    tally = sgns.step(table, sgns.PairBatch(np.array([[0, 1]]), np.array([[2] * 6 + [0, 1]]), 0.5, (0.1, 0.1)))
     chance = np.exp(-np.logaddexp(0, -score))
-    assert (table[0, 1], table[0, 2] / 3) == pytest.approx((1 - chance, -chance), abs=1e-4)
+    assert (table[0, 1] * 10, table[0, 2] * 10 / 3) == pytest.approx((1 - chance, -chance), abs=1e-4)
     assert tally.loss == pytest.approx(np.logaddexp(0, -score) + 3 * np.logaddexp(0, score), rel=1e-6)
 
 
@@ -231,8 +253,8 @@ raise SystemExit(pytest.main([{__file__!r}, "-k", "autograd or any_score"]))
 
 
 def test_a_batch_with_too_few_negatives_is_refused():
-    batch = sgns.PairBatch(np.zeros((33, 2), np.int32), np.zeros((1, 8), np.int32), 1, (1, 1))
-    with pytest.raises(ValueError, match="8 negatives for every 32 pairs"):
+    batch = sgns.PairBatch(np.zeros((65, 2), np.int32), np.zeros((1, 8), np.int32), 1, (1, 1))
+    with pytest.raises(ValueError, match="8 negatives for every 64 pairs"):
         sgns.step(sgns.initial_table(3, 16, seed=0), batch)
 
 

@@ -122,9 +122,9 @@ def _write(
             used = np.zeros(len(tokens), np.bool_)
             used[low] = used[high] = True
             codes, names = np.cumsum(used, dtype=np.int32) - 1, tokens.filter(used)
-            low, high, size = codes.take(low), codes.take(high), len(low) + len(apart)
+            both, size = (codes.take(low), codes.take(high)), len(low) + len(apart)
             arrays = [pa.DictionaryArray.from_arrays(np.zeros(size, np.int8), [corpus.kind])]
-            for one, other in ((low, high), (high, low)):
+            for one, other in (both, both[::-1]):
                 arrays.append(pa.DictionaryArray.from_arrays(np.append(one, other.take(apart)), names, safe=False))
             for each, (_, unit) in zip(sums, columns.values(), strict=True):
                 arrays.append(pa.array(np.append(each, each.take(apart)) / unit))

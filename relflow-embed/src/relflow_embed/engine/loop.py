@@ -111,9 +111,7 @@ def run_train_over_groups(
         with tempfile.TemporaryDirectory(prefix="relflow-embed-") as folder:
             pairs = spool.write(spec, kind, vocabulary, Path(folder))
             # The files of any kind but the last are gone before the last checkpoint.
-            checkpoint.pin(
-                f"embed_train.train_pairs ({kind})", pairs.files, now=kind != stats.kinds[-1]
-            )
+            checkpoint.pin(f"embed_train.train_pairs ({kind})", pairs.files, now=kind != stats.kinds[-1])
             _record(pairs, stats)
             planned = _budgeted(pairs, compute, stats)
             logger.info(

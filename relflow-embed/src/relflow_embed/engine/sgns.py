@@ -4,15 +4,18 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from relflow_embed.engine import simd
+from relflow_embed.engine.compiling import compiled
 from relflow_embed.engine.simd import EACH, LANES, fma, load, prefetch, splat, store
 
-#: This many pairs in a row share this many negatives, which then stay in the nearest cache.
-GROUP, SHARED = 32, EACH
+#: A run is up to this many pairs in a row with one centre, which is scored and moved once for them all.
+RUN = EACH
+
+#: The runs that start within this many pairs share this many negatives, which then stay in the nearest cache.
+GROUP, SHARED = 64, EACH
 
 #: The floats in a cache line. Tables are laid out by it and not by LANES, so that unlike CPUs can share one.
 LINE = 16
@@ -21,13 +24,15 @@ LINE = 16
 Table = NDArray[np.float32]
 Rows = NDArray[np.int32]
 
-#: This many pairs are scored together and then moved together, while the rows of as many more are fetched.
-_TILE = EACH
+#: A run's steps are taken at once, so none sees that another went far enough. Their sizes may sum to this much.
+_LONGEST_STRIDE = 0.5
+
+_MEASURED = 4  # One group in this many has its first pair's loss worked out.
 
 
 @dataclass(frozen=True)
 class Tally:
-    """Sums over some training. The scores and the loss are summed over `scored` pairs, one from each group."""
+    """Sums over some training. The scores and the loss are summed over a sample of `scored` pairs."""
 
     pairs: int = 0
     scored: int = 0
@@ -47,6 +52,7 @@ class PairBatch:
     negatives: Rows  # (ceil(pairs / GROUP), SHARED)
     weight: float  # of each negative, so that SHARED of them count as many as the manifest asks for
     rates: tuple[float, float]  # the learning rate at the first pair and after the last
+    offset: float = 0.0  # taken from every score
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -81,128 +87,111 @@ def step(table: Table, batch: PairBatch) -> Tally:
         raise ValueError(f"A table is contiguous float32, with a width that is a multiple of {LINE}.")
     if batch.negatives.shape != (math.ceil(len(batch) / GROUP), SHARED):
         raise ValueError(f"A batch has {SHARED} negatives for every {GROUP} pairs.")
-    indices = (np.require(rows, np.int32, ["C", "W"]) for rows in (batch.pairs, batch.negatives))
-    scratch = aligned(SHARED, table.shape[1]), aligned(SHARED, table.shape[1]), aligned(_TILE, LINE)
-    sums = _train(table, *indices, batch.weight, *batch.rates, (*scratch, aligned(_TILE + 2, SHARED)))
-    return Tally(len(batch), math.ceil(len(batch) / GROUP), *sums)
+    # The kernel looks two runs ahead. The pairs that it finds past the end belong to no run.
+    pairs = np.concatenate([batch.pairs, [(-1, 0)] * 2 * RUN], dtype=np.int32, casting="same_kind").ravel()
+    negatives = np.require(batch.negatives, np.int32, ["C", "W"]).ravel()
+    # For each size of run, how many of its pairs each score counts for. Row 0 is for runs that need their own.
+    times, sizes = aligned(RUN + 1, LINE), np.arange(RUN + 1)[:, None]
+    times[:, :RUN], times[:, RUN:] = np.arange(RUN) < sizes, sizes * batch.weight
+    shared, changes, (steps, wanted) = *aligned(2, SHARED * table.shape[1]), aligned(2, LINE)
+    wanted[:], sums = np.arange(LINE) < RUN, np.zeros(4)
+    _train(table, pairs, negatives, batch.weight, batch.offset, *batch.rates, shared, changes, times, steps, wanted, sums)
+    return Tally(len(batch), int(sums[0]), *sums[1:].tolist())
 
 
-@numba.njit(inline="always")
-def _score(table: Any, rows: Any, size: int, shared: Any, products: Any, steps: Any) -> None:
-    """Fill a row of `steps` with each centre's scores for the negatives, and the next with those for the contexts."""
-    zero = splat(np.float32(0))
-    for pair in range(size):
-        centre, context, soon = rows[pair, 0], rows[pair, 1], rows[pair + _TILE, 0]
-        product, sums = zero, (zero, zero, zero, zero, zero, zero, zero, zero)
-        for at in range(0, table.shape[1], LANES):
-            prefetch(table, soon + at)
-            c = load(table, centre + at)
-            product = fma(c, load(table, context + at), product)
-            sums = simd.fma_each(simd.load_each(shared, at * SHARED), c, sums)
-        simd.total_each(steps, pair * SHARED, sums)
-        store(products, pair * LANES, product)
-    simd.total_each(steps, _TILE * SHARED, simd.load_each(products, 0))
+@compiled(error_model="numpy")
+def _measure(steps: Any, centre: int, context: int, negatives: Any, weight: float, offset: float, sums: Any) -> None:
+    """Add a run's first pair to `sums`, which are those of a `Tally`."""
+    odds = 1.0
+    for k in range(SHARED):
+        if negatives[k] != centre and negatives[k] != context:
+            score = steps[RUN + k] - offset
+            # One logarithm serves all the negatives, and this form cannot overflow.
+            sums[1] += weight * score * (score > 0)
+            odds *= 1 + math.exp(-abs(score))
+            sums[3] += steps[RUN + k] / SHARED
+    short = offset - steps[0]
+    sums[0] += 1
+    sums[1] += weight * math.log(odds) + short * (short > 0) + math.log1p(math.exp(-abs(short)))
+    sums[2] += steps[0]
 
 
-@numba.njit(inline="always")
-def _move_pair(table: Any, centre: int, context: int, pull: Any, pushes: Any, others: Any) -> Any:
-    """Move one band of a centre and its context, and return the centre's as it was."""
-    c, x = load(table, centre), load(table, context)
-    store(table, context, fma(pull, c, x))
-    # The centre is loaded again, since it may be its own context.
-    store(table, centre, simd.dot_each(pushes, others, fma(pull, x, load(table, centre))))
-    return c
-
-
-@numba.njit(inline="always")
-def _move_at_once(table: Any, rows: Any, size: int, shared: Any, changes: Any, steps: Any, upcoming: Any) -> None:
-    """Take the steps a band of columns at a time, so that the negatives and their changes stay in registers."""
-    for at in range(0, table.shape[1], LANES):
-        prefetch(table, upcoming[0] + at)
-        prefetch(table, upcoming[1] + at)
-        others, sums = simd.load_each(shared, at * SHARED), simd.load_each(changes, at * SHARED)
-        for pair in range(size):
-            prefetch(table, rows[pair + _TILE, 1] + at)
-            pull, pushes = splat(steps[_TILE, pair]), simd.splat_each(steps, pair * SHARED)
-            c = _move_pair(table, rows[pair, 0] + at, rows[pair, 1] + at, pull, pushes, others)
-            sums = simd.fma_each(pushes, c, sums)
-        simd.store_each(changes, at * SHARED, sums)
-
-
-@numba.njit(inline="always")
-def _move_in_turn(table: Any, rows: Any, size: int, shared: Any, changes: Any, steps: Any, upcoming: Any) -> None:
-    """Sum the negatives' changes and then move the pairs, which needs half as many registers."""
-    for at in range(0, table.shape[1], LANES):
-        prefetch(table, upcoming[0] + at)
-        prefetch(table, upcoming[1] + at)
-        sums = simd.load_each(changes, at * SHARED)
-        for pair in range(size):
-            sums = simd.fma_each(simd.splat_each(steps, pair * SHARED), load(table, rows[pair, 0] + at), sums)
-        simd.store_each(changes, at * SHARED, sums)
-    for pair in range(size):
-        centre, context, soon = rows[pair, 0], rows[pair, 1], rows[pair + _TILE, 1]
-        pull, pushes = splat(steps[_TILE, pair]), simd.splat_each(steps, pair * SHARED)
-        for at in range(0, table.shape[1], LANES):
-            prefetch(table, soon + at)
-            _move_pair(table, centre + at, context + at, pull, pushes, simd.load_each(shared, at * SHARED))
-
-
-# AVX-512 has 32 registers, and AVX2 has 16.
-_move = _move_at_once if LANES == LINE else _move_in_turn
-
-
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@compiled(nogil=True, error_model="numpy")
 def _train(
-    table: Any, pairs: Any, negatives: Any, weight: float, first: float, last: float, scratch: Any
-) -> tuple[float, float, float]:
-    # `shared` holds the group's negatives and `changes` what it will add to them, both as (bands, SHARED, LANES).
-    shared, changes, products, steps = scratch
-    width, count = table.shape[1], len(pairs)
-    rows = np.empty((2 * _TILE, 2), dtype=np.int64)  # where this tile's rows start in the table, and the next tile's
-    products[:], steps[:] = 0, 0
-    loss = positive = negative = 0.0
-    zero, one = splat(np.float32(0)), splat(np.float32(1))
-    for group in range(len(negatives)):
-        rate = np.float32(first + (last - first) * group * GROUP / count)
+    table: Any,
+    pairs: Any,  # flat: a centre, its context, the next centre...
+    negatives: Any,
+    weight: float,
+    offset: float,
+    first: float,
+    last: float,
+    shared: Any,  # the group's negatives, as (bands of columns, SHARED, LANES)
+    changes: Any,  # what the group will add to them
+    times: Any,
+    steps: Any,  # a number for each context and then for each negative
+    wanted: Any,  # the chance that each should get
+    sums: Any,
+) -> None:
+    width, count, groups, start = table.shape[1], len(pairs) // 2 - 2 * RUN, len(negatives) // SHARED, 0
+    zero, one, minus = splat(np.float32(0)), splat(np.float32(1)), splat(np.float32(-1))
+    zeros, lowered = (zero, zero, zero, zero, zero, zero, zero, zero), splat(np.float32(-offset))
+    for group in range(groups):
+        rate, drawn = splat(np.float32(first + (last - first) * group * GROUP / count)), group * SHARED
         for k in range(SHARED):
-            row = negatives[group, k] * width
+            row = negatives[drawn + k] * width
             for at in range(0, width, LANES):
                 store(shared, at * SHARED + k * LANES, load(table, row + at))
                 store(changes, at * SHARED + k * LANES, zero)
 
-        for start in range(group * GROUP, min(count, (group + 1) * GROUP), _TILE):
-            size = min(_TILE, count - start)
-            for pair in range(2 * _TILE):
-                place = np.uint64(min(start + pair, count - 1))
-                rows[pair, 0], rows[pair, 1] = pairs[place, 0] * width, pairs[place, 1] * width
-            _score(table, rows, size, shared, products, steps)
-
-            if start == group * GROUP:
-                positive += steps[_TILE, 0]
-                loss += np.logaddexp(0.0, -steps[_TILE, 0])
-                odds = 1.0
+        runs = 0
+        while start < count and start < (group + 1) * GROUP:
+            # A short run takes steps of zero with the contexts that follow it.
+            size = kind = simd.run_length(pairs, 2 * start)
+            centre, rows = pairs[np.uint64(2 * start)] * width, simd.seconds_times(pairs, 2 * start, width)
+            if simd.any_equal(pairs, 2 * start, negatives, drawn):
+                kind = 0
                 for k in range(SHARED):
-                    if negatives[group, k] != pairs[start, 0] and negatives[group, k] != pairs[start, 1]:
-                        negative += steps[0, k] / SHARED
-                        # One logarithm serves all the negatives, and this form cannot overflow.
-                        loss += weight * max(steps[0, k], 0)
-                        odds *= 1 + np.exp(-abs(steps[0, k]))
-                loss += weight * np.log(odds)
+                    # A pair's own tokens are no negatives of it.
+                    times[0, k], times[0, RUN + k] = k < size, 0
+                    for place in range(2 * start, 2 * (start + size), 2):
+                        if negatives[drawn + k] != pairs[place] and negatives[drawn + k] != pairs[place + 1]:
+                            times[0, RUN + k] += weight
 
-            # Scores become steps. A pair's own tokens are no negatives of it.
-            for at in range(0, _TILE * SHARED, LANES):
-                store(steps, at, fma(splat(np.float32(-rate * weight)), simd.sigmoid(load(steps, at)), zero))
-            store(steps, _TILE * SHARED, fma(splat(-rate), simd.sigmoid(load(steps, _TILE * SHARED)), splat(rate)))
-            for pair in range(size):
-                centre, context = pairs[np.uint64(start + pair), 0], pairs[np.uint64(start + pair), 1]
-                simd.clear_each(steps, pair * SHARED, negatives, group * SHARED, centre, context)
+            # While the scores are summed, fetch what the next run and the next group will need.
+            soon = pairs[np.uint64(2 * (start + size))] * width
+            upcoming = negatives[np.uint64(drawn + SHARED * (group + 1 < groups) + (runs & (SHARED - 1)))] * width
+            totals = zeros
+            for at in range(0, width, LANES):
+                prefetch(table, soon + at)
+                prefetch(table, upcoming + at)
+                totals = simd.fma_each(simd.gather_each(table, rows, at), load(table, centre + at), totals)
+            simd.total_each(steps, 0, totals)
+            totals, following = zeros, simd.seconds_times(pairs, 2 * (start + size), width)
+            for at in range(0, width, LANES):
+                simd.prefetch_each(table, following, at)
+                totals = simd.fma_each(simd.load_each(shared, at * SHARED), load(table, centre + at), totals)
+            simd.total_each(steps, RUN, totals)
+            if runs == 0 and group % _MEASURED == 0:
+                _measure(steps, pairs[2 * start], pairs[2 * start + 1], negatives[drawn:], weight, offset, sums)
 
-            following, k = min(group + 1, len(negatives) - 1), start // _TILE * 2 % SHARED
-            upcoming = negatives[following, k] * width, negatives[following, k + 1] * width
-            _move(table, rows, size, shared, changes, steps, upcoming)
+            # Scores become steps.
+            for at in range(0, LINE, LANES):
+                missing = fma(minus, simd.sigmoid(fma(one, load(steps, at), lowered)), load(wanted, at))
+                store(steps, at, fma(fma(rate, load(times, kind * LINE + at), zero), missing, zero))
+            simd.shorten(steps, 0, np.float32(_LONGEST_STRIDE))
+
+            # Every row is loaded again just before it is stored, since a run may name it twice.
+            pulls, pushes = simd.splat_each(steps, 0), simd.splat_each(steps, RUN)
+            for at in range(0, width, LANES):
+                c, band = load(table, centre + at), at * SHARED
+                moved = simd.dot_each(pulls, simd.gather_each(table, rows, at), zero)
+                moved = simd.dot_each(pushes, simd.load_each(shared, band), moved)
+                simd.store_each(changes, band, simd.fma_each(pushes, c, simd.load_each(changes, band)))
+                simd.scatter_each(table, rows, at, pulls, c)
+                store(table, centre + at, fma(one, moved, load(table, centre + at)))
+            start, runs = start + size, runs + 1
 
         for k in range(SHARED):
-            row = negatives[group, k] * width
+            row = negatives[drawn + k] * width
             for at in range(0, width, LANES):
                 store(table, row + at, fma(one, load(changes, at * SHARED + k * LANES), load(table, row + at)))
-    return loss, positive, negative

@@ -3,6 +3,7 @@
 Numba's own vectoriser gives up on a loop that writes to rows which might overlap.
 """
 
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -17,7 +18,7 @@ LANES = 16 if "+avx512f" in codegen.get_host_cpu_features() else 8
 EACH = 8
 
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_INDICES = ir.VectorType(ir.IntType(32), LANES)
+_EACH_INDICES = ir.VectorType(ir.IntType(32), EACH)
 
 
 class _Lanes(types.Type):
@@ -27,6 +28,7 @@ class _Lanes(types.Type):
 
 _lanes = _Lanes()
 _each = types.UniTuple(_lanes, EACH)
+_starts = types.UniTuple(types.int64, EACH)
 
 
 @register_model(_Lanes)
@@ -42,9 +44,24 @@ def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, further
     )
 
 
-def _spread(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(_VECTOR(None), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, _INDICES(None))
+def _rows(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
+    """For an array, the flat positions of some rows and a column: where that column is in each row."""
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    rows = (builder.gep(data, [start]) for start in cgutils.unpack_tuple(builder, arguments[1]))
+    return [builder.bitcast(builder.gep(row, [arguments[2]]), _VECTOR.as_pointer()) for row in rows]
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    # For writing, into the nearest cache.
+    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), word(1), word(3), word(1)])
+
+
+def _spread(builder: Any, number: Any, lanes: int = LANES) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, lanes)(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
 
 
 def _fused(builder: Any, left: Any, right: Any, addend: Any) -> Any:
@@ -67,14 +84,16 @@ def store(typing: Any, array: Any, at: Any, value: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, array: Any, at: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = builder.bitcast(_pointer(context, builder, signature, arguments), cgutils.voidptr_t)
-        builder.call(function, [address, word(1), word(3), word(1)])  # For writing, into the nearest cache.
+    return types.void(array, types.int64), lambda *call: _prefetch(call[1], _pointer(*call))
 
-    return types.void(array, types.int64), generate
+
+@intrinsic
+def prefetch_each(typing: Any, array: Any, rows: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        for place in _rows(context, builder, signature, arguments):
+            _prefetch(builder, place)
+
+    return types.void(array, _starts, types.int64), generate
 
 
 @intrinsic
@@ -106,6 +125,30 @@ def store_each(typing: Any, array: Any, at: Any, values: Any) -> Any:
             builder.store(value, _pointer(context, builder, signature, arguments, k * LANES), align=4)
 
     return types.void(array, types.int64, _each), generate
+
+
+@intrinsic
+def gather_each(typing: Any, array: Any, rows: Any, at: Any) -> Any:
+    """The vectors from column `at` of the rows that start at the flat positions in `rows`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        places = _rows(context, builder, signature, arguments)
+        return context.make_tuple(builder, _each, [builder.load(place, align=4, typ=_VECTOR) for place in places])
+
+    return _each(array, _starts, types.int64), generate
+
+
+@intrinsic
+def scatter_each(typing: Any, array: Any, rows: Any, at: Any, lefts: Any, right: Any) -> Any:
+    """Add each `left * right` where `gather_each` reads. A row that is named twice gets both."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        places = _rows(context, builder, signature, arguments)
+        for place, left in zip(places, cgutils.unpack_tuple(builder, arguments[3]), strict=True):
+            total = _fused(builder, left, arguments[4], builder.load(place, align=4, typ=_VECTOR))
+            builder.store(total, place, align=4)
+
+    return types.void(array, _starts, types.int64, _each, _lanes), generate
 
 
 @intrinsic
@@ -191,18 +234,66 @@ def sigmoid(typing: Any, value: Any) -> Any:
     return _lanes(_lanes), generate
 
 
+def _words(context: Any, builder: Any, kind: Any, array: Any, at: Any, count: int) -> Any:
+    words = ir.VectorType(ir.IntType(32), count)
+    first = builder.gep(context.make_array(kind)(context, builder, array).data, [at])
+    return builder.load(builder.bitcast(first, words.as_pointer()), align=4, typ=words)
+
+
 @intrinsic
-def clear_each(typing: Any, array: Any, at: Any, labels: Any, start: Any, one: Any, other: Any) -> Any:
-    """Zero those numbers from `at` whose int32 labels, from `start`, are `one` or `other`."""
+def run_length(typing: Any, pairs: Any, at: Any) -> Any:
+    """How many of the EACH pairs of int32 from flat position `at` begin as the first does, before one that doesn't."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        found, places = _words(context, builder, signature.args[0], *arguments, 2 * EACH), _EACH_INDICES
+        firsts = (builder.shuffle_vector(found, found, places(each)) for each in (list(range(0, 2 * EACH, 2)), None))
+        unlike = builder.bitcast(builder.icmp_signed("!=", *firsts), ir.IntType(EACH))
+        return builder.zext(builder.cttz(unlike, ir.IntType(1)(0)), ir.IntType(64))
+
+    return types.int64(pairs, types.int64), generate
+
+
+@intrinsic
+def seconds_times(typing: Any, pairs: Any, at: Any, factor: Any) -> Any:
+    """`factor` times the second of each of the EACH pairs of int32 from flat position `at`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
+        seconds = (builder.load(builder.gep(first, [ir.IntType(32)(2 * k + 1)])) for k in range(EACH))
+        products = [builder.mul(builder.sext(second, ir.IntType(64)), arguments[2]) for second in seconds]
+        return context.make_tuple(builder, _starts, products)
+
+    return _starts(pairs, types.int64, types.int64), generate
+
+
+@intrinsic
+def any_equal(typing: Any, pairs: Any, at: Any, labels: Any, start: Any) -> Any:
+    """Whether one of the EACH int32 labels from `start` is in one of the EACH pairs from flat position `at`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        found = _words(context, builder, signature.args[0], *arguments[:2], 2 * EACH)
+        first = builder.gep(context.make_array(signature.args[2])(context, builder, arguments[2]).data, [arguments[3]])
+        each = (_spread(builder, builder.load(builder.gep(first, [ir.IntType(32)(k)])), 2 * EACH) for k in range(EACH))
+        met = reduce(builder.or_, (builder.icmp_signed("==", found, label) for label in each))
+        return builder.icmp_unsigned("!=", builder.bitcast(met, ir.IntType(2 * EACH)), ir.IntType(2 * EACH)(0))
+
+    return types.boolean(pairs, types.int64, labels, types.int64), generate
+
+
+@intrinsic
+def shorten(typing: Any, array: Any, at: Any, most: Any) -> Any:
+    """Scale the 2 * EACH numbers from `at` so that their magnitudes sum to no more than `most`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        numbers, words = ir.VectorType(ir.FloatType(), EACH), ir.VectorType(ir.IntType(32), EACH)
-        data = context.make_array(signature.args[2])(context, builder, arguments[2]).data
-        found = builder.load(builder.bitcast(builder.gep(data, [arguments[3]]), words.as_pointer()), align=4, typ=words)
-        firsts = (builder.insert_element(words(None), label, ir.IntType(32)(0)) for label in arguments[4:])
-        met = (builder.icmp_signed("==", found, builder.shuffle_vector(each, each, words(None))) for each in firsts)
+        numbers, words = (ir.VectorType(kind, 2 * EACH) for kind in (ir.FloatType(), ir.IntType(32)))
         address = builder.bitcast(_pointer(context, builder, signature, arguments), numbers.as_pointer())
-        kept = builder.select(builder.or_(*met), numbers(None), builder.load(address, align=4, typ=numbers))
-        builder.store(kept, address, align=4)
+        values = builder.load(address, align=4, typ=numbers)
+        sums = builder.bitcast(builder.and_(builder.bitcast(values, words), words([2**31 - 1] * 2 * EACH)), numbers)
+        for apart in (8, 4, 2, 1):
+            sums = builder.fadd(sums, builder.shuffle_vector(sums, sums, words([k ^ apart for k in range(2 * EACH)])))
+        total = builder.extract_element(sums, ir.IntType(32)(0))
+        with builder.if_then(builder.fcmp_ordered(">", total, arguments[2]), likely=False):
+            factor = _spread(builder, builder.fdiv(arguments[2], total), 2 * EACH)
+            builder.store(builder.fmul(values, factor), address, align=4)
 
-    return types.void(array, types.int64, labels, types.int64, types.int32, types.int32), generate
+    return types.void(array, types.int64, types.float32), generate
