@@ -1,6 +1,6 @@
-"""embed_train against gensim on a text corpus: `python -m benchmarks.embedding DATA [--only NAME...]`.
+"""Embeddings against gensim and raw counts: `python -m benchmarks.embedding DATA [--only NAME...]`.
 
-Every trial is a new process that is pinned to its cores, and whose imports and start-up count.
+Every timed trial is a new process that is pinned to its cores, and whose imports and start-up count.
 """
 
 import argparse
@@ -16,13 +16,12 @@ from statistics import mean
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.page import measures
-from benchmarks.processes import trial
-
-#: In the kernel's matrix products, at 128 dimensions.
-FLOPS_PER_PAIR = 54 * 128
+from relflow_embed import evaluate, fit, read_snapshot
 
 GENSIM = """
 import json, sys, time
@@ -35,7 +34,10 @@ model.train(lines, total_examples=len(lines), epochs=5)
 print(json.dumps({"training": time.perf_counter() - start}))
 model.wv.save(sys.argv[2])
 """
-PAIRS = "import sys, relflow_embed; relflow_embed.make_pairs(*sys.argv[1:]); print('{}')"
+FIT = """
+import json, sys, time, relflow_embed
+print(json.dumps(relflow_embed.fit(*sys.argv[1:]) | {"cpu": time.process_time()}))
+"""
 TRAIN = """
 import json, sys
 from relflow_embed import compile_manifest, run_embed_train
@@ -57,8 +59,6 @@ def scores(snapshot: Path | str) -> dict[str, float]:
     """Spearman correlations on WordSim-353 and SimLex-999, and the share of analogies solved."""
     from gensim.models import KeyedVectors
     from gensim.test.utils import datapath
-
-    from relflow_embed import read_snapshot
 
     if Path(snapshot).suffix == ".kv":
         words = KeyedVectors.load(str(snapshot))
@@ -92,45 +92,84 @@ def memory(folder: Path) -> str:
     )
 
 
-def measure(corpus: Path, folder: Path, parts: list[str]) -> dict[str, str]:
+def text(corpus: Path, folder: Path, parts: list[str]) -> dict[str, str]:
     def train(backend: str, workers: int, cores: int) -> float:
         settings = (f"params.runtime.parallelism.{each}" for each in (f"backend={backend}", f"workers={workers}"))
         result = timed(TRAIN, folder / "manifest.drtml", *settings, cores=cores)
-        name = f"`{result['backend']}`, {workers} worker{'s' * (workers > 1)}, {cores} core{'s' * (cores > 1)}"
+        name = f"From pairs: `{result['backend']}`, {workers} worker{'s' * (workers > 1)}"
         rows[name] = f"{result['seconds']:.1f} s; {described(scores(result['snapshot']))}"
-        if backend == "inprocess":
-            rate = FLOPS_PER_PAIR * result["pairs_trained"] / result["seconds"]
-            rows["Its share of the matrix rate"] = f"{rate / trial('matrix_rate', folder)['flops']:.0%}"
         print(name, rows[name], file=sys.stderr, flush=True)
         return float(result["seconds"])
 
-    rows: dict[str, str] = {}
-    pairing = timed(PAIRS, corpus, folder)["seconds"]
-    # Compiles the kernels, which are then cached on disk.
-    timed(TRAIN, folder / "manifest.drtml", "params.compute.embed_epochs=1", "params.compute.embed_dim=16")
-    ours = train("inprocess", 1, cores=1)
-    rows["`embed pairs`; and text to snapshot"] = f"{pairing:.1f} s; {pairing + ours:.1f} s"
-    if "processes" in parts:
-        rows["`processes`, 2 workers against 1"] = (
-            f"{train('processes', 1, 1) / train('processes', 2, 2):.2f} times as fast"
+    (words := folder / "text.txt").write_bytes(lzma.decompress(corpus.read_bytes()))
+    os.environ["NUMBA_CACHE_DIR"] = str(folder / "compiled")
+    first, ours = (timed(FIT, words, folder) for _ in range(2))
+    rows = {
+        "From text: relflow": f"{ours['seconds']:.1f} s; {described(scores(ours['snapshot']))}",
+        "A first run, with nothing compiled": f"{first['cpu'] - ours['cpu']:.1f} CPU s more",
+    }
+    if "gensim" in parts:
+        theirs = timed(GENSIM, words, folder / "gensim.kv")
+        rows["From text: gensim"] = f"{theirs['seconds']:.1f} s; {described(scores(folder / 'gensim.kv'))}"
+        rows["relflow against gensim"] = (
+            f"{theirs['seconds'] / ours['seconds']:.1f} times as fast "
+            f"({theirs['training'] / ours['seconds']:.1f} against gensim's training alone)"
         )
+    if "processes" in parts:
+        ratios = sorted(train("processes", 1, 1) / train("processes", 2, 2) for _ in range(3))
+        rows["`processes`, 2 workers against 1"] = "{1:.2f} times as fast ({0:.2f} to {2:.2f})".format(*ratios)
     if "memory" in parts:
         rows["Peak memory with ten times the distinct pairs"] = memory(folder)
     for workers in (1, 2, 8) * ("ray" in parts):
         train("ray", workers, cores=2)
-    if "gensim" in parts:
-        (folder / "text").write_bytes(lzma.decompress(corpus.read_bytes()))
-        theirs = timed(GENSIM, folder / "text", folder / "gensim.kv")["training"]
-        rows["gensim's training alone, 1 core"] = f"{theirs:.1f} s; {described(scores(folder / 'gensim.kv'))}"
-        rows["`inprocess` against gensim"] = f"{theirs / ours:.1f} times as fast"
     return rows
 
 
+def baskets(lines: pa.Table, folder: Path) -> dict[str, str]:
+    """Products that share an invoice, by the months of 2011."""
+
+    def during(start: int | None, stop: int) -> pa.Table:
+        month = pc.add(
+            pc.multiply(pc.subtract(pc.year(lines["InvoiceDate"]), 2011), 12), pc.month(lines["InvoiceDate"])
+        )
+        return lines.filter(pc.and_(pc.greater_equal(month, start or 0), pc.less_equal(month, stop)))
+
+    def fitted(name: str, data: pa.Table, **options: Any) -> str:
+        return str(fit(data, folder / name, dim=64, **columns, **options)["snapshot"])
+
+    def hit_rates(snapshot: str, month: int) -> dict[str, float]:
+        found = evaluate(snapshot, during(month, month), **columns)
+        return {name: each["hit_rate"] for name, each in found["scores"].items()}
+
+    def cosine(snapshot: str) -> float:
+        (old_ids, old), (ids, new) = read_snapshot(october), read_snapshot(snapshot)
+        new = new[pc.index_in(old_ids, ids).to_numpy()]
+        return float(np.mean((old * new).sum(1) / np.linalg.norm(old, axis=1) / np.linalg.norm(new, axis=1)))
+
+    columns = {"group": "InvoiceNo", "column": "StockCode"}
+    october, again = fitted("october", during(None, 10)), fitted("again", during(None, 11))
+    updated, hits = fitted("updated", during(11, 11), start_from=october), hit_rates(october, 11)
+    return {
+        "Baskets through October: hit rate at 10 on November's": (
+            "{vectors:.4f}; raw counts {cooccurrence:.4f}, popularity {popularity:.4f}".format(**hits)
+        ),
+        "Updated with November: mean cosine with the old vectors": f"{cosine(updated):.3f}",
+        "Its hit rate on December's": (
+            f"{hit_rates(updated, 12)['vectors']:.4f}; retrained {hit_rates(again, 12)['vectors']:.4f}, "
+            f"not updated {hit_rates(october, 12)['vectors']:.4f}"
+        ),
+    }
+
+
 if __name__ == "__main__":
-    choices = ["gensim", "processes", "memory", "ray"]
+    choices = ["gensim", "processes", "memory", "ray", "baskets"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with text/dictionaries.txt.xz")
+    parser.add_argument("data", type=Path, help="a folder with text/dictionaries.txt.xz and retail/flat.parquet")
     parser.add_argument("--only", nargs="+", choices=choices, default=choices)
-    options = parser.parse_args()
+    options, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:
-        print(measures(measure(options.data / "text" / "dictionaries.txt.xz", Path(scratch), options.only)))
+        if options.only != ["baskets"]:
+            results |= text(options.data / "text" / "dictionaries.txt.xz", Path(scratch), options.only)
+        if "baskets" in options.only:
+            results |= baskets(pq.read_table(options.data / "retail" / "flat.parquet"), Path(scratch))
+    print(measures(results))
