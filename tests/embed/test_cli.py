@@ -73,6 +73,30 @@ def test_one_command_goes_from_a_csv_to_vectors_that_are_judged_and_updated(tmp_
     assert (set(ids.to_pylist()), vectors.shape[1]) == ({*old_ids.to_pylist(), "a9"}, 16)
 
 
+@pytest.mark.parametrize("command", ["pairs", "fit"])
+def test_a_table_with_no_flags_is_told_which_it_needs(tmp_path, command):
+    (tmp_path / "orders.csv").write_text("order,sku\n1,a\n")
+    with pytest.raises(rf.DataError, match=r"--group.*--column"):
+        invoke(command, tmp_path / "orders.csv")
+    arguments = ["embed", command, str(tmp_path / "orders.csv"), "--group", "order", "--column", "sku"]
+    assert "Name the folder" in CliRunner().invoke(build(), arguments).stderr
+
+
+def test_a_csv_updates_integer_ids_unless_that_would_respell_one(tmp_path):
+    snapshot = snapshot_of(tmp_path, [1, 2, 3, 4, 5])
+    (tmp_path / "new.csv").write_text("order,sku\n1,2\n1,-9\n")
+    arguments = ("fit", tmp_path / "new.csv", "--group", "order", "--column", "sku", "--min-count", 1)
+    arguments += ("--start-from", snapshot, "--out", tmp_path / "new")
+    assert sorted(read_snapshot(printed(*arguments)["snapshot"])[0].to_pylist()) == [-9, 1, 2, 3, 4, 5]
+    (tmp_path / "new.csv").write_text("order,sku\n1,2\n1,003\n")
+    with pytest.raises(rf.DataError, match="'003', and the ids must be integers"):
+        invoke(*arguments)
+
+
+def test_words_of_any_script_are_printed_as_they_are_spelled(tmp_path):
+    assert '"кот"' in invoke("neighbors", snapshot_of(tmp_path, ["a", "кот", "b", "c", "d"]), "a").stdout
+
+
 def test_fit_refuses_a_wrong_setting_before_it_counts(tmp_path):
     with pytest.raises(rf.RelflowError, match="embed_dim"):
         invoke("fit", tmp_path / "absent", "--out", tmp_path / "out", "--dim", 0)

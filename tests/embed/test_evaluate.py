@@ -6,6 +6,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -112,6 +113,22 @@ def test_every_tokens_neighbours_are_those_of_one_at_a_time_even_among_equals(tm
         for token in TOKENS
         for rank, row in enumerate(embed.neighbors(snapshot, token, top), 1)
     ]
+
+
+def test_baselines_that_saw_less_than_the_vectors_say_so(tmp_path, caplog):
+    for seen in (TOKENS, TOKENS[:5]):
+        assert not caplog.text
+        embed.make_pairs([seen], tmp_path, baskets=True, min_count=1)
+        embed.evaluate(snapshot_of(tmp_path), [TOKENS])
+    assert "lack 15 of the snapshot's 20 tokens" in caplog.text
+
+
+def test_descriptions_come_from_mappings_and_frames_and_a_missing_one_is_none(tmp_path):
+    snapshot = snapshot_of(tmp_path, [1, 2, 3], np.array([[1, 0], [1, 1], [0, 1]], np.float32))
+    given = {2: "mug", 3: None}
+    frame = pd.DataFrame({"what": given.values(), "id": given.keys()}, index=["x", "y"])
+    for names in (given, pd.Series(given), frame, frame[["id", "what"]]):
+        assert [row["name"] for row in embed.neighbors(snapshot, 1, names=names)] == ["mug", None]
 
 
 def test_descriptions_are_the_commonest_and_stay_text_in_a_spreadsheet(tmp_path):

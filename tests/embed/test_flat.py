@@ -56,6 +56,18 @@ def test_a_csv_gives_its_labels_as_typed_however_it_was_saved(tmp_path, text):
     assert read(saved(tmp_path, text), group="order", column="sku") == BASKETS
 
 
+def test_a_table_that_is_named_as_text_gets_a_note(tmp_path, caplog):
+    read(saved(tmp_path, "one, two\nthree four\nfive, six, seven\n", "prose.txt"))
+    assert not caplog.text
+    read(saved(tmp_path, ORDERS.replace(",", "\t"), "orders.txt"))
+    assert "looks like a table" in caplog.text
+
+
+def test_a_folder_of_csv_files_is_refused(tmp_path):
+    with pytest.raises(rf.DataError, match=r"no \.parquet file"):
+        read(saved(tmp_path, ORDERS).parent, group="order", column="sku")
+
+
 def test_names_of_files_and_columns_are_only_text(tmp_path):
     path = saved(tmp_path, gzip.compress(ORDERS.replace("sku", "s.'); --").encode()), "[a]'*.csv.gz")
     made = make_pairs(path, tmp_path / "o'[u]t", group="order", column="s.'); --", min_count=1)

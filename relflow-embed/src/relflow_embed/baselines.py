@@ -1,5 +1,6 @@
 """Neighbours that need no training, from the counts that the vectors were trained on."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,12 @@ def token_counts(folder: Path, space: Space) -> NDArray[np.float64]:
         np.add.at(counts, rows[rows >= 0], found.fill_null(0).to_numpy()[rows >= 0])
     if not counts.any():
         raise rf.DataError(f"{folder / COUNTS} has none of the snapshot's tokens. Name its folder with --trained-on.")
+    if absent := int((counts == 0).sum()):
+        logging.getLogger(__name__).warning(
+            "The baselines know only the counts in %s, which lack %s of the snapshot's %s tokens. After an update, "
+            "run `pairs` on all the data, and name its folder with --trained-on.",
+            *(folder, f"{absent:,}", f"{len(counts):,}"),
+        )
     return counts
 
 

@@ -1,6 +1,7 @@
 """`relflow embed`. Each command imports what it needs, so that `relflow --help` stays fast."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ embed = typer.Typer(no_args_is_help=True, help="Train and query skip-gram embedd
 
 Snapshot = Annotated[Path, typer.Argument(help="A Parquet snapshot, or the manifest that wrote one.")]
 Source = Annotated[Path, typer.Argument(help="UTF-8 text, one passage a line; or, with --column, CSV or Parquet.")]
+Folder = Annotated[Path | None, typer.Option(help="The folder to write into. It is required.")]
 Column = Annotated[
     str | None, typer.Option(help="The items' column; without --group, their path in records: invoices.lines.sku.")
 ]
@@ -37,7 +39,21 @@ Seed = Annotated[int, typer.Option(help="Seeds the sampling.")]
 
 
 def _print(result: Any) -> None:
-    print(json.dumps(result, indent=2, default=str))
+    # Words of any script stay legible, where the output can hold them.
+    legible = (sys.stdout.encoding or "").lower() == "utf-8"
+    text = json.dumps(result, indent=2, default=str, ensure_ascii=not legible)
+    print(text.encode(errors="backslashreplace").decode())
+
+
+def _counting(context: typer.Context) -> dict[str, Any]:
+    """A command's options as arguments. One who gives only a table hears of its columns before the missing --out."""
+    from relflow_embed import sources
+
+    options = dict(context.params)
+    if (out := options.pop("out")) is None:
+        sources.Source.of(options["source"], column=options["column"], group=options["group"])
+        raise typer.BadParameter("Name the folder to write into.", param_hint="--out")
+    return options | {"out_dir": out}
 
 
 @embed.command()
@@ -45,7 +61,7 @@ def fit(
     context: typer.Context,
     source: Source,
     *,
-    out: Annotated[Path, typer.Option(help="The folder for the vectors, the pairs, the counts and the manifest.")],
+    out: Folder = None,
     dim: Annotated[int | None, typer.Option(help="The length of a vector: 128, or that of --start-from.")] = None,
     epochs: Annotated[int | None, typer.Option(help="Passes over the pairs: 5.")] = None,
     start_from: Annotated[Path | None, typer.Option(metavar="SNAPSHOT", help="Update these vectors.")] = None,
@@ -67,8 +83,7 @@ def fit(
     """Go from data to vectors: count pairs as `pairs` does, and train on them."""
     from relflow_embed.fitting import prepare
 
-    options = dict(context.params)
-    _print(train_with_progress(prepare(options.pop("source"), options.pop("out"), **options)))
+    _print(train_with_progress(prepare(**_counting(context))))
 
 
 embed.command()(train)
@@ -79,7 +94,7 @@ def pairs(
     context: typer.Context,
     source: Source,
     *,
-    out: Annotated[Path, typer.Option(help="The folder for the pairs, the counts and the manifest.")],
+    out: Folder = None,
     column: Column = None,
     group: Group = None,
     order_by: OrderBy = None,
@@ -95,8 +110,7 @@ def pairs(
     """Count co-occurrences in text, sequences or baskets, and write a manifest that trains on them."""
     from relflow_embed.pairs import make_pairs
 
-    options = dict(context.params)
-    _print(make_pairs(options.pop("source"), options.pop("out"), **options))
+    _print(make_pairs(**_counting(context)))
 
 
 embed.command()(evaluate)

@@ -28,6 +28,19 @@ def is_named_so(path: Path) -> bool:
     return name.suffix.lower() in (".csv", ".tsv")
 
 
+def looks_so(path: Path) -> bool:
+    """Whether a file's first lines all have one number of cells. A pipe is left unread."""
+    try:
+        if not path.is_file():
+            return False
+        with opened(path) as file:
+            lines = [line for _ in range(HEAD) if (line := file.readline(2**12)).strip()]
+        widths = ({len(row) for row in csv.reader(lines, delimiter=each)} for each in SEPARATORS)
+        return len(lines) > 2 and any(len(each) == 1 and min(each) > 1 for each in widths)
+    except (rf.DataError, csv.Error, OSError):
+        return False
+
+
 def position(name: str, names: Sequence[str]) -> list[int]:
     """Where a column may be. Letter case and padding count only if they tell columns apart."""
     exact = [at for at, each in enumerate(names) if each == name]

@@ -1,6 +1,6 @@
 """What tokens are called, from a table of tokens and descriptions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,19 @@ import pyarrow.compute as pc
 
 import relflow as rf
 from relflow_embed.cosines import Space
-from relflow_embed.flat import Flat
+from relflow_embed.flat import Flat, is_table
 from relflow_embed.passages import as_tokens
 
-Descriptions = str | PathLike[str] | Mapping[Any, str]
+#: A CSV or Parquet file, a table, a data frame, a mapping or a pandas series.
+Descriptions = Any
 
 
-def _counted(path: Path, columns: Sequence[str] | None) -> pa.Table:
-    flat = Flat(path, columns or ())
-    wanted = columns or [name for name in flat.names if name.strip()]
+def _counted(flat: Flat, columns: Sequence[str] | None) -> pa.Table:
+    # A data frame that was filtered brings its index along.
+    wanted = columns or [name for name in flat.names if name.strip() and not name.startswith("__index_level_")]
     if len(wanted) != 2:
         raise rf.DataError(
-            f"{path} has the columns {flat.names!r:.600}. Say which hold the token and its description, "
+            f"{flat.name} has the columns {flat.names!r:.600}. Say which hold the token and its description, "
             "as in --name-columns StockCode Description."
         )
     # A file of two columns may have no header. If it has, its first cell is no token.
@@ -31,7 +32,7 @@ def _counted(path: Path, columns: Sequence[str] | None) -> pa.Table:
     ]
     for values in flat.read(wanted):
         token, name = (
-            as_tokens(each, f"{path}: the column {title!r}").cast(pa.string())
+            as_tokens(each, f"{flat.name}: the column {title!r}").cast(pa.string())
             for each, title in zip(values, wanted, strict=True)
         )
         rows = pa.table({"token": token, "name": name}).drop_null()
@@ -43,16 +44,22 @@ def _counted(path: Path, columns: Sequence[str] | None) -> pa.Table:
 
 def describe(space: Space, names: Descriptions, columns: Sequence[str] | None = None) -> pa.Array:
     """A description or null for each row of `space`. Of a token's several descriptions, the commonest is taken."""
-    if isinstance(names, Mapping):
-        where, table = "names", pa.table({"token": list(map(str, names)), "name": list(map(str, names.values()))})
-    else:
-        where, table = str(names), _counted(Path(names), columns)
-        table = table.sort_by([("rows_sum", "descending"), ("name", "ascending")])
-    tokens = table["token"].combine_chunks().cast(pa.string())
-    found = table["name"].combine_chunks().take(pc.index_in(space.texts, tokens))
+    if isinstance(names, str | PathLike):
+        names = Path(names)
+    elif not is_table(names):
+        if not hasattr(names, "items"):
+            raise rf.DataError(f"names is a {type(names).__name__}. Give a path, a table or a mapping.")
+        texts = [{"token": str(token), "name": name} for token, name in names.items() if isinstance(name, str)]
+        names = pa.Table.from_pylist(texts, pa.schema({"token": pa.string(), "name": pa.string()}))
+    flat = Flat(names, columns or ())
+    table = _counted(flat, columns).sort_by([("rows_sum", "descending"), ("name", "ascending")])
+    tokens, texts = table["token"].combine_chunks(), table["name"].combine_chunks()
+    if not columns and (space.rows(texts) >= 0).any() and not (space.rows(tokens) >= 0).any():
+        tokens, texts = texts, tokens
+    found = texts.take(pc.index_in(space.texts, tokens))
     if found.null_count == len(found):
         raise rf.DataError(
-            f"{where} describes tokens such as {tokens[:3].to_pylist()}, and the snapshot's look like "
-            f"{space.ids[:3].to_pylist()}. Name the tokens' column first in --name-columns."
+            f"{flat.name} describes tokens such as {tokens[:3].to_pylist()}, and the snapshot's look like "
+            f"{space.ids[:3].to_pylist()}. Check its rows, and name the tokens' column first in --name-columns."
         )
     return found

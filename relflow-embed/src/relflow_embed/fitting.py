@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 
 import relflow as rf
+from relflow_embed.cosines import Space
 from relflow_embed.manifest import compile_manifest, document
 from relflow_embed.manifest.generated import manifest_text
 from relflow_embed.pairs import make_pairs
 from relflow_embed.run import run_embed_train
-from relflow_embed.sinks import read_snapshot
 from relflow_embed.spec import EmbedTrainModeSpec
 
 
@@ -29,15 +29,17 @@ def prepare(
 ) -> EmbedTrainModeSpec:
     """Count the pairs, and put the settings into their manifest, so that `train` repeats or resumes the run."""
     if start_from is not None:
-        start_from, found = str(Path(start_from).absolute()), read_snapshot(start_from)[1].shape[1]
+        old = Space.of(start_from)
+        start_from, found = str(Path(start_from).absolute()), old.vectors.shape[1]
         if dim not in (None, found):
             raise rf.DataError(f"The vectors of {start_from} have {found} dimensions, not {dim}. Leave out dim.")
         dim = found
-    given = {"compute.embed_dim": dim, "compute.embed_epochs": epochs, "embed_train.start_from": start_from}
+        # A CSV's tokens are text, whatever those of the first run were.
+        counting.setdefault("id_type", old.ids.type)
     # JSON's quoting is also YAML's.
-    settings = [
-        f"{key}={json.dumps(str(value), ensure_ascii=False)}" for key, value in given.items() if value is not None
-    ]
+    start = None if start_from is None else json.dumps(start_from, ensure_ascii=False)
+    given = {"compute.embed_dim": dim, "compute.embed_epochs": epochs, "embed_train.start_from": start}
+    settings = [f"{key}={value}" for key, value in given.items() if value is not None]
     settings += overrides or ()
     # A wrong setting is refused before the counting, which may be long.
     compile_manifest(yaml.safe_load(manifest_text("word", "string", 1, 0, baskets=False)), settings)

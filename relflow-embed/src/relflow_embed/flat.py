@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 import relflow as rf
 from relflow_embed.database import ROWS
 from relflow_embed.delimited import Delimited, position
-from relflow_embed.passages import parquet_files
+from relflow_embed.passages import opened_parquet, parquet_files
 
 
 def is_table(source: Any) -> bool:
@@ -41,9 +40,9 @@ def _positions(wanted: Sequence[str], names: Sequence[str], where: object) -> li
 
 
 def as_table(source: Any, wanted: Sequence[str]) -> pa.Table:
-    """Only the wanted columns of a data frame are converted, since another may hold anything."""
+    """Only the wanted columns of a data frame, if any, are converted, since another may hold anything."""
     try:
-        if not isinstance(source, pa.Table | pa.RecordBatch) and hasattr(source, "columns"):
+        if wanted and not isinstance(source, pa.Table | pa.RecordBatch) and hasattr(source, "columns"):
             labels = list(source.columns)
             chosen = dict.fromkeys(_positions(wanted, [str(label) for label in labels], "The table"))
             source = source[[labels[at] for at in chosen]]
@@ -67,16 +66,8 @@ class Flat:
             return self.text.names
         if not isinstance(self._source, Path):
             return list(self._source.column_names)
-        return next((list(file.schema_arrow.names) for _, file in self._files()), [])
-
-    def _files(self) -> Iterator[tuple[Path, pq.ParquetFile]]:
-        for path in parquet_files(self._source):
-            try:
-                file = pq.ParquetFile(path)
-            except (OSError, pa.ArrowException) as error:
-                raise _unreadable(path, error) from error
-            with file:
-                yield path, file
+        with opened_parquet(parquet_files(self._source)[0]) as file:
+            return list(file.schema_arrow.names)
 
     def read(self, wanted: Sequence[str], scratch: Path | None = None) -> Iterator[list[pa.Array]]:
         """The columns, some rows at a time, in the order of the rows."""
@@ -87,15 +78,13 @@ class Flat:
             chosen = _positions(wanted, self.names, self.name)
             yield from ([batch.column(at) for at in chosen] for batch in self._source.to_batches(ROWS))
         else:
-            for path, file in self._files():
-                names = [file.schema_arrow.names[at] for at in _positions(wanted, file.schema_arrow.names, path)]
-                self._starts.append((str(path), rows))
-                rows += file.metadata.num_rows
-                try:
+            for path in parquet_files(self._source):
+                with opened_parquet(path) as file:
+                    names = [file.schema_arrow.names[at] for at in _positions(wanted, file.schema_arrow.names, path)]
+                    self._starts.append((str(path), rows))
+                    rows += file.metadata.num_rows
                     for batch in file.iter_batches(ROWS, columns=list(dict.fromkeys(names))):
                         yield [batch[name] for name in names]
-                except (OSError, pa.ArrowException) as error:
-                    raise _unreadable(path, error) from error
 
     def place(self, row: int) -> str:
         """Where a row that was read is, for a message."""
@@ -103,7 +92,3 @@ class Flat:
             return self.text.place(row)
         name, start = next(each for each in reversed(self._starts) if each[1] <= row)
         return f"{name}, row {row - start + 1:,}"
-
-
-def _unreadable(path: Path, error: Exception) -> rf.DataError:
-    return rf.DataError(f"{path}: cannot be read ({error}). Give a Parquet file or a folder of them.")

@@ -66,8 +66,8 @@ def neighbors(
 ) -> list[dict[str, Any]]:
     """The `top` other tokens by cosine similarity, nearest first. `snapshot` may be the manifest that wrote it.
 
-    Several tokens are added and those of `minus` are subtracted, each at unit length. `names` is a mapping, or a CSV
-    or Parquet file, of tokens and descriptions; `name_columns` names those two in a file that has more.
+    Several tokens are added and those of `minus` are subtracted, each at unit length. `names` is a mapping, a table,
+    or a CSV or Parquet file, of tokens and descriptions; `name_columns` names those two where there are more.
     """
     space, described = _opened(snapshot, top, names, name_columns)
     added, taken, vectors = _rows(space, token), _rows(space, minus), space.vectors

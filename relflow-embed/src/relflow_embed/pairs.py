@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import relflow as rf
 from relflow_embed.counting import Corpus, count_baskets, count_windows
 from relflow_embed.manifest.generated import FILES, manifest_text
-from relflow_embed.passages import BREAK, Numbers
+from relflow_embed.passages import BREAK, Numbers, respelled
 from relflow_embed.sources import Names, Source
 
 WINDOW, SUBSAMPLE, PASSES, PARTNERS = 5, 1e-4, 2, 100
@@ -46,6 +46,7 @@ def make_pairs(
     passes: int = PASSES,
     max_partners: int = PARTNERS,
     seed: int = 0,
+    id_type: pa.DataType | None = None,
 ) -> dict[str, Any]:
     """Write pairs.parquet, counts.parquet and manifest.drtml into `out_dir`, and return a summary.
 
@@ -56,7 +57,8 @@ def make_pairs(
       group are a basket, or with `order_by` a sequence.
     - with `column` alone, nested records in Parquet or a table. Each innermost list on that path is a basket.
 
-    `subsample` is 1e-4 for text and lists, and 0 for the sequences of a table.
+    `subsample` is 1e-4 for text and lists, and 0 for the sequences of a table. `id_type` turns tokens into integers or
+    strings, to match a snapshot that they will update.
     """
     _within("min_count", min_count, 1, 2**62)
     _within("window", window, 1, 1000)
@@ -99,7 +101,7 @@ def make_pairs(
                 raise rf.DataError(
                     f"{name}: no token occurs {min_count} times. Lower min_count to {counts.max()} or less."
                 )
-            tokens = lexicon.tokens()
+            tokens = lexicon.tokens() if id_type is None else respelled(lexicon.tokens(), id_type, name)
             corpus = Corpus(kind, lambda: _replay(spool, sizes), tokens, counts, min_count)
             if not given.baskets:
                 rows = count_windows(

@@ -8,6 +8,7 @@ import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -82,6 +83,21 @@ def as_tokens(values: pa.Array, where: str) -> pa.Array:
     if not pa.types.is_null(values.type):
         raise rf.DataError(f"{where} holds {values.type}. Name a field of strings or integers.")
     return values
+
+
+def respelled(tokens: pa.Array, id_type: pa.DataType, where: str) -> pa.Array:
+    """Integers as text, or text as integers if that changes no spelling: 007 must not become 7."""
+    if pa.types.is_integer(id_type) and not pa.types.is_integer(tokens.type):
+        odd = tokens.filter(pc.invert(pc.match_substring_regex(tokens, "^(0|-?[1-9][0-9]*)$")))
+        if len(odd):
+            raise rf.DataError(
+                f"{where} has the token {odd[0].as_py()!r:.80}, and the ids must be integers. "
+                "Correct it, or cast the snapshot's token_id to strings."
+            )
+    try:
+        return as_tokens(tokens.cast(id_type), where)
+    except pa.ArrowException as error:
+        raise rf.DataError(f"{where} has a token that is no {id_type} ({error}). Use strings as ids.") from error
 
 
 def with_breaks(numbers: Numbers, owners: NDArray[np.int64]) -> Numbers:
@@ -177,7 +193,18 @@ def lists(source: Iterable[Iterable[Any]], lexicon: Lexicon) -> Chunks:
 
 
 def parquet_files(source: Path) -> list[Path]:
-    return sorted(source.rglob("*.parquet")) if source.is_dir() else [source]
+    if not (files := sorted(source.rglob("*.parquet")) if source.is_dir() else [source]):
+        raise rf.DataError(f"{source}: is a folder with no .parquet file. Give CSV or text as one file.")
+    return files
+
+
+@contextmanager
+def opened_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path) as file:
+            yield file
+    except (OSError, pa.ArrowException) as error:
+        raise rf.DataError(f"{path}: cannot be read ({error}). Give a Parquet file or a folder of them.") from error
 
 
 def _batches(source: Path | pa.Table, column: str) -> Iterator[tuple[str, pa.RecordBatch]]:
@@ -185,14 +212,11 @@ def _batches(source: Path | pa.Table, column: str) -> Iterator[tuple[str, pa.Rec
         yield from (("The table", batch) for batch in source.to_batches(RECORDS))
         return
     for path in parquet_files(source):
-        try:
-            with pq.ParquetFile(path) as file:
-                # Without the column, read them all: the error that follows lists their names.
-                wanted = [column] if column in file.schema_arrow.names else None
-                for batch in file.iter_batches(RECORDS, columns=wanted):
-                    yield str(path), batch
-        except (OSError, pa.ArrowException) as error:
-            raise rf.DataError(f"{path}: cannot be read ({error}). Give a Parquet file or a folder of them.") from error
+        with opened_parquet(path) as file:
+            # Without the column, read them all: the error that follows lists their names.
+            wanted = [column] if column in file.schema_arrow.names else None
+            for batch in file.iter_batches(RECORDS, columns=wanted):
+                yield str(path), batch
 
 
 def _items(batch: pa.RecordBatch, path: tuple[str, ...], where: str) -> tuple[pa.Array, NDArray[np.int64]]:

@@ -1,5 +1,6 @@
 """Which reader a source needs, and whether its passages are baskets or sequences."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -80,6 +81,8 @@ class Source:
         """The chunks, and the lexicon that they fill as they are read."""
         is_text = isinstance(self.data, Path) and not self.column
         lexicon = passages.Lexicon("\0" if is_text else None)
+        if is_text and delimited.looks_so(self.data):
+            logging.getLogger(__name__).warning("%s is read as text, but looks like a table. %s.", self.name, _FLAT)
         if self.group:
             chunks = grouping.groups(
                 self.data,
