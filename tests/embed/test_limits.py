@@ -1,4 +1,4 @@
-"""Training goes ahead with counts that are too large to replay, and with nowhere to cache its compiled code."""
+"""Training at its limits: counts too large to replay, a loss that never falls, and nowhere to cache compiled code."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ import pytest
 
 import relflow_embed
 from relflow_embed import read_snapshot, run_embed_train
-from tests.embed.corpus import planted, purity, spec_for
+from tests.embed.corpus import planted, planted_spec, purity, spec_for
 
 UNCACHED = """
 import sys
@@ -52,6 +52,16 @@ def test_without_a_budget_in_the_manifest_huge_counts_get_the_default(tmp_path, 
         run_embed_train(multiplied(tmp_path, 1e25), progress=stop)
     assert "make 1.9e+30 updates" in caplog.text
     assert "to make 2e+09" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("offset", "negatives", "rate", "warned"),
+    [(5, 1, 1e-4, False), (0, 5, 0.025, False), (0, 5, 1, True), (5, 20, 1, True)],
+)
+def test_a_loss_is_judged_against_that_of_untrained_vectors(tmp_path, caplog, offset, negatives, rate, warned):
+    result = run_embed_train(planted_spec(tmp_path, score_offset=offset, negatives=negatives, learning_rate=rate))
+    untrained = -np.log(1 / (1 + np.exp(offset))) - negatives * np.log(1 / (1 + np.exp(-offset)))
+    assert (result["loss"] > untrained) == ("above that of untrained" in caplog.text) == warned, result["loss"]
 
 
 def test_every_kernel_loads_where_no_cache_folder_can_be_made(tmp_path):

@@ -65,7 +65,7 @@ def test_an_update_of_qdrant_in_place_survives_two_stops(tmp_path, caplog):
     train(manifest)
     train(other := manifest_for(tmp_path / "other", *planted()), "--start-from", manifest)
     assert stop(manifest, update % manifest.name, at=0.3) == tmp_path / "qdrant.words.checkpoint"
-    assert "same command with --resume" in caplog.text
+    assert "same settings and --resume" in caplog.text
     stop(manifest, update % manifest.name, at=0.7, resume=True)
     assert train(manifest, "--start-from", manifest, "--resume")["resumed_pairs"] > 0
     np.testing.assert_array_equal(read_snapshot(manifest)[1], read_snapshot(other)[1])
@@ -111,7 +111,7 @@ def test_a_new_run_never_costs_an_earlier_one_its_checkpoint(manifest, tmp_path,
     saved = (path := stop(manifest)).read_bytes()
     caplog.clear()
     assert train(manifest, "--set", "runtime.checkpoint.seconds=300")["resumed_pairs"] == 0
-    assert "add --resume" in caplog.text
+    assert "with --resume. Otherwise" in caplog.text
     assert path.read_bytes() == saved
     train(manifest)
     assert checkpoints(tmp_path) == ["vectors.parquet.checkpoint.earlier-1"]

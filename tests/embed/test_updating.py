@@ -48,6 +48,22 @@ def test_an_old_token_trains_below_the_minimum_count_and_an_absent_one_never(tmp
     assert vectors[0] @ vectors[1] > 3.5, "they began at 3"
 
 
+@pytest.mark.parametrize("common", [90, 2])
+def test_an_old_token_too_rare_for_the_new_pairs_is_not_pushed_away_by_commoner_ones(tmp_path, common):
+    pairs = pair_table(["a", "b"], ["b", "a"], [500] * 2)
+    counts = pa.table({"token_id": ["a", "b", "rare"], "count": [common, common, 2]})
+    old = snapshot(tmp_path / "old.parquet", ["a", "b", "rare"], np.ones((3, 16)) / 2)
+    train(manifest := manifest_for(tmp_path, pairs, counts), "--start-from", old)
+    # With no token at the minimum, the rare ones are all the negatives there are.
+    assert (read_snapshot(manifest)[1][2] == 0.5).all() == (common == 90)
+
+
+def test_an_update_that_diverges_names_its_own_rate(tmp_path):
+    old = snapshot(tmp_path / "old.parquet", np.arange(TOKENS), np.full((TOKENS, 16), 1e30))
+    with pytest.raises(rf.TrainingError, match=r"diverged.*embed_update_learning_rate"):
+        train(manifest_for(tmp_path, *planted()), "--start-from", old)
+
+
 @pytest.mark.parametrize(
     ("ids", "vectors", "message"),
     [

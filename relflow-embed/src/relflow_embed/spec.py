@@ -59,7 +59,10 @@ class Compute:
     learning_rate: float = 0.025
     min_token_count: int = 5
     ray_max_inflight: int = 4
-    update_learning_rate: float = 0.01  # in place of `learning_rate`, when a run starts from a snapshot
+    # In place of `learning_rate`, when a run starts from a snapshot. Retail's baskets through August, in 64 dimensions,
+    # updated with September; the mean cosine with the old vectors and the hit rate at 10 on October, over three seeds:
+    # .988 and .106 at 0.001, .972 and .109 at 0.002, .921 and .108 at 0.005, .854 and .106 at 0.01. Retraining: .106.
+    update_learning_rate: float = 0.002
     max_updates: int | None = None  # None for a budget that follows from the distinct pairs
     score_offset: float = 5.0  # taken from every score. Held-out analogies: .031 at 0, .044 at 3 and .053 at 5
     negative_power: float = 0.75

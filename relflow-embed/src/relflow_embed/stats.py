@@ -22,15 +22,15 @@ class EmbedTrainStats:
     distinct_pairs: int = 0
     pair_sources: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    snapshot: str = ""
+    observations: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0
+    token_counts: Any = field(default=None, repr=False)
     count_scale: float = 1.0  # what the counts were multiplied by, to keep within the budget of updates
     new_tokens: int = 0  # those that no snapshot gave a starting vector
     start_cosine: float | None = None  # of an update: the old tokens' mean cosine with the vectors that they had
     resumed_pairs: int = 0  # those of `pairs_trained` that came with a checkpoint
     restarts: int = 0  # of Ray's actors
-    snapshot: str = ""
-    observations: dict[str, Any] = field(default_factory=dict)
-    seconds: float = 0.0
-    token_counts: Any = field(default=None, repr=False)
 
     def as_public_dict(self) -> dict[str, Any]:
         """Small, and safe to write as JSON."""

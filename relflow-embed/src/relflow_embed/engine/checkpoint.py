@@ -82,7 +82,7 @@ class Checkpoint:
         elif self.path.is_file():
             logger.warning(
                 f"This run starts anew, although an earlier one left the checkpoint {self.path}. "
-                "To go on from that, stop and add --resume. Otherwise delete it."
+                "To go on from that, stop and run `relflow embed train` with --resume. Otherwise delete it."
             )
 
     def _read(self) -> None:
@@ -155,7 +155,10 @@ class Checkpoint:
             with suppress(OSError):  # The snapshot is written, and a later run points the file out.
                 self.path.unlink()
         elif self._saved:
-            logger.warning(f"Stopped, with a checkpoint in {self.path}. To go on, run the same command with --resume.")
+            logger.warning(
+                f"Stopped, with a checkpoint in {self.path}. To go on, run `relflow embed train` on this run's "
+                "manifest, with the same settings and --resume."
+            )
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:

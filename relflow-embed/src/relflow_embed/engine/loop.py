@@ -29,8 +29,7 @@ from relflow_embed.stats import EmbedTrainStats
 _BUDGET_FOR_A_PAIR, _SMALLEST_BUDGET = 500, 2 * 10**9
 _RECENT_REPORTS = 8
 _FEW_UPDATES = 100
-_CALMER = "Lower params.compute.embed_learning_rate or embed_negative_samples."
-_DIVERGED = f"Training diverged: the vectors are no longer finite. {_CALMER}"
+_DIVERGED = "Training diverged: the vectors are no longer finite."
 
 logger = logging.getLogger("relflow.embed")
 
@@ -42,16 +41,27 @@ def material_groups(spec: EmbedTrainModeSpec) -> list[str]:
     return groups
 
 
+def _calmer(spec: EmbedTrainModeSpec) -> str:
+    rate = "embed_learning_rate" if spec.start_from is None else "embed_update_learning_rate"
+    return f"Lower params.compute.{rate} or embed_negative_samples."
+
+
+def _untrained_loss(compute: Compute) -> float:
+    """The loss of a pair while every dot product is zero."""
+    return math.log1p(math.exp(compute.score_offset)) + compute.negatives * math.log1p(math.exp(-compute.score_offset))
+
+
 class _Meter:
     """Keeps the live metrics as reports of work come in."""
 
-    def __init__(self, stats: EmbedTrainStats, planned: float, publish: Callable[[], None]) -> None:
+    def __init__(self, stats: EmbedTrainStats, planned: float, publish: Callable[[], None], remedy: str) -> None:
         self.stats, self.metrics, self.planned, self.publish = stats, stats.metrics, planned, publish
+        self.remedy = remedy
         self.recent: deque[Tally] = deque(maxlen=_RECENT_REPORTS)
 
     def __call__(self, tally: Tally) -> None:
         if not math.isfinite(tally.loss + tally.positive + tally.negative):
-            raise rf.TrainingError(_DIVERGED)
+            raise rf.TrainingError(f"{_DIVERGED} {self.remedy}")
         self.recent.append(tally)
         self.metrics["pairs_trained"] += tally.pairs
         self._update()
@@ -117,13 +127,12 @@ def run_train_over_groups(
             logger.info(
                 f"Training {len(vocabulary):,} tokens of {kind!r} on about {planned:,.0f} pairs ({backend.label})."
             )
-            plan = blocks.plan(pairs, vocabulary, compute, scale=stats.count_scale)
+            plan = blocks.plan(pairs, vocabulary.for_negatives(compute.min_token_count), compute, scale=stats.count_scale)
+            meter = _Meter(stats, planned, publish, _calmer(spec))
             with cluster_for(spec):
-                table = _in_stretches(
-                    spec.runtime, backend, table, kind, plan, _Meter(stats, planned, publish), checkpoint
-                )
+                table = _in_stretches(spec.runtime, backend, table, kind, plan, meter, checkpoint)
     if not np.isfinite(table).all():
-        raise rf.TrainingError(_DIVERGED)
+        raise rf.TrainingError(f"{_DIVERGED} {_calmer(spec)}")
     stats.metrics["progress"] = 1.0
     vectors = np.ascontiguousarray(table[:, : compute.dim])
     if start is not None:
@@ -133,8 +142,8 @@ def run_train_over_groups(
             f"A token was trained on {each:.1f} pairs on average, so the vectors are still mostly random. "
             "For a small input, set params.compute.embed_subsample to 0 and raise embed_epochs."
         )
-    elif stats.metrics["loss"] > (1 + compute.negatives) * math.log(2):
-        logger.warning(f"The loss ended above that of untrained vectors. {_CALMER}")
+    elif stats.metrics["loss"] > _untrained_loss(compute):
+        logger.warning(f"The loss ended above that of untrained vectors. {_calmer(spec)}")
     return vocabulary, vectors
 
 

@@ -46,7 +46,7 @@ class Start:
         """The ids in the type of the new ones. Numbers never become text, or the reverse: 007 is not 7."""
         problem = f"The tokens of {self.path} are {self.ids.type}, and this run's are {like}"
         remedy = "Cast the ids of the pairs and the counts to the snapshot's type."
-        if pa.types.is_integer(self.ids.type) != pa.types.is_integer(like):
+        if pa.types.is_integer(self.ids.type) != pa.types.is_integer(like) or pa.types.is_floating(self.ids.type):
             raise rf.DataError(f"{problem}. {remedy}")
         try:
             return self.ids.cast(like)

@@ -1,7 +1,7 @@
 """The tokens that get a row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -51,6 +51,14 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def for_negatives(self, minimum: int) -> Self:
+        """With a count of zero, and so never drawn, for old tokens below the minimum, unless all are.
+
+        Counting leaves such tokens out of the pairs, so as negatives they would be pushed away and never pulled back.
+        """
+        common = self.counts >= minimum
+        return replace(self, counts=self.counts * common) if common.any() else self
 
     def rows(self, ids: pa.Array) -> NDArray[np.int32]:
         """The row of each id, or -1."""
