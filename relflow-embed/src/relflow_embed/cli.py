@@ -63,7 +63,7 @@ def fit(
     *,
     out: Folder = None,
     dim: Annotated[int | None, typer.Option(help="The length of a vector: 128, or that of --start-from.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Passes over the pairs: 5.")] = None,
+    epochs: Annotated[int | None, typer.Option(help="Passes over the pairs: 8, or 15 for baskets.")] = None,
     start_from: Annotated[Path | None, typer.Option(metavar="SNAPSHOT", help="Update these vectors.")] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a key of the manifest.")

@@ -56,16 +56,13 @@ class Compute:
     negatives: int = 5
     seed: int = 0
     subsample: float = 1e-4  # 0 turns it off
-    learning_rate: float = 0.025
+    learning_rate: float = 0.012  # Held-out analogies: .081, against .061 at 0.025 and .044 at 0.05
     min_token_count: int = 5
     ray_max_inflight: int = 4
-    # In place of `learning_rate`, when a run starts from a snapshot. Retail's baskets through August, in 64 dimensions,
-    # updated with September; the mean cosine with the old vectors and the hit rate at 10 on October, over three seeds:
-    # .988 and .106 at 0.001, .972 and .109 at 0.002, .921 and .108 at 0.005, .854 and .106 at 0.01. Retraining: .106.
-    update_learning_rate: float = 0.002
+    update_learning_rate: float = 0.002  # in place of `learning_rate`, when a run starts from a snapshot
     max_updates: int | None = None  # None for a budget that follows from the distinct pairs
-    score_offset: float = 5.0  # taken from every score. Held-out analogies: .031 at 0, .044 at 3 and .053 at 5
-    negative_power: float = 0.75
+    score_offset: float = 2.0  # taken from every score. Held-out analogies: .081, against .066 at 3
+    negative_power: float = 0.25  # Held-out analogies: .081, against .071 at 0.5
 
 
 @dataclass(frozen=True)

@@ -127,7 +127,9 @@ def run_train_over_groups(
             logger.info(
                 f"Training {len(vocabulary):,} tokens of {kind!r} on about {planned:,.0f} pairs ({backend.label})."
             )
-            plan = blocks.plan(pairs, vocabulary.for_negatives(compute.min_token_count), compute, scale=stats.count_scale)
+            plan = blocks.plan(
+                pairs, vocabulary.for_negatives(compute.min_token_count), compute, scale=stats.count_scale
+            )
             meter = _Meter(stats, planned, publish, _calmer(spec))
             with cluster_for(spec):
                 table = _in_stretches(spec.runtime, backend, table, kind, plan, meter, checkpoint)

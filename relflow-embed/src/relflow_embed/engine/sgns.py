@@ -27,6 +27,10 @@ Rows = NDArray[np.int32]
 #: A run's steps are taken at once, so none sees that another went far enough. Their sizes may sum to this much.
 _LONGEST_STRIDE = 0.5
 
+#: Shorter first vectors all fall into a few directions at a low rate. Held-out analogies: .055 at .03, .081 at .4 and
+#: .070 at .8.
+_FIRST_LENGTH = 0.35
+
 _MEASURED = 4  # One group in this many has its first pair's loss worked out.
 
 
@@ -69,7 +73,7 @@ def initial_table(tokens: int, dim: int, seed: int) -> Table:
     table = aligned(tokens, math.ceil(dim / LINE) * LINE)
     np.random.default_rng([seed, 0]).random(dtype=np.float32, out=table)
     table -= 0.5
-    table /= dim
+    table *= _FIRST_LENGTH * math.sqrt(12 / dim)
     table[:, dim:] = 0
     return table
 

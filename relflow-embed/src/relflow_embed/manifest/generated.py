@@ -4,8 +4,19 @@ import yaml
 
 FILES = ("pairs.parquet", "counts.parquet", "manifest.drtml")
 
-#: A flatter draw of negatives leaves popular items nearer to all, as a recommender wants. Chosen on retail's October.
-_FOR_BASKETS = {"embed_negative_samples": 20, "embed_negative_power": 0.25}
+#: Retail's baskets through September: a hit rate at 10 on October's of .124, against .118 with 5 epochs at 0.012.
+#: Through August and updated with September, the mean cosine with the old vectors and the hit rate on October are
+#: .99 and .114 at an update rate of 0.0002, .97 and .117 at 0.0005, and .87 and .113 at 0.002.
+_FOR_BASKETS = {
+    "embed_epochs": 15,
+    "embed_negative_samples": 20,
+    "embed_score_offset": 3,
+    "embed_learning_rate": 0.004,
+    "embed_update_learning_rate": 0.0005,
+}
+
+#: Held-out analogies: .088, against .081 with 5 epochs.
+_FOR_WINDOWS = {"embed_epochs": 8}
 
 
 def manifest_text(kind: str, token: str, min_count: int, seed: int, *, baskets: bool) -> str:
@@ -16,11 +27,10 @@ def manifest_text(kind: str, token: str, min_count: int, seed: int, *, baskets: 
         "embedding_method": "sgns_v1",
         "embed_kinds": [kind],
         "embed_dim": 128,
-        "embed_epochs": 5,
         "embed_seed": seed,
         "embed_subsample": 0,
         "embed_min_token_count": min_count,
-        **(_FOR_BASKETS if baskets else {}),
+        **(_FOR_BASKETS if baskets else _FOR_WINDOWS),
     }
     tree = {
         "drtml": 4,
