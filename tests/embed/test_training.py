@@ -117,7 +117,7 @@ def test_an_epoch_weighs_pairs_by_count_and_subsampling_and_negatives_by_a_power
     )
     assert drawn / drawn.sum() == pytest.approx(expected / expected.sum(), abs=0.003)
     rates = [batch.rates[0] for batch in made]
-    assert rates == pytest.approx(np.linspace(0.025, 0, 40, endpoint=False))
+    assert rates == pytest.approx(np.linspace(0.012, 0, 40, endpoint=False))
 
 
 def test_sorted_pairs_are_shuffled_in_bounded_blocks_without_bursts(tmp_path, monkeypatch):

@@ -142,7 +142,7 @@ def run_train_over_groups(
     elif (each := stats.metrics["pairs_trained"] / len(vocabulary)) < _FEW_UPDATES:
         logger.warning(
             f"A token was trained on {each:.1f} pairs on average, so the vectors are still mostly random. "
-            "For a small input, set params.compute.embed_subsample to 0 and raise embed_epochs."
+            "For a small input, pass --subsample 0 (embed_subsample in your own manifest) and raise embed_epochs."
         )
     elif stats.metrics["loss"] > _untrained_loss(compute):
         logger.warning(f"The loss ended above that of untrained vectors. {_calmer(spec)}")
