@@ -20,6 +20,7 @@ PROGRAMS = (
     "reading",
     "reporting",
     "rivals",
+    "survival",
     "pretraining",
     "vocabularies",
 )

@@ -74,6 +74,7 @@ Number: Any
 Quantile: Any
 Set: Any
 Text: Any
+TimeToEvent: Any
 Vector: Any
 
 __version__: str
