@@ -1,0 +1,141 @@
+# The manual as a site: python noxfile.py -s docs
+site_name: relflow
+site_description: Neural models trained directly on nested records
+strict: true
+use_directory_urls: false
+hooks: [docs/site/outside_links.py, docs/site/public_names.py]
+exclude_docs: |
+  /site/*.py
+  __pycache__/
+not_in_nav: /repository/**
+
+# The site loads nothing from elsewhere. A font, a repo_url, Mermaid or the offline plugin each would.
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: teal
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: teal
+extra:
+  generator: false
+extra_css: [site/style.css]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            heading_level: 2
+            line_length: 100
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            show_symbol_type_heading: true
+
+nav:
+  - Home: index.md
+  - Tutorials:
+      - Quick start in Python: quickstart.md
+      - tools/tutorial.md
+      - embed/walkthrough.md
+      - plugins/tutorial.md
+  - Guides:
+      - By job:
+          - churn.md
+          - recommend.md
+          - measurements.md
+          - deploying.md
+      - In production:
+          - scoring.md
+          - tools/live.md
+          - tools/monitor.md
+      - Embeddings:
+          - embed/inputs.md
+          - embed/evaluating.md
+          - embed/updating.md
+          - embed/outputs.md
+      - Judging a model:
+          - tools/report.md
+          - tools/rivals.md
+          - tools/backtest.md
+      - Training:
+          - sklearn.md
+          - notebooks.md
+          - preprocessing.md
+          - weights.md
+          - streaming.md
+          - distributed.md
+          - mutation.md
+          - pretraining.md
+  - Reference:
+      - glossary.md
+      - Models:
+          - schema.md
+          - masking.md
+          - fitting.md
+          - output.md
+          - vocabularies.md
+      - Datatypes:
+          - datatypes/boolean.md
+          - datatypes/category.md
+          - datatypes/cluster.md
+          - datatypes/date_parts.md
+          - datatypes/elapsed.md
+          - datatypes/enum.md
+          - datatypes/hash.md
+          - datatypes/number.md
+          - datatypes/quantile.md
+          - datatypes/set.md
+          - datatypes/text.md
+          - datatypes/time_to_event.md
+          - datatypes/vector.md
+      - Commands:
+          - All commands: tools/commands.md
+          - tools/reading.md
+          - tools/databases.md
+          - tools/nest.md
+          - tools/infer.md
+          - tools/serve.md
+          - onnx.md
+      - Embeddings:
+          - embed/manifest.md
+          - embed/backends.md
+          - embed/metrics.md
+      - Plugins:
+          - plugins/contract.md
+          - conformance.md
+      - API:
+          - api/relflow.md
+          - api/datatypes.md
+          - api/tools.md
+          - api/scoring.md
+          - api/embed.md
+          - api/plugins.md
+          - api/testing.md
+      - The project:
+          - architecture.md
+          - performance.md
+          - proofs.md
+          - repository/CONTRIBUTING.md
