@@ -56,11 +56,10 @@ def test_without_a_budget_in_the_manifest_huge_counts_get_the_default(tmp_path, 
 
 @pytest.mark.parametrize(
     ("offset", "negatives", "rate", "warned"),
-    [(5, 1, 1e-4, False), (0, 5, 0.025, False), (0, 5, 1, True), (5, 20, 1, True)],
+    [(5, 1, 1e-4, False), (0, 5, 0.025, False), (0, 100, 1, True), (5, 100, 1, True)],
 )
 def test_a_loss_is_judged_against_that_of_untrained_vectors(tmp_path, caplog, offset, negatives, rate, warned):
-    compute = {"score_offset": offset, "negatives": negatives, "learning_rate": rate, "negative_power": 0.75}
-    result = run_embed_train(planted_spec(tmp_path, **compute))
+    result = run_embed_train(planted_spec(tmp_path, score_offset=offset, negatives=negatives, learning_rate=rate))
     untrained = -np.log(1 / (1 + np.exp(offset))) - negatives * np.log(1 / (1 + np.exp(-offset)))
     assert (result["loss"] > untrained) == ("above that of untrained" in caplog.text) == warned, result["loss"]
 
