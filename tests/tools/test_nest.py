@@ -220,9 +220,9 @@ def test_a_mistake_in_a_list_target_or_in_candidates_is_named(run, old, new, mes
         run(SPEC.replace(old, new))
 
 
-def test_the_documented_list_target_and_pairs_run(run, tmp_path):
+def test_the_documented_targets_and_pairs_run(run, tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "tools" / "nest.md").read_text()
-    _, listed, pairs = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    _, listed, wait, two_columns, pairs = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     sales = "customer_id,time,sku,quantity\n1,2024-02-01,a,2\n2,2024-02-02,b,3\n1,2024-03-05,b,1\n1,2024-04-05,c,1\n"
     (tmp_path / "sales.csv").write_text(sales)
     march = run(pairs)[1].slice(0, 4).select(["customer_id", "sku", "sold", "buys"]).to_pylist()
@@ -230,3 +230,6 @@ def test_the_documented_list_target_and_pairs_run(run, tmp_path):
     assert [tuple(row.values()) for row in march] == expected
     spec = re.sub(r".*(candidates|same_product).*\n", "", pairs.split("targets:")[0]) + listed
     assert run(spec)[1]["next_skus"].to_pylist()[:2] == [["b"], []]
+    assert run(spec.replace(listed, wait))[1]["next_order"][0].as_py() == {"duration": 4, "observed": True}
+    (tmp_path / "customers.csv").write_text("customer_id,plan,country,tenure,churned\n1,basic,NO,14,0\n")
+    assert run(two_columns)[1]["churn"].to_pylist() == [{"duration": 14, "observed": False}]

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 import relflow as rf
@@ -17,16 +16,15 @@ from relflow_tools.backtesting.page import page
 from relflow_tools.backtesting.results import Backtest, Fold, shown
 from relflow_tools.dialect import Dialect
 from relflow_tools.fitting import fit
-from relflow_tools.nesting import nest
 from relflow_tools.nesting.origins import origins
+from relflow_tools.nesting.parts import Memory
 from relflow_tools.nesting.spec import load
+from relflow_tools.nesting.waits import DATED
+from relflow_tools.nesting.writing import build
 from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.rivals import compete
 
 logger = logging.getLogger("relflow")
-
-#: Notes of `nest` on its splits, which a backtest does not use.
-_OF_SPLITS = ("crossing_windows", "no_records")
 
 
 def backtest(
@@ -63,16 +61,18 @@ def backtest(
     given = spec if isinstance(spec, Mapping) else Path(spec)
     parsed = load(given, tables or ())
     targets = chosen_targets(parsed, [target] if isinstance(target, str) else target)
+    file, allowed = given if isinstance(given, Path) else None, Memory.of(memory)
+    found = origins(parsed, file.parent if file else Path(), tables or {}, dialect or Dialect())
     if out is not None:
-        found = origins(parsed, given.parent if isinstance(given, Path) else Path(), tables or {}, dialect or Dialect())
         check_writable(Path(out), given, *(origin.path for origin in found.values()))
 
     with tempfile.TemporaryDirectory(prefix="relflow-backtest-") as name:
         folder = Path(name)
-        nested = folder / ("records" if parsed.splits else "records.parquet")
-        summary = nest(spec, nested, dialect=dialect, tables=tables, memory=memory)
-        notes = [f"{note.place}: {note.message}" for note in summary.notes if note.kind not in _OF_SPLITS]
-        history = History(pa.concat_tables(pq.read_table(file.path) for file in summary.files), parsed, targets)
+        # The splits would cut waits short.
+        summary = build(parsed.model_copy(update={"splits": None}), file, found, folder / "records.parquet", allowed)
+        notes = [f"{note.place}: {note.message}" for note in summary.notes if note.kind != "no_records"]
+        dated = {note.place.removeprefix("targets.") for note in summary.notes if note.kind == DATED}
+        history = History(pq.read_table(summary.files[0].path), parsed, targets, dated)
         cutoffs, done, failure = (
             history.cutoffs(folds),
             list[Fold](),
@@ -102,5 +102,5 @@ def backtest(
     result = Backtest(tuple(done), tuple(dict.fromkeys(notes)))
     if out is not None:
         with replacing(Path(out)) as partial:
-            partial.write_text(page(result, given.name if isinstance(given, Path) else None), encoding="utf-8")
+            partial.write_text(page(result, file.name if file else None), encoding="utf-8")
     return result

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import relflow as rf
+from relflow_tools.commands.nest import Tables, table_files
 from relflow_tools.commands.options import Json, print_json
 from relflow_tools.dialect import Dialect
 
@@ -30,17 +30,13 @@ def backtest(
     minutes: Annotated[float | None, typer.Option(help="End each fit within this time.")] = None,
     seed: Annotated[int, typer.Option(help="Decides the training and the intervals.")] = 0,
     accelerator: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="auto takes a GPU that works.")] = "auto",
-    table: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=FILE", help="Read a table from this file. Repeat it for several.")
-    ] = None,
+    table: Tables = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="About how much memory nest may use.")] = None,
     json: Json = False,
     dialect: Dialect,
 ) -> None:
     """Train at several past cutoffs, each on the answers known by then, and score the model against its rivals."""
-    tables = {name: file for name, _, file in (given.partition("=") for given in table or ())}
-    if len(tables) < len(table or ()) or any(not file or "://" in name for name, file in tables.items()):
-        raise rf.SchemaError("--table: give each table once, as NAME=FILE, such as orders=orders.csv.")
+    tables = table_files(table)
     from relflow_tools import backtesting
 
     result = backtesting.backtest(

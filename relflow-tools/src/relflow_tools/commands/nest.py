@@ -12,15 +12,29 @@ from relflow_tools.commands.options import Json, print_json
 from relflow_tools.commands.progress import progress_bar
 from relflow_tools.dialect import Dialect
 
+Tables = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=FILE", help="Read a table from this file. Repeat it for several.")
+]
+
+
+def table_files(flags: list[str] | None) -> dict[str, str]:
+    """The file that each `--table` names."""
+    tables: dict[str, str] = {}
+    for given in flags or ():
+        name, _, file = given.partition("=")
+        if not file or name in tables or "://" in name:
+            shown = "" if "://" in given else f" {given}"  # A URL may hold a password.
+            raise rf.SchemaError(f"--table{shown}: give each table once, as NAME=FILE, such as orders=orders.csv.")
+        tables[name] = file
+    return tables
+
 
 def nest(
     spec: Annotated[Path, typer.Argument(metavar="SPEC", help="A YAML file that describes the records.")],
     out: Annotated[Path, typer.Option(help="A Parquet file, or a folder if SPEC has splits.")],
     dialect: Dialect,
     at: Annotated[str | None, typer.Option(metavar="TIME", help="Build records for scoring at this time.")] = None,
-    table: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=FILE", help="Read a table from this file. Repeat it for several.")
-    ] = None,
+    table: Tables = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="About how much memory to use. By default, 2GB.")
     ] = None,
@@ -29,13 +43,7 @@ def nest(
     """Build nested records from flat tables, without leaking the future."""
     from relflow_tools import nesting
 
-    tables: dict[str, str] = {}
-    for given in table or ():
-        name, _, file = given.partition("=")
-        if not file or name in tables or "://" in name:
-            shown = "" if "://" in given else f" {given}"  # A URL may hold a password.
-            raise rf.SchemaError(f"--table{shown}: give each table once, as NAME=FILE, such as orders=orders.csv.")
-        tables[name] = file
+    tables = table_files(table)
     with progress_bar("Nesting") as advance:
         summary = nesting.nest(spec, out, at=at, dialect=dialect, tables=tables, memory=memory, progress=advance)
     for note in summary.notes:

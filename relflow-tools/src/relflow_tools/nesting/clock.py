@@ -7,7 +7,7 @@ from relflow_tools.nesting.spec import instant
 
 #: The range of plain times, which lies between the timestamps that stand for always and never.
 MIN_NUMBER, MAX_NUMBER = -(10**10), 3 * 10**12
-_AGES = {"days_ago": 86_400, "hours_ago": 3_600, "minutes_ago": 60, "seconds_ago": 1}
+_UNITS = {"days": 86_400, "hours": 3_600, "minutes": 60, "seconds": 1}
 CONVERT = "convert it under derive:, as with to_timestamp(t) for Unix seconds or DATE '2024-01-01' + t::INT for days"
 
 
@@ -34,9 +34,18 @@ class Clock:
             raise rf.DataError(f"{place}: the time {number} is a plain number, but {date} is not. So {CONVERT}.")
 
     @property
+    def units(self) -> dict[str, int]:
+        """What a length of time may be counted in, and the seconds in one of each."""
+        return {"time": 1} if self.plain else _UNITS
+
+    @property
     def ages(self) -> dict[str, int]:
         """The names of an item's age, and the seconds in one of each."""
-        return {"time_ago": 1} if self.plain else _AGES
+        return {f"{unit}_ago": seconds for unit, seconds in self.units.items()}
+
+    def between(self, start: str, stop: str, unit: str) -> str:
+        """SQL for the time from one moment to another, in one of `units`."""
+        return f"((epoch_us({stop}) - epoch_us({start})) / {self.units[unit]}e6)"
 
     def moment(self, given: datetime | float, place: str) -> str:
         if self.plain:

@@ -8,10 +8,11 @@ from relflow_tools.nesting.candidates import add_candidates, plan_candidates
 from relflow_tools.nesting.doubts import note_late_cutoff, warn_of_square
 from relflow_tools.nesting.expressions import column, quote
 from relflow_tools.nesting.levels import CANDIDATE, Node, distinct, plan
-from relflow_tools.nesting.spec import Cutoffs, Link, Splits
+from relflow_tools.nesting.spec import Cutoffs, Link, Splits, Target
 from relflow_tools.nesting.tables import Database, blaming, matching, present
 from relflow_tools.nesting.targets import add_target, plan_target
 from relflow_tools.nesting.timelines import NEVER, timeline, times
+from relflow_tools.nesting.waits import add_own_wait, add_wait, plan_own_wait, plan_wait
 
 MAX_GRID = 100_000
 
@@ -43,7 +44,7 @@ def plan_records(database: Database, at: datetime | float | None) -> Records:
     root.fields |= {name: CANDIDATE + value for name, value in offered.items()}
     plan(database, root, level, root.line.source)
     wanted, splits = ({}, None) if at is not None else (spec.targets, spec.splits)
-    targets = {name: plan_target(database, root, target, f"targets.{name}") for name, target in wanted.items()}
+    targets = {name: _plan(database, root, target, f"targets.{name}") for name, target in wanted.items()}
     with blaming("records"):
         chosen = _chosen(database, root, at)
         split = _split(database, root, splits, key) if splits else "'train'"
@@ -58,7 +59,10 @@ def plan_records(database: Database, at: datetime | float | None) -> Records:
     for number, (name, target) in enumerate(targets.items()):
         root.fields[name] = target if isinstance(target, str) else f"_rf_target{number}"
         if isinstance(target, Node):
-            table = add_target(database, table, target, wanted[name], root.fields[name])
+            add = add_wait if wanted[name].wait else add_target
+            table = add(database, table, target, wanted[name], root.fields[name])
+        elif isinstance(target, tuple):
+            table = add_own_wait(database, table, target, root.fields[name], f"targets.{name}")
     kept = present(root.fields[name] for name in targets if spec.unknown_targets == "drop")
     database.note("unknown_targets", "targets", f"{table} WHERE NOT ({kept})", "records left out for a null target")
     clock = database.clock
@@ -67,13 +71,22 @@ def plan_records(database: Database, at: datetime | float | None) -> Records:
         "ORDER BY _rf_id"
     )
     for name, asked in wanted.items():
-        if splits and splits.timed and asked.window:
+        if splits and splits.timed and asked.window and not asked.wait:
             stop = f"_rf_at + {clock.span(asked.window, f'targets.{name}.window')}"
             edges = [clock.moment(edge, "splits") for edge in splits.parts.values()]
             crossing = " OR ".join(f"_rf_at < {edge} AND {stop} > {edge}" for edge in edges)
             message = f"records whose window for {name} reaches into the next split, which flatters its scores"
             database.note("crossing_windows", "splits", f"{table} WHERE {crossing}", message)
     return Records(root, table, list(targets), [_renamed(name, level.fields) for name in key])
+
+
+def _plan(database: Database, root: Node, target: Target, place: str) -> Node | str | tuple[str, str]:
+    """The rows that the answer is found in, or the names of the record's own values that make it."""
+    if target.wait:
+        return plan_wait(database, root, target, place)
+    if target.duration is not None:
+        return plan_own_wait(database, root, target, place)
+    return plan_target(database, root, target, place)
 
 
 def _renamed(key: str, fields: dict[str, str]) -> str:

@@ -148,9 +148,26 @@ class Latest(Link, frozen=True):
 
 
 class Target(Link, frozen=True):
-    value: str
+    """A `value`, or a time to an event: a `wait` for the next row, or the record's own `duration` and `observed`."""
+
+    value: str | None = None
     window: Span | None = None
     default: Annotated[bool | int | float | str | list[Any] | None, BeforeValidator(_default)] = None
+    wait: Literal["days", "hours", "minutes", "seconds", "time"] | None = None
+    duration: str | None = None
+    observed: str | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        given = {name for name in self.model_fields_set if getattr(self, name) is not None}
+        if given & {"duration", "observed"}:
+            if given != {"duration", "observed"}:
+                raise ValueError("give duration and observed together, and nothing else. Both are the record's own")
+        elif len(given & {"value", "wait"}) != 1:
+            raise ValueError("give either value, or wait (such as wait: days), or duration and observed")
+        elif {"wait", "default"} <= given:
+            raise ValueError("a wait needs no default, as one with no row ends with observed: false. Remove it")
+        return self
 
 
 class Level(Link, frozen=True):

@@ -20,6 +20,7 @@ OVERLAP = 32
 
 def plan_target(database: Database, root: Node, target: Target, place: str) -> Node | str:
     """The rows to aggregate, or the name of the record's own value."""
+    assert target.value is not None
     if target.model_fields_set == {"value"}:
         return root.select(database, target.value, place)
     node = attach(database, root, target, [], root.line.source, place, paired=True)
@@ -36,8 +37,10 @@ def plan_target(database: Database, root: Node, target: Target, place: str) -> N
     return node
 
 
-def _end(database: Database, source: Source, known: str, window: str, place: str) -> str:
-    """SQL for the end of a table that has no `until`. One stray time would make unobserved windows look empty."""
+def end_of(database: Database, source: Source, known: str, window: str, place: str) -> str:
+    """SQL for the first moment that a table does not cover. One stray time would make unobserved windows look empty."""
+    if source.spec.until is not None:
+        return database.clock.moment(source.spec.until, f"tables.{source.name}.until")
     # Filters are left aside: a month with no row that passes them has still been observed.
     moments = f"(SELECT {known} AS t FROM {source.unfiltered})"
     last = f"(SELECT max(t) FROM {moments})"
@@ -63,6 +66,15 @@ def _end(database: Database, source: Source, known: str, window: str, place: str
         notes.append(Note("outlying_end", place, count, message + remedy))
     database.notes += [note for note in notes if all(note.message != each.message for each in database.notes)]
     return f"{last} + INTERVAL 1 MICROSECOND"
+
+
+def rows_between(database: Database, records: str, node: Node, start: str, stop: str) -> str:
+    """A table of each record's range of rows that became known from `start`, and before `stop`."""
+    return database.store(
+        "SELECT p._rf_id, p._rf_own, coalesce(s._rf_high + 1, e._rf_low) AS _rf_low, e._rf_high "
+        f"FROM (SELECT *, {start} AS _rf_start, {stop} AS _rf_stop FROM {records}) p "
+        f"{node.line.reach(node.keys, 'p._rf_start', 's')} {node.line.reach(node.keys, 'p._rf_stop', 'e')}"
+    )
 
 
 def _aggregate(database: Database, node: Node, ranges: str) -> str:
@@ -99,10 +111,7 @@ def add_target(database: Database, records: str, node: Node, target: Target, nam
         window = database.clock.span(target.window, f"{node.place}.window")
         start, stop = "_rf_at", f"_rf_at + {window}"
         _, known = times(database, line.source, line.link.time, node.place)
-        if (until := line.source.spec.until) is None:
-            complete = f"{stop} <= {_end(database, line.source, known, window, node.place)}"
-        else:
-            complete = f"{stop} <= {database.clock.moment(until, f'tables.{line.source.name}.until')}"
+        complete = f"{stop} <= {end_of(database, line.source, known, window, node.place)}"
     empty = f"(SELECT {value} FROM {line.rows} WHERE false)"
     with blaming(node.place):
         listed = database.columns(f"SELECT {empty} AS kind")["kind"].endswith("[]")
@@ -111,11 +120,7 @@ def add_target(database: Database, records: str, node: Node, target: Target, nam
     if listed and isinstance(target.default, int | float):
         raise rf.SchemaError(f"{node.place}.default: {target.value} is a list. Write default: [].")
     with blaming(node.place):
-        ranges = database.store(
-            "SELECT p._rf_id, p._rf_own, coalesce(s._rf_high + 1, e._rf_low) AS _rf_low, e._rf_high "
-            f"FROM (SELECT *, {start} AS _rf_start, {stop} AS _rf_stop FROM {records}) p "
-            f"{line.reach(node.keys, 'p._rf_start', 's')} {line.reach(node.keys, 'p._rf_stop', 'e')}"
-        )
+        ranges = rows_between(database, records, node, start, stop)
         if listed and "distinct" not in value.lower():
             warn_of_square(database, node, ranges, "Shorten its window, or keep only DISTINCT values")
         found = _aggregate(database, node, ranges)

@@ -16,7 +16,7 @@ import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.nesting.folders import destinations, stale_splits
 from relflow_tools.nesting.folding import Folder
-from relflow_tools.nesting.origins import origins
+from relflow_tools.nesting.origins import Origin, origins
 from relflow_tools.nesting.parts import Memory
 from relflow_tools.nesting.records import Records, plan_records
 from relflow_tools.nesting.spec import Spec, load, time_or_number
@@ -66,11 +66,24 @@ def nest(
         memory: About how much memory to use, as bytes or such as "4GB". The default is 2GB.
         progress: Is called with the number of records written so far, and the number in all.
     """
-    given, out = spec_path if isinstance(spec_path, Mapping) else Path(spec_path), Path(out)
+    given = spec_path if isinstance(spec_path, Mapping) else Path(spec_path)
     spec, allowed = load(given, tables or ()), Memory.of(memory)
-    found = origins(spec, given.parent if isinstance(given, Path) else Path(), tables or {}, dialect or Dialect())
-    inputs = [given, *(origin.path for origin in found.values())]
-    moment = None if at is None else _moment(spec, at)
+    file = given if isinstance(given, Path) else None
+    found = origins(spec, file.parent if file else Path(), tables or {}, dialect or Dialect())
+    return build(spec, file, found, Path(out), allowed, None if at is None else _moment(spec, at), progress)
+
+
+def build(
+    spec: Spec,
+    file: Path | None,
+    found: Mapping[str, Origin],
+    out: Path,
+    allowed: Memory,
+    moment: datetime | float | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Summary:
+    """`nest`, for a spec that has been read, from `file` if there is one."""
+    inputs = [file, *(origin.path for origin in found.values())]
     splits = list(spec.splits.parts) if spec.splits and moment is None else []
 
     with _true_causes(allowed), contextlib.ExitStack() as stack:
@@ -80,7 +93,7 @@ def nest(
         stack.enter_context(interruptible(database.connection))
         stack.callback(database.connection.interrupt)  # Closing waits for a query that a signal has left running.
         allowed.limit(database.connection)
-        with blaming(str(given) if isinstance(given, Path) else "spec"):
+        with blaming(str(file or "spec")):
             records = plan_records(database, moment)
             roles = _roles(database, records)
             database.keep_only({records.table, *records.root.tables_below()})
