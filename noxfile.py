@@ -77,13 +77,25 @@ def demo(session: nox.Session) -> None:
 
 @nox.session
 def check(session: nox.Session) -> None:
-    """Lint, check formatting, types and imports, and run the tests. Arguments after `--` go to pytest."""
+    """Lint, check formatting, types and imports, build the manual, and run the tests. `-- ARGS` go to pytest."""
     prepare(session, "dev")
     session.run(PYTHON, "-m", "ruff", "check", ".")
     session.run(PYTHON, "-m", "ruff", "format", "--check", ".")
     session.run(PYTHON, "-m", "mypy")
     session.run(str(PROGRAMS / "lint-imports"))
+    build_manual(session)
     session.run(PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadfile", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual as a site, in `site/`. A broken link or any other warning fails it."""
+    prepare(session, "docs")
+    build_manual(session)
+
+
+def build_manual(session: nox.Session) -> None:
+    session.run(PYTHON, "-m", "mkdocs", "build", "--strict", "--site-dir", str(ROOT / "site"))
 
 
 @nox.session
