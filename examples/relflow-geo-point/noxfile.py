@@ -1,6 +1,9 @@
-"""`nox -- CORE [SCORING]` lints and tests this package.
+"""`nox -- CORE [SCORING]` lints and tests this package, in one environment that later runs reuse.
 
 CORE is the path or the URL of relflow-core. SCORING is that of relflow-scoring, if it does not lie beside core.
+
+On Linux, pip's default torch is a CUDA build of several gigabytes. For the CPU build, choose "CPU" on the install page
+of pytorch.org, and give pip the index URL that it shows: `PIP_EXTRA_INDEX_URL=URL nox -- CORE`.
 """
 
 from pathlib import Path
@@ -10,7 +13,7 @@ import nox
 nox.options.reuse_venv = "yes"
 
 
-def install(session: nox.Session, *tools: str) -> None:
+def install(session: nox.Session) -> None:
     """Core and the scorer come first, from where the caller says, so that pip never looks for them in an index."""
     if len(session.posargs) not in (1, 2):
         session.error("Say where relflow-core is, as a path or a URL: nox -- ../relflow/relflow-core")
@@ -19,20 +22,14 @@ def install(session: nox.Session, *tools: str) -> None:
         session.error("Say where relflow-scoring is, too: nox -- CORE SCORING")
     scoring = other[0] if other else core.removesuffix("core") + "scoring"
     session.install(f"relflow-core[export,testing] @ {core}", f"relflow-scoring @ {scoring}")
-    session.install("--editable", ".[test]", *tools)
+    session.install("--editable", ".[test]", "mypy", "ruff")
 
 
 @nox.session
-def conformance(session: nox.Session) -> None:
-    """Run the conformance suite and this package's other tests."""
+def check(session: nox.Session) -> None:
+    """Run the conformance suite and this package's other tests, then check style, formatting and types."""
     install(session)
     session.run("python", "-m", "pytest")
-
-
-@nox.session
-def lint(session: nox.Session) -> None:
-    """Check style, formatting and types."""
-    install(session, "mypy", "ruff")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")

@@ -21,7 +21,7 @@ from tests.project.environments import Environment, run
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "relflow-geo-point"
-KINDS = ("scalar", "vocabulary", "structured")
+KINDS = ("money", "scalar", "vocabulary", "structured")
 NAMES = (*(f"my_{kind}" for kind in KINDS), "geo_point")
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -31,6 +31,7 @@ import lightning, torch
 import relflow as rf
 
 values = {
+    "my_money": [{"amount": -3, "currency": "EUR"}, {"amount": 40.5, "currency": "JPY"}],
     "my_scalar": [-3, 40.5],
     "my_vocabulary": ["a", "b"],
     "my_structured": [{"x": 1, "y": -2}, {"x": 30, "y": 4}],
@@ -66,8 +67,7 @@ print(json.dumps(report))
 """
 
 
-def generate(folder, name, kind):
-    answers = {"name": name, "kind": kind}
+def generate(folder, **answers):
     settings = {"replay_dir": str(folder / ".replay"), "cookiecutters_dir": str(folder / ".clones")}
     template = str(ROOT / "plugins-template")
     return Path(
@@ -87,7 +87,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def packages(folder):
-    generated = {f"my_{kind}": generate(folder / "packages", f"my_{kind}", kind) for kind in KINDS}
+    generated = {f"my_{kind}": generate(folder / "packages", name=f"my_{kind}", kind=kind) for kind in KINDS}
     return {**generated, "geo_point": shutil.copytree(EXAMPLE, folder / "packages" / EXAMPLE.name)}
 
 
@@ -108,7 +108,7 @@ def report(environment):
 @pytest.mark.parametrize("name", ["Money", "my-money", "2d", "money_", "core", "branch"])
 def test_a_name_that_cannot_work_generates_nothing(name, tmp_path, capfd):
     with pytest.raises(FailedHookException):
-        generate(tmp_path, name, "scalar")
+        generate(tmp_path, name=name)
     assert repr(name) in capfd.readouterr().err
     assert list(tmp_path.glob("relflow*")) == []
 
@@ -132,7 +132,7 @@ def test_generated_packages_pass_ruff_and_mypy(packages):
     # From the root, whose cache already holds torch.
     files = (*map(source_of, generated), generated[0] / "noxfile.py")
     settings = ("--config-file", generated[0] / "pyproject.toml")
-    assert "no issues found in 4 source files" in run(sys.executable, "-m", "mypy", *settings, *files, cwd=ROOT)
+    assert "no issues found in 5 source files" in run(sys.executable, "-m", "mypy", *settings, *files, cwd=ROOT)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -152,7 +152,7 @@ def test_every_package_passes_its_own_tests(folder, environment, packages):
     run(environment.python, "-m", "pytest", "--rootdir", folder, f"--junitxml={results}", *tests, cwd=folder)
     cases = list(ElementTree.parse(results).iter("testcase"))
     suites = {case.get("classname").rpartition(".")[2] for case in cases}
-    assert suites == {"TestMyScalar", "TestMyVocabulary", "TestMyStructured", "TestGeoPoint", "test_geo_point"}
+    assert suites == {*(f"TestMy{kind.title()}" for kind in KINDS), "TestGeoPoint", "test_geo_point"}
     assert [case.get("name") for case in cases].count("test_exported_equals_eager") == len(NAMES)
     assert [case.get("name") for case in cases if case.find("skipped") is not None] == []
 
@@ -176,7 +176,7 @@ def test_every_readme_example_runs(report):
 
 
 def test_a_model_whose_plugin_is_missing_names_the_distribution(environment, report):
-    with pytest.raises(rf.PluginError, match=r"/my_scalar: .*Install relflow-my-scalar\."):
+    with pytest.raises(rf.PluginError, match=r"/my_money: .*Install relflow-my-money\."):
         rf.Model.load(environment.folder / "every.relflow")
 
 
@@ -192,17 +192,27 @@ def test_a_model_whose_plugin_is_missing_names_the_distribution(environment, rep
     ],
     ids=["path", "url", "both"],
 )
-def test_the_noxfile_installs_core_first_from_where_it_is_told(packages, given, urls, monkeypatch):
-    monkeypatch.setitem(sys.modules, "nox", Mock())
+def test_the_noxfile_has_one_session_which_installs_core_first_from_where_it_is_told(packages, given, urls, monkeypatch):
+    sessions = []
+    monkeypatch.setitem(sys.modules, "nox", Mock(session=sessions.append))
     session = Mock(posargs=given, invoked_from=ROOT)
-    runpy.run_path(str(packages["my_scalar"] / "noxfile.py"))["install"](session)
+    runpy.run_path(str(packages["my_scalar"] / "noxfile.py"))
+    (check,) = sessions
+    check(session)
     installed = [call.args for call in session.install.call_args_list]
     ours = f"relflow-core[export,testing] @ {urls[0]}", f"relflow-scoring @ {urls[1]}"
-    assert installed == [ours, ("--editable", ".[test]")]
+    assert installed == [ours, ("--editable", ".[test]", "mypy", "ruff")]
+    assert {call.args[0] for call in session.run.call_args_list} == {"python", "ruff", "mypy"}
+
+
+def test_the_default_is_money_with_a_vocabulary_of_its_own(tmp_path):
+    package = generate(tmp_path)
+    assert package.name == "relflow-money"
+    assert "rf.Vocabulary()" in source_of(package).read_text()
 
 
 def test_the_example_keeps_the_packaging_of_the_template(tmp_path):
-    generated = generate(tmp_path, "geo_point", "structured")
+    generated = generate(tmp_path, name="geo_point", kind="structured")
     for name in ("pyproject.toml", "noxfile.py"):
         assert (EXAMPLE / name).read_text() == (generated / name).read_text()
 

@@ -7,7 +7,9 @@ from relflow.testing import Conformance
 
 class Test{{ cookiecutter.__class }}(Conformance):
     datatype = "{{ cookiecutter.name }}"
-{%- if cookiecutter.kind == "scalar" %}
+{%- if cookiecutter.kind == "money" %}
+    values = st.fixed_dictionaries({"amount": st.floats(-1e6, 1e6), "currency": st.text(max_size=3)})
+{%- elif cookiecutter.kind == "scalar" %}
     values = st.floats(-1e6, 1e6)
 {%- elif cookiecutter.kind == "vocabulary" %}
     values = st.text(max_size=8)
