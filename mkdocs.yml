@@ -3,10 +3,8 @@ site_name: relflow
 site_description: Neural models trained directly on nested records
 strict: true
 use_directory_urls: false
-hooks: [docs/site/outside_links.py, docs/site/public_names.py]
-exclude_docs: |
-  /site/*.py
-  __pycache__/
+hooks: [docs/hooks/outside_links.py, docs/hooks/public_names.py]
+exclude_docs: /hooks/
 not_in_nav: /repository/**
 
 # The site loads nothing from elsewhere. A font, a repo_url, Mermaid or the offline plugin each would.
@@ -23,7 +21,7 @@ theme:
       primary: teal
 extra:
   generator: false
-extra_css: [site/style.css]
+extra_css: [style.css]
 
 validation:
   omitted_files: warn
@@ -125,6 +123,8 @@ nav:
           - embed/metrics.md
       - Plugins:
           - plugins/contract.md
+          - plugins/labels.md
+          - plugins/exporting.md
           - conformance.md
       - API:
           - api/relflow.md
