@@ -1,5 +1,7 @@
 """Many rare labels fall into a few planted groups, which decide a noisy answer."""
 
+import math
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,42 +9,51 @@ from sklearn.metrics import adjusted_rand_score
 
 import relflow as rf
 
-GROUPS = 4
+GROUPS, SHOPS, NOISE = 4, 200, 0.3
 
 
-def visits(labels, exposures, seed, noise=0.3):
+def visits(labels, exposures, seed):
     random = np.random.default_rng(seed)
     shops = random.integers(0, labels, labels * exposures)
-    kinds = np.where(random.random(len(shops)) < noise, random.integers(0, GROUPS, len(shops)), shops % GROUPS)
+    kinds = np.where(random.random(len(shops)) < NOISE, random.integers(0, GROUPS, len(shops)), shops % GROUPS)
     return pa.table({"shop": shops, "kind": kinds})
 
 
-def fitted(table, epochs=8, **fields):
-    return rf.Model.xs(**fields).fit(table, max_epochs=epochs, enable_progress_bar=False)
+def agreement_and_gain(target, clustering):
+    """The clusters' agreement with the groups, and how far the held-out log loss is below that of an even guess.
 
-
-def agreement(model):
+    Knowing the groups gains 0.6, whichever field is predicted. Without `clustering`, no shop can leave its cluster.
+    """
+    shop, kind = rf.Cluster(bounds=(2, GROUPS), mask=target == "shop"), rf.Category(mask=target == "kind")
+    model = rf.Model.xs(shop=shop, kind=kind)
+    model.embedder("/shop").table.requires_grad_(clustering)
+    model.fit(visits(SHOPS, 20, 0), max_epochs=8, enable_progress_bar=False)
     assignments = rf.Cluster.assignments(model, "/shop")
-    return adjusted_rand_score([shop % GROUPS for shop in assignments], list(assignments.values()))
+    loss = model.evaluate(visits(SHOPS, 10, 1))[f"/{target}"]["log_loss"]
+    agreement = adjusted_rand_score([shop % GROUPS for shop in assignments], list(assignments.values()))
+    return agreement, math.log(SHOPS if target == "shop" else GROUPS) - loss
 
 
-def test_an_input_recovers_planted_groups():
-    assert agreement(fitted(visits(200, 20, 0), shop=rf.Cluster(bounds=(2, 4)), kind=rf.Category(mask=True))) > 0.9
+@pytest.mark.parametrize("target", ["kind", "shop"])
+def test_planted_groups_are_recovered_and_predict(target):
+    agreement, gain = agreement_and_gain(target, clustering=True)
+    assert agreement > 0.9
+    assert gain > 0.45
 
 
-def test_a_target_recovers_planted_groups():
-    assert agreement(fitted(visits(200, 20, 0), shop=rf.Cluster(bounds=(2, 4), mask=True), kind=rf.Category)) > 0.9
-
-
-def test_no_groups_are_found_in_noise():
-    model = fitted(visits(200, 20, 0, noise=1), shop=rf.Cluster(bounds=(2, 4)), kind=rf.Category(mask=True))
-    assert agreement(model) == pytest.approx(0, abs=0.05)
+@pytest.mark.parametrize("target", ["kind", "shop"])
+def test_without_clustering_the_same_rows_give_neither_groups_nor_predictions(target):
+    agreement, gain = agreement_and_gain(target, clustering=False)
+    assert agreement == pytest.approx(0, abs=0.05)
+    assert gain < 0.05
 
 
 def test_cluster_beats_category_where_labels_are_many_and_rare():
     train, test = visits(1500, 3, 0), visits(1500, 2, 1)
     cluster, category = (
-        fitted(train, 10, shop=datatype, kind=rf.Category(mask=True)).evaluate(test)["/kind"]["log_loss"]
+        rf.Model.xs(shop=datatype, kind=rf.Category(mask=True))
+        .fit(train, max_epochs=10, enable_progress_bar=False)
+        .evaluate(test)["/kind"]["log_loss"]
         for datatype in (rf.Cluster(bounds=(2, 6)), rf.Category)
     )
     assert cluster < category - 0.03

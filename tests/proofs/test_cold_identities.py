@@ -15,11 +15,14 @@ COIN = math.log(2)
 
 
 def visits(first, decisive=False, size=1000, seed=1):
-    """A hundred identities from `first` on. Each has its own answer, 19 times in 20, unless the hint is decisive."""
+    """A hundred identities from `first` on, each with its own answer 19 times in 20. A decisive hint is the answer.
+
+    The answers depend on neither `first` nor `decisive`, so every comparison below is on the same ones.
+    """
     random = np.random.default_rng(seed)
     ids, hint = first + random.integers(100, size=size), random.random(size) < 0.5
-    answers = hint if decisive else (ids % 2 == 0) ^ (random.random(size) < 0.05)
-    return pa.table({"id": ids, "hint": hint, "y": np.where(answers, "yes", "no")})
+    answers = (ids % 2 == 0) ^ (random.random(size) < 0.05)
+    return pa.table({"id": ids, "hint": answers if decisive else hint, "y": np.where(answers, "yes", "no")})
 
 
 @functools.cache

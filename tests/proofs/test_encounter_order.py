@@ -30,15 +30,14 @@ def test_common_labels_are_admitted_and_learned_in_any_order(order):
     assert scores["all_accuracy"] == 1
 
 
-def test_control_that_stops_before_the_common_labels_knows_none_of_them():
-    scores = fitted(RARE).evaluate(COMMON)["/meaning"]
-    assert scores["coverage"] == 0
-    assert scores["all_accuracy"] == 0
+@pytest.mark.parametrize(("order", "accuracy"), [("rare first", 1 / 8), ("common first", 1)])
+def test_with_words_admitted_only_from_the_first_batch_the_order_decides(order, accuracy, monkeypatch):
+    admit = rf.Vocabulary.admit
 
+    def only_at_first(vocabulary, labels):
+        closed = labels.address == "/word" and len(vocabulary)
+        return vocabulary.find(labels) if closed else admit(vocabulary, labels)
 
-def test_control_with_shuffled_answers_is_not_learned():
-    answers = np.random.default_rng(0).permutation([row["meaning"] for row in COMMON])
-    shuffled = [row | {"meaning": str(answer)} for row, answer in zip(COMMON, answers, strict=True)]
-    scores = fitted(RARE + shuffled).evaluate(COMMON)["/meaning"]
-    assert scores["coverage"] == 1
-    assert scores["all_accuracy"] <= 3 / 8
+    monkeypatch.setattr(rf.Vocabulary, "admit", only_at_first)
+    scores = fitted(ORDERS[order]).evaluate(COMMON)["/meaning"]
+    assert (scores["coverage"], scores["all_accuracy"]) == (1, accuracy)

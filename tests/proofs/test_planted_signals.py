@@ -1,4 +1,4 @@
-"""The network learns what nesting is for, and learns nothing once the answers are shuffled."""
+"""The network learns what nesting is for, and learns nothing from the same answers once the relation is taken out."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,6 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import relflow as rf
+from tests.proofs.controls import shuffle_within, swap_between
 
 ROWS, HELD_OUT = 4000, 1000
 
@@ -27,8 +28,8 @@ def same_line(random):
 
 
 def count(random):
-    size = int(random.integers(0, 24))
-    return {"items": [{"x": 1.0}] * size, "y": size >= 12}
+    size = int(random.integers(1, 23))
+    return {"items": [{"x": x} for x in random.normal(size=size)], "y": size >= 12}
 
 
 def order(random):
@@ -70,18 +71,43 @@ SIGNALS = {
 EPOCHS = {sibling_branch: 10, root_id_among_items: 14}
 
 
+def prices_on_other_lines(records, random):
+    for record in records:
+        shuffle_within([line for order in record["orders"] for line in order["lines"]], "price", random)
+
+
+def one_item_each(records, random):
+    for record in records:
+        del record["items"][1:]
+
+
+def items_in_any_order(records, random):
+    for record in records:
+        random.shuffle(record["items"])
+
+
+CONTROLS = {
+    same_line: prices_on_other_lines,
+    count: one_item_each,
+    order: items_in_any_order,
+    own_item_and_root: lambda records, random: swap_between(records, "sign", random),
+    sibling_branch: lambda records, random: swap_between(records, "likes", random),
+    root_id_among_items: lambda records, random: swap_between(records, "id", random),
+}
+
+
 def answers(table):
     return table["y"] if "y" in table.column_names else pc.struct_field(pc.list_flatten(table["items"]), "y")
 
 
-def held_out_auc(signal, shuffled):
+def held_out_auc(signal, control=None):
     random = np.random.default_rng(0)
     records = [signal(random) for _ in range(ROWS + HELD_OUT)]
-    if shuffled:
-        holders = [holder for record in records for holder in ([record] if "y" in record else record["items"])]
-        for holder, answer in zip(holders, random.permutation([holder["y"] for holder in holders]), strict=True):
-            holder["y"] = bool(answer)
+    planted = answers(pa.Table.from_pylist(records))
+    if control:
+        control(records, random)
     table = pa.Table.from_pylist(records)
+    assert answers(table) == planted
     model = SIGNALS[signal]().fit(table[:ROWS], max_epochs=EPOCHS.get(signal, 5), enable_progress_bar=False)
     predicted = pc.struct_field(answers(model.predict(table[ROWS:])), "probability")
     return roc_auc_score(answers(table[ROWS:]), predicted)
@@ -89,9 +115,9 @@ def held_out_auc(signal, shuffled):
 
 @pytest.mark.parametrize("signal", SIGNALS)
 def test_planted_signal_is_learned(signal):
-    assert held_out_auc(signal, shuffled=False) >= 0.95
+    assert held_out_auc(signal) >= 0.95
 
 
 @pytest.mark.parametrize("signal", SIGNALS)
-def test_shuffled_control_is_not_learned(signal):
-    assert held_out_auc(signal, shuffled=True) == pytest.approx(0.5, abs=0.06)
+def test_without_the_relation_the_same_answers_are_not_learned(signal):
+    assert held_out_auc(signal, CONTROLS[signal]) == pytest.approx(0.5, abs=0.06)

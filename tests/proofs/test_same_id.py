@@ -1,4 +1,4 @@
-"""Hash learns whether two ids are the same, where every id is new, and learns nothing from shuffled answers."""
+"""Hash learns whether two ids are the same, where every id is new. Neither id alone gives the answer away."""
 
 import numpy as np
 import pyarrow as pa
@@ -6,6 +6,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import relflow as rf
+from tests.proofs.controls import swap_between
 
 ROWS, HELD_OUT = 4000, 1000
 
@@ -33,24 +34,26 @@ SIGNALS = {
 }
 
 
-def held_out_auc(signal, shuffled):
+def held_out_auc(signal, matched):
     random = np.random.default_rng(0)
-    answers = random.random(ROWS + HELD_OUT) < 0.5
+    answers = (random.random(ROWS + HELD_OUT) < 0.5).tolist()
     # No id is in two records, so training has met none of the held-out ones.
     ids = random.permutation(5 * len(answers)).reshape(-1, 5).tolist()
-    records = [signal(own, same, random) for own, same in zip(ids, answers, strict=True)]
-    table = pa.Table.from_pylist(records).append_column("y", [random.permutation(answers) if shuffled else answers])
+    records = [signal(own, same, random) | {"y": same} for own, same in zip(ids, answers, strict=True)]
     fields, epochs = SIGNALS[signal]
-    model = rf.Model.xs(**fields, y=rf.Boolean(mask=True))
+    if not matched:
+        for part in (records[:ROWS], records[ROWS:]):
+            swap_between(part, next(iter(fields)), random)
+    table, model = pa.Table.from_pylist(records), rf.Model.xs(**fields, y=rf.Boolean(mask=True))
     model.fit(table[:ROWS], None, max_epochs=epochs, enable_progress_bar=False)
-    return roc_auc_score(table["y"][ROWS:], model.predict(table[ROWS:]).flatten()["y.probability"])
+    return roc_auc_score(answers[ROWS:], model.predict(table[ROWS:]).flatten()["y.probability"])
 
 
 @pytest.mark.parametrize("signal", SIGNALS)
 def test_sameness_is_learned_on_ids_never_seen(signal):
-    assert held_out_auc(signal, shuffled=False) >= 0.95
+    assert held_out_auc(signal, matched=True) >= 0.95
 
 
 @pytest.mark.parametrize("signal", SIGNALS)
-def test_shuffled_control_is_not_learned(signal):
-    assert held_out_auc(signal, shuffled=True) == pytest.approx(0.5, abs=0.06)
+def test_without_the_match_the_same_answers_are_not_learned(signal):
+    assert held_out_auc(signal, matched=False) == pytest.approx(0.5, abs=0.06)
