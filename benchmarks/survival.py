@@ -49,7 +49,10 @@ def planted() -> list[list[str]]:
     answers, weibull = test.flatten().to_pandas(), WeibullAFTFitter().fit(train.flatten().to_pandas(), *ANSWER)
     return [
         ["Planted", name, f"{concordance(answers, each):.4f}", f"medians off by {np.abs(each / true - 1).mean():.1%}"]
-        for name, each in {"relflow": medians(model, test), "Weibull regression": weibull.predict_median(answers)}.items()
+        for name, each in {
+            "relflow": medians(model, test),
+            "Weibull regression": weibull.predict_median(answers),
+        }.items()
     ]
 
 
@@ -93,7 +96,9 @@ def retail(data: Path, folder: Path) -> list[list[str]]:
         subprocess.run(command, check=True, stdout=sys.stderr)
         seconds, model = time.perf_counter() - start, rf.Model.load(file)
         remark = f"calibration error {model.evaluate(test)['/wait']['calibration_error']:.3f}; {seconds:.0f} s to fit"
-        rows.append(["Retail", f"`relflow fit`, seed {seed}", f"{concordance(answers, medians(model, test)):.4f}", remark])
+        rows.append(
+            ["Retail", f"`relflow fit`, seed {seed}", f"{concordance(answers, medians(model, test)):.4f}", remark]
+        )
     return rows
 
 

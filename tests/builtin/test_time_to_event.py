@@ -59,7 +59,9 @@ def test_metrics_tell_a_calibrated_model_from_one_that_is_not(model):
     durations, events = (table.flatten()[f"wait.{name}"].to_numpy() for name in ("duration", "observed"))
     slower = table.set_column(1, "wait", pa.StructArray.from_arrays([2 * durations, events], ["duration", "observed"]))
     scores, off = (model.evaluate(each)["/wait"] for each in (table, slower))
-    assert scores["concordance"] == pytest.approx(concordance_index(durations, predicted(model, table)[0], events), 1e-5)
+    assert scores["concordance"] == pytest.approx(
+        concordance_index(durations, predicted(model, table)[0], events), 1e-5
+    )
     for name in ("calibration_error", "calibration_error_at_30"):
         assert scores[name] < 0.04 < 0.1 < off[name]
 
@@ -78,7 +80,10 @@ def test_concordance_and_kaplan_meier_equal_lifelines_with_ties_and_weights(seed
 
 def test_metrics_that_the_answers_cannot_tell_are_absent(model):
     scores = model.evaluate([{"x": n / 9, "wait": {"duration": 20, "observed": False}} for n in range(9)])["/wait"]
-    assert {name for name in scores if name.startswith("c")} == {"calibration_error", "calibration_error_at_10"}
+    assert {name for name in scores if name.startswith(("conc", "cal"))} == {
+        "calibration_error",
+        "calibration_error_at_10",
+    }
 
 
 def test_the_likelihood_is_the_slope_of_the_curve_and_the_median_its_middle():
@@ -118,7 +123,7 @@ def test_a_wait_that_could_be_misread_is_refused(value, horizons, problem):
         model.encode([{"x": 1, "wait": value}], "train")
 
 
-@pytest.mark.parametrize("horizons", [(0,), (30, 10), (10, 10), (1, timedelta(2)), (float("inf"),)])
+@pytest.mark.parametrize("horizons", [(0,), (30, 10), (10, 10), (1, timedelta(2)), (float("inf"),), (-1,)])
 def test_horizons_ascend_above_zero(horizons):
     with pytest.raises(rf.SchemaError, match="horizons"):
         rf.TimeToEvent(horizons=horizons)
@@ -132,7 +137,9 @@ class TestConformance(Conformance):
 
 @pytest.mark.parametrize("horizons", [(), (timedelta(hours=12), timedelta(3))])
 def test_lengths_of_time_are_saved_suggested_and_exported(horizons):
-    values = st.fixed_dictionaries({"duration": st.timedeltas(timedelta(0), timedelta(9)), "observed": st.integers(0, 1)})
+    values = st.fixed_dictionaries(
+        {"duration": st.timedeltas(timedelta(0), timedelta(9)), "observed": st.integers(0, 1)}
+    )
     declared = {"datatype": "time_to_event", "values": values, "options": {"horizons": horizons}}
     suite = type("TestVariant", (Conformance,), declared)()
     suite.test_schema_survives_a_round_trip()

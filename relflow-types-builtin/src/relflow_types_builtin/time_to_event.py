@@ -23,6 +23,7 @@ time_to_event = rf.Extension(
 
 Positive = Annotated[float, pydantic.Field(gt=0.0, le=LARGEST)]
 Length = Annotated[datetime.timedelta, pydantic.Field(gt=datetime.timedelta(0))]
+Horizon = Annotated[Positive | Length, pydantic.Field(union_mode="left_to_right")]
 
 
 @time_to_event.register
@@ -37,13 +38,13 @@ class Request(rf.RequestBase):
     """
 
     type: Literal["time_to_event"] = "time_to_event"
-    horizons: tuple[Positive, ...] | tuple[Length, ...] = pydantic.Field(default=(), union_mode="left_to_right")
+    horizons: tuple[Horizon, ...] = pydantic.Field(default=(), max_length=999)
 
     @pydantic.field_validator("horizons")
     @classmethod
     def check_horizons(cls, horizons: tuple[Any, ...]) -> tuple[Any, ...]:
-        if list(horizons) != sorted(set(horizons)) or len(horizons) > 999:
-            raise ValueError("horizons must ascend, with none repeated, and be at most 999.")
+        if len(set(map(type, horizons))) > 1 or list(horizons) != sorted(set(horizons)):
+            raise ValueError("horizons must be all numbers or all timedeltas, and ascend with none repeated.")
         return horizons
 
 
@@ -101,7 +102,9 @@ class Decoder(rf.DecoderBase):
 
 def _curve(module: rf.ModelView, address: rf.Address, payload: Any) -> Curve:
     longest = waits.longest(waits.unit_of(module.source_type(address)))
-    return Curve.of(module.embedder(address).scale, payload["shift"].flatten(), payload["bends"].flatten(0, -2), longest)
+    return Curve.of(
+        module.embedder(address).scale, payload["shift"].flatten(), payload["bends"].flatten(0, -2), longest
+    )
 
 
 @time_to_event.register
