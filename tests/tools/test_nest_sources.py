@@ -53,7 +53,7 @@ def test_records_carry_their_roles_and_a_spec_that_makes_them_again(run, tmp_pat
     assert roles.sources["sales"].arrow_schema().field("t").type == SALES["t"].type
     assert str(tmp_path) not in json.dumps(roles.spec)
     assert run(roles.spec).equals(table, check_metadata=True)
-    assert Roles.of(run(spec, "2024-04-06").schema) == expected.model_copy(update={"targets": ()})
+    assert Roles.of(run(spec, "2024-04-06").schema) == roles.model_copy(update={"targets": ()})
     assert "late_cutoff" not in run.notes
     run(spec, "2024-09-01")
     assert all(time in run.notes["late_cutoff"] for time in ("2024-09-01", "2024-04-05"))

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import relflow as rf
 from relflow_tools.nesting.levels import Node
+from relflow_tools.nesting.sources import Source
 from relflow_tools.nesting.spec import Spec
-from relflow_tools.nesting.tables import Source
 
 #: Columns in lower case, in the order of the entity's key.
 Tie = tuple[str, ...]

@@ -19,8 +19,10 @@ from relflow_tools.nesting.levels import Node
 from relflow_tools.nesting.origins import Origin
 from relflow_tools.nesting.parts import Memory, sequenced
 from relflow_tools.nesting.records import plan_records
+from relflow_tools.nesting.sources import Read, present
 from relflow_tools.nesting.spec import Table
-from relflow_tools.nesting.tables import Database, Read, blaming, present
+from relflow_tools.nesting.tables import Database
+from relflow_tools.nesting.workspace import blaming
 from relflow_tools.reading.engine import Connection
 
 

@@ -23,7 +23,7 @@ from relflow_tools.live.recipe import Recipe
 from relflow_tools.live.rows import Columns
 from relflow_tools.live.values import Reader
 from relflow_tools.nesting.clock import Clock
-from relflow_tools.nesting.tables import blaming
+from relflow_tools.nesting.workspace import blaming
 from relflow_tools.reading.engine import reason, sealed
 
 

@@ -4,8 +4,9 @@ import relflow as rf
 from relflow_tools.nesting.expressions import column, quote
 from relflow_tools.nesting.levels import CANDIDATE, Node
 from relflow_tools.nesting.spec import Candidates, Link
-from relflow_tools.nesting.tables import Database, blaming
+from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.timelines import timeline
+from relflow_tools.nesting.workspace import blaming
 
 
 def plan_candidates(database: Database, root: Node, given: Candidates, entity: list[str]) -> Node:

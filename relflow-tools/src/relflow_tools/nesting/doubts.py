@@ -5,8 +5,9 @@ from datetime import datetime
 
 import relflow as rf
 from relflow_tools.nesting.levels import Node
-from relflow_tools.nesting.tables import Database, Note
+from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.timelines import times
+from relflow_tools.nesting.workspace import Note
 
 #: A list is warned of once it writes each row this often on average, and this many items in all.
 REPEATS, MANY_ITEMS = 100, 1_000_000

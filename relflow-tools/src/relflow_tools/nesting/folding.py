@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from relflow_tools.nesting.levels import Node
 from relflow_tools.nesting.parts import row_bytes
-from relflow_tools.nesting.tables import Database, blaming
+from relflow_tools.nesting.tables import Database
+from relflow_tools.nesting.workspace import blaming
 
 #: The most records in a part, and those in the first, which shows how large they are.
 BATCH, _FIRST = 131_072, 1_024

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 import relflow as rf
 from relflow_tools.nesting.expressions import parse, quote
 from relflow_tools.nesting.parts import by_length
+from relflow_tools.nesting.sources import Source, present
 from relflow_tools.nesting.spec import Level, Link
-from relflow_tools.nesting.tables import Database, Source, blaming, present
+from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.timelines import Timeline, timeline
+from relflow_tools.nesting.workspace import blaming
 
 _CARRIED = "p._rf_parent, p._rf_item, p._rf_at, p._rf_until, p._rf_own"
 #: What the names of a candidate's values begin with, once they are columns of its record.

@@ -8,11 +8,13 @@ from relflow_tools.nesting.candidates import add_candidates, plan_candidates
 from relflow_tools.nesting.doubts import note_late_cutoff, warn_of_square
 from relflow_tools.nesting.expressions import column, quote
 from relflow_tools.nesting.levels import CANDIDATE, Node, distinct, plan
+from relflow_tools.nesting.sources import matching, present
 from relflow_tools.nesting.spec import Cutoffs, Link, Splits, Target
-from relflow_tools.nesting.tables import Database, blaming, matching, present
+from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.targets import add_target, plan_target
 from relflow_tools.nesting.timelines import NEVER, timeline, times
 from relflow_tools.nesting.waits import add_own_wait, add_wait, plan_own_wait, plan_wait
+from relflow_tools.nesting.workspace import blaming
 
 MAX_GRID = 100_000
 

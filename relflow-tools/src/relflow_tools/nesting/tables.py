@@ -1,163 +1,41 @@
 """Loads the tables into DuckDB, with their lookups, derived columns and filters, and notes what is wrong in them."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
 
 import duckdb
 import pyarrow as pa
 
 import relflow as rf
+from relflow_tools.nesting.bare_dates import bare_dates
 from relflow_tools.nesting.clock import Clock
 from relflow_tools.nesting.expressions import column, parse, quote
 from relflow_tools.nesting.keys import KEPT, SHORTENED, long_numbers, lost_digits, rounded
 from relflow_tools.nesting.origins import File, Origin
-from relflow_tools.nesting.parts import Memory, in_parts, numbered
+from relflow_tools.nesting.parts import Memory
+from relflow_tools.nesting.sources import Read, Source, family, is_number, matching, present
 from relflow_tools.nesting.spec import Spec, Table, closest
+from relflow_tools.nesting.workspace import Workspace, blaming
 from relflow_tools.reading import check_names
-from relflow_tools.reading.columns import DATE
-from relflow_tools.reading.engine import literal, reason, scratch
+from relflow_tools.reading.engine import scratch
 from relflow_tools.roles import SourceTable
 
-_NUMBERS = ("TINYINT", "SMALLINT", "INTEGER", "BIGINT", "HUGEINT", "FLOAT", "DOUBLE", "DECIMAL")
 _RESERVED = "column names that start with _rf_ are reserved. Rename the column."
 
 
-@dataclass(frozen=True)
-class Note:
-    """Something that the user should know. `count` is of rows or records."""
-
-    kind: str
-    place: str
-    count: int
-    message: str
-
-
-@dataclass(frozen=True)
-class Source:
-    """A loaded table. Beside `columns` (names and types) it has `_rf_row`, the position in its file.
-
-    Columns that the spec never mentions are among `columns`, to be offered for a misspelt name, but are not stored.
-
-    `bare` has the timestamps that are made from a column with a date among its times, and where that date is.
-    Tables with the same `identity` have the same rows. `made_from` has the columns as read that each one comes from.
-    """
-
-    name: str
-    sql: str
-    unfiltered: str
-    columns: dict[str, str]
-    spec: Table
-    identity: Hashable
-    bare: dict[str, str]
-    made_from: dict[str, frozenset["Read"]]
-
-
-@dataclass(frozen=True)
-class Read:
-    """A column as it was read, before `text` and `derive`."""
-
-    table: str
-    rows: str
-    name: str
-    kind: str
-
-
-@contextmanager
-def blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except duckdb.IOException as error:
-        remedy = "If the temporary folder is full, free some space, or set TMPDIR to another."
-        raise rf.RelflowError(f"{place}: {reason(error)}. {remedy}") from error
-    except (duckdb.Error, pa.ArrowException) as error:
-        kind = rf.SchemaError if isinstance(error, duckdb.BinderException | duckdb.ParserException) else rf.DataError
-        cause = str(error).split("\n")[0]
-        raise kind(f"{place}: {cause} Check the expressions here against the columns' types.") from error
-
-
-def present(columns: Iterable[str]) -> str:
-    return " AND ".join(f"{quote(name)} IS NOT NULL" for name in columns) or "true"
-
-
-def matching(pairs: Mapping[str, str]) -> str:
-    """Joins the tables called `a` and `b`."""
-    return " AND ".join(f"a.{quote(left)} = b.{quote(right)}" for left, right in pairs.items()) or "true"
-
-
-def is_number(kind: str) -> bool:
-    return kind.removeprefix("U").startswith(_NUMBERS) and not kind.endswith("]")
-
-
-def _family(kind: str) -> str:
-    if is_number(kind):
-        return "a number"
-    return "text" if kind.startswith(("VARCHAR", "ENUM")) else kind
-
-
-class Database:
-    #: Whether it looks at the rows for what the user should know.
-    advises = True
+class Database(Workspace):
+    """A workspace with the tables of a spec, each loaded when it is first asked for."""
 
     def __init__(
         self, connection: duckdb.DuckDBPyConnection, spec: Spec, origins: Mapping[str, Origin], memory: Memory
     ) -> None:
-        self.connection, self.spec, self.origins, self.memory = connection, spec, origins, memory
-        self.clock = Clock()
+        super().__init__(connection, memory)
+        self.spec, self.origins, self.clock = spec, origins, Clock()
         self._read_once: dict[Hashable, str] = {}
         self._offered: dict[str, dict[str, str]] = {}
         self._as_read: dict[str, str] = {}
-        self._numbered: dict[tuple[str, ...], str] = {}
         self._exact: set[Read] = set()
-        self.notes: list[Note] = []
         self._sources: dict[str, Source | None] = {}
-        self._numbers = itertools.count()
-
-    def store(self, query: str, kind: str = "TABLE") -> str:
-        name = f"_rf_table{next(self._numbers)}"
-        self.connection.execute(f"CREATE TEMP {kind} {name} AS {query}").fetchall()
-        return name
-
-    def drop(self, *tables: str) -> None:
-        for name in tables:
-            self.connection.execute(f"DROP TABLE {name}").fetchall()
-
-    def keep_only(self, needed: Collection[str]) -> None:
-        """Frees every other table, which DuckDB would otherwise write to disk to make room."""
-        stored = self.connection.execute("SELECT table_name FROM duckdb_tables() WHERE temporary").fetchall()
-        self.drop(*(name for (name,) in stored if name not in needed))
-
-    def numbered(self, query: str, keys: list[str]) -> str:
-        """A table of the query's rows, with `_rf_seq` counting those of each key by `_rf_known`. Levels share it."""
-        if (query, *keys) not in self._numbered:
-            size = self.memory.rows(len(self.columns(query)))
-            self._numbered[query, *keys] = numbered(self.store, self.connection, query, list(map(quote, keys)), size)
-        return self._numbered[query, *keys]
-
-    def in_parts(self, ranges: str, part: str, query: Callable[[str, str], str]) -> str:
-        return in_parts(self.store, self.connection, ranges, part, query)
-
-    def value(self, query: str) -> Any:
-        return self.connection.execute(query).fetchall()[0][0]
-
-    def columns(self, table: str) -> dict[str, str]:
-        described = self.connection.execute(f"DESCRIBE {table}").fetchall()
-        return {name: kind for name, kind, *_ in described if not name.startswith("_rf_")}
-
-    def note(self, kind: str, place: str, rows: str, message: str, example: Iterable[str] = ()) -> None:
-        """Reports how many `rows` there are, if any, with the least value of the `example` columns."""
-        if not self.advises:
-            return
-        shown = ", ".join(f"a.{quote(name)}" for name in example) or "NULL"
-        [(count, first)] = self.connection.execute(
-            f"SELECT count(*), min(concat_ws(', ', {shown})) FROM {rows}"
-        ).fetchall()
-        text = f"{message}: {count:,}" + (f" (such as {first[:60]!r})" if first else "")
-        if count and not any(each.message == text for each in self.notes):
-            self.notes.append(Note(kind, place, count, text))
 
     def source(self, name: str, place: str) -> Source:
         if name not in self.spec.tables:
@@ -188,7 +66,7 @@ class Database:
         self.check_exact(a, pairs, place)
         self.check_exact(b, pairs.values(), place)
         for left, right in pairs.items():
-            one, other = _family(a.columns[left]), _family(b.columns[right])
+            one, other = family(a.columns[left]), family(b.columns[right])
             if one != other:
                 raise rf.DataError(
                     f"{place}: {a.name}.{left} is {one}, but {b.name}.{right} is {other}. List the column under "
@@ -278,7 +156,7 @@ class Database:
         for each in {column(each, read, f"{place}.text") for each in table.text}:
             rows = self.store(f"SELECT * REPLACE ({quote(each)}::VARCHAR AS {quote(each)}) FROM {rows}", "VIEW")
         bare = (
-            self._bare_dates(rows, origin) if self.spec.cutoffs and isinstance(origin, File) and origin.textual else {}
+            bare_dates(self, rows, origin) if self.spec.cutoffs and isinstance(origin, File) and origin.textual else {}
         )
 
         def source() -> Source:
@@ -313,26 +191,6 @@ class Database:
             time = f"{quote(column(table.time, whole.columns, f'{place}.time'))}, " if table.time else ""
             rows = self.unique(rows, name, key, f"{time}_rf_row", place)
         return dataclasses.replace(whole, sql=rows)
-
-    def _bare_dates(self, rows: str, file: File) -> dict[str, str]:
-        """The first date without a time in each column of timestamps. Only the text tells it from midnight."""
-        names = [
-            name
-            for name, kind in self.columns(rows).items()
-            if kind == "TIMESTAMP" and self.value(f"SELECT bool_or({quote(name)}::TIME = TIME '00:00') FROM {rows}")
-        ]
-        if not names:
-            return {}
-        types = pa.schema(dict.fromkeys(names, pa.string()))
-        file.read(self.connection, types).create_view("_rf_text")
-        found = {}
-        for name in names:
-            for row, text in self.connection.execute(
-                f"FROM (SELECT row_number() OVER () n, trim({quote(name)}) s FROM _rf_text) "
-                f"WHERE NOT contains(s, ':') AND regexp_full_match(s, {literal(DATE)}) ORDER BY n LIMIT 1"
-            ).fetchall():
-                found[name] = f"{file.path}, row {row:,}, column {name!r}: {text!r}"
-        return found
 
     def _with(self, rows: str, columns: Iterable[str], name: str, sql: str) -> str:
         """Adds a column to the table called `a`, or replaces one."""

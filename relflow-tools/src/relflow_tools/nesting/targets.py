@@ -10,9 +10,11 @@ from relflow_tools.nesting.expressions import parse
 from relflow_tools.nesting.levels import Node, attach
 from relflow_tools.nesting.parts import by_length
 from relflow_tools.nesting.sliding import Sliding
+from relflow_tools.nesting.sources import Source
 from relflow_tools.nesting.spec import Target
-from relflow_tools.nesting.tables import Database, Note, Source, blaming
+from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.timelines import ALWAYS, NEVER, times
+from relflow_tools.nesting.workspace import Note, blaming
 
 #: The windows that a row must lie in, on average, before sliding pays for its sort.
 OVERLAP = 32

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import relflow as rf
 from relflow_tools.nesting.clock import MAX_NUMBER, MIN_NUMBER, from_number
 from relflow_tools.nesting.expressions import column, parse, quote
+from relflow_tools.nesting.sources import Source, is_number, present
 from relflow_tools.nesting.spec import Link
-from relflow_tools.nesting.tables import Database, Source, is_number, present
+from relflow_tools.nesting.tables import Database
 
 ALWAYS = "TIMESTAMP '0001-01-01'"
 NEVER = "TIMESTAMP '200000-01-01'"

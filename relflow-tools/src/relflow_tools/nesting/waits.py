@@ -2,10 +2,12 @@
 
 import relflow as rf
 from relflow_tools.nesting.levels import Node, attach
+from relflow_tools.nesting.sources import is_number
 from relflow_tools.nesting.spec import Target
-from relflow_tools.nesting.tables import Database, Note, blaming, is_number
+from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.targets import end_of, rows_between
 from relflow_tools.nesting.timelines import NEVER, times
+from relflow_tools.nesting.workspace import Note, blaming
 
 #: The kind of note that says that a wait's events have dates, and so are known only when their day ends.
 DATED = "dated_waits"

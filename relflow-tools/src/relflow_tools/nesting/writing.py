@@ -20,7 +20,8 @@ from relflow_tools.nesting.origins import Origin, origins
 from relflow_tools.nesting.parts import Memory
 from relflow_tools.nesting.records import Records, plan_records
 from relflow_tools.nesting.spec import Spec, load, time_or_number
-from relflow_tools.nesting.tables import Database, Note, blaming
+from relflow_tools.nesting.tables import Database
+from relflow_tools.nesting.workspace import Note, blaming
 from relflow_tools.outputs import replacing
 from relflow_tools.reading import connect
 from relflow_tools.reading.interrupting import interruptible
