@@ -29,9 +29,13 @@ _STRANGERS = (
 )
 _TABLES = {
     "calibration": pa.schema({"predicted": pa.float64(), "actual": pa.bool_()}),
+    "chances": pa.schema(
+        {"horizon": pa.float64(), "predicted": pa.float64(), "actual": pa.float64(), "observed": pa.bool_()}
+    ),
     "confusion": pa.schema({"predicted": pa.string(), "actual": pa.string()}),
     "ranking": pa.schema({"predicted": pa.float64(), "actual": pa.bool_()}),
     "residuals": pa.schema({"predicted": pa.float64(), "actual": pa.float64()}),
+    "waits": pa.schema({"predicted": pa.float64(), "actual": pa.float64(), "observed": pa.bool_()}),
 }
 
 
@@ -68,5 +72,5 @@ def comparison_has_the_agreed_tables(subject: Subject, case: Case) -> None:
         require(table.schema == _TABLES[name], f"{name} has the columns\n{table.schema}\nand not\n{_TABLES[name]}")
         missing = any(pc.any(column.is_null(nan_is_null=True)).as_py() for column in table.columns)
         require(not missing, f"{name} holds a null or NaN.")
-        if name in ("calibration", "ranking"):
+        if name in ("calibration", "chances", "ranking"):
             require(all(0 <= each <= 1 for each in table["predicted"].to_pylist()), "A probability is outside 0 to 1.")

@@ -50,9 +50,10 @@ def print_scores(scores: Mapping[str, Mapping[str, float]]) -> None:
     """A row for each metric, the telling ones first. Rows with and without unknown labels also have a column each."""
     for address, named in scores.items():
         groups = {"all": "", "known": "known_", "unseen": "unseen_"} if "unseen_count" in named else {"": ""}
-        print(f"{address:<24}", *(f"{title:>12}" for title in groups))
+        width = max(22, *map(len, ordered(named)), 0)
+        print(f"{address:<{width + 2}}", *(f"{title:>12}" for title in groups))
         for name in ordered(named):
-            print(f"  {name:<22}", *(f"{_cell(named.get(prefix + name)):>12}" for prefix in groups.values()))
+            print(f"  {name:<{width}}", *(f"{_cell(named.get(prefix + name)):>12}" for prefix in groups.values()))
 
 
 def _print_segments(by: str, segments: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:

@@ -1,6 +1,7 @@
 """Finds a column that gives a target away, by predicting each half of the sample from the other half."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -57,12 +58,26 @@ class Leaks:
 
     def reason(self, column: Column) -> str | None:
         if self.target.nested:
-            return None
+            copied = (member.target.title for member in self._members if member._is_copied_by(column))
+            return next((f"gives {self.target.address} away: it repeats its {name}" for name in copied), None)
         clue = self._beside(column)
         how = self._how(clue) if np.ptp(clue.codes) else None
         if how and column.listed:
             how = "its length tells the answer"
         return how and f"gives {self.target.address} away: {how}"
+
+    @cached_property
+    def _members(self) -> "list[Leaks]":
+        """The judges for the single values of a struct, such as the two that say how long a wait lasted."""
+        members = () if self.target.listed else self.target.children
+        return [Leaks(each) for each in members if not each.nested and len(each.present)]
+
+    def _is_copied_by(self, column: Column) -> bool:
+        """Only a copy counts, since an honest column may tell a part of an answer, as a date does a cut-off wait."""
+        if column.nested or len(self.answers) - self.counts.max() < _EVIDENCE:
+            return False
+        ranks = np.unique(self._beside(column).codes, return_inverse=True)[1]
+        return np.array_equal(ranks, self.answers) or np.array_equal(ranks.max() - ranks, self.answers)
 
     def suspicion(self, column: Column) -> str | None:
         """A remark on a column that is missing, or an empty list, nearly just when the target has one answer."""

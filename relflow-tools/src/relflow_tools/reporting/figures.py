@@ -15,22 +15,14 @@ from relflow_tools.contests import Contest, Outcome
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining import paths
 from relflow_tools.explaining.samples import Progress, Rows, drawn, encoded
+from relflow_tools.reporting import survival
 from relflow_tools.reporting import thresholds as cutting
+from relflow_tools.reporting.calibration import Bin, binned
 from relflow_tools.reporting.importance import Importance, shuffles
 from relflow_tools.reporting.thresholds import Threshold
 from relflow_tools.segments import Segments, scores_in
 
 _BASELINE_ROWS, _BASELINE_ANSWERS = 4096, 50_000
-_BINS, _ANSWERS_IN_A_BIN = 10, 20
-
-
-@dataclass(frozen=True)
-class Bin:
-    """Predictions of about one probability, and how often they came true."""
-
-    predicted: float
-    actual: float
-    count: int
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,8 @@ class Target:
     """`gain` is the share of the baseline's loss that the model removes, if there are answers to judge by.
 
     `baseline` is the constant guess. The rivals are in `contest`, and `outcome` is against the best of them.
-    `uncontested` says why there is no contest although rivals were asked for.
+    `uncontested` says why there is no contest although rivals were asked for. A time to an event has `curves` and
+    `horizons`.
     """
 
     address: str
@@ -62,6 +55,8 @@ class Target:
     uncontested: str | None = None
     thresholds: list[Threshold] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+    curves: list[survival.Curve] = field(default_factory=list)
+    horizons: list[survival.Horizon] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -175,12 +170,14 @@ def measure(
             metrics,
             constant[address],
             _gain(metrics, constant[address]),
-            _binned(comparisons.get(address, {}).get("calibration")),
+            binned(comparisons.get(address, {}).get("calibration")),
             shuffled.targets[address],
             *_judged(contests.get(address)),
             results.skipped.get(address) if results else None,
             cutting.table(comparisons.get(address, {}).get("ranking")),
             [Segment(name, found[address], *_judged(there.get(address))) for name, found, there in parts],
+            survival.curves(comparisons.get(address, {}).get("waits")),
+            survival.horizons(comparisons.get(address, {}).get("chances")),
         )
         for address, metrics in scores.items()
     ]
@@ -254,17 +251,6 @@ def _comparisons(model: rf.Model, records: pa.Array) -> Comparisons:
         if pc.any(judged).as_py():
             found[str(leaf.address)] = leaf.extension.components["compare"](truth.filter(judged), output.filter(judged))
     return found
-
-
-def _binned(pairs: pa.Table | None) -> list[Bin]:
-    """Groups of about equal size. Equal predictions stay together."""
-    if pairs is None or not len(pairs):
-        return []
-    predicted, actual = (pairs[name].to_numpy().astype(np.float64) for name in ("predicted", "actual"))
-    count = int(np.clip(len(pairs) // _ANSWERS_IN_A_BIN, 1, _BINS))
-    group = np.searchsorted(np.quantile(predicted, np.arange(1, count) / count), predicted)
-    members = (group == each for each in np.unique(group))
-    return [Bin(float(predicted[at].mean()), float(actual[at].mean()), int(at.sum())) for at in members]
 
 
 def _is_read_list(branch: rf.Branch) -> bool:

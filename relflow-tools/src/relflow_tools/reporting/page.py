@@ -15,6 +15,7 @@ from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.reporting import html, plots
 from relflow_tools.reporting.figures import Figures, Rivalry, measure
+from relflow_tools.reporting.survival_plots import of_waits
 from relflow_tools.reporting.verdict import Verdict, judge, resampled
 from relflow_tools.scoring import opened
 
@@ -99,7 +100,8 @@ def report(
         resampled=resampled,
         curves=plots.of_history(figures.history),
         plots={
-            each.address: list(plots.of_target(each, comparisons.get(each.address, {}))) for each in figures.targets
+            each.address: [*plots.of_target(each, comparisons.get(each.address, {})), *of_waits(model, each)]
+            for each in figures.targets
         },
     )
     if path is not None:

@@ -14,7 +14,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from relflow_tools.explaining.samples import drawn
 from relflow_tools.reporting import thresholds
-from relflow_tools.reporting.figures import Bin, Epoch, Target
+from relflow_tools.reporting.calibration import Bin
+from relflow_tools.reporting.figures import Epoch, Target
 from relflow_tools.reporting.html import BLUE, GREY, ORANGE, drawing, image
 
 _MOST_LABELS, _LABEL_WIDTH, _MOST_POINTS = 8, 14, 1000
@@ -33,20 +34,20 @@ def of_target(target: Target, tables: Mapping[str, pa.Table]) -> Iterator[Plot]:
     if target.thresholds:
         curve = thresholds.curve(tables["ranking"], _CURVE_POINTS)
         caption = "A lower threshold finds more true cases, and is right less often. The dashed line is chance."
-        yield Plot("Precision and recall", caption, _drawn(_precision, curve))
+        yield Plot("Precision and recall", caption, picture(_precision, curve))
         caption = "How many times more true cases the likeliest answers hold than as many picked at random."
-        yield Plot("Lift", caption, _drawn(_lift, curve))
+        yield Plot("Lift", caption, picture(_lift, curve))
     if target.calibration:
         caption = "On the dashed line, what the model calls 70% likely happens 70% of the time."
-        yield Plot("Calibration", caption, _drawn(_calibration, target.calibration))
+        yield Plot("Calibration", caption, picture(_calibration, target.calibration))
     if len(pairs := tables.get("confusion", ())):
         caption = "Counts of answers. Those on the diagonal are right; darker cells hold more of their row."
-        yield Plot("Confusion", caption, _drawn(_confusion, pairs))
+        yield Plot("Confusion", caption, picture(_confusion, pairs))
     if len(pairs := tables.get("residuals", ())):
         caption = f"Up to {_MOST_POINTS:,} answers. The nearer to the dashed line, the better."
-        yield Plot("Predicted and actual", caption, _drawn(_scatter, pairs))
+        yield Plot("Predicted and actual", caption, picture(_scatter, pairs))
         caption = "Best when narrow and centred on zero. The outer bars also hold the most extreme 1%."
-        yield Plot("Residuals", caption, _drawn(_residuals, pairs))
+        yield Plot("Residuals", caption, picture(_residuals, pairs))
 
 
 def of_history(history: Sequence[Epoch]) -> Plot | None:
@@ -55,10 +56,10 @@ def of_history(history: Sequence[Epoch]) -> Plot | None:
     caption = "Both lines should fall. If the held-out one turns up, the model has begun to memorise."
     if all(epoch.validate is None for epoch in history):
         caption = "No rows were held out in training, so this cannot show whether the model memorised."
-    return Plot("Learning curves", caption, _drawn(_curves, history))
+    return Plot("Learning curves", caption, picture(_curves, history))
 
 
-def _drawn(draw: Callable[[Axes, Any], None], values: Any) -> str:
+def picture(draw: Callable[[Axes, Any], None], values: Any) -> str:
     with drawing() as figure:
         draw(figure.subplots(), values)
     return image(figure)

@@ -178,9 +178,10 @@ def _of_target(target: Target) -> Iterator[Concern]:
     if count < _FEW_ANSWERS:
         text = f"{name} has only {count:,.0f} answers here, so its figures may be luck. Judge it on more rows."
         yield Concern("few_rows", "Few rows", text)
-    if total := sum(each.count for each in target.calibration):
-        gap = sum(each.count * abs(each.predicted - each.actual) for each in target.calibration) / total
-        chance = sum(math.sqrt(each.count * each.predicted * (1 - each.predicted)) for each in target.calibration)
+    bins = [*target.calibration, *(each for horizon in target.horizons for each in horizon.calibration)]
+    if total := sum(each.count for each in bins):
+        gap = sum(each.count * abs(each.predicted - each.actual) for each in bins) / total
+        chance = sum(math.sqrt(each.count * each.predicted * (1 - each.predicted)) for each in bins)
         if gap > max(_MISCALIBRATED, 1.5 * chance / total):
             text = (
                 f"The probabilities of {name} are off by {100 * gap:.0f} percentage points on average. "

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import relflow as rf
 from relflow_tools.explaining.paths import owners, path_to, unnest
 from relflow_tools.rivals.levels import Flags, Numbers, as_numbers, as_text, is_list, is_number, is_text, plain
-from relflow_tools.rivals.questions import Choice, Quantity, Question, Ranking, YesOrNo
+from relflow_tools.rivals.questions import Choice, Quantity, Question, Ranking, Wait, YesOrNo
 from relflow_tools.targets import target_named
 
 _WORDS = {"true": "true", "yes": "true", "false": "false", "no": "false"}
@@ -61,6 +61,8 @@ class Baseline:
             if pa.types.is_temporal(values.type) != pa.types.is_temporal(truth.type):
                 self._fail(f"is of type {values.type}, and the answers are {truth.type}. Give it their type")
             return question.scores(truth, self._numbers(values)), None
+        if isinstance(question, Wait):
+            return self._waits(question, values, truth)
         labels = as_text(values)
         if isinstance(question, YesOrNo):
             said = self._decisions(question, values, truth)
@@ -72,6 +74,15 @@ class Baseline:
             "is right in the other judged rows."
         )
         return Choice().scores(truth, self._calibrated(labels, as_text(truth))), note
+
+    def _waits(self, question: Wait, values: pa.Array, truth: pa.Array) -> tuple[Numbers, str | None]:
+        predicted = question.scores(truth, self._numbers(values))
+        backward = question.waits(truth)[self.judged].scores(predicted[self.judged]).mean() < 1 / 2
+        note = (
+            f"{self.column!r} orders the waits worse than chance. It is read as a predicted wait, so if it is a risk, "
+            "which is higher for an earlier event, give its negative."
+        )
+        return predicted, note if backward else None
 
     def _decisions(self, question: YesOrNo, values: pa.Array, truth: pa.Array) -> pa.Array | None:
         """Whether each value says yes, or None if they are not all a plain yes or no."""

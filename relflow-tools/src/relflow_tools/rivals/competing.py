@@ -19,7 +19,7 @@ from relflow_tools.rivals.baselines import Baseline, assigned
 from relflow_tools.rivals.levels import plain
 from relflow_tools.rivals.model_scores import Contestant
 from relflow_tools.rivals.preprocessing import stepped, traced
-from relflow_tools.rivals.questions import Choice, Incomparable, Question, log_loss, question_of
+from relflow_tools.rivals.questions import Choice, Incomparable, Question, Wait, log_loss, question_of
 from relflow_tools.rivals.results import Entities, Results, Scorecard
 from relflow_tools.rivals.training_rows import training_rows
 from relflow_tools.roles import Roles, roles_of
@@ -133,11 +133,15 @@ def _entered(
     answered, rivals = ~np.isnan(scores), {}
     if not answered.any():
         raise Incomparable("None of these rows has an answer.")
+    waits = question.waits(truth)[answered] if isinstance(question, Wait) else None
+    if waits and not waits.comparable:
+        raise Incomparable("No wait of these rows ends in the event before another ends, so none can be put in order.")
     for column, values in own.items():
         each, note = Baseline(column, values.combine_chunks(), answered).scores(question, truth)
         rivals[column] = each[answered]
         notes += [note] if note else []
-    return question, Scorecard(str(leaf.address), question.metric, np.flatnonzero(answered), scores[answered], rivals)
+    rows = np.flatnonzero(answered)
+    return question, Scorecard(str(leaf.address), question.metric, rows, scores[answered], rivals, waits)
 
 
 def _nameable(card: Scorecard, notes: list[str]) -> Scorecard:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfTransformer
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
 from relflow_tools.explaining.paths import Indices, owners, unnest
 from relflow_tools.rivals.aggregates import Features
@@ -30,16 +30,25 @@ _WORDS_OF_PROSE = 4
 
 @dataclass(frozen=True)
 class Lesson:
-    """What to learn: a number for each row, or one of `classes` codes, and which rows serve for what."""
+    """What to learn: a number for each row, or one of `classes` codes, and which rows serve for what.
+
+    With `exposures`, the numbers are rates: a count of events, divided by the row's exposure to them.
+    """
 
     answers: np.ndarray
     classes: int | None
     train: Indices
     validate: Indices
     judged: Indices
+    exposures: Numbers | None = None
+
+    def weights(self, rows: Indices) -> Numbers | None:
+        return None if self.exposures is None else self.exposures[rows]
 
     def loss(self, predicted: Numbers) -> float:
         answers = self.answers[self.validate]
+        if self.exposures is not None:
+            return float(np.average(predicted - answers * np.log(predicted), weights=self.weights(self.validate)))
         if self.classes is None:
             return float(np.square(predicted - answers).mean())
         return float(-np.log(predicted[np.arange(len(answers)), answers].clip(LEAST_CHANCE)).mean())
@@ -47,10 +56,10 @@ class Lesson:
 
 def trees(features: Features, lesson: Lesson, seed: int) -> Numbers:
     """For each judged row, a number or the chance of each class."""
-    classes = lesson.classes or 0
+    classes, rates = lesson.classes or 0, lesson.exposures is not None
     large = len(lesson.train) * (classes if classes > 2 else 1) >= _LARGE
     options: dict[str, Any] = _TREES | {
-        "objective": "multiclass" if classes > 2 else "binary" if classes else "regression",
+        "objective": "multiclass" if classes > 2 else "binary" if classes else "poisson" if rates else "regression",
         "num_class": classes if classes > 2 else 1,
         "learning_rate": _LARGE_RATE if large else _RATE,
         # Without a penalty, a rare class's leaves overshoot.
@@ -61,9 +70,14 @@ def trees(features: Features, lesson: Lesson, seed: int) -> Numbers:
         "verbosity": -1,
     }
     # LightGBM holds answers in single precision, which would round away small differences of large numbers.
-    centre = 0 if classes else lesson.answers[lesson.train].mean()
+    centre = 0 if classes or rates else lesson.answers[lesson.train].mean()
     train, validate = (
-        lightgbm.Dataset(features.matrix[rows], lesson.answers[rows] - centre, categorical_feature=features.labelled)
+        lightgbm.Dataset(
+            features.matrix[rows],
+            lesson.answers[rows] - centre,
+            weight=lesson.weights(rows),
+            categorical_feature=features.labelled,
+        )
         for rows in (lesson.train, lesson.validate)
     )
     stop = lightgbm.early_stopping(_LARGE_PATIENCE if large else _PATIENCE, verbose=False)
@@ -109,6 +123,10 @@ def _words(labels: Labels) -> Any:
 def linear(counts: Any, lesson: Lesson) -> Numbers:
     """As `trees`. The penalty is loosened for as long as that helps on the validation rows."""
     model = LogisticRegression(max_iter=300, warm_start=True) if lesson.classes else Ridge()
+    weights, rows_in_loss = lesson.weights(lesson.train), 1.0
+    if weights is not None:
+        # Its penalty is set against the mean of the losses, and the others' against their sum.
+        model, rows_in_loss = PoissonRegressor(max_iter=300, warm_start=True), weights.sum()
 
     def predicted(rows: Indices) -> Numbers:
         if lesson.classes is None:
@@ -117,9 +135,9 @@ def linear(counts: Any, lesson: Lesson) -> Numbers:
 
     least, best = np.inf, np.zeros(0)
     for looseness in _LOOSENESS:
-        model.set_params(**{"C": looseness} if lesson.classes else {"alpha": 1 / looseness})
+        model.set_params(**{"C": looseness} if lesson.classes else {"alpha": 1 / looseness / rows_in_loss})
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model.fit(counts[lesson.train], lesson.answers[lesson.train])
+            model.fit(counts[lesson.train], lesson.answers[lesson.train], sample_weight=weights)
         if (loss := lesson.loss(predicted(lesson.validate))) >= least:
             break
         least, best = loss, predicted(lesson.judged)

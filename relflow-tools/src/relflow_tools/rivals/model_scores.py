@@ -16,7 +16,7 @@ from relflow_tools.explaining import paths
 from relflow_tools.ranking import ranked_member
 from relflow_tools.rivals.learners import LEAST_CHANCE
 from relflow_tools.rivals.levels import Numbers, as_numbers, as_text
-from relflow_tools.rivals.questions import Choice, Incomparable, Quantity, Question, Ranking, YesOrNo
+from relflow_tools.rivals.questions import Choice, Incomparable, Quantity, Question, Ranking, Wait, YesOrNo
 
 #: A true label that is not written is looked for in rankings this many times longer, so many entries at a time.
 _GROWTH, _ENTRIES = 32, 2_000_000
@@ -48,6 +48,8 @@ class Contestant:
         match question:
             case Quantity():
                 scores = question.scores(truth, as_numbers(pc.struct_field(output, ["value"])))
+            case Wait():
+                scores = question.scores(truth, as_numbers(pc.struct_field(output, ["median"])))
             case YesOrNo():
                 scores = question.scores(truth, as_numbers(pc.struct_field(output, [chance_member(output.type)])))
             case Choice():

@@ -14,6 +14,7 @@ from relflow_tools.explaining.paths import Indices, Path, as_records, owners, un
 from relflow_tools.ranking import ranked_member
 from relflow_tools.rivals import aggregates, learners
 from relflow_tools.rivals.baskets import Baskets, places_within
+from relflow_tools.rivals.concordance import Waits
 from relflow_tools.rivals.learners import LEAST_CHANCE, Lesson
 from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place, as_numbers, as_text, is_list, plain
 from relflow_tools.rivals.results import Metric
@@ -178,7 +179,45 @@ class Ranking:
             yield name, self.scores(truths[-1], rows - lesson.judged[0], ranked)
 
 
-Question = Quantity | Choice | YesOrNo | Ranking
+@dataclass(frozen=True)
+class Wait:
+    """A time to an event, scored by concordance. That is a matter of pairs, so `scores` are only the predictions."""
+
+    metric = Metric("concordance", higher_is_better=True)
+
+    @staticmethod
+    def fits(truth: pa.DataType) -> bool:
+        return bool(pa.types.is_struct(truth) and {"duration", "observed"} <= set(truth.names))
+
+    def waits(self, *truths: pa.Array) -> Waits:
+        """A duration is NaN for a row without an answer."""
+        for kind in (each.type for each in truths if not self.fits(each.type) and not pa.types.is_null(each.type)):
+            raise pa.ArrowTypeError(f"they are {kind}, not structs of duration and observed")
+        durations, observed = (
+            np.concatenate([as_numbers(values_at(each, (name,))) for each in truths])
+            for name in ("duration", "observed")
+        )
+        return Waits(np.where(np.isnan(observed), np.nan, durations), observed > 0)
+
+    def scores(self, truth: pa.Array, predicted: Numbers) -> Numbers:
+        """`predicted` is higher for a longer wait."""
+        return np.where(np.isnan(self.waits(truth).durations), np.nan, predicted)
+
+    def rivals(self, material: Material, truths: Sequence[pa.Array]) -> Scores:
+        """Proportional hazards, as a Poisson regression of each row's event on its exposure to the common hazard."""
+        waits = self.waits(*truths)
+        lesson = material.lesson(waits.observed, None, ~np.isnan(waits.durations))
+        if not (waits.observed[lesson.train].any() and waits.observed[lesson.validate].any()):
+            raise Incomparable(
+                "No wait of the training or validation rows ends in the event, so no rival can be fitted."
+            )
+        exposures = waits.exposures(lesson.train)
+        lesson = replace(lesson, answers=waits.observed / exposures, exposures=exposures)
+        for name, rates in material.predictions(lesson):
+            yield name, self.scores(truths[-1], -rates)
+
+
+Question = Quantity | Choice | YesOrNo | Ranking | Wait
 
 
 def question_of(truth: pa.DataType, outputs: pa.Array, k: int | None) -> Question:
@@ -186,6 +225,8 @@ def question_of(truth: pa.DataType, outputs: pa.Array, k: int | None) -> Questio
     output = outputs.type
     if ranked_member(output) is not None and is_list(truth):
         return Ranking(k or _USUAL_K)
+    if Wait.fits(truth) and "median" in output.names:
+        return Wait()
     if not pa.types.is_nested(truth):
         if chance_member(output) == "probability":
             return YesOrNo()
@@ -198,4 +239,6 @@ def question_of(truth: pa.DataType, outputs: pa.Array, k: int | None) -> Questio
         value = output["value"].type if "value" in output.names else pa.null()
         if pa.types.is_floating(value) or pa.types.is_temporal(value):
             return Quantity()
-    raise Incomparable("Rivals predict a yes or no, a label, a number or a list of labels, and this is none of those.")
+    raise Incomparable(
+        "Rivals predict a yes or no, a label, a number, a list of labels or a wait, and this is none of those."
+    )

@@ -12,6 +12,7 @@ from scipy import stats
 import relflow as rf
 from relflow_tools.contests import Contest, Standing
 from relflow_tools.explaining.paths import Indices
+from relflow_tools.rivals.concordance import Waits
 from relflow_tools.rivals.levels import Flags, Numbers, as_text
 
 _DRAWS, _CELLS = 2_000, 2_000_000
@@ -57,17 +58,26 @@ class Entities:
 
 @dataclass(frozen=True)
 class Scorecard:
-    """Each contestant's score on each of the `rows` that have an answer."""
+    """Each contestant's score on each of the `rows` that have an answer.
+
+    Where the answers are `waits`, it has their predictions, whose scores depend on which other rows are chosen.
+    """
 
     address: str
     metric: Metric
     rows: Indices
     model: Numbers
     rivals: dict[str, Numbers]
+    waits: Waits | None = None
+
+    def can_score(self, chosen: Flags) -> bool:
+        return self.waits[chosen].comparable if self.waits else bool(chosen.any())
 
     def contest(self, chosen: Flags, entities: Entities, seed: int) -> Contest:
         groups = np.unique(entities.codes[self.rows[chosen]], return_inverse=True)[1]
-        totals = np.stack([np.bincount(groups, each[chosen]) for each in (self.model, *self.rivals.values())], 1)
+        entries = [each[chosen] for each in (self.model, *self.rivals.values())]
+        entries = list(map(self.waits[chosen].scores, entries)) if self.waits else entries
+        totals = np.stack([np.bincount(groups, each) for each in entries], 1)
         sizes, sign = np.bincount(groups), 1 if self.metric.higher_is_better else -1
         scores, drawn = self.metric.of(totals.sum(0) / sizes.sum()), self.metric.of(_resampled(totals, sizes, seed))
         leads = sign * (scores[0] - scores[1:])
@@ -137,4 +147,4 @@ class Results:
         if rows.dtype != np.bool_ or rows.shape != self._entities.codes.shape:
             raise rf.DataError(f"Choose a segment with True or False for each of {len(self._entities.codes):,} rows.")
         chosen = ((card, rows[card.rows]) for card in self._cards)
-        return [card.contest(flags, self._entities, self._seed) for card, flags in chosen if flags.any()]
+        return [card.contest(flags, self._entities, self._seed) for card, flags in chosen if card.can_score(flags)]
