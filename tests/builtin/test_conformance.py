@@ -34,6 +34,9 @@ class TestSet(Conformance):
     processes = ("fork", "ddp")
     devices = ("cpu", "cuda")
 
+    def prediction_error(self, value, output):
+        return len(set(value) ^ {member["value"] for member in output["members"] if member["probability"] > 0.5})
+
 
 class TestCluster(Conformance):
     datatype = "cluster"

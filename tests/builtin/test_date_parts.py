@@ -117,3 +117,7 @@ def test_a_target_gives_calendar_values_and_honest_probabilities():
 class TestConformance(Conformance):
     datatype = "date_parts"
     values = st.datetimes()
+
+    def prediction_error(self, value, output):
+        parts = {"month": value.month, "day": value.day, "weekday": value.weekday(), "hour": value.hour}
+        return any(output[part]["value"] != truth for part, truth in parts.items())

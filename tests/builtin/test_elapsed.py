@@ -110,3 +110,6 @@ class TestConformance(Conformance):
     values = st.datetimes(datetime(2020, 1, 1), datetime(2025, 1, 1))
     options: ClassVar = {"since": "/now"}
     companions: ClassVar = {"now": ("date_parts", {}, values)}
+
+    def prediction_error(self, value, output, now):
+        return abs(now - value - output["value"]).total_seconds()

@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from random import Random
 from typing import Any, Self
 
 import hypothesis
 import pyarrow as pa
+from hypothesis import strategies as st
 from hypothesis.strategies import SearchStrategy
 
 from relflow.testing.probe import CLASSES
@@ -16,6 +18,27 @@ from relflow.testing.probe import CLASSES
 Shape = tuple[int | None, ...]
 SHAPES: tuple[Shape, ...] = ((), (3,), (2, None, 3))
 _DRAWS = 60
+#: How many nestings Hypothesis draws, and how many of them are checked. Each of those needs a model of its own.
+_SKETCHES, _NESTINGS = 30, 3
+
+
+def _examples(strategy: SearchStrategy[Any], seed: int, count: int) -> list[Any]:
+    found = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(strategy)
+    def collect(value: Any) -> None:
+        found.append(value)
+
+    collect()
+    return found
 
 
 @dataclass(frozen=True)
@@ -27,22 +50,8 @@ class Pool:
 
     @classmethod
     def draw(cls, strategy: SearchStrategy[Any], seed: int, datatype: pa.DataType | None = None) -> Self:
-        drawn: dict[str, Any] = {}
-
-        @hypothesis.seed(seed)
-        @hypothesis.settings(
-            max_examples=_DRAWS,
-            database=None,
-            deadline=None,
-            phases=[hypothesis.Phase.generate],
-            suppress_health_check=list(hypothesis.HealthCheck),
-        )
-        @hypothesis.given(strategy)
-        def collect(value: Any) -> None:
-            drawn.setdefault(repr(value), value)
-
-        collect()
-        values = tuple(value for value in drawn.values() if value is not None)
+        distinct = {repr(value): value for value in _examples(strategy, seed, _DRAWS)}
+        values = tuple(value for value in distinct.values() if value is not None)
         return cls(values, pa.array(values).type if datatype is None else datatype)
 
     def other(self, value: Any) -> Any:
@@ -148,6 +157,44 @@ def generate(shape: Shape, rows: int, values: Sequence[Any], companions: Mapping
         return Row(tree(Case(shape, ()).lengths), beside, random.randrange(CLASSES), veil)
 
     return Case(shape, tuple(row() for _ in range(rows)))
+
+
+@st.composite
+def _sketch(draw: st.DrawFn) -> Case:
+    """A nesting, a few rows and their masks. A value is only True or None yet, so that all datatypes share these."""
+    shape = tuple(draw(st.lists(st.sampled_from([2, 1, None, 4]), min_size=1, max_size=3)))
+    flags = st.booleans(), st.sampled_from([False, False, True])
+    tree: SearchStrategy[Any] = st.builds(
+        Item, st.sampled_from([True, True, None]), *flags, st.integers(0, CLASSES - 1)
+    )
+    for length in reversed(Case(shape, ()).lengths):
+        tree = st.lists(tree, max_size=length + 1) | st.none()
+    row = st.builds(Row, tree, answer=st.integers(0, CLASSES - 1), veil=flags[1])
+    return Case(shape, tuple(draw(st.lists(row, min_size=1, max_size=4))))
+
+
+@cache
+def _sketches(seed: int) -> list[Case]:
+    """Those with the most different items, each in a shape of its own."""
+    ranked = sorted(_examples(_sketch(), seed, _SKETCHES), key=lambda case: len({item for _, item in case.kept()}))
+    fullest = {case.shape: case for case in ranked}
+    return [case for case in ranked if fullest[case.shape] is case][-_NESTINGS:]
+
+
+def drawn(seed: int, values: Sequence[Any], companions: Mapping[str, Pool]) -> Iterator[Case]:
+    """Records whose nesting, nulls and masks Hypothesis draws."""
+    random = Random(seed)
+    for sketch in _sketches(seed):
+        case = sketch.changed(lambda item: replace(item, value=item.value and random.choice(values)))
+        rows = (
+            replace(
+                row,
+                companions={name: random.choice(pool.values) for name, pool in companions.items()},
+                veil=row.veil and bool(companions),
+            )
+            for row in case.rows
+        )
+        yield replace(case, rows=tuple(rows))
 
 
 def arrow(

@@ -1,25 +1,25 @@
 """Rules on losses and gradients."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
 from relflow.runtime.batching.batch import Batch, Bound
 from relflow.runtime.model import Model
 from relflow.runtime.scoring.loss import Objective, decoded_part
 from relflow.runtime.scoring.weights import narrowed, position_weights
-from relflow.structs.trees import tensors_in
 from relflow.testing.cases import SHAPES, Case, Item
 from relflow.testing.comparing import ROUNDING, require
 from relflow.testing.probe import CLASSES
 from relflow.testing.rules import rule
-from relflow.testing.subject import Subject
-from relflow.tokens import Strata, Tokens
+from relflow.testing.scoring import first_gradients, scored
+from relflow.testing.subject import Subject, remembered
+from relflow.tokens import Strata
 
-_STEPS = 60
+STEPS = 60
 #: The share of its loss that a learnable task must lose.
 _FALL = 0.1
 _COPIES = (3, 1, 0, 2)
@@ -32,35 +32,40 @@ def _reconstructs(subject: Subject) -> bool:
 @rule(applies=_reconstructs, shrinks=40)
 def losses_are_finite(subject: Subject, case: Case) -> None:
     """The loss is a finite scalar with finite gradients, from the first batch on and for values never met."""
-    table, model = subject.table(case), subject.fresh(case.shape)
-    model.training_step(model.encode(table, "train")).backward()
-    for name, parameter in model.named_parameters():
-        require(parameter.grad is None or parameter.grad.isfinite().all(), f"The gradient of {name} is not finite.")
-    loss = subject.model(case.shape).evaluate(table)[case.address].get("loss", 0.0)
+    for name, finite in first_gradients(subject, case).items():
+        require(finite, f"The gradient of {name} is not finite.")
+    loss = subject.scores(case).get("loss", 0.0)
     require(math.isfinite(loss), f"In evaluation the loss is {loss}.")
+
+
+def _with_few_answers(subject: Subject) -> list[Case]:
+    """One answer, and several that are all the same, leave many metrics undefined."""
+    first, second = (Item(value, hide=True) for value in subject.pool.values[:2])
+    return [subject.listed([first]), subject.listed([second, replace(second, cue=1)]), *subject.cases]
+
+
+@rule(applies=_reconstructs, cases=_with_few_answers, shrinks=40)
+def metrics_are_finite_or_absent(subject: Subject, case: Case) -> None:
+    """A metric that the answers leave undefined is left out. None is NaN or infinite."""
+    stages = {"evaluation": subject.scores(case)}
+    if not case.shape:
+        stages["training"] = scored(subject, subject.model(case.shape), case, Strata.train).metrics
+    for stage, metrics in stages.items():
+        for name, value in metrics.items():
+            require(
+                math.isfinite(value) or not math.isfinite(stages["evaluation"].get("loss", 0.0)),
+                f"In {stage}, {name} is {value}. Track it with count=0, or have its Metric compute an empty dict.",
+            )
 
 
 @rule(applies=_reconstructs, cases=lambda subject: map(subject.rich, SHAPES))
 def loss_reads_only_selected_targets(subject: Subject, case: Case) -> None:
     """A prediction at a position that is not trainable, or whose target is null, adds nothing to the loss."""
-    model = subject.model(case.shape)
-    batch = model.encode(subject.table(case), "test")
-    field = decoded_part(model.schema.leaf(case.address), batch.parts[0])
-    wanted = field.trainable & (field.targets["state"] != Tokens.null)
-    if not wanted.any():
-        return
-    prediction = model(batch)[case.address]
-    payload = TensorDict(prediction.payload, field.state.shape).apply(lambda tensor: tensor.clone())
-    prediction = replace(prediction, payload=payload)
-    try:
-        loss = subject.extension.components["loss"](
-            module=model, prediction=prediction, batch=field, strata=Strata.train
+    score = scored(subject, subject.model(case.shape), case, Strata.train)
+    for gradient in score.gradients.values():
+        require(
+            not gradient[~score.answered].any(), "The loss depends on such a prediction. Select with batch.answered."
         )
-    finally:
-        model.tracker.discard(Strata.train)
-    tensors = [tensor for tensor in tensors_in(payload) if tensor.requires_grad]
-    for gradient in torch.autograd.grad(loss, tensors, materialize_grads=True):
-        require(not gradient[~wanted].any(), "The loss depends on such a prediction. Select with batch.answered.")
 
 
 @torch.no_grad()
@@ -118,7 +123,7 @@ def gradients_reach_the_parameters(subject: Subject, case: Case) -> None:
         require(moved or not gradients, f"Every gradient of the {title} is zero.")
 
 
-def _task(subject: Subject, *, hide: bool) -> list[Case]:
+def task(subject: Subject, *, hide: bool) -> list[Case]:
     """A few values, each with a number of its own: as the cue if they are hidden, and as the answer if not."""
     values = subject.pool.values[:: math.ceil(len(subject.pool.values) / CLASSES)]
     case = subject.listed([Item(value, hide, cue=number * hide) for number, value in enumerate(values)])
@@ -126,31 +131,42 @@ def _task(subject: Subject, *, hide: bool) -> list[Case]:
     return [replace(case, rows=tuple(rows) * 4)]
 
 
-def _train(model: Model, batch: Batch[Bound]) -> float:
-    """Steps on one batch, so with one salt: a datatype that hashes its values can tell them apart too."""
-    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=0.01)
-    losses = []
-    for _ in range(_STEPS):
+def _adam(model: Model) -> torch.optim.Optimizer:
+    return torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=0.01, foreach=True)
+
+
+def train(model: Model, batch: Batch[Bound], optimizer: torch.optim.Optimizer, steps: int) -> Iterator[float]:
+    """The loss at each step on one batch, so with one salt: a datatype that hashes its values can tell them apart."""
+    for _ in range(steps):
         optimizer.zero_grad()
         loss = model.training_step(batch)
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
-    return min(losses)
+        yield loss.item()
 
 
-@rule(cases=lambda subject: _task(subject, hide=False), shrinks=0)
+@rule(cases=lambda subject: task(subject, hide=False), shrinks=0)
 def loss_falls_when_the_value_tells_the_target(subject: Subject, case: Case) -> None:
     """As the only input that tells a target, the datatype brings the loss below that of guessing."""
     model = subject.fresh(case.shape)
-    loss = _train(model, model.encode(subject.table(case), "train"))
-    guessing = math.log(len({row.answer for row in case.rows}))
-    require(loss < (1 - _FALL) * guessing, f"After {_STEPS} steps the loss is {loss:.4g}; guessing has {guessing:.4g}.")
+    guessing, loss = math.log(len({row.answer for row in case.rows})), math.inf
+    for loss in train(model, model.encode(subject.table(case), "train"), _adam(model), STEPS):
+        if loss < (1 - _FALL) * guessing:
+            return
+    raise AssertionError(f"After {STEPS} steps the loss is {loss:.4g}; guessing has {guessing:.4g}.")
 
 
-@rule(applies=_reconstructs, cases=lambda subject: _task(subject, hide=True), shrinks=0)
-def loss_falls_when_an_input_tells_the_value(subject: Subject, case: Case) -> None:
-    """As a target that an input tells, the datatype's loss falls, and is higher when that input misleads."""
+@dataclass(frozen=True)
+class Lesson:
+    """A model that has trained on one batch, and why that taught it nothing, if it did not."""
+
+    model: Model
+    batch: Batch[Bound]
+    problem: str | None
+
+
+@remembered
+def lesson(subject: Subject, case: Case) -> Lesson:
     model, classes = subject.fresh(case.shape), len({item.cue for _, item in case.kept()})
 
     def loss(data: Case) -> float:
@@ -158,7 +174,17 @@ def loss_falls_when_an_input_tells_the_value(subject: Subject, case: Case) -> No
 
     batch = model.encode(subject.table(case), "train")
     before = loss(case)
-    _train(model, batch)
+    list(train(model, batch, _adam(model), STEPS))
     after, misled = loss(case), loss(case.changed(lambda item: replace(item, cue=(item.cue + 1) % classes)))
-    require(after < before - _FALL * abs(before), f"In {_STEPS} steps the loss went from {before:.4g} to {after:.4g}.")
-    require(after < misled, f"The loss is {after:.4g} with the right input, and {misled:.4g} with a wrong one.")
+    if not after < before - _FALL * abs(before):
+        return Lesson(model, batch, f"In {STEPS} steps the loss went from {before:.4g} to {after:.4g}.")
+    if not after < misled:
+        return Lesson(model, batch, f"The loss is {after:.4g} with the right input, and {misled:.4g} with a wrong one.")
+    return Lesson(model, batch, None)
+
+
+@rule(applies=_reconstructs, cases=lambda subject: task(subject, hide=True), shrinks=0)
+def loss_falls_when_an_input_tells_the_value(subject: Subject, case: Case) -> None:
+    """As a target that an input tells, the datatype's loss falls, and is higher when that input misleads."""
+    if problem := lesson(subject, case).problem:
+        raise AssertionError(problem)

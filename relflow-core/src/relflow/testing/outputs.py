@@ -23,4 +23,5 @@ def output_is_stable_arrow(subject: Subject, case: Case) -> None:
 @rule(cases=lambda subject: map(subject.rich, SHAPES))
 def prediction_is_repeatable(subject: Subject, case: Case) -> None:
     """The same model gives the same output for the same data."""
-    same_output(subject.predict(case), subject.predict(case), subject.reference(case.shape), "The second time")
+    first, second = subject.predict(case), subject.model(case.shape).predict(subject.table(case))
+    same_output(second, first, subject.reference(case.shape), "The second time")

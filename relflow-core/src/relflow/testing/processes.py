@@ -1,7 +1,11 @@
 """Rules on the process modes and the devices that a datatype claims."""
 
 import json
+import multiprocessing
 import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -57,11 +61,38 @@ class _Witness(Callback):
         (self.folder / str(trainer.global_rank)).write_text(json.dumps(fingerprints(pl_module)))
 
 
+@contextmanager
+def _ending_ranks_after(seconds: float) -> Iterator[None]:
+    """A rank that waits for another cannot be interrupted. It is killed, which makes the fit raise."""
+    others, done, late = set(multiprocessing.active_children()), threading.Event(), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.1 if late.is_set() else seconds):
+            late.set()
+            for rank in set(multiprocessing.active_children()) - others:
+                rank.kill()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    except Exception:
+        if not late.is_set():
+            raise
+        raise AssertionError(
+            f"The ranks had not finished after {seconds:g} seconds. Every rank must call rf.gather equally often, "
+            "whatever its rows hold. If they are only slow, raise ranks_timeout."
+        ) from None
+    finally:
+        done.set()
+        watcher.join()
+
+
 @rule(applies=lambda subject: "ddp" in subject.claims, cases=_nested, shrinks=0)
 def ranks_learn_the_same_state(subject: Subject, case: Case) -> None:
     """Two ranks that train on different rows end with the same learned state."""
     table = subject.table(case)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _ending_ranks_after(subject.ranks_timeout):
         _in_small_batches(subject, case).fit(
             table,
             table,

@@ -7,6 +7,10 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import pytest
+
+from relflow.errors import DataError
+from relflow.testing.blaming import component_of
 from relflow.testing.cases import Case
 from relflow.testing.subject import Subject
 
@@ -15,24 +19,38 @@ _ROWS_SHOWN = 8
 
 
 class Violation(AssertionError):  # noqa: N818
-    """A datatype broke a rule.
+    """A datatype broke a rule, or crashed while one was checked.
 
     Attributes:
         rule: The rule's name.
+        component: The component that crashed, such as "loss" or "Embedder.vectors". None if none did.
         table: The smallest Arrow input that was found to break it.
     """
 
     def __init__(self, rule: "Rule", subject: Subject, case: Case, error: Exception) -> None:
         self.rule, self.table = rule.name, subject.table(case)
-        problem = str(error) if type(error) is AssertionError else f"{type(error).__name__}: {error}"
+        self.component = component_of(error, subject.extension)
+        problem = f"{type(error).__name__}: {error}" if _is_crash(subject, error) else str(error)
+        if self.component is None:
+            title = f"The datatype {subject.name!r} breaks the rule {rule.name}.\n{rule.statement}"
+        else:
+            title = (
+                f"{self.component} of the datatype {subject.name!r} crashed.\nThe rule being checked: {rule.statement}"
+            )
+            problem += "\nIf it is right to refuse this, leave it out of `values`." * isinstance(error, DataError)
         rows = [repr(row) for row in self.table.slice(0, _ROWS_SHOWN).to_pylist()]
         if len(self.table) > _ROWS_SHOWN:
             rows.append(f"... and {len(self.table) - _ROWS_SHOWN} more rows")
         data = textwrap.indent("\n".join([*(f"{each.name}: {each.type}" for each in self.table.schema), *rows]), "  ")
         super().__init__(
-            f"The datatype {subject.name!r} breaks the rule {rule.name}.\n{rule.statement}\n\n{problem}\n\n"
+            f"{title}\n\n{problem}\n\n"
             f"The smallest input found, with the datatype at {case.address} (seed {subject.seed}):\n{data}"
         )
+
+
+def _is_crash(subject: Subject, error: Exception) -> bool:
+    """Whether this is anything but a check's own verdict."""
+    return type(error) is not AssertionError or component_of(error, subject.extension) is not None
 
 
 @dataclass(frozen=True)
@@ -43,12 +61,14 @@ class Rule:
         applies: Whether the rule concerns a datatype. It runs when tests are collected, so it builds no model.
         cases: What to check.
         shrinks: How many smaller cases to try after a failure.
+        explains_crashes: Breaking it leads to crashes elsewhere, which are then not reported.
     """
 
     check: Check
     applies: Callable[[Subject], bool]
     cases: Callable[[Subject], Iterable[Case]]
     shrinks: int
+    explains_crashes: bool
 
     @property
     def name(self) -> str:
@@ -62,8 +82,20 @@ class Rule:
         __tracebackhide__ = True
         for case in self.cases(subject):
             if error := self._failure(subject, case):
+                crashed = _is_crash(subject, error)
+                if crashed or self.explains_crashes:
+                    self._report_once(subject, component_of(error, subject.extension))
                 smallest, error = self._shrink(subject, case, error)
-                raise Violation(self, subject, smallest, error) from (None if type(error) is AssertionError else error)
+                raise Violation(self, subject, smallest, error) from (error if crashed else None)
+
+    def _report_once(self, subject: Subject, component: str | None) -> None:
+        """Skip if another rule has failed for this. An error from another process no longer shows its component."""
+        __tracebackhide__ = True
+        for name, earlier in subject.reported.items():
+            if name != self.name and (None in (component, earlier) or component == earlier):
+                cause = f"{earlier} crashes" if earlier else "the datatype fails"
+                pytest.skip(f"Cannot be checked while {cause}. See test_{name}.")
+        subject.reported[self.name] = component
 
     def _failure(self, subject: Subject, case: Case) -> Exception | None:
         try:
@@ -76,13 +108,13 @@ class Rule:
         return None
 
     def _shrink(self, subject: Subject, case: Case, error: Exception) -> tuple[Case, Exception]:
-        tried = itertools.count(1)
+        tried, component = itertools.count(1), component_of(error, subject.extension)
         while True:
             for smaller in case.smaller(subject.pool.values[0]):
                 if next(tried) > self.shrinks:
                     return case, error
                 again = self._failure(subject, smaller)
-                if again is not None and type(again) is type(error):
+                if again and type(again) is type(error) and component_of(again, subject.extension) == component:
                     case, error = smaller, again
                     break
             else:
@@ -93,5 +125,6 @@ def rule(
     applies: Callable[[Subject], bool] = lambda subject: True,
     cases: Callable[[Subject], Iterable[Case]] = lambda subject: subject.cases,
     shrinks: int = 100,
+    explains_crashes: bool = False,
 ) -> Callable[[Check], Rule]:
-    return lambda check: Rule(check, applies, cases, shrinks)
+    return lambda check: Rule(check, applies, cases, shrinks, explains_crashes)

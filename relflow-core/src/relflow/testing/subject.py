@@ -1,11 +1,11 @@
 """The datatype under test, with the cases and the models that its rules share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import torch
@@ -19,11 +19,25 @@ from relflow.schema.mask import Mask
 from relflow.schema.nodes import Branch
 from relflow.schema.tree import Schema
 from relflow.testing import probe
-from relflow.testing.cases import SHAPES, Case, Item, Pool, Row, Shape, arrow, generate
+from relflow.testing.cases import SHAPES, Case, Item, Pool, Row, Shape, arrow, drawn, generate
 from relflow.testing.comparing import Columns, columns_of
 
 Companions = Mapping[str, tuple[str, Mapping[str, Any], SearchStrategy[Any]]]
 WIDTH = 16
+_Result = TypeVar("_Result")
+
+
+def remembered(function: Callable[["Subject", Case], _Result]) -> Callable[["Subject", Case], _Result]:
+    """Rules that need the same result for the same case share it."""
+
+    @wraps(function)
+    def once(subject: "Subject", case: Case) -> _Result:
+        if (key := (function, repr(case))) not in subject.results:
+            subject.results[key] = function(subject, case)
+        result: _Result = subject.results[key]
+        return result
+
+    return once
 
 
 @dataclass(eq=False)
@@ -35,6 +49,11 @@ class Subject:
     companions: Companions
     claims: frozenset[str]
     seed: int
+    ranks_timeout: float
+    prediction_error: Callable[..., float] | None
+    #: The rules that have reported a crash, each with the component that raised it, if that is known.
+    reported: dict[str, str | None] = field(default_factory=dict)
+    results: dict[tuple[object, str], Any] = field(default_factory=dict)
     _models: dict[tuple[Shape, bool], Model] = field(default_factory=dict)
     _references: dict[Shape, Columns] = field(default_factory=dict)
 
@@ -61,6 +80,11 @@ class Subject:
     def pool(self) -> Pool:
         return Pool.draw(self.strategy, self.seed, self.arrow_type)
 
+    @property
+    def known(self) -> Sequence[Any]:
+        """The two thirds of the values that a taught model has met."""
+        return self.pool.values[: max(2, 2 * len(self.pool.values) // 3)]
+
     @cached_property
     def beside(self) -> dict[str, Pool]:
         return {name: Pool.draw(values, self.seed + 1) for name, (_, _, values) in self.companions.items()}
@@ -82,16 +106,15 @@ class Subject:
 
     @cached_property
     def cases(self) -> list[Case]:
-        """Small and large cases in each shape, those without a visible value, and every value seen and hidden."""
-        cases = []
-        for shape in SHAPES:
-            few = self.generated(shape, 3)
-            cases += [self.rich(shape), few, few.changed(lambda item: replace(item, value=None))]
+        """A large case in each usual shape, small ones that Hypothesis draws, and the extremes of what is visible."""
+        cases = [*map(self.rich, SHAPES), *drawn(self.seed, self.pool.values, self.beside)]
+        cases += [self.generated(shape, 3).changed(lambda item: replace(item, value=None)) for shape in SHAPES[::2]]
         cases.append(self.rich(SHAPES[1]).changed(lambda item: replace(item, hide=True)))
         cases.append(Case(SHAPES[1], tuple(replace(row, tree=[]) for row in self.generated(SHAPES[1], 2).rows)))
         cases.append(self.listed([Item(value, hide) for value in self.pool.values for hide in (False, True)]))
         return cases
 
+    @remembered
     def table(self, case: Case) -> pa.Table:
         return arrow(case, self.column, self.beside)
 
@@ -130,14 +153,18 @@ class Subject:
                     parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
         return model.eval()
 
+    def syllabus(self, shape: Shape) -> Case:
+        """Records with every `known` value."""
+        case = self.generated(shape, 48, self.known)
+        return replace(case, rows=(*case.rows, *self.listed([Item(value) for value in self.known], shape).rows))
+
     def taught(self, shape: Shape, sharing: bool = False, **leaf: Any) -> Model:
         """A new model, to which a third of the values are new.
 
         With `sharing`, a second field reads the same values, and the two name one vocabulary.
         """
-        known = self.pool.values[: max(2, 2 * len(self.pool.values) // 3)]
         shared = {"twin": True, "mask": self.masks, "vocabulary_name": "shared"} if sharing else {}
-        return self.awake(self.generated(shape, 48, known), **shared | leaf)
+        return self.awake(self.syllabus(shape), **shared | leaf)
 
     def model(self, shape: Shape, sharing: bool = False) -> Model:
         """A taught model that rules share, and so never train."""
@@ -145,8 +172,13 @@ class Subject:
             self._models[shape, sharing] = self.taught(shape, sharing)
         return self._models[shape, sharing]
 
+    @remembered
     def predict(self, case: Case) -> pa.Table:
         return self.model(case.shape).predict(self.table(case))
+
+    @remembered
+    def scores(self, case: Case) -> dict[str, float]:
+        return self.model(case.shape).evaluate(self.table(case))[case.address]
 
     def reference(self, shape: Shape) -> Columns:
         """Typical output, whose size says how large a rounding error can be."""
@@ -166,3 +198,5 @@ class Subject:
 
     def release(self) -> None:
         self._models.clear()
+        self.results.clear()
+        self.reported.clear()

@@ -1,5 +1,6 @@
 """The class that an author subclasses. It turns the rules that apply into test methods."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -7,13 +8,25 @@ import pyarrow as pa
 from hypothesis.strategies import SearchStrategy
 
 from relflow.errors import PluginError
-from relflow.testing import advising, declaring, encoding, exporting, hiding, learning, outputs, processes, state
+from relflow.testing import (
+    advising,
+    declaring,
+    encoding,
+    exporting,
+    hiding,
+    learning,
+    outputs,
+    processes,
+    running,
+    state,
+    truth,
+)
 from relflow.testing.rules import Rule
 from relflow.testing.subject import Companions, Subject
 
 RULES = tuple(
     each
-    for topic in (declaring, encoding, hiding, outputs, advising, learning, state, exporting, processes)
+    for topic in (running, declaring, encoding, hiding, outputs, advising, learning, truth, state, exporting, processes)
     for each in vars(topic).values()
     if isinstance(each, Rule)
 )
@@ -33,6 +46,10 @@ class Conformance:
         processes: The process modes that the datatype supports, of "fork", "spawn" and "ddp".
         devices: The devices that it supports, of "cpu" and "cuda". One that is absent is not checked.
         seed: Decides the values, the records and the weights.
+        prediction_error: A method `(self, value, output, **companions)` that says how far a prediction, as a dict, is
+            from a value. By default, `compare` and the output's members of the same name and kind say so.
+        comparable: False if nothing that the datatype writes can be held against the values.
+        ranks_timeout: The seconds after which ranks that are still training are taken to hang.
     """
 
     datatype: ClassVar[str]
@@ -43,6 +60,9 @@ class Conformance:
     processes: ClassVar[tuple[str, ...]] = ("fork",)
     devices: ClassVar[tuple[str, ...]] = ("cpu",)
     seed: ClassVar[int] = 0
+    prediction_error: ClassVar[Callable[..., float] | None] = None
+    comparable: ClassVar[bool] = True
+    ranks_timeout: ClassVar[float] = 120
 
     _subject: ClassVar[Subject]
 
@@ -51,8 +71,19 @@ class Conformance:
         if not hasattr(cls, "datatype") and not cls.__name__.startswith("Test"):
             return  # A base that shares settings among suites.
         _check_declaration(cls)
-        claims = frozenset((*cls.processes, *cls.devices))
-        cls._subject = Subject(cls.datatype, cls.values, cls.options, cls.arrow_type, cls.companions, claims, cls.seed)
+        claims = frozenset((*cls.processes, *cls.devices, *["comparable"] * cls.comparable))
+        error = cls.prediction_error and cls().prediction_error
+        cls._subject = Subject(
+            cls.datatype,
+            cls.values,
+            cls.options,
+            cls.arrow_type,
+            cls.companions,
+            claims,
+            cls.seed,
+            cls.ranks_timeout,
+            error,
+        )
         for each in RULES:
             name = f"test_{each.name}"
             if each.applies(cls._subject):
@@ -85,5 +116,11 @@ def _check_declaration(suite: type[Conformance]) -> None:
     for attribute, known in _CLAIMS.items():
         if not set(claimed := getattr(suite, attribute)) <= set(known):
             raise PluginError(f"{title}.{attribute} is {claimed!r}. Give a tuple with any of {known}.")
+    if not (suite.prediction_error is None or callable(suite.prediction_error)):
+        raise PluginError(f"{title}.prediction_error is not a method. Define it with (self, value, output).")
+    if not isinstance(suite.comparable, bool):
+        raise PluginError(f"{title}.comparable is {suite.comparable!r}. Set it to True or False.")
+    if not isinstance(suite.ranks_timeout, int | float) or not 0 < suite.ranks_timeout < math.inf:
+        raise PluginError(f"{title}.ranks_timeout is {suite.ranks_timeout!r}. Give a number of seconds above 0.")
     for name in suite.companions.keys() & _RESERVED:
         raise PluginError(f"{title}.companions uses the name {name!r}, which the suite's records have. Rename it.")
