@@ -192,7 +192,9 @@ def test_a_model_whose_plugin_is_missing_names_the_distribution(environment, rep
     ],
     ids=["path", "url", "both"],
 )
-def test_the_noxfile_has_one_session_which_installs_core_first_from_where_it_is_told(packages, given, urls, monkeypatch):
+def test_the_noxfile_has_one_session_which_installs_core_first_from_where_it_is_told(
+    packages, given, urls, monkeypatch
+):
     sessions = []
     monkeypatch.setitem(sys.modules, "nox", Mock(session=sessions.append))
     session = Mock(posargs=given, invoked_from=ROOT)
