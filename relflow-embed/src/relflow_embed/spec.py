@@ -84,6 +84,8 @@ class Runtime:
 
 @dataclass(frozen=True)
 class EmbedTrainModeSpec:
+    """A checked manifest with its defaults filled in. `compile_manifest` makes one, and `run_embed_train` runs it."""
+
     step: str
     pairs: PairsInput
     counts: CountsInput

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class EmbedTrainStats:
-    """`metrics` has the catalogue's names. In the public dict they stand beside the other fields."""
+    """What a training run read, trained and wrote. `metrics` has the last value of each of its metrics, by name."""
 
     run_id: str
     step: str
@@ -33,7 +33,7 @@ class EmbedTrainStats:
     restarts: int = 0  # of Ray's actors
 
     def as_public_dict(self) -> dict[str, Any]:
-        """Small, and safe to write as JSON."""
+        """The fields and the metrics in one dict that is safe to write as JSON. It leaves out `token_counts`."""
         return {
             name: value for name, value in vars(self).items() if name not in ("metrics", "token_counts")
         } | self.metrics

@@ -36,7 +36,7 @@ _MANY, _FORGOTTEN = 100, 0.15
 
 @category.register
 class Request(labels.LabelRequest):
-    """A label, as the user writes it. As a target, it is written as `value`, `probability` and `topk`.
+    """A label, such as a country or a product. As a target, it is written as `value`, `probability` and `topk`.
 
     Attributes:
         positive: The label that means yes. A target is then also scored as Boolean is, and written with that label

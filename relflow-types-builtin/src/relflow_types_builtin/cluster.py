@@ -34,7 +34,7 @@ _DECISIVE = 12.0
 
 @cluster.register
 class Request(labels.LabelRequest):
-    """A label that is represented by its cluster. As a target, it is written as Category is.
+    """A label that the model groups with others that behave alike. As a target, it is written as Category is.
 
     Attributes:
         bounds: The fewest and the most clusters to use.

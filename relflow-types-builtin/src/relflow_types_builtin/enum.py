@@ -29,7 +29,12 @@ enum = rf.Extension(
 
 @enum.register
 class Request(rf.RequestBase):
-    """One of `labels`: all strings or all integers. As a target, it is written as Category is."""
+    """A label from a fixed list. As a target, it is written as Category is.
+
+    Attributes:
+        labels: The only labels that are allowed: all strings or all integers.
+        topk: How many of the likeliest labels to write.
+    """
 
     type: Literal["enum"] = "enum"
     labels: tuple[pydantic.StrictStr | pydantic.StrictInt, ...] = pydantic.Field(min_length=1, max_length=65_536)

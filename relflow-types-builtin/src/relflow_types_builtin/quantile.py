@@ -30,7 +30,11 @@ Level = Annotated[float, pydantic.Field(gt=0.0, lt=1.0)]
 
 @quantile.register
 class Request(rf.RequestBase):
-    """Read as Number is. As a target, it is written as `quantiles`, a list of `{quantile, value}`."""
+    """A number whose range is to be predicted. The prediction is `quantiles`, a list of `{quantile, value}`.
+
+    Attributes:
+        quantiles: The quantiles to predict, in ascending order and between 0 and 1.
+    """
 
     type: Literal["quantile"] = "quantile"
     quantiles: tuple[Level, ...] = pydantic.Field(default=(0.1, 0.5, 0.9), min_length=1, max_length=999)

@@ -87,6 +87,7 @@ class Source:
         return self._read("numbers", member, reason, options, np.float64, shape=() if width is None else (width,))
 
     def booleans(self, member: Keys = (), *, reason: str | None = None) -> Symbol:
+        """Booleans, from true, false, 1 or 0."""
         return self._read("booleans", member, reason, {}, np.bool_)
 
     def labels(self, known: Choices, member: Keys = (), *, reason: str | None = None) -> Symbol:

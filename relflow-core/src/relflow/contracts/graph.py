@@ -38,6 +38,7 @@ class Graph:
         self._known: dict[tuple[Any, ...], Symbol] = {}
 
     def constant(self, values: Any, dtype: DTypeLike | None = None) -> "Symbol":
+        """A tensor, an array or a number, stored in the file."""
         if isinstance(values, Tensor):
             values = values.detach().cpu().to(torch.float32 if values.dtype == torch.bfloat16 else values.dtype).numpy()
         array = np.array(values, dtype)
@@ -65,6 +66,7 @@ class Graph:
         return next((node for node in reversed(self.nodes) if symbol.name in node.outputs), None)
 
     def cat(self, parts: Sequence["Symbol"], axis: int = -1) -> "Symbol":
+        """Join along an existing axis."""
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
 
     def stack(self, parts: Sequence["Symbol"]) -> "Symbol":
@@ -77,9 +79,11 @@ class Graph:
         return self.cat([size if isinstance(size, Symbol) else self.constant([size], np.int64) for size in sizes])
 
     def full(self, sizes: "Sequence[int | Symbol]", value: float, dtype: DTypeLike) -> "Symbol":
+        """An array of this shape, filled with `value`."""
         return self.op("ConstantOfShape", self.shape(*sizes), dtype=dtype, value=np.array([value], dtype))
 
     def arange(self, size: "Symbol") -> "Symbol":
+        """The integers from 0 to just below `size`."""
         return self.op("Range", np.int64(0), size.reshape(), np.int64(1))
 
     def input(self, name: str, dtype: DTypeLike, *shape: int | str) -> "Symbol":
@@ -150,10 +154,12 @@ class Symbol:
         return other
 
     def cast(self, dtype: DTypeLike) -> "Symbol":
+        """The same values in another NumPy type."""
         same = np.dtype(dtype) == self.dtype
         return self if same else self.graph.op("Cast", self, dtype=dtype, to=ELEMENTS[np.dtype(dtype)])
 
     def size(self, axis: int = 0) -> "Symbol":
+        """The length of an axis, as a symbol of one integer."""
         return self.graph.op("Shape", self, dtype=np.int64, start=axis, end=axis + 1)
 
     def column(self, index: "int | Sequence[int]") -> "Symbol":
@@ -161,6 +167,7 @@ class Symbol:
         return self.graph.op("Gather", self, np.array(index, np.int64), axis=-1)
 
     def unsqueeze(self, axis: int = -1) -> "Symbol":
+        """Insert an axis of length one."""
         return self.graph.op("Unsqueeze", self, self.graph.shape(axis))
 
     def reshape(self, *sizes: "int | Symbol") -> "Symbol":
@@ -168,15 +175,19 @@ class Symbol:
         return self.graph.op("Reshape", self, self.graph.shape(*sizes), allowzero=1)
 
     def sum(self, axis: int = -1, keepdims: bool = False) -> "Symbol":
+        """The sum along one axis."""
         return self.graph.op("ReduceSum", self, self.graph.shape(axis), keepdims=int(keepdims))
 
     def cumsum(self, axis: int = -1) -> "Symbol":
+        """The running sum along one axis."""
         return self.graph.op("CumSum", self, np.int64(axis))
 
     def softmax(self, axis: int = -1) -> "Symbol":
+        """Turn scores along one axis into probabilities."""
         return self.graph.op("Softmax", self, axis=axis)
 
     def clamp(self, low: "Operand | None" = None, high: "Operand | None" = None) -> "Symbol":
+        """Limit each value to the bounds that are given."""
         if isinstance(low, int | float) and isinstance(high, int | float):
             return self.graph.op("Clip", self, self.alike(low), self.alike(high))
         raised = self if low is None else self.graph.op("Max", self, self.alike(low))
@@ -207,6 +218,7 @@ class Symbol:
         return result if self.dtype == np.float32 else (size < _TINY).where(self, result)
 
     def sinh(self) -> "Symbol":
+        """The hyperbolic sine."""
         result: Symbol = (self.abs() < _TINY).where(self, (self.exp() - (-self).exp()) / 2)
         return result
 

@@ -16,6 +16,7 @@ CONTRACT = 1
 
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""Marks a function as a plugin's hook, such as `relflow_commands`, which adds commands to `relflow`."""
 
 
 @hookspec(firstresult=True)

@@ -42,9 +42,11 @@ from relflow.tokens import Strata
 
 
 class Model(Module, Mutable):
-    """A network for one schema of nested records.
+    """A neural network that reads nested records, and predicts the fields that are marked as targets.
 
-    A keyword whose value is a datatype or a Branch is a field. Any other is an option of `Schema`.
+    Declare it with keywords. One whose value is a datatype or a `Branch` is a field of the records, and `mask=True`
+    makes a field a target. Any other keyword is an option of `Schema`, such as `batch_size`. Or pass a whole `Schema`.
+    `Model.xs` to `Model.xl` take the same keywords, and choose a size.
     """
 
     def __init__(self, schema: Schema | None = None, /, **declared: Any) -> None:
@@ -56,27 +58,27 @@ class Model(Module, Mutable):
 
     @classmethod
     def xs(cls, /, **declared: Any) -> Self:
-        """Width 64. Items are pooled, without attention among them."""
+        """The smallest size, and the one to start with: width 64, and no self-attention among a list's items."""
         return cls(preset("xs", declared))
 
     @classmethod
     def sm(cls, /, **declared: Any) -> Self:
-        """Width 128, with one layer of self-attention among items."""
+        """A model of width 128, with one layer of self-attention among a list's items."""
         return cls(preset("sm", declared))
 
     @classmethod
     def md(cls, /, **declared: Any) -> Self:
-        """Width 256, with two layers."""
+        """A model of width 256, with two layers of self-attention."""
         return cls(preset("md", declared))
 
     @classmethod
     def lg(cls, /, **declared: Any) -> Self:
-        """Width 384, with three layers."""
+        """A model of width 384, with three layers of self-attention."""
         return cls(preset("lg", declared))
 
     @classmethod
     def xl(cls, /, **declared: Any) -> Self:
-        """Width 512, with four layers."""
+        """A model of width 512, with four layers of self-attention."""
         return cls(preset("xl", declared))
 
     def __repr__(self) -> str:
@@ -115,14 +117,14 @@ class Model(Module, Mutable):
         Args:
             train: A pyarrow Table, RecordBatch, reader or Dataset, a pandas or polars frame, a list of dicts or a path.
             validate: Data, a `Holdout`, the fraction of `train` to hold out, or None for no early stopping.
-            preprocess: A step or a list of them, which run on each batch. The model asks for them from then on.
+            preprocess: Functions marked with `rf.preprocess`, to run on each batch. Later calls need the same ones.
             sample_weight: The column that has each row's weight, in training and in validation.
-            learning_rate: Of the default optimizer.
-            weight_decay: Likewise.
-            dropout: The share of what a decoder is given that training drops. By default, the schema's.
+            learning_rate: The learning rate of the default optimizer, AdamW.
+            weight_decay: The weight decay of the default optimizer.
+            dropout: The dropout rate just before each target is predicted. By default, the schema's.
             monitor: The metric to stop on, such as "auc", or "/churns/auc" with several targets. By default, the loss.
             minutes: End within this time, with the best model so far.
-            patience: Validations, one an epoch, to wait for an improvement. By default, both follow from the steps.
+            patience: Epochs to wait for an improvement. By default, it and how often to validate suit the data's size.
             restore_best: End with the state that validated best, and not the last.
             average: The decay of the moving average of the weights, which is what is validated and kept.
             optimizer: A factory from parameters to anything that `configure_optimizers` may return.
@@ -174,7 +176,14 @@ class Model(Module, Mutable):
     def evaluate(
         self, data: Data, *, preprocess: StepsOrDone = None, sample_weight: str | None = None, warn: bool = True
     ) -> dict[str, dict[str, float]]:
-        """Each target's metrics, by its address. `warn` is as for `predict`."""
+        """Each target's metrics under its address, as in `model.evaluate(test)["/churns"]["auc"]`.
+
+        Args:
+            data: Records with their answers, in any form that `fit` takes.
+            preprocess: The steps that the model was trained with, or False if they have already run.
+            sample_weight: The column that has each row's weight.
+            warn: Give a `RelflowWarning` for each field that is very different from the training data.
+        """
         feed = Feed.of(self.schema, self.trained_with.resolve(preprocess), sample_weight)
         return evaluation.evaluate(self, data, feed, warn)
 
@@ -209,9 +218,14 @@ class Model(Module, Mutable):
         postprocess: Steps = None,
         warn: bool = True,
     ) -> pa.Table:
-        """One row for each row of `data`, in order, after the columns that `retain` names or renames.
+        """A table with one row for each record, in order. Each target is a struct, which `flatten()` spreads out.
 
-        A `RelflowWarning` names each field that is grossly unlike training's, unless `warn` is False.
+        Args:
+            data: Records in any form that `fit` takes. They need no answers.
+            retain: Columns of `data` to copy to the front of the table, or a dict from new names to such columns.
+            preprocess: The steps that the model was trained with, or False if they have already run.
+            postprocess: Functions marked with `rf.postprocess`, to run on each batch of predictions.
+            warn: Give a `RelflowWarning` for each field that is very different from the training data.
         """
         return Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess, warn).table()
 
@@ -236,7 +250,7 @@ class Model(Module, Mutable):
     def encode(
         self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: StepsOrDone = None
     ) -> Batch[Any]:
-        """All of `data` as one batch of tensors. With `strata="train"`, its labels are admitted and counted."""
+        """All of `data` as one batch of tensors. With `strata="train"`, the model learns and counts its labels."""
         strata, draw, feed = stage(strata), Draw.fixed(self.schema), self._feed(preprocess)
         if strata == Strata.train:
             draw = Draw.training(self.schema.seed, self._encoded, step=0)

@@ -9,11 +9,11 @@ from relflow.tokens import Strata
 
 
 class Mask(Options):
-    """Selects positions to hide. With neither `rate` nor `query`, it selects all of them.
+    """Selects values to hide from the model. With neither `rate` nor `query`, it selects all of a field's values.
 
     Attributes:
         rate: The chance that a position is selected. With a `query`, the chance among those that it selects.
-        query: A Boolean source that selects positions: beside a leaf, or in each item of a branch.
+        query: The key of a Boolean in the data, which selects where it is true: beside a leaf, or in a branch's items.
         skip: Remove the selected positions, so that the model does not know that they exist.
         reconstruct: Train the model to predict the selected values.
     """

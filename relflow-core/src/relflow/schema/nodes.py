@@ -165,12 +165,12 @@ class Branch(Node):
     """A list or map of items if it has a `length`, and otherwise a struct. Its other keywords are its fields.
 
     Attributes:
-        length: The most items to keep for each parent.
+        length: The most items to keep of one list.
         overflow: Keep the last items ("tail") or the first ("head"), or refuse a longer list ("error").
         order_by: The key in each item, or the tuple of keys, to sort a list by before overflow. It need not be a field.
         descending: Sort from the greatest key to the least.
         fields: Fields under any name, including those that are not Python identifiers.
-        mask: Masks that draw once per item, and reach everything in the item.
+        mask: As for a leaf, but it selects whole items, with everything in them.
         embed: Write each item's embedding in predictions.
     """
 

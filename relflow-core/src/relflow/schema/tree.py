@@ -26,17 +26,17 @@ PRESETS: dict[str, dict[str, int]] = {
 
 
 class Schema(Options):
-    """Fields and options, given as `Model` takes them.
+    """What a model reads and predicts, and its size. It takes the same keywords as `Model`, and has no weights.
 
     Attributes:
-        d_model: The width of every token.
+        d_model: The network's width: the length of the vector that stands for a value, an item or a record.
         n_layers: Layers of self-attention among a branch's items. With 0, items are only pooled.
         n_heads: Heads in attention and in pooling. It must divide `d_model`.
-        batch_size: Rows in a step, on each rank.
+        batch_size: Records in one training step, for each process that trains.
         batch_items: The most items to compute at once. A batch with more is computed in parts.
         seed: Decides the initial weights.
         embed: Write each record's embedding in predictions.
-        dropout: The share of what a decoder is given that training drops.
+        dropout: The dropout rate just before each target is predicted.
         edition: The design of the network. A saved model keeps the one that it was built with.
     """
 
@@ -74,7 +74,7 @@ class Schema(Options):
 
     @cached_property
     def requests(self) -> Mapping[str, Any]:
-        """Every leaf's bound request by its address, active or not."""
+        """Every leaf, with its datatype's options, by its address. Inactive ones are included."""
         return {node.address: node for node in self.root.walk() if isinstance(node, RequestBase)}
 
     @cached_property
@@ -84,6 +84,7 @@ class Schema(Options):
 
     @cached_property
     def targets(self) -> tuple[RequestBase, ...]:
+        """The leaves that the model learns to predict."""
         return tuple(leaf for leaf in self.leaves if leaf.reconstructed)
 
     @cached_property

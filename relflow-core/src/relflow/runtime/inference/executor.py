@@ -35,6 +35,7 @@ class Executor(nn.Module):
 
     @property
     def schema(self) -> Schema:
+        """The model's fields and options."""
         return self.network.schema
 
     @property
