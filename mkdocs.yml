@@ -41,6 +41,7 @@ plugins:
         python:
           options:
             filters: ["!^_"]
+            group_by_category: false
             heading_level: 2
             line_length: 100
             members_order: source

@@ -25,10 +25,10 @@ def _datatypes(_: re.Match[str]) -> str:
         name = entry.name.title().replace("_", "")
         sections.append(
             f"## relflow.{name}\n\n"
+            f"[{name}](../datatypes/{entry.name}.md) has the defaults, the outputs and the metrics.\n\n"
             f"::: {entry.module}.Request\n"
             "    options: {show_root_heading: false, show_root_toc_entry: false, heading_level: 3,\n"
-            "      inherited_members: [vocabulary], filters: ['!^_', '!^check_', '!^references$', '!^post_bind']}\n\n"
-            f"[{name}](../datatypes/{entry.name}.md) has the defaults, the outputs and the metrics."
+            "      filters: ['!^_', '!^check_', '!^references$', '!^post_bind']}"
         )
     return "\n\n".join(sections)
 
