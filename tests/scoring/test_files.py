@@ -39,6 +39,13 @@ def test_a_path_and_bytes_give_the_same_model(content, tmp_path):
     assert scorer.predict(ROWS) == Scorer.load(content).predict(ROWS)
 
 
+@pytest.mark.parametrize("load", [rf.Model.load, rf.Model.load_from_checkpoint, rf.read_header])
+def test_what_opens_a_saved_model_names_the_scorer_for_an_exported_one(content, tmp_path, load):
+    (tmp_path / "model").write_bytes(content)
+    with pytest.raises(rf.ModelFileError, match=r"model is an exported model.*Scorer\.load"):
+        load(tmp_path / "model")
+
+
 def test_what_is_no_exported_model_is_refused_with_a_remedy(content, tmp_path):
     saved = Path(__file__).parents[1] / "stored" / "format-3" / "model.relflow"
     newer = json.dumps(manifest_of(content) | {"format": 2, "root": None})

@@ -1,8 +1,9 @@
 """The file that a model is saved in: a ZIP of `model.json` and `state.safetensors`, each with its checksum."""
 
+import os
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from relflow.errors import ModelFileError, RelflowError
@@ -11,6 +12,8 @@ from relflow.outputs import replacing
 _HEADER = "model.json"
 _STATE = "state.safetensors"
 _CHUNK = 2**20
+#: The tag of `ir_version`, with which an ONNX file begins.
+_ONNX = b"\x08"
 
 
 def write(path: Path, header: str, tensors: bytes) -> None:
@@ -33,10 +36,21 @@ def read_header(path: Path) -> bytes:
         return archive.read(_HEADER)
 
 
+def refuse_exported(path: str | os.PathLike[str]) -> None:
+    """What cannot be read is left for the caller to describe."""
+    with suppress(OSError), Path(path).open("rb") as file:
+        if file.read(1) == _ONNX and not zipfile.is_zipfile(file):
+            raise ModelFileError(
+                f"{path} is an exported model (ONNX), which can only predict. Open it with "
+                "relflow_scoring.Scorer.load, or give the saved model that it was exported from."
+            )
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     if not path.is_file():
         raise ModelFileError(f"{path} is not a file. Pass the path that Model.save was given.")
+    refuse_exported(path)
     with blaming(path, zipfile.BadZipFile, EOFError, OSError), zipfile.ZipFile(path) as archive:
         # Members are stored as they are, so a small file cannot unpack into a huge one.
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):

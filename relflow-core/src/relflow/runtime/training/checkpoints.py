@@ -18,6 +18,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from relflow.errors import ModelFileError, SchemaError, logger
 from relflow.outputs import replacing
 from relflow.runtime.scoring.diagnostics import broken_weights
+from relflow.runtime.storage.archive import refuse_exported
 from relflow.runtime.training import lightning_internals
 
 NAME = "last.ckpt"
@@ -161,6 +162,7 @@ def to_resume(folder: Path | None, resume: bool | str | os.PathLike[str] | None)
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A checkpoint's contents. It may hold tensors and plain values, and nothing that runs."""
+    refuse_exported(path)
     try:
         # Torch writes checksums, and does not read them.
         with zipfile.ZipFile(path) as archive:
