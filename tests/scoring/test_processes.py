@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -58,6 +59,17 @@ def test_threads_that_share_a_scorer_get_their_own_answers(model):
             assert list(pool.map(answers, [shared] * 120, [*range(len(ROWS))] * 3)) == expected * 3
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_a_pickled_scorer_predicts_in_a_process_that_lacks_its_file(model, tmp_path):
+    path = tmp_path / "gone.onnx"
+    path.write_bytes(model.to_onnx())
+    scorer = Scorer.load(path)
+    path.unlink()
+    expected = scorer.predict(pa.Table.from_pylist(ROWS)).to_pylist()
+    (tmp_path / "sent").write_bytes(pickle.dumps(scorer.predict))
+    program = "import json, pickle, sys; print(json.dumps(pickle.load(open('sent', 'rb'))(json.loads(sys.argv[1]))))"
+    assert close(printed(program, model, tmp_path), expected)
 
 
 SCORE = """

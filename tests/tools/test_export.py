@@ -193,6 +193,15 @@ def test_summaries_are_those_of_the_saved_model(model):
     assert Exported(Scorer.load("m.onnx")).summarize(table) == model.summarize(table)
 
 
+def test_summaries_give_no_room_in_a_list_to_skipped_items():
+    rows = [{"items": [{"x": n + at, "gone": at == 2} for at in range(3)], "y": n % 2 == 0} for n in range(8)]
+    items = rf.Branch(length=2, overflow="tail", mask=rf.Mask(query="gone", skip=True), x=rf.Number)
+    model, table = rf.Model.xs(d_model=8, items=items, y=rf.Boolean(mask=True)), pa.Table.from_pylist(rows)
+    found = Exported(Scorer.load(fitted(model, table).to_onnx())).summarize(table)
+    assert found["/items/x"].values == 2 * len(rows)
+    assert found == model.summarize(table)
+
+
 def test_predict_names_the_row_in_the_whole_file(model):
     rows = [row | {"age": float(row["age"])} for row in ROWS] * 10
     rows[1100] = rows[1100] | {"age": math.inf}

@@ -1,4 +1,4 @@
-"""What the rules need of a column of values. `objects` gives it for Python's values, and `tables` for Arrow's."""
+"""What the rules need of a column of values. `objects` has it for Python's values, `arrow_columns` for Arrow's."""
 
 import re
 from abc import ABC, abstractmethod

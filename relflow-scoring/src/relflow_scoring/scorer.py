@@ -42,6 +42,11 @@ class Scorer:
         self._model = Manifest(self._graph)
         self.manifest, self.provenance = self._model.document, self._model.provenance
         self.identity = hashlib.sha256(content).hexdigest()
+        self._arguments = content, threads, title
+
+    def __reduce__(self) -> tuple[type[Self], tuple[bytes, int, str]]:
+        """onnxruntime's objects cannot be pickled, so a copy is made from the file's bytes."""
+        return type(self), self._arguments
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | bytes, *, threads: int = 1) -> Self:
@@ -107,6 +112,11 @@ class Scorer:
     @cached_property
     def _arrays(self) -> Any:
         return _tables().Builder()
+
+    def _shown(self, table: "pa.Table") -> dict[str, "pa.Array"]:
+        """What the model reads of a table, by address. relflow-tools summarises this."""
+        tables = _tables()
+        return dict(tables.shown(select(self._model.root, tables.records_of(table), 0)))
 
     def _schema(self, stored: str) -> "pa.Schema":
         try:

@@ -78,11 +78,11 @@ class Exported:
         return self._batches(data, retained, [_step(each) for each in postprocess], warn)
 
     def summarize(self, data: pa.Table, *, preprocess: Steps = ()) -> dict[str, rf.Summary]:
-        return summaries.summaries(self.schema.root, data)
+        return summaries.summaries(self.scorer, self.schema, data)
 
     def unknown_labels(self, data: Any) -> Iterator[tuple[str, int, int, bool]]:
         sample = next(pieces(data, self._inputs.names))
-        return summaries.unknown_labels(self.schema.root, self.scorer.manifest["vocabularies"], sample)
+        return summaries.unknown_labels(self.scorer, self.schema, sample)
 
     def _batches(self, data: Any, retained: dict[str, str], steps: list[Any], warn: bool) -> Iterator[pa.Table]:
         declared = {name for step in steps for name in step.columns or ()} - set(self._outputs.names)
@@ -131,7 +131,7 @@ class Exported:
     def _warn(self, samples: list[pa.Table]) -> None:
         training, found = self.training_summary, {}
         # The comparison only advises, so rows that were predicted must not fail it.
-        with contextlib.suppress(pa.ArrowException):
+        with contextlib.suppress(pa.ArrowException, rf.DataError):
             found = self.summarize(pa.concat_tables(samples, promote_options="permissive"))
         notes = [f"{at}: {how}" for at, each in found.items() if at in training and (how := each.unlike(training[at]))]
         if len(notes) > _MOST_WARNINGS:
