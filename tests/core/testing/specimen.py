@@ -51,7 +51,7 @@ class Exported(rf.ExportBase):
         return rf.through(self.embedder.line, (source.numbers() / self.request.unit).unsqueeze())
 
     def write(self, decoded):
-        return {"value": rf.through(self.decoder.head, decoded.pooled).column(0)}
+        return {"value": rf.through(self.decoder.head, decoded.pooled).column(0) * self.request.unit}
 
 
 def squared_error(prediction, batch):
@@ -66,6 +66,7 @@ def defined(
     decoder=Head,
     error=squared_error,
     written=lambda values: values,
+    metric=None,
     seen=None,
     packed=False,
     weighted=False,
@@ -78,13 +79,16 @@ def defined(
     extension = rf.Extension(name="specimen", types=(int | float,), packed=packed, weighted=weighted)
 
     def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata):
+        if metric:
+            module.track((prediction.address, strata, "own", "content"), metric(prediction, batch))
         return error(prediction, batch)
 
     def output(module, address):
         return pa.struct({"value": pa.float32()})
 
     def write(module, prediction, datatype):
-        return pa.StructArray.from_arrays([written(prediction.payload["value"]).flatten().numpy()], ["value"])
+        values = prediction.payload["value"] * module.schema.requests[prediction.address].unit
+        return pa.StructArray.from_arrays([written(values).flatten().numpy()], ["value"])
 
     def observe(field, *, address, schema, state, learn):
         return TensorDict({"mean": torch.tensor(sum(field.values.to_pylist()) / (10 * len(field.values) + 1))})

@@ -1,12 +1,15 @@
 """Each mistake that an author might make is caught by the rule that is meant for it."""
 
 import os
+import threading
 
 import numpy as np
 import pyarrow as pa
 import pydantic
 import pytest
 import torch
+from hypothesis import strategies as st
+from tensordict import TensorDict
 from torch import nn
 from torch.nn import functional
 
@@ -147,6 +150,59 @@ class Forgetful(Rows):
         return bound
 
 
+class LeavesTargets(Rows):
+    def bind(self, field, strata):
+        return super().bind(field, strata).replace(targets=field.targets)
+
+
+class Keys(rf.DecoderBase):
+    def attach(self, embedder):
+        self.keys = embedder.vocabulary.table(embedder.table.weight.shape[1])
+        self.vocabulary_of = lambda: embedder.vocabulary
+
+    def decode(self, pooled):
+        logits = pooled @ self.keys.rows().T
+        labels = torch.tensor([*self.vocabulary_of().labels, 0], dtype=torch.float32)
+        best = labels[functional.pad(logits, (0, 1), value=-torch.inf).argmax(-1)]
+        return TensorDict({"logits": logits, "value": best / self.request.unit}, pooled.shape[:-1])
+
+
+def of_labels(error, embedder=Rows):
+    """A target of labels, whose loss is `error(logits, slots)` of the answered positions."""
+
+    def loss(prediction, batch):
+        return error(prediction.payload["logits"][batch.answered], batch.targets["content"][batch.answered])
+
+    return {"field": rf.LabelField, "embedder": embedder, "decoder": Keys, "error": loss}
+
+
+def entropy_of_known(logits, slots):
+    return functional.cross_entropy(logits[slots >= 0], slots[slots >= 0], reduction="sum") / len(slots)
+
+
+class Logarithms(Field):
+    @classmethod
+    def encode(cls, field, request, context):
+        return np.arcsinh(np.array(field.values.cast(pa.float32())))
+
+
+class Angles(Field):
+    """Ten units are one turn."""
+
+    @classmethod
+    def encode(cls, field, request, context):
+        return super().encode(field, request, context) % 1
+
+
+def explained_variance(prediction, batch):
+    return 1 - squared_error(prediction, batch) / batch.targets["content"][batch.answered].var(correction=0)
+
+
+def waits(truth, output, shift):
+    columns = {"predicted": np.asarray(output.field(0)) + shift, "actual": truth}
+    return {"waits": pa.table(columns | {"observed": [place % 3 > 0 for place in range(len(truth))]})}
+
+
 class Deaf(Head):
     def decode(self, pooled):
         return super().decode(0 * pooled)
@@ -159,7 +215,7 @@ class ExportedWithoutUnit(Exported):
 
 class ExportedWithoutBias(Exported):
     def write(self, decoded):
-        return {"value": (decoded.pooled @ self.decoder.head.weight.T).column(0)}
+        return {"value": (decoded.pooled @ self.decoder.head.weight.T).column(0) * self.request.unit}
 
 
 def unmasked_error(prediction, batch):
@@ -175,6 +231,26 @@ def diluted_error(prediction, batch):
 
 
 FAULTS = {
+    "a write that raises": ("no_component_crashes", {"written": lambda values: values.no_such_method()}),
+    "targets numbered by their batch": ("targets_are_bound_to_slots", of_labels(entropy_of_known, LeavesTargets)),
+    "an unknown answer as an index": ("unknown_answer_does_not_reach_the_loss", of_labels(functional.cross_entropy)),
+    "an unknown answer read as the last label": (
+        "unknown_answer_does_not_reach_the_loss",
+        of_labels(lambda logits, slots: -logits.log_softmax(1)[range(len(slots)), slots].mean()),
+    ),
+    "an unknown answer clamped to the first label": (
+        "unknown_answer_does_not_reach_the_loss",
+        of_labels(lambda logits, slots: functional.cross_entropy(logits, slots.clamp(min=0))),
+    ),
+    "a mean of no known answers": (
+        "unknown_answer_does_not_reach_the_loss",
+        of_labels(lambda logits, slots: functional.cross_entropy(logits, slots, ignore_index=-1)),
+    ),
+    "a metric that divides by no variance": ("metrics_are_finite_or_absent", {"metric": explained_variance}),
+    "predictions in log units": (
+        "predictions_approach_the_truth",
+        {"field": Logarithms, "written": lambda values: values / 8},
+    ),
     "an option left out of the JSON": ("schema_survives_a_round_trip", {"request": Unsaved}),
     "padding marked as null": ("nested_axes_follow_the_schema", {"field": altering(padding_as_nulls)}),
     "nulls marked as values": ("positions_keep_their_states", {"field": altering(nulls_as_values)}),
@@ -260,9 +336,84 @@ def violation(rule, parts):
     return caught.value
 
 
-@pytest.mark.parametrize(("rule", "parts"), FAULTS.values(), ids=FAULTS)
-def test_a_fault_is_caught_by_its_rule(rule, parts):
-    assert violation(rule, parts).rule == rule
+#: These are run through every rule, since they might be blamed on another.
+ALONE = (
+    "a write that raises",
+    "targets numbered by their batch",
+    "an unknown answer as an index",
+    "predictions in log units",
+)
+
+
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault not in ALONE])
+def test_a_fault_is_caught_by_its_rule(fault):
+    assert violation(*FAULTS[fault]).rule == FAULTS[fault][0]
+
+
+@pytest.mark.parametrize(("fault", "component"), list(zip(ALONE, ("write", None, "loss", None), strict=True)))
+def test_a_fault_fails_one_rule_and_those_that_it_blocks_point_there(fault, component):
+    (rule, parts), failed, skipped = FAULTS[fault], [], []
+    with defined(**parts):
+        tests = suite(options={"unit": 8.0}, processes=())
+        for name in [name for name in vars(type(tests)) if name.startswith("test_")]:
+            try:
+                getattr(tests, name)()
+            except Violation as caught:
+                failed.append(caught)
+            except pytest.skip.Exception as skip:
+                skipped.append(str(skip))
+    assert [(each.rule, each.component) for each in failed] == [(rule, component)]
+    assert all(f"See test_{rule}." in reason for reason in skipped)
+    if component:
+        assert skipped
+        assert str(failed[0]).startswith(f"{component} of the datatype 'specimen' crashed.")
+
+
+def test_a_crash_is_named_for_the_method_that_the_author_wrote():
+    assert violation("no_component_crashes", {"field": NeedsValues}).component == "TensorField.encode"
+
+
+def test_ranks_that_hang_are_ended():
+    with defined(seen=lambda *_: threading.Event().wait()), pytest.raises(Violation, match="not finished after 1 sec"):
+        suite(processes=("ddp",), ranks_timeout=1).test_ranks_learn_the_same_state()
+
+
+def test_a_correct_target_of_labels_keeps_the_rules_on_labels():
+    with defined(**of_labels(entropy_of_known)):
+        tests = suite()
+        tests.test_targets_are_bound_to_slots()
+        tests.test_unknown_answer_does_not_reach_the_loss()
+
+
+def test_an_output_that_the_loss_takes_for_the_truth_is_right():
+    with defined(field=Angles):
+        suite().test_predictions_approach_the_truth()
+
+
+def test_waits_from_compare_are_held_against_the_truth():
+    caught = violation("predictions_approach_the_truth", {"compared": lambda *given: waits(*given, shift=-30)})
+    assert "In 'waits' from compare" in str(caught)
+
+
+def test_an_author_says_how_far_an_output_in_other_terms_is():
+    def error(self, value, output):
+        return abs(output["value"] + value)
+
+    with defined(written=torch.neg):
+        suite(prediction_error=error).test_predictions_approach_the_truth()
+        assert "predictions_approach_the_truth" not in rules_of(suite(comparable=False))
+    with defined(), pytest.raises(Violation, match="mean error"):
+        suite(prediction_error=error).test_predictions_approach_the_truth()
+
+
+def test_an_output_with_nothing_to_compare_is_skipped_with_the_remedy():
+    class Lengths(Field):
+        @classmethod
+        def encode(cls, field, request, context):
+            return np.array([len(value) for value in field.values.to_pylist()], np.float32)
+
+    with defined(field=Lengths), pytest.raises(pytest.skip.Exception, match="define prediction_error"):
+        suite(values=st.lists(st.integers(0, 9), max_size=5)).test_predictions_approach_the_truth()
 
 
 def test_every_rule_that_a_plugin_can_break_on_a_cpu_has_a_fault():

@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 
 import relflow as rf
 import relflow.testing
+from relflow.testing.cases import SHAPES
 from tests.core.testing.specimen import Exported, defined, rules_of, suite
 
 FOR_TARGETS = {
     "target_is_predicted_without_its_source",
     "losses_are_finite",
+    "metrics_are_finite_or_absent",
+    "predictions_approach_the_truth",
     "loss_reads_only_selected_targets",
     "weights_equal_repeated_rows",
     "loss_falls_when_an_input_tells_the_value",
@@ -22,7 +25,10 @@ FOR_TARGETS = {
 def passed(tests):
     rules = rules_of(tests)
     for rule in sorted(rules):
-        getattr(tests, f"test_{rule}")()
+        try:
+            getattr(tests, f"test_{rule}")()
+        except pytest.skip.Exception as skip:
+            pytest.fail(f"{rule} was skipped: {skip}")
     return rules
 
 
@@ -71,6 +77,13 @@ def test_an_export_that_cannot_be_checked_names_what_to_install(monkeypatch):
         suite().test_exported_equals_eager()
 
 
+def test_the_seed_decides_the_drawn_nestings():
+    with defined():
+        first, again, other = ([case.shape for case in suite(seed=seed)._subject.cases] for seed in (0, 0, 1))
+    assert first == again != other
+    assert len(set(first)) > len(SHAPES)
+
+
 def test_a_subclass_drops_the_rules_that_it_does_not_claim():
     with defined():
         narrower = type("TestNarrower", (type(suite(processes=("ddp",))),), {"processes": ()})
@@ -86,6 +99,9 @@ def test_a_subclass_drops_the_rules_that_it_does_not_claim():
         ({"values": st.just(1)}, "fewer than two values"),
         ({"processes": "fork"}, "processes is 'fork'. Give a tuple"),
         ({"devices": ("gpu",)}, "devices is .*cuda"),
+        ({"prediction_error": 0.5}, "prediction_error is not a method"),
+        ({"comparable": "no"}, "comparable is 'no'"),
+        ({"ranks_timeout": 0}, "ranks_timeout is 0"),
         ({"companions": {"answer": ("specimen", {}, st.integers())}}, "'answer'.*Rename it"),
     ],
 )
