@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,23 +11,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_embed.manifest import compile_manifest
-from relflow_embed.sinks import read_snapshot
-from relflow_embed.spec import ParquetOutput, QdrantOutput
+from relflow_embed.sinks.snapshot import Source, read_snapshot
 
-Snapshot = str | PathLike[str] | ParquetOutput | QdrantOutput
 #: A snapshot, or tokens with a row of a matrix for each, as `read_snapshot` gives them.
-Vectors = Snapshot | tuple[Any, Any]
+Vectors = Source | tuple[Any, Any]
 
 SCORES = 2**22  # cosines in memory at a time
 QUERIES = 256  # fewer at a time would leave the product waiting for memory
-
-
-def located(snapshot: Snapshot) -> Path | ParquetOutput | QdrantOutput:
-    if isinstance(snapshot, ParquetOutput | QdrantOutput):
-        return snapshot
-    path = Path(snapshot)
-    return compile_manifest(path).output if path.suffix in (".drtml", ".yaml", ".yml") else path
 
 
 def unit(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -43,7 +31,7 @@ class Space:
 
     @classmethod
     def of(cls, source: Vectors) -> Self:
-        ids, vectors = source if isinstance(source, tuple) else read_snapshot(located(source))
+        ids, vectors = source if isinstance(source, tuple) else read_snapshot(source)
         ids, vectors = ids if isinstance(ids, pa.Array) else pa.array(ids), np.asarray(vectors, np.float32)
         if vectors.ndim != 2 or len(ids) != len(vectors) or not np.isfinite(vectors).all():
             raise rf.DataError(f"{len(ids)} tokens have vectors of shape {vectors.shape}. Give each a finite row.")

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 import relflow as rf
 from relflow_embed import baselines, flat
-from relflow_embed.cosines import Space, Vectors, located, nearest, unit
+from relflow_embed.cosines import Space, Vectors, nearest, unit
 from relflow_embed.passages import BREAK, as_tokens
+from relflow_embed.sinks.snapshot import located
 from relflow_embed.sources import Names, Source
 
 MOST = 1000  # neighbours of a token

@@ -18,10 +18,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 import relflow as rf
-from relflow_embed.cosines import Snapshot, Space, located, nearest, unit
+from relflow_embed.cosines import Space, nearest, unit
 from relflow_embed.descriptions import Descriptions, describe
 from relflow_embed.errors import SinkError
-from relflow_embed.sinks import read_snapshot
+from relflow_embed.sinks.snapshot import Source, located, read_snapshot
 
 Tokens = str | int | Iterable[str | int]
 
@@ -45,7 +45,7 @@ def _rows(space: Space, tokens: Tokens) -> list[int]:
 
 
 def _opened(
-    snapshot: Snapshot, top: int, names: Descriptions | None, columns: Sequence[str] | None
+    snapshot: Source, top: int, names: Descriptions | None, columns: Sequence[str] | None
 ) -> tuple[Space, pa.Array | None]:
     if top < 1:
         raise rf.DataError(f"top is {top}. Ask for at least 1.")
@@ -56,7 +56,7 @@ def _opened(
 
 
 def neighbors(
-    snapshot: Snapshot,
+    snapshot: Source,
     token: Tokens,
     top: int = 10,
     *,
@@ -111,7 +111,7 @@ def _inert(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def write_neighbors(
-    snapshot: Snapshot,
+    snapshot: Source,
     out: str | PathLike[str],
     top: int = 10,
     *,
@@ -135,7 +135,7 @@ def write_neighbors(
     return {"path": str(target), "tokens": len(space.ids), "rows": len(space.ids) * top}
 
 
-def _target(out: str | PathLike[str], snapshot: Snapshot, *also_read: object) -> Path:
+def _target(out: str | PathLike[str], snapshot: Source, *also_read: object) -> Path:
     target = Path(out).absolute()
     for read in (snapshot, getattr(located(snapshot), "path", None), *also_read):
         if isinstance(read, str | PathLike) and target.resolve().is_relative_to(Path(read).resolve()):
@@ -153,12 +153,12 @@ def _replacing(target: Path) -> Iterator[Path]:
         yield partial
 
 
-def export(snapshot: Snapshot, out: str | PathLike[str], *, binary: bool = False) -> dict[str, Any]:
+def export(snapshot: Source, out: str | PathLike[str], *, binary: bool = False) -> dict[str, Any]:
     """Write word2vec format. Whitespace in a token is percent-encoded, which `urllib.parse.unquote` undoes."""
     target = _target(out, snapshot)
     if target.suffix in (".gz", ".bz2", ".xz"):
         raise SinkError(f"{target}: an export is not compressed. Drop {target.suffix}, and compress it afterwards.")
-    ids, vectors = read_snapshot(located(snapshot))
+    ids, vectors = read_snapshot(snapshot)
     escaped, numbers = 0, " ".join(["%.9g"] * vectors.shape[1])
     with _replacing(target) as partial, partial.open("wb") as file:
         file.write(f"{len(vectors)} {vectors.shape[1]}\n".encode())

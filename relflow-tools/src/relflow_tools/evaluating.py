@@ -9,8 +9,9 @@ import numpy as np
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.samples import Rows, without_repeats
+from relflow_tools.loading import opened
 from relflow_tools.provenance import data_for
-from relflow_tools.scoring import Steps, opened
+from relflow_tools.scoring import Steps
 from relflow_tools.segments import EVERY_ROW, Segments, scores_in
 
 Scores = dict[str, dict[str, float]]

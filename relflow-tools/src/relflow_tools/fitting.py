@@ -15,13 +15,13 @@ import relflow as rf
 from relflow_tools.checkpointing import CHECKPOINT, checkpointing, written
 from relflow_tools.dialect import Dialect
 from relflow_tools.inferring import infer, load_schema
+from relflow_tools.loading import opened
 from relflow_tools.outputs import check_writable
 from relflow_tools.provenance import remember, remembered_dialect, source_name
 from relflow_tools.reading import arrow_dataset, dialect_of, leaf_types, open_data
 from relflow_tools.reading.types import is_text
 from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.roles import Roles, roles_of
-from relflow_tools.scoring import opened
 from relflow_tools.validation import holdout_for, warn_of_overlap
 
 logger = logging.getLogger("relflow")

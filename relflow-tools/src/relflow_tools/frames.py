@@ -11,8 +11,9 @@ import pyarrow as pa
 from sklearn.utils import check_array
 
 import relflow as rf
+from relflow_tools.loading import opened
 from relflow_tools.provenance import data_for
-from relflow_tools.scoring import Steps, opened
+from relflow_tools.scoring import Steps
 
 
 def predict_frame(

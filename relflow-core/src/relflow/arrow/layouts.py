@@ -75,6 +75,11 @@ def single(column: pa.ChunkedArray) -> pa.Array:
     return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
 
 
+def stored(array: pa.Array) -> pa.Array:
+    """The values without their extension type, which only a leaf's datatype can give a meaning."""
+    return plain(array.storage) if isinstance(array, pa.ExtensionArray) else array
+
+
 def plain(array: pa.Array) -> pa.Array:
     """The same values without dictionaries, runs or views, and with a null struct's members null too."""
     datatype = array.type

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from relflow.address import Address
-from relflow.arrow.layouts import Flags, Indices, flags, is_list, plain, ranks_within, spans, take
+from relflow.arrow.layouts import Flags, Indices, flags, is_list, plain, ranks_within, spans, stored, take
 from relflow.arrow.ordering import SortKey
 from relflow.draws import scramble
 from relflow.errors import DataError, closest
@@ -96,7 +96,7 @@ class Level:
     def lists(self, keys: Keys, address: Address, length: int, keep: Overflow | None = None) -> "Level":
         """Every item of the lists or maps under `keys`. `fitted` then cuts them, unless `keep` says where to now."""
         array, index = self._follow(keys, address)
-        array = _stored(array)
+        array = stored(array)
         if pa.types.is_map(array.type):
             source = pa.StructArray.from_arrays(array.values.flatten(), ["key", "value"])
             starts, sizes = spans(array, index)
@@ -120,7 +120,7 @@ class Level:
         if unread is not None and unread.all():
             return self
         array, index = self._follow(keys, self.address, "order_by")
-        values = plain(_stored(array.take(pa.array(index, mask=unread))))
+        values = plain(stored(array.take(pa.array(index, mask=unread))))
         key = SortKey(
             values, self.owner, self.rows, f"{self.address}: order_by={keys[0] if len(keys) == 1 else keys!r}"
         )
@@ -152,7 +152,7 @@ class Level:
     def _follow(self, keys: Keys, address: Address, option: str = "query") -> tuple[pa.Array, Indices]:
         array, index = self.source, self.index
         for key in keys:
-            array = _stored(array)
+            array = stored(array)
             if pa.types.is_struct(array.type):
                 array = array.field(self._member(array.type, key, address, option))
             elif pa.types.is_map(array.type):
@@ -177,11 +177,6 @@ class Level:
             raise DataError(f"{address}: the data has more than one {what}. Rename all but one.")
         hint = closest(str(key), (field.name for field in struct))
         raise DataError(f"{address}: the data has no {what}.{hint} Add it, or name another with {option}=.")
-
-
-def _stored(array: pa.Array) -> pa.Array:
-    """A container without its extension type, which only a leaf's datatype can give a meaning."""
-    return plain(array.storage) if isinstance(array, pa.ExtensionArray) else array
 
 
 def _lookup(maps: pa.Array, key: str | int, address: Address, option: str) -> pa.Array:

@@ -49,7 +49,7 @@ def write_snapshot(spec: EmbedTrainModeSpec, ids: pa.Array, vectors: np.ndarray)
 
 def read_snapshot(source: Source) -> tuple[pa.Array, np.ndarray]:
     """The ids and the float32 vectors of a Parquet file or a manifest's output, in the order they were written."""
-    source = _located(source)
+    source = located(source)
     if isinstance(source, QdrantOutput):
         return qdrant.read(source)
     if isinstance(source, ParquetOutput):
@@ -57,7 +57,7 @@ def read_snapshot(source: Source) -> tuple[pa.Array, np.ndarray]:
     return parquet.read(source, None)
 
 
-def _located(source: Source) -> Path | ParquetOutput | QdrantOutput:
+def located(source: Source) -> Path | ParquetOutput | QdrantOutput:
     """A manifest stands for its output."""
     if isinstance(source, ParquetOutput | QdrantOutput):
         return source

@@ -13,12 +13,12 @@ import numpy as np
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
+from relflow_tools.loading import opened
 from relflow_tools.monitoring.page import page
 from relflow_tools.monitoring.shifts import Sample, Shift, shift
 from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.provenance import data_for
 from relflow_tools.records_folder import training_file
-from relflow_tools.scoring import opened
 
 logger = logging.getLogger("relflow")
 

@@ -8,7 +8,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from relflow.arrow.layouts import flags, plain
+from relflow.arrow.layouts import flags, stored
 from relflow.arrow.levels import Level
 from relflow.errors import DataError, SchemaError, logger
 from relflow.growth.vocabulary import Vocabulary
@@ -115,7 +115,7 @@ def warn_of_held_out_classes(network: Network, train: Split, validate: Split) ->
     for leaf in (leaf for leaf in network.schema.root.leaves if leaf.always_hidden and len(leaf.source_keys) == 1):
         if (name := str(leaf.source_keys[0])) not in train.names:
             continue
-        held = _stored(validate.column(name))
+        held = stored(validate.column(name))
         labelled = any(isinstance(module, Vocabulary) for module in network.leaves[leaf.address].modules())
         if not (
             pa.types.is_boolean(held.type) or (labelled and held.type.num_fields == 0 < len(held) - held.null_count)
@@ -124,7 +124,7 @@ def warn_of_held_out_classes(network: Network, train: Split, validate: Split) ->
         lacking = held[:0]
         with contextlib.suppress(pa.ArrowNotImplementedError):  # Arrow cannot hash every type, such as decimal32.
             held = pc.unique(held.drop_null())
-            lacking = held.filter(pc.invert(pc.is_in(held, pc.unique(_stored(train.column(name))))))
+            lacking = held.filter(pc.invert(pc.is_in(held, pc.unique(stored(train.column(name))))))
         if len(lacking):
             named = ", ".join(f"{label!r:.40}" for label in lacking[:_CLASSES_NAMED].to_pylist())
             more = f" and {len(lacking) - _CLASSES_NAMED:,} more" if len(lacking) > _CLASSES_NAMED else ""
@@ -132,10 +132,6 @@ def warn_of_held_out_classes(network: Network, train: Split, validate: Split) ->
                 f"{leaf.address}: every row of {named}{more} is held out for validation, so training has none to "
                 "learn from. Bring more such rows, or choose another seed or other validation data."
             )
-
-
-def _stored(column: pa.Array) -> pa.Array:
-    return plain(column.storage) if isinstance(column, pa.ExtensionArray) else column
 
 
 def _usable(survey: Survey, name: str, feed: Feed) -> Survey:
