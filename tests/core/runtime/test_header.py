@@ -37,7 +37,10 @@ def test_the_header_says_what_the_loaded_model_does(path):
 
 @pytest.mark.parametrize("file", STORED, ids=lambda file: file.parent.name)
 def test_inspecting_a_file_of_any_format_is_inspecting_its_model(file):
-    assert json.dumps(relflow_tools.inspect(file)) == json.dumps(relflow_tools.inspect(rf.Model.load(file)))
+    found = relflow_tools.inspect(file)
+    # A header is shown as it was written, without the defaults of options that its datatypes have gained since.
+    found["schema"] = json.loads(rf.Schema(**found["schema"]).to_json())
+    assert json.dumps(found) == json.dumps(relflow_tools.inspect(rf.Model.load(file)))
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])

@@ -62,7 +62,7 @@ def test_the_file_holds_resolved_json_and_safetensors(model, path):
     assert header["schema"]["fields"]["orders"]["overflow"] == "tail"
     assert header["fields"]["/orders/sku"] == {
         "distribution": "relflow-types-builtin",
-        "version": 1,
+        "version": 2,
         "source": "string",
     }
 
