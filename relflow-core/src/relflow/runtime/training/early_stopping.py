@@ -19,6 +19,8 @@ _WORTHWHILE, _LEAST = 1e-3, 1e-4
 #: It stops at once when so many validations in a row were each worse than the last, and the last was this much worse
 #: than the best. That is overfitting, which more steps do not mend.
 _WORSENING, _OVERFITTED = 4, 0.02
+#: Before this step it is chance: on a hundred rows an epoch is one step, and the model has barely moved.
+_SETTLED = 50
 
 
 class EarlyStopping(Callback):
@@ -48,6 +50,7 @@ class EarlyStopping(Callback):
             return False
         recent, size = self.losses[1:], abs(self.best_loss)
         rising = len(recent) > _WORSENING and all(earlier < later for earlier, later in pairwise(recent))
+        rising &= trainer.global_step >= _SETTLED
         steps = max(PATIENT_STEPS, _PATIENT_SHARE * trainer.global_step)
         if self.losses[0] - self.best_loss < _LEARNED * size and self.losses[-1] - self.best_loss <= _FLAT * size:
             steps = max(steps, _PLATEAU_STEPS)
