@@ -79,4 +79,4 @@ def _calibration(axes: Axes, horizons: Sequence[Horizon], unit: _Unit) -> None:
     axes.set(xlabel="Predicted chance", ylabel="How often it happened", xlim=(0, top), ylim=(0, top))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_formatter(PercentFormatter(1))
-    axes.figure.legend(loc="outside upper center", ncols=3)
+    axes.figure.legend(loc="outside upper center", ncols=3, columnspacing=1, handlelength=1)
