@@ -24,10 +24,15 @@ ENVIRONMENT = ROOT / ".nox" / "shared"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
 CONSTRAINTS = ROOT / "constraints.txt"
-DISTRIBUTIONS = [
-    ROOT / requirement.partition("{root:uri}/")[2]
-    for requirement in tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
-]
+#: The newest is the last for which every dependency has wheels.
+PYTHONS = {"lowest": "3.11", "newest": "3.14"}
+
+
+def project_in(folder: Path) -> Any:
+    return tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+
+
+DISTRIBUTIONS = [ROOT / requirement.partition("{root:uri}/")[2] for requirement in project_in(ROOT)["dependencies"]]
 
 
 def install(step: str, *requirements: str) -> None:
@@ -105,6 +110,31 @@ def bench(session: nox.Session) -> None:
     # Paths are the caller's, so this runs from the caller's folder.
     session.chdir(session.invoked_from)
     session.run(PYTHON, "-m", "benchmarks", *session.posargs, env={"PYTHONPATH": str(ROOT)})
+
+
+@nox.session
+@nox.parametrize("end", list(PYTHONS), ids=list(PYTHONS))
+def versions(session: nox.Session, end: str) -> None:
+    """Run the smoke tests on the lowest declared versions, and on the newest Python with the newest versions."""
+    install_nox()
+    install("versions", "uv")
+    # The tests write workbooks with openpyxl, and carry a mark of pytest-xdist.
+    wanted = ["openpyxl", "pytest-xdist"]
+    for folder in DISTRIBUTIONS:
+        project = project_in(folder)
+        extras = project.get("optional-dependencies", {})
+        wanted.append(f"--editable={folder}[{','.join(extras)}]")
+        if end == "lowest":
+            # Exact pins, since a resolver would quietly pass over a floor that cannot be installed beside the others.
+            declared = [*project["dependencies"], *(line for lines in extras.values() for line in lines)]
+            wanted += [line.replace(">=", "==") for line in declared if not line.startswith("relflow-")]
+    uv = str(PROGRAMS / "uv")
+    with tempfile.TemporaryDirectory() as scratch:
+        python = str(Path(scratch, PROGRAMS.name, "python"))
+        session.run(uv, "venv", "--no-project", "--no-python-downloads", "--python", PYTHONS[end], scratch)
+        session.run(uv, "pip", "install", "--python", python, *wanted)
+        tests = session.posargs or (ROOT / "tests" / "smoke" / "tests.txt").read_text(encoding="utf-8").split()
+        session.run(python, "-m", "pytest", *tests, env={"OMP_NUM_THREADS": "1", "CI": "1"})
 
 
 @nox.session
