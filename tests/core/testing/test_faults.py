@@ -390,12 +390,15 @@ def test_an_output_that_the_loss_takes_for_the_truth_is_right():
         suite().test_predictions_approach_the_truth()
 
 
-def test_waits_from_compare_are_held_against_the_truth():
+def test_waits_from_compare_are_held_against_the_truth(monkeypatch):
+    monkeypatch.setattr("relflow.testing.truth._ROUNDS", 0)
     caught = violation("predictions_approach_the_truth", {"compared": lambda *given: waits(*given, shift=-30)})
     assert "In 'waits' from compare" in str(caught)
 
 
-def test_an_author_says_how_far_an_output_in_other_terms_is():
+def test_an_author_says_how_far_an_output_in_other_terms_is(monkeypatch):
+    monkeypatch.setattr("relflow.testing.truth._ROUNDS", 0)
+
     def error(self, value, output):
         return abs(output["value"] + value)
 

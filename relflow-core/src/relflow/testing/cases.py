@@ -162,15 +162,18 @@ def generate(shape: Shape, rows: int, values: Sequence[Any], companions: Mapping
 @st.composite
 def _sketch(draw: st.DrawFn) -> Case:
     """A nesting, a few rows and their masks. A value is only True or None yet, so that all datatypes share these."""
-    shape = tuple(draw(st.lists(st.sampled_from([2, 1, None, 4]), min_size=1, max_size=3)))
+    shape = tuple(draw(st.lists(st.sampled_from([2, 1, None, 4]), min_size=1, max_size=3).filter(any)))
     flags = st.booleans(), st.sampled_from([False, False, True])
     tree: SearchStrategy[Any] = st.builds(
         Item, st.sampled_from([True, True, None]), *flags, st.integers(0, CLASSES - 1)
     )
     for length in reversed(Case(shape, ()).lengths):
-        tree = st.lists(tree, max_size=length + 1) | st.none()
+        # Left to itself, Hypothesis makes most lists so short that few items remain.
+        tree = st.one_of(
+            st.lists(tree, min_size=length, max_size=length + 1), st.lists(tree, max_size=length), st.none()
+        )
     row = st.builds(Row, tree, answer=st.integers(0, CLASSES - 1), veil=flags[1])
-    return Case(shape, tuple(draw(st.lists(row, min_size=1, max_size=4))))
+    return Case(shape, tuple(draw(st.lists(row, min_size=2, max_size=4))))
 
 
 @cache

@@ -84,8 +84,9 @@ def group_equals_fields_alone(subject: Subject, case: Case) -> None:
     """Two fields in a Group learn the same state, and give the same vectors, as they do one by one."""
     # A mask that selects nothing keeps a field out of any group.
     together, alone = (subject.awake(case, mask=mask, twin=True) for mask in ((), Mask(rate=0.0)))
+    state = together.state_dict()
     for name, learned in alone.state_dict().items():
-        require(close(together.state_dict()[name].double(), learned.double()), f"In a Group, {name} differs.")
+        require(close(state[name].double(), learned.double()), f"In a Group, {name} differs.")
     for table in (subject.table(case), subject.table(subject.rich(case.shape))):
         same_output(together.predict(table), alone.predict(table), subject.reference(case.shape), "In a Group")
 

@@ -52,6 +52,8 @@ def _with_other_hidden_values(subject: Subject, case: Case) -> Case:
 def hidden_values_change_no_output(subject: Subject, case: Case) -> None:
     """With learned state frozen, a masked or skipped value changes nothing, in training or afterwards."""
     model, other = subject.model(case.shape), _with_other_hidden_values(subject, case)
+    if repr(other) == repr(case):
+        return
     for strata in (Strata.train, Strata.test):
         equal = close(*(_tokens(model, _bound(model, subject.table(each), strata)) for each in (other, case)))
         require(equal, f"With other hidden values, the model's tokens change in the stage {strata}.")

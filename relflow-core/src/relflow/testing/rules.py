@@ -6,10 +6,11 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 
-from relflow.errors import DataError
+from relflow.errors import DataError, logger
 from relflow.testing.blaming import component_of
 from relflow.testing.cases import Case
 from relflow.testing.subject import Subject
@@ -99,7 +100,7 @@ class Rule:
 
     def _failure(self, subject: Subject, case: Case) -> Exception | None:
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), mock.patch.object(logger, "disabled", True):
                 # Advice on rare labels and the like is about the suite's data, which no author can change.
                 warnings.simplefilter("ignore", UserWarning)
                 self.check(subject, case)

@@ -26,12 +26,13 @@ from relflow.tokens import Strata
 def no_component_crashes(subject: Subject, case: Case) -> None:
     """Valid data is read, predicted, trained on and scored without an error."""
     subject.predict(case)
-    if subject.reconstructs or case == subject.rich(SHAPES[1]):
+    nested = case.shape == SHAPES[1]
+    if subject.reconstructs or nested:
         with suppress(TrainingError):  # A loss that is not finite has a rule of its own.
             first_gradients(subject, case)
-    if subject.reconstructs and case == subject.rich(SHAPES[1]):
-        # So has an unknown answer.
-        subject.scores(subject.generated(case.shape, 24, subject.known))
+    if subject.reconstructs and nested:
+        known = {repr(value): value for value in subject.known}  # So has an unknown label.
+        subject.scores(case.changed(lambda item: replace(item, value=known.get(repr(item.value)))))
 
 
 def _has_labels(subject: Subject) -> bool:
