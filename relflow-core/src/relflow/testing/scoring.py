@@ -32,7 +32,7 @@ def scored(subject: Subject, model: Model, case: Case, strata: Strata) -> Score:
     if not (answered := answers_in(targets)).any():
         return Score(answered)
     prediction = model(batch)[case.address]
-    payload = TensorDict(prediction.payload, targets.state.shape).apply(lambda tensor: tensor.clone())
+    payload: Any = TensorDict(prediction.payload, targets.state.shape).apply(lambda tensor: tensor.clone())
     try:
         loss = subject.extension.components["loss"](
             module=model, prediction=replace(prediction, payload=payload), batch=targets, strata=strata

@@ -51,8 +51,10 @@ class Gap:
 
 
 def _number(value: Any) -> float:
+    if isinstance(value, datetime.datetime):
+        return value.replace(tzinfo=value.tzinfo or datetime.UTC).timestamp()
     if isinstance(value, datetime.date):
-        value = value - value.min.replace(**({"tzinfo": datetime.UTC} if getattr(value, "tzinfo", None) else {}))
+        return value.toordinal()
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     return math.inf if value is None else float(value)
