@@ -15,7 +15,6 @@ from relflow_tools.deciding import check_threshold, with_decisions
 from relflow_tools.dialect import Dialect
 from relflow_tools.exported import Exported, as_model
 from relflow_tools.loading import AnyModel, predicting_model
-from relflow_tools.loading import opened as opened
 from relflow_tools.outputs import replacing
 from relflow_tools.provenance import data_for
 from relflow_tools.ranking import label_rows

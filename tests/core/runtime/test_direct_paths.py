@@ -36,7 +36,7 @@ def test_counts_add_what_a_centred_linear_model_gives():
     weight.zero_()
     added = with_path - model(model.encode(rows))["/dies"].payload["shift"]
     mean = sum(map(linear, ROWS)) / len(ROWS)
-    assert added.tolist() == close([counting._GAIN * (linear(row) - mean) for row in rows])
+    assert added.tolist() == close([counting.GAIN * (linear(row) - mean) for row in rows])
 
 
 def test_the_first_edition_has_none_of_the_later_parts():

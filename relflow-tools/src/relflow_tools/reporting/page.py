@@ -11,13 +11,13 @@ import relflow as rf
 from relflow_tools import metric_names
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.samples import Progress, Rows, loaded, without_repeats
+from relflow_tools.loading import opened
 from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.reporting import html, plots
 from relflow_tools.reporting.figures import Figures, Rivalry, measure
 from relflow_tools.reporting.survival_plots import of_waits
 from relflow_tools.reporting.verdict import Verdict, judge, resampled
-from relflow_tools.scoring import opened
 
 #: Each field adds to the cost of starting a batch. On 300 columns, batches of 512 took two thirds of the time of 128.
 _MANY_FIELDS, _WIDE_BATCH = 100, 512

@@ -56,7 +56,7 @@ def _lines(network: Network, branch: Branch, indent: str) -> Iterator[str]:
 
 def declaration(node: Node) -> str:
     changed = node.model_dump(exclude_defaults=True, exclude={"type", "fields", "mask"})
-    options = [f"{name}={value!r:.60}" for name, value in changed.items()]
+    options = [f"{name}={value!r:.60}{'…' * (len(repr(value)) > 60)}" for name, value in changed.items()]
     if node.mask:
         options.append(f"mask={node.mask[0] if len(node.mask) == 1 else list(node.mask)!r}")
     return f"{node._title()}({', '.join(options)})" if options else node._title()
