@@ -47,7 +47,7 @@ class Lexicon:
         self.type, encoded = tokens.type, tokens.dictionary_encode()
         distinct = encoded.dictionary.to_pylist()
         numbers = np.fromiter(map(self._numbers.__getitem__, distinct), np.int32, len(distinct))
-        return np.asarray(numbers.take(np.from_dlpack(encoded.indices)))
+        return np.asarray(numbers.take(np.asarray(np.from_dlpack(encoded.indices), np.int32)))
 
     def tokens(self) -> pa.Array:
         tokens = list(self._numbers)[1:]

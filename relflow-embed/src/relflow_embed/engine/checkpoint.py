@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,7 @@ from relflow_embed.spec import EmbedTrainModeSpec, QdrantOutput
 
 logger = logging.getLogger("relflow.embed")
 
-Part = Path | pa.Array | np.ndarray
+Part: TypeAlias = Path | pa.Array | np.ndarray
 
 #: Raised whenever the same inputs and settings would be cut into other blocks.
 FORMAT = 1

@@ -245,7 +245,7 @@ def run_length(typing: Any, pairs: Any, at: Any) -> Any:
     """How many of the EACH pairs of int32 from flat position `at` begin as the first does, before one that doesn't."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        found, places = _words(context, builder, signature.args[0], *arguments, 2 * EACH), _EACH_INDICES
+        found, places = _words(context, builder, signature.args[0], arguments[0], arguments[1], 2 * EACH), _EACH_INDICES
         firsts = (builder.shuffle_vector(found, found, places(each)) for each in (list(range(0, 2 * EACH, 2)), None))
         unlike = builder.bitcast(builder.icmp_signed("!=", *firsts), ir.IntType(EACH))
         return builder.zext(builder.cttz(unlike, ir.IntType(1)(0)), ir.IntType(64))
@@ -271,7 +271,7 @@ def any_equal(typing: Any, pairs: Any, at: Any, labels: Any, start: Any) -> Any:
     """Whether one of the EACH int32 labels from `start` is in one of the EACH pairs from flat position `at`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        found = _words(context, builder, signature.args[0], *arguments[:2], 2 * EACH)
+        found = _words(context, builder, signature.args[0], arguments[0], arguments[1], 2 * EACH)
         first = builder.gep(context.make_array(signature.args[2])(context, builder, arguments[2]).data, [arguments[3]])
         each = (_spread(builder, builder.load(builder.gep(first, [ir.IntType(32)(k)])), 2 * EACH) for k in range(EACH))
         met = reduce(builder.or_, (builder.icmp_signed("==", found, label) for label in each))

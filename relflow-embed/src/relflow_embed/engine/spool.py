@@ -110,7 +110,7 @@ def write(spec: EmbedTrainModeSpec, kind: str, vocabulary: Vocabulary, folder: P
             sources = {str(name): weight for name, weight in zip(names, sums, strict=True) if weight}
         records, ends = np.empty(len(counts), RECORD), np.zeros(len(files), np.int64)
         deal(centres, contexts, counts, survival, band_of, slices, ends, records)
-        return np.count_nonzero(selected != kept), sources, records[: ends[-1]], ends[:-1]
+        return int(np.count_nonzero(selected != kept)), sources, records[: ends[-1]], ends[:-1]
 
     def append(unknown: int, sources: dict[str, float], records: NDArray[Any], ends: NDArray[Any]) -> None:
         spool.rows_unknown += int(unknown)

@@ -235,7 +235,8 @@ def _checkpoint(manifest: schema.Manifest, base: Path, file: Path | None) -> Pat
         return next((base / f"{output.collection}.checkpoint" for output in outputs if output.url), None)
     path, key = _path(base, given), "params.runtime.checkpoint.path"
     _require(not path.is_dir(), key, "is a folder. Name a file, such as vectors.checkpoint.")
-    named = (manifest.embed_train.start_from, *(each.path for each in (*manifest.inputs.values(), *outputs)))
+    named = [manifest.embed_train.start_from, *(each.path for each in manifest.inputs.values())]
+    named += [each.path for each in outputs]
     for other in filter(None, (file, *(_path(base, text) for text in named if text))):
         _require(not _covers(other, path), key, f"would overwrite, or be a part of, {other}. Choose another.")
     return path

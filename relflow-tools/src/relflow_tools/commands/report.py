@@ -80,11 +80,11 @@ def explain(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from relflow_tools import explaining, scoring
+    from relflow_tools import explaining, loading
 
     options: dict[str, Any] = {"target": target, "item": item, "label": label, "top": top, "against": against}
     with progress_bar("Explaining") as advance:
-        loaded = scoring.opened(model, accelerator)
+        loaded = loading.opened(model, accelerator)
         found = explaining.explain(
             loaded, data, row, preprocess=steps(preprocess), dialect=dialect, progress=advance, **options
         )
