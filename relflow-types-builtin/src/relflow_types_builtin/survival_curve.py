@@ -57,8 +57,8 @@ def standard(scale: Scale, durations: Tensor) -> Tensor:
 
 def exported_standard(scale: Scale, durations: rf.Symbol) -> rf.Symbol:
     mean, deviation, shortest, _ = _terms(scale)
-    positive: rf.Symbol = (durations > 0).where(durations, shortest)
-    return ((positive.log() - mean) / deviation).clamp(-_FARTHEST, _FARTHEST)
+    times: rf.Symbol = ((durations > 0).where(durations, shortest).log() - mean) / deviation
+    return times.clamp(-_FARTHEST, _FARTHEST)
 
 
 @dataclass(frozen=True)

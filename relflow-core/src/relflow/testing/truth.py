@@ -64,15 +64,15 @@ def _kind(datatype: pa.DataType) -> str | None:
     """Types of one kind hold values that can be subtracted, or that can be equal."""
     if hasattr(datatype, "value_type") and not pa.types.is_map(datatype):
         inner = _kind(datatype.value_type)
-        return inner if pa.types.is_dictionary(datatype) else "numbers" if inner == "number" else None
+        return inner if pa.types.is_dictionary(datatype) else "numbers" if inner == "numeric" else None
     tests = {
-        "number": (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal),
+        "numeric": (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal),
         "duration": (pa.types.is_duration,),
         "time": (pa.types.is_timestamp,),
         "date": (pa.types.is_date,),
-        "text": (pa.types.is_string, pa.types.is_large_string),
+        "string": (pa.types.is_string, pa.types.is_large_string),
         "bytes": (pa.types.is_binary, pa.types.is_large_binary),
-        "boolean": (pa.types.is_boolean,),
+        "bool": (pa.types.is_boolean,),
     }
     return next((kind for kind, own in tests.items() if any(test(datatype) for test in own)), None)
 
