@@ -54,6 +54,20 @@ def test_the_chance_levels_off_where_half_never_have_the_event():
     assert predicted(fitted(table), table)[1].mean(0) == pytest.approx(1 - curve.predict([10, 30, 90]), abs=0.03)
 
 
+@pytest.mark.parametrize(("rounded", "unit"), [(np.ceil, 1), (np.floor, timedelta(1))])
+def test_whole_numbers_with_many_ties_give_kaplan_meiers_chances(rounded, unit):
+    random = np.random.default_rng(0)
+    waits, watched = rounded(random.exponential(3, 3000)), random.integers(1, 13, 3000)
+    durations, events = np.minimum(waits, watched), waits <= watched
+    wait = pa.StructArray.from_arrays([[each * unit for each in durations], events], ["duration", "observed"])
+    table = pa.table({"x": random.uniform(size=3000), "wait": wait})
+    model = rf.Model.xs(x=rf.Number, wait=rf.TimeToEvent(mask=True, horizons=[each * unit for each in (1, 2, 6)]))
+    model.fit(table, max_epochs=6, enable_progress_bar=False)
+    expected = 1 - KaplanMeierFitter().fit(durations, events).predict([1, 2, 6])
+    assert predicted(model, table)[1].mean(0) == pytest.approx(expected, abs=0.04)
+    assert model.evaluate(table)["/wait"]["calibration_error"] < 0.03
+
+
 def test_metrics_tell_a_calibrated_model_from_one_that_is_not(model):
     table = planted(3000, 1)
     durations, events = (table.flatten()[f"wait.{name}"].to_numpy() for name in ("duration", "observed"))
@@ -87,8 +101,8 @@ def test_metrics_that_the_answers_cannot_tell_are_absent(model):
 
 
 def test_the_likelihood_is_the_slope_of_the_curve_and_the_median_its_middle():
-    scale, random = Scale(), torch.Generator().manual_seed(0)
-    scale.learn(observed(np.array([[0.0, 2.0], [1.0, 0.0]])))  # a mean and a deviation of 1
+    scale, random = Scale(3), torch.Generator().manual_seed(0)
+    scale.learn(observed(np.array([[0.0, 2.0], [1.0, 0.0], [0.0, 0.0]])))  # a mean and a deviation of 1, no step
     curve = Curve.of(scale, torch.randn(50, generator=random), torch.randn(50, PIECES, generator=random) / 2, 1e100)
     durations, yes = torch.linspace(-3.01, 4, 50, dtype=torch.float64).exp(), torch.ones(50, dtype=torch.bool)
     slopes = (curve.at(durations * np.exp(1e-6)) - curve.at(durations)) / 1e-6

@@ -30,6 +30,9 @@ _SHARPEST_BEND = 10.0
 #: A median is at most this many times the longest duration in training. Nothing is known that far out.
 _BEYOND = 100.0
 
+#: A span of time shorter than this is taken as an instant, since rounding would spoil a difference over it.
+_INSTANT = 1e-7
+
 
 def _covered(times: NDArray[np.float64]) -> NDArray[np.float64]:
     """`(PIECES, times)`: how much of each piece lies on the way from time 0 to each time. Negative backwards."""
@@ -38,11 +41,16 @@ def _covered(times: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def _terms(scale: Scale) -> tuple[float, float, float, float]:
     """The mean and deviation of the logarithms, the shortest duration above zero, and the log odds at time 0."""
-    (mean, share), (deviation, _), (least, _), _ = scale.standard.tolist()
+    (mean, share, _), (deviation, _, _), (least, _, _), _ = scale.standard.tolist()
     count = float(scale.moments[0, 1])
     # About half of the events come before the middle duration.
     before = (share * count + 0.5) / (count + 1) / 2
     return mean, deviation, math.exp(max(least, mean - _FARTHEST * deviation, -700)), math.log(before / (1 - before))
+
+
+def _step(scale: Scale) -> float:
+    """What every duration in training was a whole number of, or 0."""
+    return max(float(scale.standard[2, 2]), 0.0)
 
 
 def _log_limit(scale: Scale, longest: float) -> float:
@@ -83,6 +91,15 @@ class Curve:
         """Each position's chance of the event by its own duration."""
         return self._log_odds(standard(self.scale, durations)).sigmoid()
 
+    def _earliest(self, durations: Tensor) -> Tensor:
+        """An event came after this, and by its duration: a whole number stands for the step that it ends."""
+        return (durations - _step(self.scale)).clamp(min=0)
+
+    def reached(self, durations: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the most that the chance can have risen to when each event came, or comes."""
+        earliest = self._earliest(durations).where(observed, durations)
+        return self.at(earliest) * (earliest > 0), self.at(durations).where(observed, 1)
+
     def by(self, horizons: Tensor) -> Tensor:
         """`(positions, horizons)`: the chance of the event by each."""
         covered = self.slopes.new_tensor(_covered(standard(self.scale, horizons).cpu().numpy()))
@@ -91,13 +108,20 @@ class Curve:
     def log_likelihood(self, durations: Tensor, observed: Tensor) -> Tensor:
         """The density of an event at its time, or the chance of lasting that long without one.
 
+        For whole numbers it is the mean density over the step, or half of a step's events would seem to come after it.
         An event at zero came by the shortest duration above zero. A watch of no length says nothing.
         """
-        times = standard(self.scale, durations)
+        times, earliest = standard(self.scale, durations), self._earliest(durations)
         log_odds, pieces = self._log_odds(times), torch.bucketize(times, times.new_tensor(_KNOTS))
         came, lasted = functional.logsigmoid(log_odds), functional.logsigmoid(-log_odds)
-        steepness = self.slopes.gather(1, pieces[:, None])[:, 0].log()
-        return observed * came + (durations > 0) * (lasted + observed * steepness)
+        # The density is the chance of having come, times the rest.
+        rest = lasted + self.slopes.gather(1, pieces[:, None])[:, 0].log()
+        if _step(self.scale):
+            starts = standard(self.scale, earliest)
+            before, wide = self._log_odds(starts), times - starts > _INSTANT
+            rise, width = (log_odds - before).where(wide, 1), (times - starts).where(wide, 1)
+            rest = (functional.logsigmoid(-before) + (-torch.expm1(-rise) / width).log()).where(wide, rest)
+        return (came + (earliest > 0) * rest).where(observed, (durations > 0) * lasted)
 
     def median(self) -> Tensor:
         starts, ends, anchors, covered = map(self.slopes.new_tensor, (_STARTS, _ENDS, _ANCHORS, _covered(_ANCHORS)))

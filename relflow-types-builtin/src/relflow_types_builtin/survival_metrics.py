@@ -51,14 +51,13 @@ def error_by(durations: Doubles, events: Doubles, weights: Doubles, chances: Dou
     return float(np.average(gaps, weights=sizes)) if sum(sizes) > weights.sum() / 2 else None
 
 
-def error_of_deciles(events: Doubles, weights: Doubles, reached: Doubles) -> float:
+def error_of_deciles(weights: Doubles, least: Doubles, most: Doubles) -> float:
     """A tenth of the events should come before their predicted first decile, and so on. This is the mean gap.
 
-    `reached` is the predicted chance by each answer's own duration. A wait that was cut short is spread evenly over
-    the chances above it.
+    Each event came when its predicted chance was from `least` to `most`, and is spread evenly over those chances.
     """
-    levels, left = np.arange(1, _BINS) / _BINS, np.maximum(1 - reached, 1e-12)
-    shares = [np.where(events > 0, reached <= level, np.maximum(level - reached, 0) / left) for level in levels]
+    levels, spread = np.arange(1, _BINS) / _BINS, np.maximum(most - least, 1e-12)
+    shares = np.clip((levels[:, None] - least) / spread, 0, 1)
     return float(np.abs(np.average(shares, axis=1, weights=weights) - levels).mean())
 
 
@@ -73,14 +72,14 @@ class Survival(Metric):
         self.add_state("answers", [], dist_reduce_fx="cat")
 
     def update(self, answers: Tensor) -> None:
-        """A row for each: its duration, event, weight and median, the chance by that duration, and by each horizon."""
+        """A row for each: its duration, event, weight and median, the two of `reached`, and each horizon's chance."""
         self.answers.append(answers.detach())
 
     def compute(self) -> dict[str, Tensor]:
-        durations, events, weights, medians, reached, *chances = dim_zero_cat(self.answers).cpu().numpy().T
+        durations, events, weights, medians, least, most, *chances = dim_zero_cat(self.answers).cpu().numpy().T
         scores = {
             "concordance": concordance(durations, events, weights, medians),
-            "calibration_error": error_of_deciles(events, weights, reached),
+            "calibration_error": error_of_deciles(weights, least, most),
         }
         for (name, horizon), predicted in zip(self.horizons.items(), chances, strict=True):
             scores[f"calibration_error_at_{name}"] = error_by(durations, events, weights, predicted, horizon)

@@ -61,7 +61,7 @@ class Embedder(rf.LinearEmbedder):
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
-        self.scale = Scale()  # of the logarithm of each duration above zero, and of whether its event came
+        self.scale = Scale(3)  # of each duration above zero: its logarithm, whether its event came, and its step
 
     def vectors(self, content: Tensor) -> Tensor:
         time, sign = survival_curve.standard(self.scale, content[:, 0]), 2 * content[:, 1] - 1
@@ -73,7 +73,9 @@ def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, st
     if not learn:
         return None
     durations, events = waits.read(field, schema.requests[address].horizons, None)
-    return observed(np.stack([np.log(durations[durations > 0]), events[durations > 0]]))
+    durations, events = durations[durations > 0], events[durations > 0]
+    step = waits.step_of(field.scalars().type)
+    return observed(np.stack([np.log(durations), events, step * (durations % step == 0)]))
 
 
 @time_to_event.register
@@ -115,7 +117,8 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, st
     if strata != rf.Strata.train:
         survival = module.decoder(address).survival
         horizons = durations.new_tensor(waits.seconds(module.schema.requests[address].horizons))
-        answers = torch.stack([durations, events, yes_or_no.weights_of(batch), curve.median(), curve.at(durations)], 1)
+        reached = curve.reached(durations, events > 0)
+        answers = torch.stack([durations, events, yes_or_no.weights_of(batch), curve.median(), *reached], dim=1)
         survival.update(torch.cat([answers, curve.by(horizons)], dim=1))
         module.track((address, strata, "survival", "content"), value=survival)
     return batch.weighted_mean(-curve.log_likelihood(durations, events > 0))[0]
@@ -170,8 +173,7 @@ def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | Non
     ended = durations[(events > 0) & (durations > 0)]
     horizons: list[Any] = []
     if target and len(ended):
-        timed = pa.types.is_duration(waits.unit_of(values.type))
-        unit = waits.DAY if timed else 1
+        timed, unit = pa.types.is_duration(waits.unit_of(values.type)), waits.step_of(values.type)
         # The quartiles, rounded down to one digit.
         quartiles = np.quantile(ended, [0.25, 0.5, 0.75]) / unit
         rounded = {float(f"{int(each / 10 ** (power := math.floor(math.log10(each))))}e{power}") for each in quartiles}

@@ -78,6 +78,11 @@ def unit_of(kind: pa.DataType | None) -> pa.DataType:
     return pa.float64()
 
 
+def step_of(kind: pa.DataType) -> int:
+    """What such durations are often counted in: days if they are lengths of time, and otherwise ones."""
+    return DAY if pa.types.is_duration(unit_of(kind)) else 1
+
+
 def longest(unit: pa.DataType) -> float:
     """The longest wait that can be written in this type, and that Python can then hold."""
     if pa.types.is_duration(unit):
