@@ -12,7 +12,7 @@ import relflow as rf
 from relflow.testing import Conformance
 from relflow_types_builtin import survival_metrics
 from relflow_types_builtin.scale import Scale, observed
-from relflow_types_builtin.survival_curve import PIECES, Curve
+from relflow_types_builtin.survival_curve import PIECES, SUMMARIES, Curve, summarized
 
 
 def planted(rows, seed, never=0.0):
@@ -68,6 +68,16 @@ def test_whole_numbers_with_many_ties_give_kaplan_meiers_chances(rounded, unit):
     assert model.evaluate(table)["/wait"]["calibration_error"] < 0.03
 
 
+def test_the_chance_does_not_leap_after_the_day_when_nearly_every_watch_ends():
+    random = np.random.default_rng(0)
+    waits = random.exponential(1000, 3000)
+    wait = pa.StructArray.from_arrays([np.minimum(waits, 30), waits <= 30], ["duration", "observed"])
+    table = pa.table({"x": random.uniform(size=3000), "wait": wait})
+    by_10, by_30, by_90 = predicted(fitted(table), table)[1].mean(0)
+    assert [by_10, by_30] == pytest.approx([(waits <= 10).mean(), (waits <= 30).mean()], abs=0.008)
+    assert by_90 < 0.25  # It is 0.09, which nothing in the data shows.
+
+
 def test_metrics_tell_a_calibrated_model_from_one_that_is_not(model):
     table = planted(3000, 1)
     durations, events = (table.flatten()[f"wait.{name}"].to_numpy() for name in ("duration", "observed"))
@@ -101,8 +111,8 @@ def test_metrics_that_the_answers_cannot_tell_are_absent(model):
 
 
 def test_the_likelihood_is_the_slope_of_the_curve_and_the_median_its_middle():
-    scale, random = Scale(3), torch.Generator().manual_seed(0)
-    scale.learn(observed(np.array([[0.0, 2.0], [1.0, 0.0], [0.0, 0.0]])))  # a mean and a deviation of 1, no step
+    scale, random = Scale(SUMMARIES), torch.Generator().manual_seed(0)
+    scale.learn(observed(summarized(np.exp([0, 2]), np.array([1.0, 0.0]), 1)))  # a mean and a deviation of 1
     curve = Curve.of(scale, torch.randn(50, generator=random), torch.randn(50, PIECES, generator=random) / 2, 1e100)
     durations, yes = torch.linspace(-3.01, 4, 50, dtype=torch.float64).exp(), torch.ones(50, dtype=torch.bool)
     slopes = (curve.at(durations * np.exp(1e-6)) - curve.at(durations)) / 1e-6

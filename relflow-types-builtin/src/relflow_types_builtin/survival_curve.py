@@ -23,6 +23,7 @@ _KNOTS = np.linspace(-2, 2, 9)
 _STARTS, _ENDS = np.append(-_FARTHEST, _KNOTS), np.append(_KNOTS, _FARTHEST)
 _ANCHORS = np.clip(0, _STARTS, _ENDS)  # each piece's end that is nearer to time 0
 PIECES = len(_STARTS)
+SUMMARIES = 5
 
 _USUAL_SLOPE = math.pi / math.sqrt(3)  # that of a logistic distribution with a variance of 1
 _SHARPEST_BEND = 10.0
@@ -39,9 +40,20 @@ def _covered(times: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.asarray((np.clip(times[:, None], _STARTS, _ENDS) - _ANCHORS).T)
 
 
+def summarized(durations: NDArray[np.float64], events: NDArray[np.float64], step: float) -> NDArray[np.float64]:
+    """`(SUMMARIES, durations above zero)`: the columns whose Scale places a curve."""
+    durations, events = durations[durations > 0], events[durations > 0]
+    logs = np.log(durations)
+    return np.stack([logs, events, step * (durations % step == 0), events * logs, events * logs**2])
+
+
 def _terms(scale: Scale) -> tuple[float, float, float, float]:
     """The mean and deviation of the logarithms, the shortest duration above zero, and the log odds at time 0."""
-    (mean, share, _), (deviation, _, _), (least, _, _), _ = scale.standard.tolist()
+    (mean, share, _, logs, squares), (deviation, *_), (least, *_), _ = scale.standard.tolist()
+    # Where nearly every watch ends at one time, the deviation is tiny, and a curve would shoot up just after that time.
+    # The events' own deviation then takes over. It cannot while a quarter of the waits end in one.
+    of_events = math.sqrt(max(squares / share - (logs / share) ** 2, 0)) if share else 0
+    deviation = max(deviation, of_events - deviation)
     count = float(scale.moments[0, 1])
     # About half of the events come before the middle duration.
     before = (share * count + 0.5) / (count + 1) / 2

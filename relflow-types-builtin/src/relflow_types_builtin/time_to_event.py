@@ -61,7 +61,7 @@ class Embedder(rf.LinearEmbedder):
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
-        self.scale = Scale(3)  # of each duration above zero: its logarithm, whether its event came, and its step
+        self.scale = Scale(survival_curve.SUMMARIES)
 
     def vectors(self, content: Tensor) -> Tensor:
         time, sign = survival_curve.standard(self.scale, content[:, 0]), 2 * content[:, 1] - 1
@@ -73,9 +73,7 @@ def observe(field: rf.RaggedField, *, address: rf.Address, schema: rf.Schema, st
     if not learn:
         return None
     durations, events = waits.read(field, schema.requests[address].horizons, None)
-    durations, events = durations[durations > 0], events[durations > 0]
-    step = waits.step_of(field.scalars().type)
-    return observed(np.stack([np.log(durations), events, step * (durations % step == 0)]))
+    return observed(survival_curve.summarized(durations, events, waits.step_of(field.scalars().type)))
 
 
 @time_to_event.register
