@@ -207,7 +207,7 @@ def test_a_null_number_covers_its_trailing_zeros(read):
 def test_names_that_differ_in_case_never_share_values(read, tmp_path, row):
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
     assert read_table(tmp_path / "a.parquet").to_pylist() == [row]
-    with connect() as connection, pytest.raises(rf.DataError, match="'v' and 'V'"):
+    with connect() as connection, pytest.raises(rf.DataError, match=r"'v' and 'V'|'V' and 'v'"):
         relation(connection, tmp_path / "a.parquet")
     with pytest.raises(rf.DataError, match="clashing"):
         read(json.dumps([row]), "a.json")

@@ -98,3 +98,12 @@ def test_bad_data_in_a_worker_is_raised_as_it_is_without_workers():
 def test_a_batch_that_cannot_leave_its_worker_is_an_error_and_not_a_hang(scalar):
     with pytest.raises(rf.PluginError, match=r"TensorField.*top level"):
         fitted(small(spend=scalar().components["Request"]), visits(), num_workers=1)
+
+
+def test_a_step_that_only_a_fork_could_hand_over_is_refused_with_the_remedy():
+    model = small()
+    data = rf.ArrowDataModule(
+        model, train=visits(), preprocess=lambda table: table, num_workers=1, multiprocessing_context="forkserver"
+    )
+    with pytest.raises(rf.SchemaError, match="top level of a module"):
+        trainer().fit(model, data)

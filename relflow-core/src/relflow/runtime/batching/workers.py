@@ -1,5 +1,6 @@
 """Processes that encode batches ahead of the model, and last from one epoch to the next."""
 
+import multiprocessing
 import pickle
 import random
 import signal
@@ -12,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from relflow.draws import derive
-from relflow.errors import PluginError, RelflowError
+from relflow.errors import PluginError, RelflowError, SchemaError
 from relflow.runtime.batching.batch import Batch
 from relflow.runtime.batching.encoder import Draw, Encoder
 from relflow.runtime.batching.pipeline import Feed
@@ -83,6 +84,14 @@ class Workers:
         self._loader, self._results = None, iter(())
 
     def _started(self, epoch: Epoch) -> DataLoader[bytes | RelflowError]:
+        if multiprocessing.get_context(self.start_method).get_start_method() != "fork":
+            try:
+                pickle.dumps(epoch.feed.steps)
+            except _UNPICKLABLE as error:
+                raise SchemaError(
+                    f"A preprocess step cannot be sent to the data workers ({error}). Define its function at the top "
+                    "level of a module, or pass num_workers=0."
+                ) from error
         return DataLoader(
             _Encoding(epoch),
             batch_size=None,
