@@ -84,7 +84,7 @@ def add_own_wait(database: Database, records: str, values: tuple[str, str], name
     if not is_number(kinds["duration"]):
         raise rf.DataError(
             f"{place}.duration: it is {kinds['duration']}, not a number. "
-            "For the days between two times, write (epoch(ended) - epoch(started)) / 86400."
+            "For days, write epoch(length) / 86400, or between two times (epoch(ended) - epoch(started)) / 86400."
         )
     if not (is_number(kinds["observed"]) or kinds["observed"] == "BOOLEAN"):
         raise rf.DataError(
