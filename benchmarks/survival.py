@@ -91,7 +91,7 @@ def retail(data: Path, folder: Path) -> list[list[str]]:
     cox = max(fits, key=lambda fit: concordance(held, -fit.predict_partial_hazard(held)))
     rows = [["Retail", "Cox on 12 features", f"{concordance(answers, -cox.predict_partial_hazard(answers)):.4f}", ""]]
     for seed in range(3):
-        file, start = folder / f"{seed}.relflow", time.perf_counter()
+        file, start = folder.with_name(f"{seed}.relflow"), time.perf_counter()
         command = [Path(sys.executable).with_name("relflow"), "fit", folder, "--out", file, "--seed", str(seed)]
         subprocess.run(command, check=True, stdout=sys.stderr)
         seconds, model = time.perf_counter() - start, rf.Model.load(file)
@@ -106,5 +106,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with retail/flat.parquet")
     with tempfile.TemporaryDirectory() as scratch:
-        found = [*retail(parser.parse_args().data, Path(scratch)), *planted()]
+        found = [*retail(parser.parse_args().data, Path(scratch, "records")), *planted()]
     print(table(("Data", "Method", "Test concordance", "Also"), found))
