@@ -48,7 +48,13 @@ def planted() -> list[list[str]]:
     model.fit(train, enable_progress_bar=False)
     answers, weibull = test.flatten().to_pandas(), WeibullAFTFitter().fit(train.flatten().to_pandas(), *ANSWER)
     return [
-        ["Planted", name, f"{concordance(answers, each):.4f}", f"medians off by {np.abs(each / true - 1).mean():.1%}"]
+        [
+            "Planted",
+            name,
+            "",
+            f"{concordance(answers, each):.4f}",
+            f"medians off by {np.abs(each / true - 1).mean():.1%}",
+        ]
         for name, each in {
             "relflow": medians(model, test),
             "Weibull regression": weibull.predict_median(answers),
@@ -89,16 +95,18 @@ def retail(data: Path, folder: Path) -> list[list[str]]:
     known, held, answers = map(features, (train, validate, test))
     fits = [CoxPHFitter(penalizer=each).fit(known, *ANSWER) for each in (0.001, 0.01, 0.1, 1.0)]
     cox = max(fits, key=lambda fit: concordance(held, -fit.predict_partial_hazard(held)))
-    rows = [["Retail", "Cox on 12 features", f"{concordance(answers, -cox.predict_partial_hazard(answers)):.4f}", ""]]
+    scores = (f"{concordance(each, -cox.predict_partial_hazard(each)):.4f}" for each in (held, answers))
+    rows = [["Retail", "Cox on 12 features", *scores, ""]]
     for seed in range(3):
         file, start = folder.with_name(f"{seed}.relflow"), time.perf_counter()
         command = [Path(sys.executable).with_name("relflow"), "fit", folder, "--out", file, "--seed", str(seed)]
         subprocess.run(command, check=True, stdout=sys.stderr)
         seconds, model = time.perf_counter() - start, rf.Model.load(file)
         remark = f"calibration error {model.evaluate(test)['/wait']['calibration_error']:.3f}; {seconds:.0f} s to fit"
-        rows.append(
-            ["Retail", f"`relflow fit`, seed {seed}", f"{concordance(answers, medians(model, test)):.4f}", remark]
+        scores = (
+            f"{concordance(*each):.4f}" for each in [(held, medians(model, validate)), (answers, medians(model, test))]
         )
+        rows.append(["Retail", f"`relflow fit`, seed {seed}", *scores, remark])
     return rows
 
 
@@ -107,4 +115,4 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, help="a folder with retail/flat.parquet")
     with tempfile.TemporaryDirectory() as scratch:
         found = [*retail(parser.parse_args().data, Path(scratch, "records")), *planted()]
-    print(table(("Data", "Method", "Test concordance", "Also"), found))
+    print(table(("Data", "Method", "Concordance on validation", "On test", "Also"), found))
