@@ -84,7 +84,7 @@ def test_a_memory_that_is_no_usable_size_is_refused(tmp_path, memory):
         run({"records": {"fields": ["x"]}}, tmp_path, memory=memory)
 
 
-def test_ctrl_c_in_a_query_is_a_keyboard_interrupt_and_leaves_nothing(tmp_path):
+def test_ctrl_c_in_a_query_is_a_keyboard_interrupt_and_leaves_nothing(tmp_path, ctrl_c):
     slow = {"y": "max(levenshtein(repeat(t::VARCHAR, 50), repeat(who::VARCHAR, 50)))"}
     spec = {"records": {"group": "who", "fields": slow}, "splits": {"test": 0.5}}
     events = pa.table({"who": np.arange(1_000_000) % 1000, "t": np.arange(1_000_000)})
