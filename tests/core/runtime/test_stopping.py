@@ -85,8 +85,18 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
         ((1.0, 1.01), 18, 24),
         ((1.4, 1.3, 1.2, 1.1, 1.0, 1.1, 1.2, 1.3, 1.4), 48, 54),
         ((1.0, 1.1, 1.2, 1.3, 1.4), 48, 54),
+        ((1.0, 0.5, 0.6, 0.55), 18, 60),
+        ((1.0, 0.5, 0.51, 0.505), 18, 30),
     ],
-    ids=["after learning", "on a first plateau", "past an early best", "overfitting", "a rise in the first steps"],
+    ids=[
+        "after learning",
+        "on a first plateau",
+        "past an early best",
+        "overfitting",
+        "an early rise",
+        "jumps",
+        "ripples",
+    ],
 )
 def test_a_fit_stops_once_so_many_steps_bring_no_improvement(often, losses, monkeypatch, values, patient, last):
     options = losses(*values)

@@ -14,6 +14,9 @@ from relflow.runtime.training.averaging import Average
 PATIENT_STEPS, _PATIENT_SHARE = 120, 0.2
 #: It waits this long while it has gained under 2% and stays within 0.3% of its best: a first plateau can be long.
 _PLATEAU_STEPS, _LEARNED, _FLAT = 500, 0.02, 0.003
+#: It waits as long once the loss has risen and then fallen, each time by this share of the first loss. A few huge
+#: values make it jump so, and hide its trend. On retail's spend, waiting cut the RMSE by 10 to 15% for 3 seeds of 8.
+_JUMP = 0.02
 #: An improvement is worth waiting for if it is this share of the loss, or this much if that is more.
 _WORTHWHILE, _LEAST = 1e-3, 1e-4
 #: It stops at once when so many validations in a row were each worse than the last, and the last was this much worse
@@ -37,6 +40,7 @@ class EarlyStopping(Callback):
         self.waited = 0
         self.losses: list[float] = []  # the first, and the last few
         self.coverage = 0.0
+        self.erratic = False
 
     @property
     def state_key(self) -> str:
@@ -52,7 +56,8 @@ class EarlyStopping(Callback):
         rising = len(recent) > _WORSENING and all(earlier < later for earlier, later in pairwise(recent))
         rising &= trainer.global_step >= _SETTLED
         steps = max(PATIENT_STEPS, _PATIENT_SHARE * trainer.global_step)
-        if self.losses[0] - self.best_loss < _LEARNED * size and self.losses[-1] - self.best_loss <= _FLAT * size:
+        flat = self.losses[0] - self.best_loss < _LEARNED * size and self.losses[-1] - self.best_loss <= _FLAT * size
+        if flat or self.erratic:
             steps = max(steps, _PLATEAU_STEPS)
         between = max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
         return (rising and recent[-1] - self.best_loss > _OVERFITTED * size) or self.waited >= min(steps / between, 100)
@@ -88,6 +93,8 @@ class EarlyStopping(Callback):
 
     def _judge(self, loss: float, model: Any) -> None:
         self.losses = [(self.losses or [loss])[0], *self.losses[1:][-_WORSENING:], loss]
+        if len(self.losses) > 2:
+            self.erratic |= self.losses[-2] - max(self.losses[-3], loss) > _JUMP * abs(self.losses[0])
         if loss < self.best_loss:
             self.best_loss = loss
             if self.restore_best:
@@ -110,7 +117,7 @@ class EarlyStopping(Callback):
             pl_module.load_state_dict(self.best_state)
 
     def state_dict(self) -> dict[str, Any]:
-        names = "best_loss", "best_state", "mark", "waited", "losses", "coverage", "monitor"
+        names = "best_loss", "best_state", "mark", "waited", "losses", "coverage", "erratic", "monitor"
         state = {name: getattr(self, name) for name in names}
         return {**state, "average": self.average and self.average.state_dict()}
 
