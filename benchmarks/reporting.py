@@ -18,6 +18,7 @@ from benchmarks.page import table
 from benchmarks.runtime import RELEASE, released
 
 ROWS, NUMBERS, LABELS = 2560, 200, 100
+ROUNDS = 3
 #: The columns that decide the answer, with their weights.
 PLANTED = {"number_150": 3.0, "number_7": 2.0, "number_90": 1.0}
 
@@ -48,15 +49,15 @@ def main() -> None:
         release, model = released(folder), str(folder / "model.relflow")
         train, test = wide(folder / "train.parquet", 0), wide(folder / "test.parquet", 1)
         relflow(release, "fit", train, "--target", "y", "--epochs", "6", "--out", model)
-        runs = {
-            title: relflow(sources, "report", model, test, "--json", "--out", str(folder / "report.html"))
-            for title, sources in {f"Commit {RELEASE}": release, "Now": ()}.items()
-        }
-    lines, then = [], runs[f"Commit {RELEASE}"][0]
-    for title, (seconds, output) in runs.items():
+        command = "report", model, test, "--json", "--out", str(folder / "report.html")
+        # The two take turns, so that both meet the same machine.
+        rounds = [[relflow(sources, *command) for sources in (release, ())] for _ in range(ROUNDS)]
+    lines, times = [], np.array([[seconds for seconds, _ in each] for each in rounds]).T
+    for title, seconds, (_, output) in zip((f"Commit {RELEASE}", "Now"), times, rounds[0], strict=True):
         first = json.loads(output)["figures"]["targets"][0]["importance"][: len(PLANTED)]
-        found = sum(each["address"][1:] in PLANTED for each in first)
-        lines.append((title, f"{seconds:.1f}", f"{seconds / then:.2f}", f"{found} of {len(PLANTED)}"))
+        found, shares = sum(each["address"][1:] in PLANTED for each in first), seconds / times[0]
+        share = f"{np.median(shares):.2f} ({shares.min():.2f} to {shares.max():.2f})" if title == "Now" else ""
+        lines.append((title, f"{np.median(seconds):.1f}", share, f"{found} of {len(PLANTED)}"))
     heading = f"`report` on {NUMBERS + LABELS} columns"
     print(table((heading, "CPU seconds", "Share of the commit's", "Planted columns ranked first"), lines))
 
