@@ -1,6 +1,9 @@
 """The graph of `network/branch.py` and `network/attention.py`."""
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from relflow.contracts.graph import Symbol
 from relflow.contracts.layers import through
@@ -39,7 +42,7 @@ def summarize(module: BranchNetwork, tokens: Symbol, items: Items, width: int) -
         kept = _attended(layer, kept, items, width)
     tokens = kept if counted is None or not module.layers else counted.where(kept, tokens)
     kept = kept if counted is None else counted.where(kept, 0)
-    return tokens, (kept if module.pool is None else _pooled(module.pool, kept, items, width)) * module.gate
+    return tokens, kept * module.gate if module.pool is None else _pooled(module.pool, module.gate, kept, items, width)
 
 
 def _attended(layer: ItemAttention, tokens: Symbol, items: Items, width: int) -> Symbol:
@@ -59,27 +62,36 @@ def _attended(layer: ItemAttention, tokens: Symbol, items: Items, width: int) ->
     return through(layer.block, tokens + through(layer.out, mixed[slots]))
 
 
-def _pooled(pool: ItemPool, tokens: Symbol, items: Items, width: int) -> Symbol:
-    graph, heads, scores = items.graph, pool.score.out_features, through(pool.score, tokens)
+def _pooled(pool: ItemPool, gate: Tensor, tokens: Symbol, items: Items, width: int) -> Symbol:
+    """One record's time follows the number of operations, so all that is linear joins one product, with the gate."""
+    graph, heads = items.graph, pool.score.out_features
+    sums = _sums(pool, tokens, items, width)
+    sums, masses = graph.ops("Split", sums, [2 * width, heads + 1], dtypes=[None] * 2, axis=1)
+    # Gives each head's mass to its channels of the weighted sum, and the count to those of the plain one.
+    channels = np.eye(heads + 1).repeat([width // heads] * heads + [width], axis=1)
+    features = [sums / (masses.clamp([1e-6] * heads + [1]) @ channels), (sums / np.repeat([4, 8], width)).asinh()]
+    means, total = pool.out.weight.split([2 * width, width], dim=1)
+    weights = [means, torch.zeros_like(total), total]
     if pool.recent is not None:
-        scores = scores - (_described(items).column([0]) * (2 * pool.decay))[items.around[1]]
-    weights = ((scores / SCORE_BOUND).tanh() * SCORE_BOUND).exp()  # (items, heads)
-    weights = graph.cat([weights, graph.full([items.count, 1], 1, np.float32)])
+        last, weights[1], mass = pool.recent.weight.split([width, width, heads], dim=1)
+        features += [rows_or_zeros(tokens, items.last, width), (masses + 1).log()]
+        weights += [last, pad(mass, (0, 1))]
+    counts = (_described(items) @ (pool.count.weight.T * gate))[items.counts]
+    return graph.op("Gemm", graph.cat(features), tokens.alike(torch.cat(weights, dim=1).T * gate), counts)
+
+
+def _sums(pool: ItemPool, tokens: Symbol, items: Items, width: int) -> Symbol:
+    """`(parents, 2 * width + heads + 1)`: each list's weighted sum and plain sum, each head's mass, and the count."""
+    graph, heads = items.graph, pool.score.out_features
+    # One more head scores every item 0, and so weighs it 1.
+    weight, bias = (tokens.alike(pad(each, (0, 1)) / SCORE_BOUND) for each in (pool.score.weight.T, pool.score.bias))
+    if pool.recent is not None:
+        bias = (bias - _described(items).column([0]) * pad(pool.decay * (2 / SCORE_BOUND), (0, 1)))[items.around[1]]
+    weights = (graph.op("Gemm", tokens, weight, bias).tanh() * SCORE_BOUND).exp()  # (items, heads + 1)
     if items.counted is not None:
         weights = items.counted.unsqueeze().where(weights, 0)
     weights = graph.op("Transpose", rows_or_zeros(weights, items.members, heads + 1), perm=[0, 2, 1])
-    # (runs, heads + 1, width): every head's weighted sum of every channel, and the plain sum.
-    products = weights @ tokens[items.members]
-    blocks = products.reshape(products.size(), (heads + 1) * heads, width // heads)
+    # Every head's sum of every head's channels. A size of 0 keeps that of the runs.
+    blocks = graph.op("Reshape", weights @ tokens[items.members], graph.shape(0, (heads + 1) * heads, width // heads))
     wanted = graph.op("Gather", blocks, np.flatnonzero(np.concatenate([np.eye(heads), np.ones((1, heads))])), axis=1)
-    runs = graph.cat([graph.op("Flatten", wanted), weights.sum()])
-    sums = items.joined(runs, 2 * width + heads + 1)
-    weighted, total, mass, count = graph.ops("Split", sums, [width, width, heads, 1], dtypes=[None] * 4, axis=1)
-    mean = total / count.clamp(1)
-    channels = np.eye(heads).repeat(width // heads, axis=1)  # Gives each head's number to each of its channels.
-    summary = graph.cat([weighted / (mass.clamp(1e-6) @ channels), mean, (total / 8).asinh()])
-    pooled: Symbol = through(pool.out, summary) + through(pool.count, _described(items))[items.counts]
-    if pool.recent is not None:
-        last = rows_or_zeros(tokens, items.last, width)
-        pooled = pooled + through(pool.recent, graph.cat([last, (weighted / 4).asinh(), (mass + 1).log()]))
-    return pooled
+    return items.joined(graph.cat([graph.op("Flatten", wanted), weights.sum()]), 2 * width + heads + 1)

@@ -21,8 +21,8 @@ from relflow.runtime.network.kinds import USUAL, KindPool
 from relflow.runtime.network.matching import Match
 from relflow.schema.nodes import RequestBase
 
-#: A prime that spreads neighbouring keys over a hash table.
-_SCATTER = 1_000_003
+#: As the end of a slice, it means that of the array.
+_END = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,15 @@ def by_kind(pool: KindPool, tokens: Symbol, holding: Holding, width: int) -> Sym
 
 
 def _tallied(keys: Symbol) -> tuple[Symbol, Symbol]:
-    """The distinct keys, none negative, and their counts. Unique is slow, so it gets only collisions."""
-    size = keys.size() * 3 + 1
-    slots = keys * _SCATTER % size
-    winners = latest(keys, slots, size)
-    won = winners[slots].eq(keys)
-    taken, losers = winners >= 0, Bundles.gathered(keys.only(~won))
-    counts = won.cast(np.float32).added(slots, size).only(taken)
-    return keys.graph.cat([winners.only(taken), losers.distinct]), keys.graph.cat([counts, losers.counts])
+    """The distinct keys, none negative, and their counts. Sorting them is faster than Unique."""
+    graph, padded = keys.graph, keys.graph.cat([keys, keys.alike([-1])])
+    ordered = padded.topk(padded.size())[0]
+    ends = graph.op("NonZero", _but_last(ordered) > graph.op("Slice", ordered, [1], [_END]), dtype=np.int64).reshape(-1)
+    return ordered[ends], (ends - _but_last(graph.cat([ends.alike([-1]), ends]))).cast(np.float32)
+
+
+def _but_last(values: Symbol) -> Symbol:
+    return values.graph.op("Slice", values, [0], [-1])
 
 
 def counted(holding: Holding, records: Symbol) -> Callable[[LabelCounts], Symbol]:

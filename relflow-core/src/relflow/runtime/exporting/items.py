@@ -109,10 +109,10 @@ class Items:
         """`(parents, width)` sums of `(runs, width)` rows."""
         assert self.parent is not None
         assert self.owner is not None
-        if (self.branch.length or 0) > _RUN * _RUN:
+        if (length := self.branch.length or 0) > _RUN * _RUN:
             return runs.added(self.owner[self.members.column(0)], self.parent.count, width)
         counts, starts = self._runs
-        steps = self.graph.arange(counts.greatest().clamp(1))
+        steps = self.graph.constant(np.arange(-(-length // _RUN)), np.int64)
         return rows_or_zeros(runs, (steps < counts.unsqueeze()).where(starts.unsqueeze() + steps, -1), width).sum(1)
 
     def summed(self, rows: Symbol, width: int) -> Symbol:

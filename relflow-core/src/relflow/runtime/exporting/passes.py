@@ -28,6 +28,8 @@ from relflow.tokens import Tokens
 
 #: The state of a position that a mask skips.
 SKIPPED = -1
+#: The other states that a scorer gives. A datatype may change them into any.
+_GIVEN = Tokens.valued.value, Tokens.null.value, Tokens.masked.value
 
 
 class Passes:
@@ -107,7 +109,8 @@ class Passes:
                         leaf, f"Export.embed returned {vectors!r:.80}. Return a symbol (items, d_model)."
                     )
             terms.vectors(vectors, source.valued, node.gate)
-        terms.chosen(source.state, node.states * node.gate)
+        states = _GIVEN if source.state is self._given[leaf.address] else range(len(node.states))
+        terms.chosen(source.state, node.states * node.gate, states)
 
     def _match(self, own: Holding, above: RequestBase) -> tuple[Match, torch.Tensor]:
         node = self.network.leaves[own.leaf.address]

@@ -1,5 +1,6 @@
 """The sum that starts a branch's tokens. Whatever is linear in a few features joins one matrix product."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ class Terms:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._rows: list[Symbol] = []
-        self._features: list[Symbol] = []
-        self._weights: list[NDArray[Any]] = []
+        self._features: list[tuple[Symbol, NDArray[Any]]] = []
+        self._flags: list[tuple[Symbol, NDArray[Any]]] = []  # Features that are Booleans, and are cast together.
 
     def add(self, rows: Symbol) -> None:
         """`(items, d_model)`."""
@@ -27,12 +28,12 @@ class Terms:
 
     def linear(self, features: Symbol, weights: Tensor | NDArray[Any]) -> None:
         """`(k, items)` features, the layout in which onnxruntime broadcasts quickly, and `(k, d_model)` weights."""
-        self._features.append(features.cast(np.float32))
-        self._weights.append(_array(weights))
+        self._features.append((features.cast(np.float32), _array(weights)))
 
-    def chosen(self, index: Symbol, table: Tensor | NDArray[Any]) -> None:
-        """The table's row for each item, or nothing where the index is negative."""
-        self.linear(index.eq(np.arange(len(table))[:, None]), table)
+    def chosen(self, index: Symbol, table: Tensor | NDArray[Any], among: Iterable[int]) -> None:
+        """The table's row for each item, or nothing where the index is not `among` these."""
+        rows = np.fromiter(among, np.int64)
+        self._flags.append((index.eq(rows[:, None]), _array(table)[rows]))
 
     def vectors(self, vectors: Symbol, valued: Symbol, gate: Tensor) -> None:
         """What a datatype embeds, where there is a value. How it was computed decides how it is added."""
@@ -51,19 +52,25 @@ class Terms:
         return self.add(valued.unsqueeze().where(vectors.cast(np.float32), 0) * gate)
 
     def _rows_of(self, table: NDArray[Any], index: Symbol, valued: Symbol) -> None:
-        index = valued.where((index < 0).where(index + len(table), index), -1)
+        """A negative index counts from the end, and -1 is then made to mean a row of zeros."""
         if len(table) <= _FEW_ROWS:
-            self.chosen(index, table)
-        else:
-            self.add(self.graph.constant(np.pad(table, ((0, 1), (0, 0))))[index])
+            self.chosen(valued.where(index % len(table), -1), table, range(len(table)))
+            return
+        if table[-1].any():
+            index, table = index % len(table), np.pad(table, ((0, 1), (0, 0)))
+        self.add(self.graph.constant(table)[valued.where(index, -1)])
 
     def total(self, count: Symbol, width: int) -> Symbol:
         graph, rows = self.graph, self._rows
         others = rows[:1] if len(rows) < 2 else [graph.op("Sum", *rows)]
-        if not self._features:
+        parts = [self._joined(each) for each in [self._flags] if each] + self._features
+        if not parts:
             return others[0] if others else graph.full([count, width], 0, np.float32)
-        weights = np.concatenate(self._weights).astype(np.float32)
-        return graph.op("Gemm", graph.cat(self._features, axis=0), weights, *others, transA=1)
+        return graph.op("Gemm", *self._joined(parts), *others, transA=1)
+
+    def _joined(self, parts: list[tuple[Symbol, NDArray[Any]]]) -> tuple[Symbol, NDArray[Any]]:
+        features, weights = zip(*parts, strict=True)
+        return self.graph.cat(features, axis=0).cast(np.float32), np.concatenate(weights, dtype=np.float32)
 
 
 def _array(values: Tensor | NDArray[Any]) -> NDArray[Any]:
