@@ -10,8 +10,8 @@ from relflow_scoring.manifest import Manifest
 
 #: Records are looked at so many at a time.
 RECORDS_AT_ONCE = 4_096
-#: The items of a run, records included.
-RUN_ITEMS = 8_192
+#: The items of a run, records included. On retail, half as many or twice as many are some 5% slower.
+RUN_ITEMS = 16_384
 #: So many scores, of labels or of attention, take the memory of one item.
 SCORES_AN_ITEM = 256
 #: As in relflow itself. A record is never cut, so this bounds the largest run.

@@ -1,5 +1,6 @@
 """Warns when records are grossly unlike those of training, by the rules of `relflow.Summary.unlike`."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -35,17 +36,12 @@ class Tally:
 
 
 class Watch:
-    """Tallies an even spread of the runs of one call."""
+    """Tallies the values of one call's `total` records. Of many, it keeps the same share of each run's numbers."""
 
     def __init__(self, training: Mapping[str, Training], total: int) -> None:
-        self.training, self.total, self.records = training, total, 0
+        self.training, self.records, self._share = training, min(total, _SAMPLE_RECORDS), _SAMPLE_RECORDS / total
         self.tallies: dict[str, Tally] = defaultdict(Tally)
-
-    def samples(self, first: int, count: int) -> bool:
-        """Whether the run of `count` records from row `first` joins the sample."""
-        if joins := self.records * self.total <= first * _SAMPLE_RECORDS:
-            self.records += count
-        return joins
+        self._random = np.random.default_rng(0)
 
     def add(self, address: str, shown: int, present: int, values: Column | None = None) -> None:
         """Of the values that no mask hides, so many are `present`."""
@@ -53,6 +49,8 @@ class Watch:
             tally = self.tallies[address]
             tally.values, tally.missing = tally.values + shown, tally.missing + shown - present
             if values is not None and present and values.kind in ("int", "float", "Decimal"):
+                if self._share < 1:
+                    values = values.take(self._random.integers(present, size=math.ceil(present * self._share)))
                 tally.numbers.append(values.numbers())
 
     def warn(self) -> None:

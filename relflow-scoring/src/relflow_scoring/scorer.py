@@ -145,9 +145,7 @@ class Scorer:
         found = []
         for first in range(0, total, budget.RECORDS_AT_ONCE):
             whole = select(self._model.root, part(first, budget.RECORDS_AT_ONCE), first)
-            for levels in budget.bounded(whole, self._model):
-                sampled = watch and watch.samples(levels[0].first, levels[0].count)
-                found.append(self._run(Run(levels, watch if sampled else None), builder))
+            found += [self._run(Run(levels, watch), builder) for levels in budget.bounded(whole, self._model)]
         return found
 
     def _run(self, run: Run, builder: Builder) -> Any:
