@@ -22,7 +22,8 @@ from tests.embed.synthetic_blocks import Meter, TopicBlock, eventually, fresh_ta
 
 
 def train(blocks, report, workers=2, **runtime):
-    return backend_for(spec_for("processes", workers, **runtime)).train_one_group(fresh_table(), blocks, report)
+    with backend_for(spec_for("processes", workers, **runtime)) as backend:
+        return backend.train_one_group(fresh_table(), blocks, report)
 
 
 def signed_in(folder):
@@ -46,6 +47,18 @@ def test_one_worker_gives_the_table_of_inprocess():
     meter = Meter()
     expected = backend_for(spec_for("inprocess", 1)).train_one_group(fresh_table(), meter.blocks(3), meter.report)
     np.testing.assert_array_equal(train(meter.blocks(3), meter.report, workers=1), expected)
+
+
+def test_the_same_worker_goes_on_from_the_table_of_each_stretch(tmp_path):
+    meter, tables = Meter(), []
+    for name in ("inprocess", "processes"):
+        (folder := tmp_path / name).mkdir()
+        with backend_for(spec_for(name, 1)) as backend:
+            first = backend.train_one_group(fresh_table(), meter.blocks(2, sign_in=folder), meter.report)
+            first *= 0.5
+            tables.append(backend.train_one_group(first, meter.blocks(2, sign_in=folder), meter.report))
+    np.testing.assert_array_equal(*tables)
+    assert len(signed_in(folder)) == 1
 
 
 @pytest.mark.parametrize(("pending", "capacity"), [(1, 1), (3, 1), (1, 5)])
@@ -100,7 +113,8 @@ def test_a_script_needs_no_main_guard_and_its_death_ends_busy_workers(tmp_path):
         "from relflow_embed.backends import backend_for\n"
         "from tests.embed.synthetic_blocks import *\n"
         f"blocks = Meter().blocks(8, seconds=60, sign_in=Path({str(folder)!r}))\n"
-        "backend_for(spec_for('processes', 2)).train_one_group(fresh_table(), blocks, print)\n"
+        "with backend_for(spec_for('processes', 2)) as backend:\n"
+        "    backend.train_one_group(fresh_table(), blocks, print)\n"
     )
     parent = subprocess.Popen([sys.executable, script], env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])})
     try:

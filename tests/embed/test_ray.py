@@ -66,8 +66,8 @@ def report(tally):
     meter.report(tally)
     seen.extend(listening(pid for _, pid in noted(os.environ["GUARD_LOG"], "started")))
 
-backend = backend_for(spec_for("ray", 1, ray_address=sys.argv[1] or None))
-backend.train_one_group(fresh_table(), meter.blocks(1), report)
+with backend_for(spec_for("ray", 1, ray_address=sys.argv[1] or None)) as backend:
+    backend.train_one_group(fresh_table(), meter.blocks(1), report)
 restored = all(os.environ.get(name) == before.get(name) for name in ("HOME", "USERPROFILE", "RAY_AUTH_TOKEN"))
 print(json.dumps({"pairs": meter.pairs, "connected": ray.is_initialized(), "restored": restored, "listening": seen}))
 """
@@ -113,8 +113,8 @@ def run_script(environment, address=""):
 
 
 def train(meter, workers, blocks, report=None, **settings):
-    backend = backend_for(spec_for("ray", workers, **settings))
-    return backend.train_one_group(fresh_table(), blocks, report or meter.report)
+    with backend_for(spec_for("ray", workers, **settings)) as backend:
+        return backend.train_one_group(fresh_table(), blocks, report or meter.report)
 
 
 def test_a_local_ray_keeps_to_loopback_and_out_of_the_home_folder_and_is_stopped(tmp_path):

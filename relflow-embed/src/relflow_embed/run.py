@@ -41,7 +41,8 @@ def run_embed_train(
                 progress(stats.metrics["progress"])
 
         with checkpoint:
-            vocabulary, vectors = run_train_over_groups(spec, backend, stats, publish, checkpoint)
+            with backend:
+                vocabulary, vectors = run_train_over_groups(spec, backend, stats, publish, checkpoint)
             stats.snapshot = write_snapshot(spec, vocabulary.ids, vectors)
         if not isinstance(spec.output, QdrantOutput):
             stats.metrics |= geometry(vectors, compute.seed)

@@ -1,6 +1,5 @@
 """Where training runs. A backend's module is imported only when a manifest asks for it."""
 
-from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 
 from relflow_embed.backends.base import Backend
@@ -16,12 +15,3 @@ def backend_for(spec: EmbedTrainModeSpec) -> Backend:
     }[spec.runtime.backend]
     backend: Backend = getattr(import_module(f"{__name__}.{module}"), name)(spec)
     return backend
-
-
-def cluster_for(spec: EmbedTrainModeSpec) -> AbstractContextManager[None]:
-    """Keeps up, over all the calls of a backend, what would be slow to start for each."""
-    if spec.runtime.backend != "ray":
-        return nullcontext()
-    from relflow_embed.backends.ray_cluster import connected
-
-    return connected(spec.runtime.ray_address)

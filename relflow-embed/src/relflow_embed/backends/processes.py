@@ -16,31 +16,40 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 import numpy as np
 
 import relflow as rf
-from relflow_embed.backends.base import Block
-from relflow_embed.engine.sgns import Table, Tally, step
-from relflow_embed.spec import EmbedTrainModeSpec
+from relflow_embed.backends.base import Backend, Block
+from relflow_embed.engine.sgns import LINE, SHARED, PairBatch, Table, Tally, aligned, step
 
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-class Processes:
+class Processes(Backend):
     label = "processes"
 
-    def __init__(self, spec: EmbedTrainModeSpec) -> None:
-        self.runtime = spec.runtime
+    def __enter__(self) -> Self:
+        """A worker takes a second to load its kernel, which it does while this process reads the input."""
+        self.folder = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else Path(tempfile.gettempdir())
+        self.workers: list[_Worker] = []
+        with ExitStack() as stack:
+            with self._refusing(0):
+                self.memory = stack.enter_context(tempfile.TemporaryFile(dir=self.folder, buffering=0))
+            for number in range(self.spec.runtime.workers):
+                self.workers.append(_Worker(number, self.memory))
+                stack.callback(self.workers[-1].stop)
+            self.kept = stack.pop_all()
+        return self
 
     def train_one_group(self, table: Table, blocks: Iterable[Block], report: Callable[[Tally], None]) -> Table:
-        feed = _Feed(iter(blocks), self.runtime.pending_per_worker, self.runtime.worker_metrics_q_max)
-        with _shared(table) as memory, ExitStack() as workers:
-            for number in range(self.runtime.workers):
-                workers.callback(_Worker(number, memory, table.shape[1], feed).stop)
-            workers.callback(feed.stopped.set)
-            working = self.runtime.workers
+        self._share(table)
+        feed = _Feed(iter(blocks), self.spec.runtime.pending_per_worker, self.spec.runtime.worker_metrics_q_max)
+        try:
+            for worker in self.workers:
+                worker.start(feed, table.shape[1])
+            working = len(self.workers)
             while working:
                 match feed.tallies.get():
                     case None:
@@ -49,31 +58,34 @@ class Processes:
                         report(tally)
                     case error:
                         raise error
-            with mmap.mmap(memory.fileno(), 0) as trained:
-                table[:] = np.frombuffer(trained, np.float32).reshape(table.shape)
+        finally:
+            feed.stopped.set()
+        with mmap.mmap(self.memory.fileno(), 0) as trained:
+            table[:] = np.frombuffer(trained, np.float32).reshape(table.shape)
         return table
 
-
-@contextmanager
-def _shared(table: Table) -> Iterator[IO[bytes]]:
-    """A copy of the table. Writing it claims every page now, so that no worker can meet a bus error later."""
-    folder = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else Path(tempfile.gettempdir())
-    free = shutil.disk_usage(folder).free
-    refusal = (
-        f"The table needs {table.nbytes / 1e6:,.1f} MB of shared memory, and {folder} has {free / 1e6:,.1f} MB free. "
-        "Enlarge it (with Docker, --shm-size), or set params.runtime.parallelism.backend to inprocess."
-    )
-    if free < table.nbytes:
-        raise rf.TrainingError(refusal)
-    with ExitStack() as stack:
-        try:
-            memory = stack.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))
+    def _share(self, table: Table) -> None:
+        """Writing the table claims every page now, so that no worker can meet a bus error later."""
+        self.memory.truncate(self.memory.seek(0))
+        with self._refusing(table.nbytes):
             rest = table.data.cast("B")
             while rest:
-                rest = rest[memory.write(rest) :]
+                rest = rest[self.memory.write(rest) :]
+
+    @contextmanager
+    def _refusing(self, size: int) -> Iterator[None]:
+        free = shutil.disk_usage(self.folder).free
+        needs = f"{size / 1e6:,.1f} MB of shared memory" if size else "shared memory"
+        refusal = (
+            f"The table needs {needs}, and {self.folder} has {free / 1e6:,.1f} MB free. "
+            "Enlarge it (with Docker, --shm-size), or set params.runtime.parallelism.backend to inprocess."
+        )
+        if free < size:
+            raise rf.TrainingError(refusal)
+        try:
+            yield
         except OSError as error:
             raise rf.TrainingError(f"{error.strerror}. {refusal}") from error
-        yield memory
 
 
 class _Feed:
@@ -98,13 +110,14 @@ class _Feed:
 
 
 class _Worker:
-    """A process, and the thread here that supplies it."""
+    """A process, and for each stretch a thread here that supplies it."""
 
-    def __init__(self, number: int, memory: IO[bytes], width: int, feed: _Feed) -> None:
-        self.number, self.feed = number, feed
+    def __init__(self, number: int, memory: IO[bytes]) -> None:
+        self.number = number
+        self.thread: threading.Thread | None = None
         self.pipe, theirs = Pipe()
         # A fresh interpreter: `multiprocessing` would run the user's script again, and a fork inherits held locks.
-        program = f"from {__name__} import serve; serve({theirs.fileno()}, {memory.fileno()}, {width})"
+        program = f"from {__name__} import serve; serve({theirs.fileno()}, {memory.fileno()})"
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", program],
@@ -113,14 +126,18 @@ class _Worker:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C reaches only the parent, which stops its workers
             )
-        self.thread = threading.Thread(target=self._supply, daemon=True)
-        self.thread.start()
 
-    def _supply(self) -> None:
+    def start(self, feed: _Feed, width: int) -> None:
+        (thread := threading.Thread(target=self._supply, args=(feed, width), daemon=True)).start()
+        self.thread = thread
+
+    def _supply(self, feed: _Feed, width: int) -> None:
         pending = 0
         try:
+            with self._alive():
+                self.pipe.send(width)
             while True:
-                while pending < self.feed.pending and (block := self.feed.take()) is not None:
+                while pending < feed.pending and (block := feed.take()) is not None:
                     with self._alive():
                         self.pipe.send(block)
                     pending += 1
@@ -128,11 +145,11 @@ class _Worker:
                     break
                 with self._alive():
                     outcome = self.pipe.recv()
-                self.feed.put(outcome)
+                feed.put(outcome)
                 pending -= 1
         except BaseException as error:
-            self.feed.put(error)
-        self.feed.put(None)
+            feed.put(error)
+        feed.put(None)
 
     @contextmanager
     def _alive(self) -> Iterator[None]:
@@ -147,24 +164,23 @@ class _Worker:
             ) from None
 
     def stop(self) -> None:
-        self.feed.stopped.set()
         self.process.kill()
         self.process.wait()
-        self.thread.join()
+        if self.thread:
+            self.thread.join()
         self.pipe.close()
 
 
-def serve(pipe: int, memory: int, width: int) -> None:
-    """The life of a worker process. A mapping starts on a page, so the rows start on cache lines."""
+def serve(pipe: int, memory: int) -> None:
+    """The life of a worker process. Each stretch brings the width of the table, and then blocks."""
     parent = Connection(pipe)
-    table = np.frombuffer(mmap.mmap(memory, 0), np.float32).reshape(-1, width)
-    blocks: queue.SimpleQueue[Block] = queue.SimpleQueue()
+    orders: queue.SimpleQueue[int | Block] = queue.SimpleQueue()
 
     def listen() -> None:
         """End the process when the parent's end of the pipe closes, even in the middle of a block."""
         try:
             while True:
-                blocks.put(parent.recv())
+                orders.put(parent.recv())
         except (EOFError, OSError):
             pass
         except Exception:
@@ -172,10 +188,17 @@ def serve(pipe: int, memory: int, width: int) -> None:
         os._exit(1)
 
     threading.Thread(target=listen, daemon=True).start()
+    # Training on no pairs loads the kernel.
+    table, none = aligned(1, LINE), np.empty((0, SHARED), np.int32)
+    step(table, PairBatch(none[:, :2], none, 1.0, (0.0, 0.0)))
     while True:
+        if isinstance(order := orders.get(), int):
+            # A mapping starts on a page, so the rows start on cache lines.
+            table = np.frombuffer(mmap.mmap(memory, 0), np.float32).reshape(-1, order)
+            continue
         outcome: Tally | Exception
         try:
-            outcome = step(table, blocks.get().batch())
+            outcome = step(table, order.batch())
         except Exception:
             outcome = rf.TrainingError(f"A training worker failed:\n{traceback.format_exc()}")
         with suppress(OSError):

@@ -2,20 +2,17 @@
 
 from collections.abc import Callable, Iterable
 
-from relflow_embed.backends.base import Block
+from relflow_embed.backends.base import Backend, Block
 from relflow_embed.backends.ray_cluster import actors, connected, ray, train_on
 from relflow_embed.engine.sgns import PairBatch, Table, Tally, aligned, step
-from relflow_embed.spec import EmbedTrainModeSpec
 
 
-class RayActor:
+class RayActor(Backend):
     label = "ray"
 
-    def __init__(self, spec: EmbedTrainModeSpec) -> None:
-        self.spec = spec
-
     def train_one_group(self, table: Table, blocks: Iterable[Block], report: Callable[[Tally], None]) -> Table:
-        with connected(self.spec.runtime.ray_address), actors(TableOwner, [(table,)]) as (owner,):
+        self.kept.enter_context(connected(self.spec.runtime.ray_address))
+        with actors(TableOwner, [(table,)]) as (owner,):
             train_on([owner], (block.batch() for block in blocks), self.spec, report)
             table[:] = ray.get(owner.export.remote())
         return table

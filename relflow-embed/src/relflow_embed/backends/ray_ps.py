@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relflow_embed.backends.base import Block
+from relflow_embed.backends.base import Backend, Block
 from relflow_embed.backends.ray_cluster import actors, connected, ray, train_on
 from relflow_embed.engine.sgns import GROUP, SHARED, PairBatch, Rows, Table, Tally, aligned, step
-from relflow_embed.spec import EmbedTrainModeSpec
 
 #: A step moves each row that it touches twice, so it takes several pairs for each row of the table to pay for that.
 _PAIRS_PER_ROW, _FEWEST_PAIRS, _MOST_PAIRS = 10, 1 << 13, 1 << 19
@@ -20,18 +19,16 @@ _PAIRS_PER_ROW, _FEWEST_PAIRS, _MOST_PAIRS = 10, 1 << 13, 1 << 19
 _STIFFNESS = 0.25
 
 
-class RayParameterServer:
+class RayParameterServer(Backend):
     label = "ray_ps"
-
-    def __init__(self, spec: EmbedTrainModeSpec) -> None:
-        self.spec = spec
 
     def train_one_group(self, table: Table, blocks: Iterable[Block], report: Callable[[Tally], None]) -> Table:
         runtime, count = self.spec.runtime, self.spec.runtime.workers
         pieces = ((np.ascontiguousarray(table[number::count]), number, len(table)) for number in range(count))
         # A step waits for other shards, so each has more threads than steps: the spare ones serve its rows.
         threads = runtime.pending_per_worker + 2
-        with connected(runtime.ray_address), actors(Shard, pieces, threads) as shards:
+        self.kept.enter_context(connected(runtime.ray_address))
+        with actors(Shard, pieces, threads) as shards:
             ray.get([shard.meet.remote(shards) for shard in shards])
             train_on(shards, _steps(blocks, len(table)), self.spec, report)
             # All are fetched first, so that a shard that dies now leaves the table as it was.

@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 import relflow as rf
-from relflow_embed.backends import cluster_for
 from relflow_embed.backends.base import Backend, Block, TableLostError
 from relflow_embed.engine import blocks, spool
 from relflow_embed.engine.checkpoint import Checkpoint, Position
@@ -131,8 +130,7 @@ def run_train_over_groups(
                 pairs, vocabulary.for_negatives(compute.min_token_count), compute, scale=stats.count_scale
             )
             meter = _Meter(stats, planned, publish, _calmer(spec))
-            with cluster_for(spec):
-                table = _in_stretches(spec.runtime, backend, table, kind, plan, meter, checkpoint)
+            table = _in_stretches(spec.runtime, backend, table, kind, plan, meter, checkpoint)
     if not np.isfinite(table).all():
         raise rf.TrainingError(f"{_DIVERGED} {_calmer(spec)}")
     stats.metrics["progress"] = 1.0
