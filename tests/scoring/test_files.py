@@ -107,6 +107,15 @@ def places(document):
             yield from places(value)
 
 
+def test_a_file_of_branches_over_64_deep_is_refused(content):
+    manifest = manifest_of(content)
+    branch = next(field for field in manifest["root"]["fields"] if "fields" in field)
+    for _ in range(64):
+        branch["fields"] = [dict(branch)]
+    with pytest.raises(ModelFileError, match="more than 64 deep"):
+        Scorer.load(described(content, json.dumps(manifest)))
+
+
 def test_no_damage_to_the_manifest_gives_an_error_of_another_kind(content):
     manifest, random, refused = manifest_of(content), np.random.default_rng(0), 0
     spots = list(places({"": [manifest["root"], manifest["vocabularies"]]}))

@@ -149,6 +149,14 @@ def test_values_that_no_column_holds_are_refused_with_both_rows(shop):
         shop.scorer.predict([GOOD, GOOD, GOOD | {"orders": [{"day": "x", "lines": []}]}])
 
 
+def test_a_record_of_over_a_million_items_is_refused_by_its_row():
+    rows = [{"a": [{"n": n}], "b": [{"n": n}], "y": n > 3} for n in range(8)]
+    lists = {name: rf.Branch(length=600_000, n=rf.Number) for name in "ab"}
+    scorer = Pair(rows, **lists, y=rf.Boolean(mask=True)).scorer
+    with pytest.raises(DataError, match="Row 1 keeps 1,000,001 items"):
+        scorer.predict([rows[0], {"a": [{"n": 1}] * 500_000, "b": [{"n": 1}] * 500_001}])
+
+
 def test_endless_nesting_is_refused(shop):
     deep, loop = ["a"], []
     loop.append(loop)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import relflow as rf
+from relflow_scoring import Scorer
 from tests.core.masking.models import close
 
 FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
@@ -20,6 +21,13 @@ def stored(folder, name):
 def test_a_stored_model_predicts_as_it_did(folder):
     predicted = rf.Model.load(folder / "model.relflow").predict(stored(folder, "rows")[:3])
     assert predicted.to_pylist() == close(stored(folder, "predicted"))
+
+
+def test_a_stored_export_and_its_model_predict_as_they_did():
+    folder = Path(__file__).with_name("exported-1")
+    rows, expected = stored(folder, "rows"), close(stored(folder, "predicted"))
+    assert Scorer.load(folder / "model.onnx").predict(rows) == expected
+    assert rf.Model.load(folder / "model.relflow").predict(rows).to_pylist() == expected
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

@@ -88,3 +88,8 @@ def test_two_columns_become_one_target_that_the_tools_take(tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert "Who is still waiting" in page
     assert "Calibration at each horizon" in page
+
+
+def test_infer_says_so_when_no_wait_has_ended():
+    rows = [{"plan": n % 5, "leaves": {"duration": n, "observed": False}} for n in range(50)]
+    assert "none has ended" in infer(pa.Table.from_pylist(rows), "leaves").reasons["/leaves"]

@@ -177,6 +177,8 @@ def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | Non
         rounded = {float(f"{int(each / 10 ** (power := math.floor(math.log10(each))))}e{power}") for each in quartiles}
         horizons = [f"PT{math.ceil(each * unit)}S" if timed else each for each in sorted(rounded - {0.0})]
     reason = f"waits, of which {1 - events.mean():.0%} were cut short"
+    if target and not events.any():
+        reason = "waits, of which none has ended, so the model will never predict the event. Check `observed`"
     return rf.Suggestion(0.7, reason, {"horizons": list(dict.fromkeys(horizons))} if horizons else {})
 
 
