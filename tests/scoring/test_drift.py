@@ -8,6 +8,7 @@ import pytest
 
 import relflow as rf
 from relflow_scoring import DriftWarning, Scorer
+from tests.scoring.agreement import taught
 
 
 def shoppers(count, price=lambda price: price, age=lambda age: age, **same):
@@ -63,3 +64,12 @@ def test_a_long_table_is_sampled_from_end_to_end(pair):
     with pytest.warns(DriftWarning, match="/age: its typical size") as caught:
         pair[1].predict(pa.concat_tables([usual] * 9 + [cents] * 31))
     assert caught[0].filename == __file__
+
+
+def test_a_few_numbers_of_a_long_table_prove_nothing():
+    rows = [{"returns": [{"sum": 5.0 + n % 9}], "y": n % 2 == 0} for n in range(200)]
+    model = taught(rows, returns=rf.Branch(length=2, sum=rf.Number), y=rf.Boolean(mask=True))
+    scorer = Scorer.load(model.to_onnx())
+    # The sample has one of these 24 numbers.
+    rare = pa.Table.from_pylist([{"returns": [{"sum": 900.0}]}] * 24 + [{"returns": []}] * 100_000)
+    assert warned(scorer.predict, rare, DriftWarning) == []

@@ -79,7 +79,8 @@ def _unlike(tally: Tally, records: int, training: Training) -> str | None:
         return None
     numbers = np.sort(np.concatenate(tally.numbers))
     percentiles = numbers[np.rint(np.linspace(0, 1, 101) * (len(numbers) - 1)).astype(np.int64)]
-    present, advice = count * (1 - missing), "Check its unit, and how missing values are written."
+    present = min(count * (1 - missing), len(numbers))
+    advice = "Check its unit, and how missing values are written."
     now, before = (np.abs(each[each != 0]) for each in (percentiles, training.percentiles))
     if len(before) and present * len(now) / len(percentiles) >= FEWEST_RECORDS:
         typical, (small, usual, large) = np.median(now), np.quantile(before, [0.1, 0.5, 0.9])

@@ -87,6 +87,7 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
         ((1.0, 1.1, 1.2, 1.3, 1.4), 48, 54),
         ((1.0, 0.5, 0.6, 0.55), 18, 60),
         ((1.0, 0.5, 0.51, 0.505), 18, 30),
+        ((0.0, -0.5, -0.495, -0.499), 18, 30),
     ],
     ids=[
         "after learning",
@@ -96,6 +97,7 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
         "an early rise",
         "jumps",
         "ripples",
+        "ripples from zero",
     ],
 )
 def test_a_fit_stops_once_so_many_steps_bring_no_improvement(often, losses, monkeypatch, values, patient, last):

@@ -65,9 +65,12 @@ class Processes(Backend):
         return table
 
     def _share(self, table: Table) -> None:
-        """Writing the table claims every page now, so that no worker can meet a bus error later."""
-        self.memory.truncate(self.memory.seek(0))
-        with self._refusing(table.nbytes):
+        """Writing the table claims every page now, so that no worker can meet a bus error later.
+
+        Later stretches write over it. The file never shrinks, since a slow worker may be about to map it.
+        """
+        with self._refusing(table.nbytes - self.memory.seek(0, os.SEEK_END)):
+            self.memory.seek(0)
             rest = table.data.cast("B")
             while rest:
                 rest = rest[self.memory.write(rest) :]

@@ -85,7 +85,7 @@ class EarlyStopping(Callback):
             if not trainer.current_epoch and coverage > self.coverage + _WORTHWHILE:
                 # A loss leaves out the answers that the model cannot name yet, so the earlier ones were too kind.
                 self.best_loss, self.mark, self.losses, self.coverage = math.inf, math.inf, [], coverage
-                pl_module._epoch = pl_module._validated
+                pl_module._epoch, self.erratic = pl_module._validated, False
             self._judge(loss, pl_module)
             trainer.should_stop |= self._exhausted(trainer)
         if self.average:
@@ -94,7 +94,8 @@ class EarlyStopping(Callback):
     def _judge(self, loss: float, model: Any) -> None:
         self.losses = [(self.losses or [loss])[0], *self.losses[1:][-_WORSENING:], loss]
         if len(self.losses) > 2:
-            self.erratic |= self.losses[-2] - max(self.losses[-3], loss) > _JUMP * abs(self.losses[0])
+            size = max(abs(self.losses[0]), abs(self.best_loss))  # A monitored metric may start at 0.
+            self.erratic |= self.losses[-2] - max(self.losses[-3], loss) > _JUMP * size
         if loss < self.best_loss:
             self.best_loss = loss
             if self.restore_best:
