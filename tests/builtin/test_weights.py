@@ -55,9 +55,10 @@ def test_whole_weights_equal_repeated_rows(name):
     model = rf.Model(d_model=8, n_heads=2, now=rf.DateParts, orders=rf.Branch(length=2, lines=lines))
     model.encode(records(value, 6, 0), "train")
     table, copies = records(value, 9, 1), np.array([3, 0, 1, 2, 7, 1, 0, 1, 4, 1, 2, 1])
-    repeated = weighted(model, table.take(np.repeat(np.arange(12), copies)), None)
+    # Copies within one batch can differ in the last bit, which would split the ties of a ranking.
+    repeated = [weighted(model, table.slice(row, 1), None) for row in np.repeat(np.arange(12), copies)]
     (found,) = scores(model, weighted(model, table[:5], copies[:5]), weighted(model, table[5:], copies[5:])).values()
-    (expected,) = scores(model, repeated).values()
+    (expected,) = scores(model, *repeated).values()
     (dropped,) = scores(model, weighted(model, table.filter(copies > 0), None)).values()
     assert found == pytest.approx(expected | {"count": dropped["count"]}, rel=1e-4, abs=1e-6)
 
