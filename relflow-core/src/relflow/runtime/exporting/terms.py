@@ -53,17 +53,18 @@ class Terms:
 
     def _rows_of(self, table: NDArray[Any], index: Symbol, valued: Symbol) -> None:
         """A negative index counts from the end, and -1 is then made to mean a row of zeros."""
+        forward = (index < 0).where(index + len(table), index)
         if len(table) <= _FEW_ROWS:
-            self.chosen(valued.where(index % len(table), -1), table, range(len(table)))
+            self.chosen(valued.where(forward, -1), table, range(len(table)))
             return
         if table[-1].any():
-            index, table = index % len(table), np.pad(table, ((0, 1), (0, 0)))
+            index, table = forward, np.pad(table, ((0, 1), (0, 0)))
         self.add(self.graph.constant(table)[valued.where(index, -1)])
 
     def total(self, count: Symbol, width: int) -> Symbol:
         graph, rows = self.graph, self._rows
         others = rows[:1] if len(rows) < 2 else [graph.op("Sum", *rows)]
-        parts = [self._joined(each) for each in [self._flags] if each] + self._features
+        parts = [self._joined(self._flags), *self._features] if self._flags else self._features
         if not parts:
             return others[0] if others else graph.full([count, width], 0, np.float32)
         return graph.op("Gemm", *self._joined(parts), *others, transA=1)
