@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
-from relflow_tools.nesting import doubts, nest, parts, targets
+from relflow_tools.nesting import doubts, nest, parts, sliding
 
 RANDOM = np.random.default_rng(0)
 EVENTS = pa.table(
@@ -48,7 +48,7 @@ def test_small_parts_give_the_same_records_in_the_same_order(tmp_path, monkeypat
 
 @pytest.mark.parametrize("cutoffs", [{"each": "event"}, GRID])
 def test_sliding_windows_give_what_a_loop_gives(tmp_path, monkeypatch, cutoffs):
-    monkeypatch.setattr(targets, "OVERLAP", 0)
+    monkeypatch.setattr(sliding, "OVERLAP", 0)
     monkeypatch.setattr(parts, "_PART", 4e-6)
     value = "count(*) * 1000 + count(distinct x) * 100 + coalesce(sum(x) filter (x > 6), 0)"
     target = {"by": "who", "window": 3, "where": "cart > 0", "value": value, "default": -1}

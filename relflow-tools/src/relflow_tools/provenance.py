@@ -22,7 +22,7 @@ Part = TypeVar("Part")
 def remember(model: "rf.Model", roles: Roles | None, dialect: Dialect | None) -> None:
     """What this fit does not know stays as an earlier one left it."""
     if roles is not None:
-        model.provenance["roles"] = roles.model_dump(mode="json")
+        model.provenance["roles"] = roles.model_dump(mode="json", exclude={"delays"})
     if dialect is not None:
         model.provenance["dialect"] = dataclasses.asdict(dialect)
 

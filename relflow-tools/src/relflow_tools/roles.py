@@ -13,6 +13,8 @@ from relflow_tools.reading import arrow_dataset
 from relflow_tools.reading.files import COLUMNAR, located
 
 _KEY = b"relflow.roles"
+#: The rules by which `nest` builds records today. In edition 1, only whole rows had a time at which they were known.
+EDITION = 2
 
 
 class SourceTable(pydantic.BaseModel, frozen=True):
@@ -36,6 +38,22 @@ class SourceTable(pydantic.BaseModel, frozen=True):
         return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.types)))
 
 
+class Delay(pydantic.BaseModel, frozen=True):
+    """How long a target's answers take to be known, beyond any `window` in the spec. Times are seconds since 1970.
+
+    Attributes:
+        usual: The seconds within which every answer is known, but for the `slow` ones.
+        slow: The cutoff of each of the few slower answers, and when it was known.
+        unit: For a time to an event, the seconds in one unit of its duration.
+        dated: For a time to an event, whether the events have dates, and so are known only when their day ends.
+    """
+
+    usual: float = 0.0
+    slow: tuple[tuple[float, float], ...] = ()
+    unit: float | None = None
+    dated: bool = False
+
+
 class Roles(pydantic.BaseModel, frozen=True):
     """Columns are named as they stand in the records, and a nested one as `orders/days_ago`.
 
@@ -46,6 +64,9 @@ class Roles(pydantic.BaseModel, frozen=True):
         ages: The columns that say how long before the cutoff something happened.
         spec: The spec that made the records, as JSON that `nest` takes, with no password.
         sources: How each table of the spec was read.
+        edition: The rules that made the records. Live scoring follows the same.
+        facts: What `nest` found true of whole tables, which a few rows cannot show, such as that a column has dates.
+        delays: When the answers of this file's records were known, by target. A model does not keep them.
     """
 
     targets: tuple[str, ...] = ()
@@ -54,6 +75,9 @@ class Roles(pydantic.BaseModel, frozen=True):
     ages: tuple[str, ...] = ()
     spec: dict[str, Any] | None = None
     sources: dict[str, SourceTable] = {}
+    edition: int = 1
+    facts: tuple[str, ...] = ()
+    delays: dict[str, Delay] = {}
 
     def attached(self, schema: pa.Schema) -> pa.Schema:
         return schema.with_metadata({**(schema.metadata or {}), _KEY: self.model_dump_json()})

@@ -4,13 +4,43 @@ DuckDB's window operator combines partial results in a tree, so a window costs t
 """
 
 from relflow_tools.nesting.expressions import aggregates_apart
+from relflow_tools.nesting.parts import by_length
+from relflow_tools.nesting.workspace import Workspace
 from relflow_tools.reading.engine import Connection
 
+#: The windows that a row must lie in, on average, before sliding pays for its sort.
+OVERLAP = 32
 #: The aggregates whose partial results have a fixed size, and do not depend on the order of rows.
 _COMBINABLE = {
     *("count", "count_star", "count_if", "countif", "sum", "fsum", "avg", "mean", "min", "max", "bool_and", "bool_or"),
     *("stddev", "stddev_samp", "stddev_pop", "variance", "var_samp", "var_pop"),
 }
+
+
+def aggregate(database: Workspace, rows: str, value: str, ranges: str, *, own: bool) -> str:
+    """A table of `_rf_id` and `_rf_target`, for the ranges that hold any row."""
+    size = database.memory.rows(len(database.columns(rows)))
+    visits = (
+        f"SELECT sum(_rf_high + 1 - _rf_low) > {OVERLAP} * (count(*) + (SELECT count(*) FROM {rows})) FROM {ranges}"
+    )
+    if database.value(visits) and (sliding := Sliding.of(database.connection, value)):
+        same = "r._rf_row = p._rf_own" if own else "false"
+        inside = "CASE WHEN r._rf_seq BETWEEN p._rf_low AND p._rf_high THEN r._rf_seq END"
+        return database.in_parts(
+            f"(SELECT p.*, {inside} AS _rf_self FROM {ranges} p LEFT JOIN {rows} r ON {same})",
+            f"_rf_low // {size}",
+            lambda some, covered: sliding.query(some, f"(FROM {rows} WHERE {covered})"),
+        )
+    return database.in_parts(
+        ranges,
+        by_length(size),
+        lambda some, covered: (
+            f"SELECT _rf_id, {value} AS _rf_target "
+            f"FROM (SELECT _rf_id, _rf_own, unnest(range(_rf_low, _rf_high + 1)) AS _rf_member FROM {some}) "
+            f"JOIN (FROM {rows} WHERE {covered}) ON _rf_seq = _rf_member "
+            f"{'WHERE _rf_row != _rf_own' if own else ''} GROUP BY _rf_id"
+        ),
+    )
 
 
 class Sliding:

@@ -8,16 +8,12 @@ import relflow as rf
 from relflow_tools.nesting.doubts import warn_of_square
 from relflow_tools.nesting.expressions import parse
 from relflow_tools.nesting.levels import Node, attach
-from relflow_tools.nesting.parts import by_length
-from relflow_tools.nesting.sliding import Sliding
+from relflow_tools.nesting.sliding import aggregate
 from relflow_tools.nesting.sources import Source
 from relflow_tools.nesting.spec import Target
 from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.timelines import ALWAYS, NEVER, times
 from relflow_tools.nesting.workspace import Note, blaming
-
-#: The windows that a row must lie in, on average, before sliding pays for its sort.
-OVERLAP = 32
 
 
 def plan_target(database: Database, root: Node, target: Target, place: str) -> Node | str:
@@ -79,32 +75,6 @@ def rows_between(database: Database, records: str, node: Node, start: str, stop:
     )
 
 
-def _aggregate(database: Database, node: Node, ranges: str) -> str:
-    """A table of `_rf_id` and `_rf_target`, for the ranges that hold any row."""
-    rows, value, size = node.line.rows, node.values["_rf_target"], database.memory.rows(len(node.line.source.columns))
-    visits = (
-        f"SELECT sum(_rf_high + 1 - _rf_low) > {OVERLAP} * (count(*) + (SELECT count(*) FROM {rows})) FROM {ranges}"
-    )
-    if database.value(visits) and (sliding := Sliding.of(database.connection, value)):
-        own = "r._rf_row = p._rf_own" if node.own else "false"
-        inside = "CASE WHEN r._rf_seq BETWEEN p._rf_low AND p._rf_high THEN r._rf_seq END"
-        return database.in_parts(
-            f"(SELECT p.*, {inside} AS _rf_self FROM {ranges} p LEFT JOIN {rows} r ON {own})",
-            f"_rf_low // {size}",
-            lambda some, covered: sliding.query(some, f"(FROM {rows} WHERE {covered})"),
-        )
-    return database.in_parts(
-        ranges,
-        by_length(size),
-        lambda some, covered: (
-            f"SELECT _rf_id, {value} AS _rf_target "
-            f"FROM (SELECT _rf_id, _rf_own, unnest(range(_rf_low, _rf_high + 1)) AS _rf_member FROM {some}) "
-            f"JOIN (FROM {rows} WHERE {covered}) ON _rf_seq = _rf_member "
-            f"{'WHERE _rf_row != _rf_own' if node.own else ''} GROUP BY _rf_id"
-        ),
-    )
-
-
 def add_target(database: Database, records: str, node: Node, target: Target, name: str) -> str:
     """`records` with the aggregate as the column `name`."""
     line, value = node.line, node.values["_rf_target"]
@@ -125,7 +95,7 @@ def add_target(database: Database, records: str, node: Node, target: Target, nam
         ranges = rows_between(database, records, node, start, stop)
         if listed and "distinct" not in value.lower():
             warn_of_square(database, node, ranges, "Shorten its window, or keep only DISTINCT values")
-        found = _aggregate(database, node, ranges)
+        found = aggregate(database, line.rows, value, ranges, own=node.own)
     if target.default is not None:
         empty = str(duckdb.ConstantExpression(target.default))
     # A list is also null where its FILTER passes no row.
