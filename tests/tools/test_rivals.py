@@ -237,9 +237,9 @@ def test_trees_stop_on_the_validation_split_unless_it_is_judged(churn, lessons, 
 
 def test_entity_is_held_out_whole():
     table = records(200, 0, [1, 2])
-    held = training_rows._held_out(table, ROLES, 0)
-    assert held.sum() == 20
-    assert not set(table["who"].to_numpy()[held]) & set(table["who"].to_numpy()[~held])
+    train, held = training_rows._held_out(table, ROLES, [], 0)
+    assert len(held) == 20
+    assert not set(held["who"].to_pylist()) & set(train["who"].to_pylist())
 
 
 @pytest.mark.parametrize("rows", [TRAIN, records(300, 0, [1, 2, 3])], ids=["by values", "by keys"])

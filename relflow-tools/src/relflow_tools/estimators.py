@@ -26,7 +26,7 @@ from relflow_tools.inferring.sampling import sample
 from relflow_tools.inferring.screening import is_empty
 from relflow_tools.provenance import remember
 from relflow_tools.roles import Roles, roles_of
-from relflow_tools.validation import holdout_for
+from relflow_tools.validation import holdout_for, purged
 
 #: How `infer`'s reasons begin where leaving a column out loses nothing, or is what the user asked for.
 _HARMLESS = ("empty", "a constant", "dropped on request", "everything in it")
@@ -127,7 +127,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 given["sample_weight"] = _unused("sample_weight", table.column_names)
                 table = table.append_column(given["sample_weight"], pa.array(weights))
             given = {"enable_progress_bar": bool(self.verbose), **given, **(self.fit_options or {})}
-            model.fit(*self._split(table, answers, seed), **given)
+            model.fit(*self._split(table, answers, seed, title), **given)
         if features.names is not None:
             self.feature_names_in_ = np.array(names, dtype=object)
         self.n_features_in_, self._names, self._target = len(names), names, target
@@ -169,14 +169,19 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             return int(self.random_state)
         return int(check_random_state(self.random_state).randint(np.iinfo(np.int32).max))
 
-    def _split(self, table: pa.Table, answers: NDArray[Any], seed: int) -> tuple[pa.Table, Any]:
-        """The first two arguments of `Model.fit`."""
+    def _split(self, table: pa.Table, answers: NDArray[Any], seed: int, title: Any) -> tuple[pa.Table, Any]:
+        """The first two arguments of `Model.fit`. `title` is the name of `y`, if it has one."""
+        roles = roles_of(table) or Roles()
+        # Unless its name says which, `y` may come from any of the records' targets.
+        targets = [name for name in roles.targets if name == title] or roles.targets
         if isinstance(self.validate, str) and self.validate == "auto":
-            return table, holdout_for(ds.dataset(table), roles_of(table) or Roles(), [])
+            return purged(table, holdout_for(ds.dataset(table), roles, targets, whole=True), roles, targets, whole=True)
+        if isinstance(self.validate, rf.Holdout):
+            return purged(table, self.validate, roles, targets, whole=True)
         if isinstance(self.validate, Real):
             return table, rf.Holdout(fraction=float(self.validate))
-        if self.validate is None or isinstance(self.validate, rf.Holdout):
-            return table, self.validate
+        if self.validate is None:
+            return table, None
         raise rf.SchemaError(f"validate={self.validate!r:.60} is not 'auto', a fraction, an rf.Holdout or None.")
 
     def _predicted(self, data: Any) -> pa.StructArray:
@@ -250,9 +255,9 @@ class RelflowClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
                 return proposal, table.append_column(target, labels.take(answers)), options
         raise rf.PluginError("No installed datatype gives each class a probability. Install relflow-types-builtin.")
 
-    def _split(self, table: pa.Table, answers: NDArray[Any], seed: int) -> tuple[pa.Table, Any]:
+    def _split(self, table: pa.Table, answers: NDArray[Any], seed: int, title: Any) -> tuple[pa.Table, Any]:
         """A random holdout spares a row of each class, since one that training never meets cannot be predicted."""
-        table, holdout = super()._split(table, answers, seed)
+        table, holdout = super()._split(table, answers, seed, title)
         if holdout is None or holdout.columns:
             return table, holdout
         order = np.random.default_rng(abs(seed)).permutation(len(answers))

@@ -22,7 +22,7 @@ from relflow_tools.reading import arrow_dataset, dialect_of, leaf_types, open_da
 from relflow_tools.reading.types import is_text
 from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.roles import Roles, roles_of
-from relflow_tools.validation import holdout_for, warn_of_overlap
+from relflow_tools.validation import answers_read, holdout_for, purged, warn_of_overlap
 
 logger = logging.getLogger("relflow")
 
@@ -60,7 +60,8 @@ def fit(
             from `nest` that have one target need none.
         schema: A schema or its YAML file, in place of `target`.
         validate: A file, or anything that `Model.fit` takes. By default, the folder's own split, or else a tenth of
-            `data`: by time or by entity if the records have those, and otherwise at random.
+            `data`: by time or by entity if the records have those, and otherwise at random. If the latest
+            cutoffs are held out, training uses only the answers that were known before them.
         keep: Columns to use although `infer` would leave them out.
         drop: Columns to leave out.
         preprocess: Steps that run on each batch. A schema is inferred from what they return.
@@ -110,19 +111,25 @@ def fit(
             logger.info(f"Choosing {name} {getattr(declared, name)}: {reason}")
     elif roles is not None:
         _warn_of_answers_as_inputs(declared, roles)
-    if automatic:
-        answers = [name for name in (roles.targets if roles else ()) if name in declared.columns]
-        validate = holdout_for(_dataset(train), roles, answers) if roles else rf.Holdout()
+    dialect_read = dialect_of(train)
+    if roles is not None and (automatic or isinstance(validate, rf.Holdout)):
+        answers = [name for name in answers_read(roles, declared, bool(preprocess)) if name != sample_weight]
+        # A reader can be read only once.
+        train = pa.table(train) if isinstance(train, pa.RecordBatch | pa.RecordBatchReader) else train
+        holdout = holdout_for(_dataset(train), roles, answers) if automatic else validate
+        train, validate = purged(train, holdout, roles, answers)
+    elif automatic:
+        validate = rf.Holdout()
     elif isinstance(validate, str | os.PathLike):
         names = None if preprocess else {*declared.columns, sample_weight}
         trained = _dataset(train, names)
         # Validation data must be read in the training data's types.
         types = pa.schema([column for column in trained.schema if names is None or column.name in names])
         validate = split_file(validate, "validate") or validate
-        validate = open_data(validate, types=types, dialect=dialect, remembered=dialect_of(train))
+        validate = open_data(validate, types=types, dialect=dialect, remembered=dialect_read)
         warn_of_overlap(trained, _dataset(validate), roles, None if preprocess else declared.columns)
     model = earlier or rf.Model(declared if seed is None else rf.Schema(**declared.model_dump() | {"seed": seed}))
-    remember(model, roles, dialect_of(train))
+    remember(model, roles, dialect_read)
     logger.info(model)
     if minutes is not None:
         # A moment for saving and leaving. With no time left, a fit still takes a step.

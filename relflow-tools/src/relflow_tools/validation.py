@@ -6,10 +6,13 @@ from typing import Any
 
 import duckdb
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
-from relflow_tools.reading import connect
+from relflow_tools.known_answers import Flags, UnknownTimingError, known_answers
+from relflow_tools.known_dataset import KnownDataset
+from relflow_tools.reading import arrow_dataset, connect
 from relflow_tools.reading.engine import identifier
 from relflow_tools.roles import Roles
 
@@ -17,13 +20,18 @@ logger = logging.getLogger("relflow")
 
 #: Holding out the latest cutoff costs too much of the training data if it has more than this share of the rows.
 _LARGEST_SHARE = 1 / 3
+#: It also costs too much if under this share of a target's answers were known before validation begins.
+_SMALLEST_KNOWN_SHARE = 1 / 2
 #: Rows may be equal by chance. Past this share above training's own rate of repeats, they are the same rows.
 _MARGIN = 0.1
 
 
-def holdout_for(train: Any, roles: Roles, targets: Sequence[str]) -> rf.Holdout:
-    """By time if there are cutoffs to spare, or else by entity, since an entity's records are much alike."""
-    if roles.cutoff is not None and roles.cutoff in train.schema.names and _can_spare(train, roles.cutoff, targets):
+def holdout_for(train: Any, roles: Roles, targets: Sequence[str], whole: bool = False) -> rf.Holdout:
+    """By time if there are cutoffs to spare, or else by entity, since an entity's records are much alike.
+
+    `train` is a dataset, and `whole` is as for `known_answers`. Pass the result to `purged`.
+    """
+    if _can_spare(train, roles, targets, whole):
         return rf.Holdout(time=roles.cutoff)
     for key in (key for key in roles.keys if key in train.schema.names):
         entities = train.to_table([key])[0]
@@ -32,19 +40,81 @@ def holdout_for(train: Any, roles: Roles, targets: Sequence[str]) -> rf.Holdout:
     return rf.Holdout()
 
 
-def _can_spare(train: Any, cutoff: str, targets: Sequence[str]) -> bool:
-    """Whether the latest records are few enough, and have answers. A window past the data's end gives none."""
-    times = train.to_table([cutoff])[0]
-    if times.null_count or not len(times):
-        return False
+def purged(
+    train: Any, holdout: rf.Holdout, roles: Roles, targets: Sequence[str], whole: bool = False
+) -> tuple[Any, rf.Holdout]:
+    """The first two arguments of `Model.fit`, without the answers that came after a holdout by cutoff begins.
+
+    A table stays a table, and files stay where they are.
+    """
+    if not targets or holdout.time is None or holdout.time != roles.cutoff:
+        return train, holdout
+    dataset = arrow_dataset(train)
+    if (times := _cutoffs(dataset, roles)) is None:
+        return train, holdout
+    start, held = _latest(times, holdout.fraction)
+    known = known_answers(times, start, roles, targets, whole).sparing(held)
+    for name, answers in known.answers.items():
+        usable = answers & known.rows
+        if not usable[~held].any():
+            raise rf.DataError(
+                f"No answer of {name} was known when validation begins, at {start}. "
+                "Let the cutoffs begin earlier, or hold out by entity."
+            )
+        if name in known.watched:
+            logger.info(f"Training on {name} as it stood when validation begins.")
+        if late := int((~usable).sum()):
+            logger.info(f"Not training on {name} in {late:,} rows, where it is known only after validation begins.")
+    if known.rows.all() and not known.watched and all(answers.all() for answers in known.answers.values()):
+        return train, holdout
+    # The same rows are held out as before, and they are now a larger share.
+    holdout = rf.Holdout(time=holdout.time, fraction=float(held.sum() / known.rows.sum()))
+    return known.apply(train) if isinstance(train, pa.Table) else KnownDataset.of(dataset, known), holdout
+
+
+def _cutoffs(train: Any, roles: Roles) -> pa.ChunkedArray | None:
+    """The column of cutoffs, if the records can be split by it."""
+    if roles.cutoff not in train.schema.names:
+        return None
+    times = train.to_table([roles.cutoff])[0]
+    return None if times.null_count or pc.count_distinct(times).as_py() < 2 else times
+
+
+def _latest(times: pa.ChunkedArray, fraction: float) -> tuple[pa.Scalar, Flags]:
+    """The cutoff at which `rf.Holdout` begins to hold out, and the rows from then on."""
     latest = pc.value_counts(times).sort("descending", by="values")
-    totals = latest.field("counts").to_numpy().cumsum() / len(times)
-    last = int(np.abs(totals - rf.Holdout().fraction).argmin())
-    held = pc.field(cutoff) >= latest.field("values")[last]
-    return bool(totals[0] <= _LARGEST_SHARE) and all(
-        train.count_rows(filter=held & answered) >= totals[last] * train.count_rows(filter=answered) / 2
-        for answered in (pc.field(name).is_valid() for name in targets if name in train.schema.names)
-    )
+    totals = latest.field("counts").to_numpy().cumsum()[:-1]
+    start = latest.field("values")[int(np.abs(totals - fraction * len(times)).argmin())]
+    return start, np.asarray(pc.greater_equal(times, start))
+
+
+def _can_spare(train: Any, roles: Roles, targets: Sequence[str], whole: bool) -> bool:
+    """Whether the latest records are few enough and have answers, and enough answers were known before them."""
+    if (times := _cutoffs(train, roles)) is None:
+        return False
+    start, held = _latest(times, rf.Holdout().fraction)
+    if np.asarray(pc.equal(times, pc.max(times))).mean() > _LARGEST_SHARE:
+        return False
+    try:
+        known = known_answers(times, start, roles, targets, whole)
+    except UnknownTimingError as error:
+        logger.info(f"Not holding out by time: {error}")
+        return False
+    for name in targets:
+        answered = np.ones(len(times), np.bool_)
+        if name in train.schema.names and not whole:
+            answered = np.asarray(train.to_table({name: pc.field(name).is_valid()})[0])
+        # A window past the data's end gives no answer.
+        if answered[held].sum() < held.mean() * answered.sum() / 2:
+            return False
+        if (answered & known.answers[name] & known.rows).sum() < _SMALLEST_KNOWN_SHARE * answered.sum():
+            return False
+    return True
+
+
+def answers_read(roles: Roles, schema: rf.Schema, preprocessed: bool) -> list[str]:
+    """The records' targets that a model learns from. Preprocess steps may read any of them."""
+    return [name for name in roles.targets if preprocessed or name in schema.columns]
 
 
 def warn_of_overlap(train: Any, validate: Any, roles: Roles | None, read: Container[str] | None) -> None:

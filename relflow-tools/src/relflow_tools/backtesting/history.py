@@ -1,6 +1,6 @@
 """Which records had their answers by a cutoff, and which are scored at it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from functools import reduce
 
@@ -10,10 +10,9 @@ import pyarrow.compute as pc
 
 import relflow as rf
 from relflow_tools.inferring.declared import only_target
-from relflow_tools.nesting.clock import Clock, from_number
+from relflow_tools.known_answers import known_answers
 from relflow_tools.nesting.spec import Spec, closest
-from relflow_tools.reading import connect
-from relflow_tools.roles import Roles
+from relflow_tools.roles import Delay, Roles
 
 Cutoff = datetime | float
 
@@ -32,43 +31,29 @@ def chosen_targets(spec: Spec, named: Sequence[str]) -> list[str]:
     for name in names:
         if name not in spec.targets:
             raise rf.SchemaError(f"--target {name}: the spec has no such target. {closest(name, spec.targets)}")
-        target = spec.targets[name]
-        if target.duration is not None:
-            raise rf.SchemaError(
-                f"targets.{name} has a duration of its own, so nothing says how much of it was known at a cutoff. "
-                "Give the events a table with a time, and write wait: days in place of duration and observed."
-            )
-        if not (target.window or target.wait or spec.cutoffs.each):
+        target = spec.stored()["targets"][name]
+        if spec.cutoffs.every and not any(target.get(key) for key in ("window", "wait", "duration", "known")):
             raise rf.SchemaError(
                 f"targets.{name} has no window, so nothing says when its answer became known. Make it an aggregate "
-                "over a window:, or use cutoffs: {each: event}."
+                "over a window:, or say when with known:, or use cutoffs: {each: event}."
             )
     return names
 
 
 class History:
-    """All of a spec's records that have the answers to `targets`. Its other targets are left out.
+    """All of a spec's records that have the answers to `targets`. Its other targets are left out."""
 
-    `dated` are the waits whose events have dates, and so are known only when their day ends.
-    """
-
-    def __init__(self, records: pa.Table, spec: Spec, targets: Sequence[str], dated: Container[str] = ()) -> None:
+    def __init__(self, records: pa.Table, spec: Spec, targets: Sequence[str], dated: Sequence[str]) -> None:
         roles = Roles.of(records.schema) or Roles()
         assert roles.cutoff is not None
         assert spec.cutoffs is not None
         records = records.drop_columns([name for name in roles.targets if name not in targets])
-        roles = roles.model_copy(update={"targets": tuple(targets)})
-        records = records.filter(reduce(pc.or_, (records[name].is_valid() for name in targets)))
+        delays = {name: Delay(dated=True) for name in dated} | roles.delays
+        roles = roles.model_copy(update={"targets": tuple(targets), "delays": delays})
+        records = _answered(records, targets)
         self._records = records.sort_by(roles.cutoff).replace_schema_metadata(roles.attached(records.schema).metadata)
         self._times, self._targets = self._records[roles.cutoff], targets
-        self._grid, self._lead = bool(spec.cutoffs.every), spec.cutoffs.lead
-        # Whether a record was dropped depends on every target, so its mere presence tells of all their windows.
-        awaited = spec.targets if spec.unknown_targets == "drop" else targets
-        # A wait is not awaited, since it can be cut off at any time.
-        self._windows = [each.window for name in awaited if (each := spec.targets[name]).window and not each.wait]
-        self._waits, self._dated = {name: unit for name in targets if (unit := spec.targets[name].wait)}, dated
-        self._clock = Clock()
-        self._clock.meet("cutoff", not pa.types.is_timestamp(self._times.type), "cutoffs")
+        self._grid, self._roles = bool(spec.cutoffs.every), roles
 
     def cutoffs(self, most: int) -> list[Cutoff]:
         """The last times of a grid that have every target's answers, or else the starts of periods of equal size."""
@@ -82,26 +67,9 @@ class History:
         return list(times.unique()[-most:].to_pylist())
 
     def known_at(self, cutoff: Cutoff) -> pa.Table:
-        """The records whose windows had ended by then, with their waits as they stood.
-
-        With a `lead`, that is as long before the cutoff as histories end.
-        """
-        clock = self._clock
-        now = clock.moment(cutoff, "cutoffs") + (f" - {clock.span(self._lead, 'cutoffs.lead')}" if self._lead else "")
-        at = from_number("t") if clock.plain else "t"
-        ended = [f"{at} < {now}", *(f"{at} + {clock.span(window, 'targets')} <= {now}" for window in self._windows)]
-        stops = {name: f"date_trunc('day', {now})" if name in self._dated else now for name in self._waits}
-        watched = "".join(f", {clock.between(at, stops[name], unit)}" for name, unit in self._waits.items())
-        # DuckDB adds the windows, as it did for nest, so that a month is as long here as there.
-        with connect() as connection:
-            connection.register("times", pa.table({"t": self._times, "n": np.arange(len(self._times))}))
-            query = f"SELECT n{watched} FROM times WHERE {' AND '.join(ended)} ORDER BY n"
-            rows, *lengths = connection.sql(query).to_arrow_table().columns
-        known = self._records.take(rows)
-        for name, length in zip(self._waits, lengths, strict=True):
-            cut = _cut_off(known[name].combine_chunks(), length.combine_chunks())
-            known = known.set_column(known.column_names.index(name), name, cut)
-        return known
+        """The records that had an answer by then, with their answers as they stood."""
+        known = known_answers(self._times, cutoff, self._roles, self._targets)
+        return _answered(known.apply(self._records), self._targets)
 
     def between(self, cutoff: Cutoff, following: Cutoff | None) -> pa.Table:
         """The records from one cutoff up to the next, if there is one. On a grid, only those at the cutoff."""
@@ -109,9 +77,5 @@ class History:
         return self._records.filter(chosen if following is None else pc.and_(chosen, pc.less(self._times, following)))
 
 
-def _cut_off(waits: pa.StructArray, watched: pa.Array) -> pa.StructArray:
-    """The waits as they stood when each had been `watched` for so long."""
-    duration, observed = waits.flatten()
-    members = pc.min_element_wise(duration, watched), pc.and_(observed, pc.less(duration, watched))
-    unknown = pc.or_(waits.is_null(), pc.less_equal(watched, 0))
-    return pa.StructArray.from_arrays(members, fields=list(waits.type), mask=unknown)
+def _answered(records: pa.Table, targets: Sequence[str]) -> pa.Table:
+    return records.filter(reduce(pc.or_, (records[name].is_valid() for name in targets)))

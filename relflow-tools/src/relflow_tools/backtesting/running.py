@@ -19,7 +19,6 @@ from relflow_tools.fitting import fit
 from relflow_tools.nesting.origins import origins
 from relflow_tools.nesting.parts import Memory
 from relflow_tools.nesting.spec import load
-from relflow_tools.nesting.waits import DATED
 from relflow_tools.nesting.writing import build
 from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.rivals import compete
@@ -71,7 +70,7 @@ def backtest(
         # The splits would cut waits short.
         summary = build(parsed.model_copy(update={"splits": None}), file, found, folder / "records.parquet", allowed)
         notes = [f"{note.place}: {note.message}" for note in summary.notes if note.kind != "no_records"]
-        dated = {note.place.removeprefix("targets.") for note in summary.notes if note.kind == DATED}
+        dated = [note.place.removeprefix("targets.") for note in summary.notes if note.kind == "dated_waits"]
         history = History(pq.read_table(summary.files[0].path), parsed, targets, dated)
         cutoffs, done, failure = (
             history.cutoffs(folds),

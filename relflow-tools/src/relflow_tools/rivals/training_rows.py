@@ -1,5 +1,6 @@
 """The rows that rivals are fitted on, and those that stop them. Neither are rows that they are judged on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,8 @@ from relflow_tools.explaining.samples import Rows, drawn
 from relflow_tools.reading import connect
 from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.rivals.levels import Flags, as_text
-from relflow_tools.roles import Roles
-from relflow_tools.validation import holdout_for
+from relflow_tools.roles import Roles, roles_of
+from relflow_tools.validation import answers_read, holdout_for, purged
 
 #: Rivals hold their rows in memory, with up to some thousand features each.
 MOST_ROWS, MOST_BYTES = 100_000, 256 * 2**20
@@ -51,8 +52,10 @@ def training_rows(
         validate = _sample(model, file, dialect, _VALIDATION_SHARE, seed, empty=True)[0]
         if len(validate) and not _among(validate, judged, roles).any():
             return TrainingRows(train, validate, notes)
-    held = _held_out(train, roles, seed)
-    return TrainingRows(train.filter(~held), train.filter(held), notes)
+    # Each file says when its own answers were known.
+    roles = roles_of(training_file(source)) or roles
+    targets = answers_read(roles, model.schema, bool(model.preprocess_names))
+    return TrainingRows(*_held_out(train, roles, targets, seed), notes)
 
 
 def _sample(
@@ -99,12 +102,14 @@ def _copies(rows: pa.Table, judged: pa.Table) -> Flags:
     return np.isin(hashes[0], hashes[1]) if np.isin(hashes[1], hashes[0]).mean() > repeated + _MARGIN else none
 
 
-def _held_out(train: pa.Table, roles: Roles, seed: int) -> Flags:
-    """The latest rows, or all those of some entities, as `fit` chooses."""
-    holdout, random = holdout_for(ds.dataset(train), roles, roles.targets), np.random.default_rng(seed)
+def _held_out(train: pa.Table, roles: Roles, targets: Sequence[str], seed: int) -> tuple[pa.Table, pa.Table]:
+    """The rows to fit on, and those to stop on: the latest, or all those of some entities, as `fit` chooses."""
+    train, holdout = purged(train, holdout_for(ds.dataset(train), roles, targets), roles, targets)
+    random = np.random.default_rng(seed)
     if name := holdout.time or holdout.by:
         groups = pc.rank(train[name].combine_chunks(), tiebreaker="dense").to_numpy().astype(np.int64) - 1
         places = groups.max() - groups if holdout.time else random.permutation(groups.max() + 1)[groups]
     else:
         places = random.permutation(len(train))
-    return np.asarray(places <= np.abs(np.bincount(places).cumsum() - holdout.fraction * len(train)).argmin())
+    held = places <= np.abs(np.bincount(places).cumsum() - holdout.fraction * len(train)).argmin()
+    return train.filter(~held), train.filter(held)
