@@ -5,6 +5,7 @@ import resource
 import signal
 import threading
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ import pytest
 
 import relflow as rf
 from relflow_tools.nesting import doubts, nest, parts, sliding
+from relflow_tools.nesting.workspace import Workspace
 
 RANDOM = np.random.default_rng(0)
 EVENTS = pa.table(
@@ -65,6 +67,50 @@ def test_sliding_windows_give_what_a_loop_gives(tmp_path, monkeypatch, cutoffs):
         expected.append(len(xs) * 1000 + len(set(known)) * 100 + sum(x for x in known if x > 6) if xs else -1)
     assert table["y"].to_pylist() == expected
     assert len(set(expected)) > 3
+
+
+AGGREGATES = [
+    "CASE WHEN count(*) FILTER (x > 6) = 0 THEN 0 ELSE sum(x) FILTER (x > 6) END",
+    "struct_pack(a := max(t), b := bool_or(x > 7))",
+    "count(DISTINCT x)",
+    "count(DISTINCT t) FILTER (x > 3)",
+    "sum(DISTINCT x)",
+    "median(x) > 3",
+    "[median(t / 7) FILTER (x > 6), round(quantile_cont(t / 7, 0.9), 12), quantile_disc(x, 0.2)]",
+    "(median(x::VARCHAR), median(x::DECIMAL(4, 1)), median(DATE '2024-01-01' + t::INT))",
+    "quantile_cont(t, [0.25, 0.5]) FILTER (x > 3)",
+    "list_transform(list(DISTINCT x ORDER BY x DESC) FILTER (cart > 1), lambda v: v + 1)",
+    "list(x ORDER BY t, x) FILTER (cart = 1)",
+]
+#: Each with SQL that spells out how its ties are settled.
+TIED = {
+    "mode(x)": "mode(x ORDER BY _rf_seq)",
+    "arg_max(t, x)": "first(t ORDER BY x DESC, _rf_seq) FILTER (x IS NOT NULL)",
+    "first(x ORDER BY cart DESC)": "first(x ORDER BY cart DESC, _rf_seq)",
+    "last(t ORDER BY x NULLS FIRST)": "last(t ORDER BY x NULLS FIRST, _rf_seq)",
+}
+
+
+@pytest.mark.parametrize(("overlap", "own", "lines"), [(0, False, 1), (0, True, 1), (0, True, 3), (10**6, True, 3)])
+def test_every_aggregate_of_any_ranges_is_what_a_join_gives(monkeypatch, overlap, own, lines):
+    monkeypatch.setattr(sliding, "OVERLAP", overlap)
+    random, connection = np.random.default_rng(1), duckdb.connect()
+    seq, low = np.arange(1, 121), random.integers(1, 100, 40)
+    high = low + random.choice([-1, 0, 2, 15, 20], 40)
+    connection.register("lines", EVENTS.append_column("_rf_seq", [seq]).append_column("_rf_row", [seq // lines]))
+    owners = (low + random.integers(-2, 8, 40)) // lines
+    connection.register("ranges", pa.table({"_rf_id": seq[:40], "_rf_own": owners, "_rf_low": low, "_rf_high": high}))
+    value, spelled = (
+        "struct_pack(" + ", ".join(f"v{number} := {each}" for number, each in enumerate([*AGGREGATES, *tied])) + ")"
+        for tied in (TIED, TIED.values())
+    )
+    found = sliding.aggregate(Workspace(connection, parts.Memory(300_000)), "lines", value, "ranges", own=own)
+    expected = connection.execute(
+        f"SELECT _rf_id, {spelled} FROM ranges JOIN lines ON _rf_seq BETWEEN _rf_low AND _rf_high "
+        f"WHERE NOT ({own} AND _rf_row = _rf_own) GROUP BY _rf_id ORDER BY _rf_id"
+    ).fetchall()
+    assert connection.execute(f"FROM {found} ORDER BY _rf_id").fetchall() == expected
+    assert len(expected) > 20
 
 
 def test_a_square_output_is_warned_of_before_any_record_is_written(tmp_path, monkeypatch):
