@@ -15,11 +15,11 @@ from relflow_tools.commands import relflow_commands
 from relflow_tools.nesting import folding, nest
 
 FILES = {
-    "customers.csv": "id,Home Town\n007,Oslo\n7,Rome\n7,Bern\n,Lima\n",
+    "customers.csv": "id,Home Town\n007,Oslo\n7,Rome\n7,Rome\n,Lima\n",
     "orders.csv": "order_id,id,placed,amount\n1,007,2024-01-05,10\n2,7,2024-02-01,20\n3,9,2024-02-02,30\n"
-    "4,7,,40\n5,007,2024-03-10,50\n",
+    "4,7,,40\n5,007,2024-03-10,50\n6,7,2023-12-01,5\n",
     "lines.csv": "order_id,sku\n1,a\n1,b\n2,c\n",
-    "products.csv": "sku,price\na,1\na,9\nb,2\n",
+    "products.csv": "sku,price\na,1\na,1\nb,2\n",
     "asks.csv": "id,asked\n7,2024-02-01 12:00:00\n7,2024-02-02 00:00:00\n7,2024-02-02 00:00:00\n"
     "08,2024-02-02 00:00:00\n",
 }
@@ -45,6 +45,7 @@ records:
 {TARGETS}
 """
 FIRST = {"amount": 10, "lines": [{"price": 1}, {"price": 2}]}
+OLD = {"amount": 5, "lines": []}
 SECOND = {"amount": 20, "lines": [{"price": None}]}
 
 
@@ -67,9 +68,9 @@ def test_tables_nest_and_what_does_not_fit_is_reported(run, monkeypatch):
     february, march = datetime(2024, 2, 1), datetime(2024, 3, 1)
     assert [tuple(row.values()) for row in table.to_pylist()] == [
         ("007", february, "Oslo", [FIRST], 0),
-        ("7", february, "Rome", [], 20),
+        ("7", february, "Rome", [OLD], 20),
         ("007", march, "Oslo", [FIRST], None),
-        ("7", march, "Rome", [SECOND], None),
+        ("7", march, "Rome", [OLD, SECOND], None),
     ]
     expected = {
         ("duplicate_keys", "tables.customers"): 1,
@@ -87,20 +88,20 @@ def test_tables_nest_and_what_does_not_fit_is_reported(run, monkeypatch):
 
 def test_a_table_gives_cutoffs_and_a_bare_date_is_known_when_its_day_ends(run):
     notes, table = run(SPEC.replace(GRID, "cutoffs: {table: asks}"))
-    assert table["orders"].to_pylist() == [[], [SECOND], [SECOND]]
+    assert table["orders"].to_pylist() == [[OLD], [OLD, SECOND], [OLD, SECOND]]
     assert notes["orphan_rows", "cutoffs"] == 1
 
 
 def test_without_cutoffs_a_record_holds_everything(run):
     _, table = run(SPEC.replace(GRID, "").replace("window: 30 days, ", ""))
-    assert [[order["amount"] for order in orders] for orders in table["orders"].to_pylist()] == [[10, 50], [40, 20]]
-    assert table.drop_columns("orders").to_pydict() == {"id": ["007", "7"], "town": ["Oslo", "Rome"], "spend": [60, 60]}
+    assert [[order["amount"] for order in orders] for orders in table["orders"].to_pylist()] == [[10, 50], [40, 5, 20]]
+    assert table.drop_columns("orders").to_pydict() == {"id": ["007", "7"], "town": ["Oslo", "Rome"], "spend": [60, 65]}
 
 
-def test_a_window_that_crosses_a_split_is_reported(run):
+def test_a_window_that_crosses_a_split_has_no_answer(run):
     notes, train, test = run(SPEC + "splits: {test: 2024-03-01}", "out")
     assert (train["cutoff"][0].as_py().month, test["cutoff"][0].as_py().month) == (2, 3)
-    assert notes["crossing_windows", "splits"] == 2
+    assert (train["spend"].to_pylist(), notes["crossing_windows", "targets.spend"]) == ([None, None], 2)
 
 
 def test_an_entity_stays_in_one_split(run, tmp_path):
@@ -116,7 +117,7 @@ def test_keys_of_different_types_are_refused_until_both_are_text(run, tmp_path):
     with pytest.raises(rf.DataError, match=r"orders\.id is a number, but customers\.id is text"):
         run()
     _, table = run(SPEC.replace("time: placed", "time: placed, text: id"), at="2024-02-01")
-    assert table["orders"].to_pylist() == [[], [SECOND]]
+    assert table["orders"].to_pylist() == [[SECOND]]
 
 
 @pytest.mark.parametrize(

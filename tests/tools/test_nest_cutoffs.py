@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from relflow_tools.nesting import nest
 
-START, HOUR = datetime(2024, 1, 1), timedelta(hours=1)
+START, HOUR = datetime(2024, 1, 1, 0, 30), timedelta(hours=1)
 SCHEMA = pa.schema({"who": pa.int64(), "cart": pa.int64(), "t": pa.timestamp("us"), "x": pa.int64()})
 few = settings(max_examples=15, deadline=None, derandomize=True, database=None)
 
 GRID = """
 tables: {sales: {file: sales.parquet, time: t}, refunds: {file: refunds.parquet, time: t}}
-cutoffs: {from: 2024-01-01T02:00:00, to: 2024-01-01T06:00:00, every: 2 hours}
+cutoffs: {from: 2024-01-01T02:30:00, to: 2024-01-01T06:30:00, every: 2 hours}
 records:
   table: sales
   group: who
@@ -48,7 +48,7 @@ targets:
 """
 LISTS = """
 tables: {sales: {file: sales.parquet, time: t}}
-cutoffs: {from: 2024-01-01T02:00:00, to: 2024-01-01T06:00:00, every: 2 hours}
+cutoffs: {from: 2024-01-01T02:30:00, to: 2024-01-01T06:30:00, every: 2 hours}
 records: {group: who, fields: [past: list(distinct cart)]}
 targets:
   next: {window: 2 hours, value: list(distinct x), default: []}
@@ -57,7 +57,7 @@ targets:
 """
 PAIRS = """
 tables: {sales: {file: sales.parquet, time: t}}
-cutoffs: {from: 2024-01-01T02:00:00, to: 2024-01-01T06:00:00, every: 2 hours}
+cutoffs: {from: 2024-01-01T02:30:00, to: 2024-01-01T06:30:00, every: 2 hours}
 records:
   group: who
   candidates: {group: cart, fields: [n: count(*), hours_ago]}
@@ -120,7 +120,7 @@ def test_a_grid_gives_what_a_loop_gives(sales, refunds):
                         "refunds": [{"hours_ago": (cutoff - r["t"]) / HOUR} for r in back],
                     }
                 )
-            x, refunded = ([None, *known(each)][-1] for each in (mine, before(refunds, cutoff, who=who)))
+            x, refunded = [None, *known(mine)][-1], [{"x": None}, *before(refunds, cutoff, who=who)][-1]["x"]
             record = {"who": who, "cutoff": cutoff, "x": x, "n": len(mine), "refunded": refunded, "carts": carts}
             expected.append(record | {"next": window(sales, cutoff, who)})
     assert run(GRID, sales=sales, refunds=refunds) == expected

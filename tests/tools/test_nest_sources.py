@@ -49,7 +49,7 @@ def test_records_carry_their_roles_and_a_spec_that_makes_them_again(run, tmp_pat
     table = run(spec)
     roles = Roles.of(table.schema)
     expected = Roles(targets=("again", "own"), keys=("customer",), cutoff="cutoff", ages=("past/age",), spec=roles.spec)
-    assert roles.model_copy(update={"sources": {}}) == expected
+    assert roles.model_copy(update={"sources": {}, "facts": ()}) == expected.model_copy(update={"edition": 2})
     assert roles.sources["sales"].arrow_schema().field("t").type == SALES["t"].type
     assert str(tmp_path) not in json.dumps(roles.spec)
     assert run(roles.spec).equals(table, check_metadata=True)

@@ -62,7 +62,7 @@ def test_a_wait_is_what_a_loop_gives_and_is_cut_off_at_the_next_split(run, windo
 
 def test_an_event_is_not_its_own_next_one(run):
     rows = sorted(sales(), key=lambda row: row["t"])
-    timed = [row | {"t": START + row["t"] * DAY} for row in rows]
+    timed = [row | {"t": START + (row["t"] + 0.5) * DAY} for row in rows]
     [records] = run(spec({"wait": "hours", "by": "who"}, {"each": "event"}), timed)
     for record, event in zip(records, rows, strict=True):
         others = [24 * r["t"] for r in rows if r["who"] == event["who"] and r is not event]
@@ -121,7 +121,8 @@ def test_a_backtest_trains_on_waits_as_they_stood(monkeypatch, moment):
     # Training may know all before noon of day 24. Of dates, that is up to day 23.
     now = 24.5 if isinstance(moment(0), datetime) else 24
     past = sales(days=(0, 23), count=25) + [{"who": who, "t": 24, "x": 0} for who in range(8)]
-    known, scored = fold(past + sales(1, (25, 40), 10))
+    # A column of nothing but midnights would be one of dates.
+    known, scored = fold([*past, *sales(1, (25, 40), 10), {"who": 0, "t": 39.5, "x": 0}])
     assert len(known) > 20
     for record in known:
         times = [r["t"] for r in past if r["who"] == record["who"]]

@@ -19,7 +19,7 @@ from relflow_tools.nesting.levels import Node
 from relflow_tools.nesting.origins import Origin
 from relflow_tools.nesting.parts import Memory, sequenced
 from relflow_tools.nesting.records import plan_records
-from relflow_tools.nesting.sources import Read, present
+from relflow_tools.nesting.sources import Read, Source, present
 from relflow_tools.nesting.spec import Table
 from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.workspace import blaming
@@ -39,8 +39,10 @@ class _Rehearsal(Database):
     advises = False
 
     def __init__(self, connection: Connection, recipe: Recipe, inputs: Mapping[str, str]) -> None:
-        super().__init__(connection, recipe.spec, cast(Mapping[str, Origin], recipe.inputs), Memory.of(None))
-        self.clock, self.inputs = _OpenClock(), inputs
+        super().__init__(
+            connection, recipe.spec, cast(Mapping[str, Origin], recipe.inputs), Memory.of(None), recipe.edition
+        )
+        self.clock, self.inputs, self._facts = _OpenClock(), inputs, recipe.facts
         self.steps: dict[str, str] = {}
         #: The place of each column that makes a key, by that column and the query that says if it keeps its digits.
         self.keys_seen: dict[tuple[Read, str], str] = {}
@@ -62,10 +64,16 @@ class _Rehearsal(Database):
     def in_parts(self, ranges: str, part: str, query: Callable[[str, str], str]) -> str:
         return self.store(query(ranges, "true"))
 
-    def unique(self, rows: str, name: str, key: list[str], order: str, place: str) -> str:
-        if key and place == f"tables.{name}":
-            self.keyless[name] = f"{rows} WHERE NOT ({present(key)})"
-        return super().unique(rows, name, key, order, place)
+    def with_key(self, source: Source, key: list[str], place: str) -> Source:
+        if place == f"tables.{source.name}":
+            self.keyless[source.name] = f"{source.sql} WHERE NOT ({present(key)})"
+        return super().with_key(source, key, place)
+
+    def fact(self, name: str, query: str) -> bool:
+        return name in self._facts
+
+    def may_have(self, query: str) -> bool:
+        return True
 
     def _check_exact(self, read: Read, kept: str, place: str) -> None:
         self.keys_seen.setdefault((read, kept), place)
@@ -96,7 +104,7 @@ class Plan:
         for node, rows in self._levels:
             for child in (node.latest | node.lists).values():
                 with blaming(child.place):
-                    self._levels.append((child, child.store_ranges(database, database.store(child.ranges(rows)))))
+                    self._levels.append((child, child.store_ranges(database, child.store_reach(database, rows))))
         self._owned = owned_tables(recipe.spec, root, {name: database.source(name, "tables") for name in schemas})
         self._keys, self._keyless = database.keys_seen, database.keyless
         nodes = [*(node for node, _ in self._levels), *filter(None, [root.candidates])]

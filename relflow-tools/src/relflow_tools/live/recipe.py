@@ -36,6 +36,8 @@ class Recipe:
     spec: Spec
     inputs: dict[str, Input]
     known: tuple[str, ...]
+    edition: int
+    facts: tuple[str, ...]
 
     @classmethod
     def of(cls, stored: Any) -> Self:
@@ -67,7 +69,7 @@ class Recipe:
             schema, source = schemas[name], roles.sources[name]
             read = set(schema.names if name in looked_up else spec.mentioned(schema.names))
             inputs[name] = Input(pa.schema([each for each in schema if each.name in read]), source.rows, source.dialect)
-        return cls(spec, inputs, tuple(whole.tables))
+        return cls(spec, inputs, tuple(whole.tables), roles.edition, roles.facts)
 
     @property
     def schemas(self) -> dict[str, pa.Schema]:

@@ -1,9 +1,10 @@
 """Records for pairs: each entity beside each candidate that is known at its cutoff."""
 
 import relflow as rf
+from relflow_tools.nesting.as_of import AsOf
 from relflow_tools.nesting.expressions import column, quote
 from relflow_tools.nesting.levels import CANDIDATE, Node
-from relflow_tools.nesting.spec import Candidates, Link
+from relflow_tools.nesting.spec import Candidates, Period
 from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.timelines import timeline
 from relflow_tools.nesting.workspace import blaming
@@ -25,18 +26,17 @@ def plan_candidates(database: Database, root: Node, given: Candidates, entity: l
             "A column that names the entity goes under by:."
         )
     with blaming(place):
-        line = timeline(database, source, Link(by=by, time=time, where=given.where), given.group, place)
-    if cutoffs and not time:
-        message = f"rows of {source.name} that have no time, and so are taken as always known"
-        database.note("untimed_rows", place, line.rows, message)
-    node = Node(place, line, [root.select(database, quote(name), place) for name in by.values()], False, key=key)
+        link = Period(by=by, time=time, where=given.where, window=given.window)
+        line = timeline(database, AsOf(database, source, time), link, given.group, place)
+    node = Node.of(database, place, line, [root.select(database, quote(name), place) for name in by.values()])
+    node.key = key
     for name, text in ({name: quote(name) for name in key} | given.fields).items():
         node.fields[name] = node.select(database, text, f"{place}.fields.{name}")
     return node
 
 
-def add_candidates(database: Database, records: str, node: Node) -> str:
-    """Each of `records` once for each of its candidates, in the order in which those first appeared."""
+def add_candidates(database: Database, records: str, node: Node, items: str) -> str:
+    """Each of `records` once for each of its candidates among `items`, in the order in which those first appeared."""
     shared = list(dict.fromkeys(["_rf_at", "_rf_until", *node.keys]))
     known = "".join(f"p.{key} = i.{quote(name)} AND " for key, name in zip(node.keys, node.line.link.by, strict=True))
     same = " AND ".join(f"p.{name} IS NOT DISTINCT FROM a.{name}" for name in shared)
@@ -49,7 +49,7 @@ def add_candidates(database: Database, records: str, node: Node) -> str:
         found = node.store(
             database,
             "SELECT p._rf_id AS _rf_parent, i._rf_seq AS _rf_item, p._rf_at, p._rf_until, 0 AS _rf_own "
-            f"FROM {asks} p JOIN {node.line.items} i ON {known}i._rf_known < p._rf_until",
+            f"FROM {asks} p JOIN {items} i ON {known}i._rf_known < p._rf_until",
         )
         pairs = database.store(
             f"SELECT p.* EXCLUDE (_rf_id){values}, p._rf_id AS _rf_entity, "

@@ -7,6 +7,9 @@ from relflow_tools.nesting.spec import instant
 
 #: The range of plain times, which lies between the timestamps that stand for always and never.
 MIN_NUMBER, MAX_NUMBER = -(10**10), 3 * 10**12
+ALWAYS = "TIMESTAMP '0001-01-01'"
+NEVER = "TIMESTAMP '200000-01-01'"
+TICK = "INTERVAL 1 MICROSECOND"
 _UNITS = {"days": 86_400, "hours": 3_600, "minutes": 60, "seconds": 1}
 CONVERT = "convert it under derive:, as with to_timestamp(t) for Unix seconds or DATE '2024-01-01' + t::INT for days"
 

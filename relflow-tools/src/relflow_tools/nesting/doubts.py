@@ -5,8 +5,8 @@ from datetime import datetime
 
 import relflow as rf
 from relflow_tools.nesting.levels import Node
+from relflow_tools.nesting.row_times import row_times
 from relflow_tools.nesting.tables import Database
-from relflow_tools.nesting.timelines import times
 from relflow_tools.nesting.workspace import Note
 
 #: A list is warned of once it writes each row this often on average, and this many items in all.
@@ -40,7 +40,7 @@ def note_late_cutoff(database: Database, root: Node, at: datetime | float) -> No
         if not node.line.link.time or source.name in seen:
             continue
         seen.add(source.name)
-        _, known = times(database, source, node.line.link.time, node.place)
+        known = row_times(database, source, node.line.link.time, node.place).known
         until = "NULL" if source.spec.until is None else clock.moment(source.spec.until, f"tables.{source.name}.until")
         moments = f"SELECT DISTINCT {known} AS t FROM {source.unfiltered} WHERE {known} <= {moment}"
         pauses = f"SELECT t, epoch(t) - epoch(lag(t) OVER (ORDER BY t)) AS pause FROM ({moments})"

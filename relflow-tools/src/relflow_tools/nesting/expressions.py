@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,16 +26,22 @@ _OUTSIDE = re.compile(r"\b(select\b|current_|pg_|get_?(env|variable|current|bloc
 _KEYWORDS = re.compile(r"current_(date|time|timestamp|schema|catalog|role|user)|localtime(stamp)?", re.I)
 _COLLECTING = {"list", "array_agg", "string_agg", "group_concat", "listagg"}
 _ORDERED = {"first", "last", "any_value", "arbitrary", *_COLLECTING}
+#: What these aggregates are of no rows. SQL makes them null, which would mean unknown.
+_OF_NOTHING = dict.fromkeys(("sum", "fsum", "kahan_sum", "sumkahan", "count_if", "countif"), "0") | {"bool_or": "false"}
+
+#: A column and any members of it, in lower case.
+Path = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Expression:
-    """`members` are the parts of `columns` that it names, as `products.price`, in lower case."""
+    """`paths` are what it reads of its `columns`, as ("products", "price"). An `alias` is one path and nothing more."""
 
     sql: str
     aggregates: bool
     columns: frozenset[str]
-    members: frozenset[str] = frozenset()
+    paths: frozenset[Path]
+    alias: bool = False
 
 
 def quote(name: str) -> str:
@@ -108,8 +114,7 @@ def _sorted(connection: duckdb.DuckDBPyConnection, tree: Any, text: str) -> str:
         if node["distinct"] and not node["order_bys"].get("orders")
     ]
     for call in calls:
-        # DuckDB 1 has children where DuckDB 2 has arguments.
-        given = call.get("children") or [each["expression"] for each in call.get("arguments", ())]
+        given = [each["expression"] for each in call["arguments"]]
         call["order_bys"]["orders"] = [
             {"type": "ASCENDING", "null_order": "NULLS LAST", "expression": each} for each in given[:1]
         ]
@@ -142,14 +147,92 @@ def aggregates_apart(
     return _text(connection, tree), calls
 
 
+def _selected(tree: Any) -> Any:
+    return tree["statements"][0]["node"]["select_list"][0]
+
+
+def _graft(connection: duckdb.DuckDBPyConnection, node: dict[str, Any], sql: str) -> None:
+    """Puts `sql` in the node's place. A member of a struct has its name there."""
+    name = node["alias"]
+    node.clear()
+    node.update(_selected(_tree(connection, sql, "records")), alias=name)
+
+
+def _path(node: dict[str, Any]) -> Path:
+    return tuple(name.lower() for name in node["column_names"])
+
+
+def _references(tree: Any) -> list[dict[str, Any]]:
+    """The nodes that name a column, and not a lambda's parameter."""
+    found: list[dict[str, Any]] = []
+    pending: list[tuple[Any, frozenset[str]]] = [(tree, frozenset())]
+    for node, local in pending:
+        if isinstance(node, list):
+            pending += [(each, local) for each in node]
+        elif not isinstance(node, dict):
+            continue
+        elif node.get("class") == "COLUMN_REF":
+            found += [] if _path(node)[0] in local else [node]
+        # To the parser, JSON's arrow is a lambda too.
+        elif node.get("class") == "LAMBDA" and node["expr"]["class"] != "CONSTANT":
+            pending.append((node["expr"], local | {_path(each)[0] for each in _references(node["lhs"])}))
+        else:
+            pending += [(each, local) for each in node.values()]
+    return found
+
+
+def _unchained(connection: duckdb.DuckDBPyConnection, tree: Any, text: str, columns: Collection[str]) -> str:
+    """`text`, with each `x.f()` as `f(x)`. The parser takes that `x` for a schema, which would hide that it is read."""
+    names = set(map(str.lower, columns))
+    calls = [(node, node["qualified_name"]["path"]) for node in _nodes(tree) if node.get("class") == "FUNCTION"]
+    chained = [(node, path) for node, path in calls if len(path) > 1 and path[0].lower() in names]
+    for node, path in chained:
+        first = _selected(_tree(connection, ".".join(map(quote, path[:-1])), "records"))
+        node.update(schema="", catalog="", qualified_name={"path": path[-1:]})
+        node["arguments"].insert(0, {"name": "", "expression": first})
+    return _text(connection, tree) if chained else text
+
+
+def substituted(
+    connection: duckdb.DuckDBPyConnection, expression: Expression, instead: Callable[[Path], str | None]
+) -> str | None:
+    """The expression, with the SQL that `instead` gives for any of its paths. None if it gives none."""
+    given = {path: sql for path in sorted(expression.paths) if (sql := instead(path))}
+    if not given or expression.alias:
+        return next(iter(given.values()), None)
+    tree = _tree(connection, expression.sql, "records")
+    for node in _references(_selected(tree)):
+        if sql := given.get(_path(node)):
+            _graft(connection, node, sql)
+    return f"({_text(connection, tree)})"
+
+
+def totalled(connection: duckdb.DuckDBPyConnection, sql: str, only: str | None = None) -> str:
+    """`sql`, with each aggregate over `only` the rows that pass that condition, and with 0 for a sum of no rows."""
+    tree = _tree(connection, sql, "records")
+    calls = [node for node in _nodes(tree) if _functions().get(node.get("function_name", "").lower())]
+    for call in calls:
+        if only:
+            both = _selected(_tree(connection, f"true AND ({only})", "records"))
+            both["children"][0] = call["filter"] or both["children"][0]
+            call["filter"] = both
+        if nothing := _OF_NOTHING.get(call["function_name"].lower()):
+            total = call | {"alias": ""}
+            _graft(connection, call, f"CASE WHEN count(*) = 0 THEN {nothing} END")
+            call["case_checks"][0]["when_expr"]["left"]["filter"], call["else_expr"] = total["filter"], total
+    return f"({_text(connection, tree)})"
+
+
 def parse(
     connection: duckdb.DuckDBPyConnection, text: str, columns: Collection[str], place: str, *, grouped: bool = False
 ) -> Expression:
     """Checks `text`, which is a column's name or an expression of `columns`. Only a group may be aggregated."""
     if text.lower() in map(str.lower, columns):
-        return Expression(quote(text), False, frozenset([column(text, columns, place)]))
+        return Expression(
+            quote(text), False, frozenset([column(text, columns, place)]), frozenset([(text.lower(),)]), True
+        )
     tree = _tree(connection, text, place)
-    text = _sorted(connection, tree, text)
+    text = _sorted(connection, tree, _unchained(connection, tree, text, columns))
     nodes = list(_nodes(tree["statements"][0]["node"]["select_list"]))
     lambdas = _nodes([node["lhs"] for node in nodes if node.get("class") == "LAMBDA"])
     local = {node["column_names"][0] for node in lambdas if "column_names" in node}
@@ -168,8 +251,9 @@ def parse(
                 used.add(column(name, columns, place))
         elif node.get("class") == "FUNCTION":
             aggregates |= _check_call(node, place, grouped)
-    members = frozenset(".".join(each).lower() for node in nodes if len(each := node.get("column_names", ())) > 1)
-    return Expression(f"({text}\n)", aggregates, frozenset(used), members)
+    top, read = _selected(tree), set(map(str.lower, used))
+    paths = frozenset(path for path in map(_path, _references(top)) if path[0] in read)
+    return Expression(f"({text}\n)", aggregates, frozenset(used), paths, top["class"] == "COLUMN_REF")
 
 
 def _check_call(node: dict[str, Any], place: str, grouped: bool) -> bool:

@@ -1,5 +1,6 @@
 """Builds records a part at a time. DuckDB joins, and Arrow folds the flat results into lists."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -29,6 +30,8 @@ class Folder:
     def __init__(self, database: Database, root: Node) -> None:
         self.database, self.root = database, root
         self._size, self._cost, self._divisible = min(_FIRST, BATCH), 0, True
+        #: How many values were null for not being known yet, by field: in all, and in the part at hand.
+        self.unknown, self._unknown = Counter[str](), Counter[str]()
 
     def parts(self, rows: str, count: int) -> Iterator[dict[str, pa.Array]]:
         """The columns of the `count` records in `rows`, in order. There is a part even if there is no record."""
@@ -36,6 +39,7 @@ class Folder:
         while True:
             size = min(self._size, count - start)
             self._cost, self._divisible = size * row_bytes(len(self.root.fields)), size > 1
+            self._unknown.clear()
             part = database.store(f"FROM {rows} LIMIT {size} OFFSET {start}")
             try:
                 _, columns = self._build(self.root, part)
@@ -46,6 +50,7 @@ class Folder:
                 database.drop(part)
             if size == self._size:
                 self._size = self._fitting(size, max(self._cost, sum(each.nbytes for each in columns.values())))
+            self.unknown += self._unknown
             yield columns
             del columns
             if (start := start + size) >= count:
@@ -57,6 +62,8 @@ class Folder:
     def _build(self, node: Node, rows: str) -> Folded:
         with blaming(node.place):
             table = self.database.connection.sql(f"SELECT {', '.join(flat_columns(node))} FROM {rows}").to_arrow_table()
+            for place, value in node.unknown.items():
+                self._unknown[place] += self.database.value(f"SELECT count(*) FROM {rows} WHERE {value}")
 
         def below(child: Node) -> Folded:
             with blaming(child.place):
@@ -71,7 +78,7 @@ class Folder:
     def _items(self, node: Node, parents: str) -> str:
         """A table of the items of `parents`. They are counted before any is made."""
         database = self.database
-        ranges = database.store(node.ranges(parents))
+        ranges = node.store_reach(database, parents)
         try:
             count = database.value(f"SELECT coalesce(sum(_rf_high + 1 - _rf_low), 0) FROM {ranges}")
             self._cost += count * row_bytes(len(node.values))

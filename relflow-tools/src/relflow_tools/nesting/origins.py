@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.nesting.spec import Spec, Table, closest, local_file
-from relflow_tools.reading import relation
+from relflow_tools.reading import arrow_dataset, relation
 from relflow_tools.reading.databases import database_file, database_relation
 from relflow_tools.reading.engine import Connection, Relation, reason
 from relflow_tools.reading.files import COLUMNAR, located
@@ -34,6 +34,10 @@ class File:
         """Whether its types are worked out from how its values are written."""
         return located(self.path)[1] not in COLUMNAR
 
+    @property
+    def zones(self) -> dict[str, str]:
+        return {} if self.textual else _zones(arrow_dataset(self.path).schema)
+
     def read(self, connection: Connection, types: pa.Schema | None = None) -> Relation:
         if not self.path.exists():
             raise rf.DataError(
@@ -48,6 +52,7 @@ class Query:
     table: str | None
     query: str | None
     folder: Path
+    zones: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def identity(self) -> Hashable:
@@ -65,6 +70,8 @@ class Query:
 class Frame:
     name: str
     frame: Any
+    #: Filled in as it is read, since a stream can be opened only once.
+    zones: dict[str, str] = field(default_factory=dict)
     path = None
 
     @property
@@ -86,10 +93,15 @@ class Frame:
             ) from error
         check_names(rows.schema.names, place)
         check_members(pa.struct(rows.schema), place)
+        self.zones.update(_zones(rows.schema))
         return connection.from_arrow(rows)
 
 
 Origin = File | Query | Frame
+
+
+def _zones(schema: pa.Schema) -> dict[str, str]:
+    return {each.name: each.type.tz for each in schema if pa.types.is_timestamp(each.type) and each.type.tz}
 
 
 def origins(spec: Spec, folder: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[str, Origin]:

@@ -4,17 +4,25 @@ from dataclasses import dataclass
 from datetime import datetime
 
 import relflow as rf
+from relflow_tools.nesting.answers import measured_delay
+from relflow_tools.nesting.as_of import AsOf
+from relflow_tools.nesting.beginnings import begun_items
 from relflow_tools.nesting.candidates import add_candidates, plan_candidates
+from relflow_tools.nesting.clock import NEVER
+from relflow_tools.nesting.corrections import first_rows
 from relflow_tools.nesting.doubts import note_late_cutoff, warn_of_square
 from relflow_tools.nesting.expressions import column, quote
-from relflow_tools.nesting.levels import CANDIDATE, Node, distinct, plan
+from relflow_tools.nesting.levels import CANDIDATE, Node
+from relflow_tools.nesting.links import distinct, plan
+from relflow_tools.nesting.row_times import row_times
 from relflow_tools.nesting.sources import matching, present
-from relflow_tools.nesting.spec import Cutoffs, Link, Splits, Target
+from relflow_tools.nesting.spec import Cutoffs, Period, Splits, Target
 from relflow_tools.nesting.tables import Database
-from relflow_tools.nesting.targets import add_target, plan_target
-from relflow_tools.nesting.timelines import NEVER, timeline, times
-from relflow_tools.nesting.waits import add_own_wait, add_wait, plan_own_wait, plan_wait
+from relflow_tools.nesting.targets import Adder, Answered, plan_own_value, plan_window
+from relflow_tools.nesting.timelines import timeline
+from relflow_tools.nesting.waits import plan_own_wait, plan_wait
 from relflow_tools.nesting.workspace import blaming
+from relflow_tools.roles import Delay
 
 MAX_GRID = 100_000
 
@@ -25,8 +33,16 @@ class Records:
 
     root: Node
     table: str
-    targets: list[str]
+    targets: dict[str, Answered]
     keys: list[str]
+
+    def delays(self, database: Database, split: str) -> dict[str, Delay]:
+        rows = f"{self.table} WHERE _rf_split = '{split}'"
+        return {
+            name: measured_delay(database, rows, self.root.fields[name]) if answered.measured else answered.delay
+            for name, answered in self.targets.items()
+            if answered.measured or answered.delay.unit
+        }
 
     @property
     def columns(self) -> list[str]:
@@ -36,6 +52,7 @@ class Records:
 
 def plan_records(database: Database, at: datetime | float | None) -> Records:
     spec, level = database.spec, database.spec.records
+    database.set_clock()
     root, key = _root(database)
     listed = {text.lower() for text in level.fields.values()} | {name.lower() for name in level.fields}
     root.fields = {name: root.select(database, quote(name), "records") for name in key if name.lower() not in listed}
@@ -51,20 +68,20 @@ def plan_records(database: Database, at: datetime | float | None) -> Records:
         chosen = _chosen(database, root, at)
         split = _split(database, root, splits, key) if splits else "'train'"
         table = root.store(database, chosen)
+    if root.line.condition and root.line.view.own and database.advises:
+        _check_late_filter(database, root, chosen, table)
     if root.candidates:
-        table = add_candidates(database, table, root.candidates)
+        table = add_candidates(database, table, root.candidates, begun_items(database, root, root.candidates))
     if at is not None and database.advises:
         note_late_cutoff(database, root, at)
     for child in root.lists.values():
-        if not child.last and database.advises:
+        if not (child.last or child.line.condition or child.line.regrouped) and database.advises:
             warn_of_square(database, child, f"({child.ranges(table)})", "Give it a last:, such as 64")
-    for number, (name, target) in enumerate(targets.items()):
-        root.fields[name] = target if isinstance(target, str) else f"_rf_target{number}"
-        if isinstance(target, Node):
-            add = add_wait if wanted[name].wait else add_target
-            table = add(database, table, target, wanted[name], root.fields[name])
-        elif isinstance(target, tuple):
-            table = add_own_wait(database, table, target, root.fields[name], f"targets.{name}")
+    answers = {}
+    for number, (name, add) in enumerate(targets.items()):
+        root.fields[name] = f"_rf_target{number}"
+        answers[name] = add(table, root.fields[name])
+        table = answers[name].records
     kept = present(root.fields[name] for name in targets if spec.unknown_targets == "drop")
     database.note("unknown_targets", "targets", f"{table} WHERE NOT ({kept})", "records left out for a null target")
     clock = database.clock
@@ -72,23 +89,13 @@ def plan_records(database: Database, at: datetime | float | None) -> Records:
         f"SELECT *, {clock.shown('_rf_at')} AS _rf_cutoff, {split} AS _rf_split FROM {table} WHERE {kept} "
         "ORDER BY _rf_id"
     )
-    for name, asked in wanted.items():
-        if splits and splits.timed and asked.window and not asked.wait:
-            stop = f"_rf_at + {clock.span(asked.window, f'targets.{name}.window')}"
-            edges = [clock.moment(edge, "splits") for edge in splits.parts.values()]
-            crossing = " OR ".join(f"_rf_at < {edge} AND {stop} > {edge}" for edge in edges)
-            message = f"records whose window for {name} reaches into the next split, which flatters its scores"
-            database.note("crossing_windows", "splits", f"{table} WHERE {crossing}", message)
-    return Records(root, table, list(targets), [_renamed(name, level.fields) for name in key])
+    return Records(root, table, answers, [_renamed(name, level.fields) for name in key])
 
 
-def _plan(database: Database, root: Node, target: Target, place: str) -> Node | str | tuple[str, str]:
-    """The rows that the answer is found in, or the names of the record's own values that make it."""
-    if target.wait:
-        return plan_wait(database, root, target, place)
-    if target.duration is not None:
-        return plan_own_wait(database, root, target, place)
-    return plan_target(database, root, target, place)
+def _plan(database: Database, root: Node, target: Target, place: str) -> Adder:
+    if target.has_rows:
+        return (plan_wait if target.wait else plan_window)(database, root, target, place)
+    return (plan_own_value if target.duration is None else plan_own_wait)(database, root, target, place)
 
 
 def _renamed(key: str, fields: dict[str, str]) -> str:
@@ -104,21 +111,45 @@ def _root(database: Database) -> tuple[Node, list[str]]:
     if level.table is None and len(spec.tables) != 1:
         raise rf.SchemaError("records: give table:, the table that has the entities or events.")
     source = database.source(level.table or next(iter(spec.tables)), "records.table")
-    link, key = Link(time=level.time or source.spec.time, where=level.where), level.group or source.spec.key
+    link, key = (
+        Period(time=level.time or source.spec.time, where=level.where, window=level.window),
+        level.group or source.spec.key,
+    )
     if spec.cutoffs and spec.cutoffs.each:
-        if level.group or not link.time:
-            raise rf.SchemaError(f"records: each: event needs a time: in tables.{source.name}, and no group here.")
+        if level.group or level.window or not link.time:
+            raise rf.SchemaError(
+                f"records: each: event needs a time: in tables.{source.name}, and no group or window here."
+            )
     elif spec.cutoffs and not key:
         raise rf.SchemaError(
             f"records: give tables.{source.name} a key: if it has one row for each entity, or give group: here."
         )
     with blaming("records"):
-        return Node("records", timeline(database, source, link, level.group, "records"), [], False), key
+        view = AsOf(
+            database, source, link.time, own=database.delays_values and bool(spec.cutoffs and spec.cutoffs.each)
+        )
+        return Node.of(database, "records", timeline(database, view, link, level.group, "records"), []), key
+
+
+def _check_late_filter(database: Database, root: Node, chosen: str, records: str) -> None:
+    """Events cannot be chosen by what happens after them. One who tries would get few records or none."""
+    line, view = root.line, root.line.view
+    given = [line.source.where, line.link.where and view.parse(line.link.where, "records.where")]
+    passed = " AND ".join(view.sql(each, final=True) for each in given if each) or "false"
+    events = f"({chosen}) JOIN {line.items} ON _rf_seq = _rf_item"
+    missing = f"{events} ANTI JOIN {records} USING (_rf_item, _rf_at) WHERE {passed}"
+    why = "as where: reads a time that had not come when they happened"
+    if database.may_have(f"FROM {missing}") and not database.may_have(f"FROM {records}"):
+        raise rf.SchemaError(
+            f"records: every event is left out, {why}. To leave out those that never get an answer, remove that "
+            "condition and write unknown_targets: drop. If the time is known ahead, list it under planned:."
+        )
+    database.note("late_filter", "records", missing, f"events left out, {why}")
 
 
 def _chosen(database: Database, root: Node, at: datetime | float | None) -> str:
     """Pairs items with cutoffs. `_rf_parent` only orders them: by cutoff, and then as they first appeared."""
-    cutoffs, items = database.spec.cutoffs, root.line.items
+    cutoffs, items = database.spec.cutoffs, begun_items(database, root, root)
     if cutoffs is None:
         return (
             f"SELECT 0 _rf_parent, _rf_seq _rf_item, NULL::TIMESTAMP _rf_at, {NEVER} _rf_until, 0 _rf_own FROM {items}"
@@ -168,15 +199,13 @@ def _moments(database: Database, root: Node, cutoffs: Cutoffs) -> tuple[str, dic
             f"cutoffs: give by:, the column of {source.name} that has the {', '.join(entity)}. "
             "Only a table of nothing but times applies to every entity."
         )
-    time, _ = times(database, source, source.spec.time, "cutoffs")
+    time = row_times(database, source, source.spec.time, "cutoffs").time
     needed = [*pairs, column(source.spec.time, source.columns, "cutoffs")]
-    if pairs:
-        rows = f"{source.sql} WHERE {present(needed)}"
-        message = f"rows of {source.name} left out for no {', '.join(needed)}"
-        database.note("missing_keys", "cutoffs", f"{source.sql} WHERE NOT ({present(needed)})", message)
-    else:
-        rows = database.unique(source.sql, source.name, needed, "_rf_row", "cutoffs")
-    return f"(SELECT *, {time} AS _rf_at FROM {rows})", pairs
+    source = database.with_key(source, needed, "cutoffs")
+    rows = source.sql if pairs else first_rows(database, source, needed, time, "_rf_row", "cutoffs")
+    # Which questions are asked is the user's to say, so their filter sees all that came later.
+    asked = source.where.sql if source.where else "true"
+    return f"(SELECT *, {time} AS _rf_at FROM {rows} WHERE {asked})", pairs
 
 
 def _split(database: Database, root: Node, splits: Splits, key: list[str]) -> str:

@@ -121,6 +121,7 @@ class Table(Part, frozen=True):
     key: Names = []
     time: str | None = None
     until: Instant | None = None
+    planned: Names = []
     text: Names = []
     missing: Names = []
     lookup: dict[str, Pairs] = {}
@@ -143,34 +144,47 @@ class Link(Part, frozen=True):
     where: str | None = None
 
 
-class Latest(Link, frozen=True):
+class Period(Link, frozen=True):
+    """A link whose rows may be limited to a `window`: before the cutoff for an input, and after it for a target."""
+
+    window: Span | None = None
+
+
+class Latest(Period, frozen=True):
     value: str
 
 
-class Target(Link, frozen=True):
+class Target(Period, frozen=True):
     """A `value`, or a time to an event: a `wait` for the next row, or the record's own `duration` and `observed`."""
 
     value: str | None = None
-    window: Span | None = None
+    known: str | None = None
     default: Annotated[bool | int | float | str | list[Any] | None, BeforeValidator(_default)] = None
     wait: Literal["days", "hours", "minutes", "seconds", "time"] | None = None
     duration: str | None = None
     observed: str | None = None
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether its answer is found in rows of a table, and not in the record's own values."""
+        return self.duration is None and not self.model_fields_set <= {"value", "known"}
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         given = {name for name in self.model_fields_set if getattr(self, name) is not None}
         if given & {"duration", "observed"}:
-            if given != {"duration", "observed"}:
-                raise ValueError("give duration and observed together, and nothing else. Both are the record's own")
+            if given - {"known"} != {"duration", "observed"}:
+                raise ValueError("give duration and observed together, and nothing else but known")
         elif len(given & {"value", "wait"}) != 1:
             raise ValueError("give either value, or wait (such as wait: days), or duration and observed")
         elif {"wait", "default"} <= given:
             raise ValueError("a wait needs no default, as one with no row ends with observed: false. Remove it")
+        elif {"wait", "known"} <= given:
+            raise ValueError("a wait is known when its row is. Remove known, and give that as its time")
         return self
 
 
-class Level(Link, frozen=True):
+class Level(Period, frozen=True):
     group: Names = []
     last: Annotated[int, Field(gt=0, lt=2**31, strict=True)] | None = None
     fields: Pairs = {}
@@ -178,7 +192,7 @@ class Level(Link, frozen=True):
     lists: dict[str, "Level"] = {}
 
 
-class Candidates(Link, frozen=True):
+class Candidates(Period, frozen=True):
     group: Names = []
     fields: Pairs = {}
 
@@ -268,14 +282,17 @@ class Spec(Part, frozen=True):
         # A name with a sign that SQL or JSON escapes cannot be searched for.
         return [name for name in columns if name.lower() in text or re.search(r"[\"'\\\x00-\x1f]", name)]
 
-    def time_names(self) -> set[str]:
-        """Every column that is named as a time, in lower case."""
-        parts: list[Table | Link | None] = [*self.tables.values(), *self.targets.values(), self.records.candidates]
-        levels: list[Level] = [self.records]
-        for level in levels:
-            levels += level.lists.values()
-            parts += [level, *level.latest.values()]
-        return {part.time.lower() for part in parts if part and part.time}
+    def times(self) -> list[tuple[str, str]]:
+        """Each table and column that is named as a time, beginning with those that records are made from."""
+        home = self.records.table or next(iter(self.tables), "")
+        links: list[tuple[str, Link]] = [(home, self.records)]
+        for table, link in links:
+            if isinstance(link, Level):
+                links += [(each.table or table, each) for each in (*link.lists.values(), *link.latest.values())]
+        links += [(each.table or home, each) for each in (self.records.candidates, *self.targets.values()) if each]
+        own = {name: table.time for name, table in self.tables.items()}
+        named = [(table, link.time or own.get(table)) for table, link in links]
+        return [(table, time) for table, time in (*named, *own.items()) if time]
 
 
 def _parse(text: bytes) -> Any:

@@ -7,18 +7,31 @@ import duckdb
 import pyarrow as pa
 
 import relflow as rf
+from relflow_tools.nesting.as_of import AsOf
 from relflow_tools.nesting.bare_dates import bare_dates
-from relflow_tools.nesting.clock import Clock
-from relflow_tools.nesting.expressions import column, parse, quote
+from relflow_tools.nesting.corrections import corrected, without_repeats
+from relflow_tools.nesting.expressions import Expression, column, parse, quote
 from relflow_tools.nesting.keys import KEPT, SHORTENED, long_numbers, lost_digits, rounded
 from relflow_tools.nesting.origins import File, Origin
 from relflow_tools.nesting.parts import Memory
-from relflow_tools.nesting.sources import Read, Source, family, is_number, matching, present
+from relflow_tools.nesting.row_times import row_times
+from relflow_tools.nesting.sources import (
+    Column,
+    Lookup,
+    Read,
+    Scope,
+    Source,
+    family,
+    is_number,
+    is_time,
+    matching,
+    present,
+)
 from relflow_tools.nesting.spec import Spec, Table, closest
 from relflow_tools.nesting.workspace import Workspace, blaming
 from relflow_tools.reading import check_names
 from relflow_tools.reading.engine import scratch
-from relflow_tools.roles import SourceTable
+from relflow_tools.roles import EDITION, SourceTable
 
 _RESERVED = "column names that start with _rf_ are reserved. Rename the column."
 
@@ -27,15 +40,30 @@ class Database(Workspace):
     """A workspace with the tables of a spec, each loaded when it is first asked for."""
 
     def __init__(
-        self, connection: duckdb.DuckDBPyConnection, spec: Spec, origins: Mapping[str, Origin], memory: Memory
+        self,
+        connection: duckdb.DuckDBPyConnection,
+        spec: Spec,
+        origins: Mapping[str, Origin],
+        memory: Memory,
+        edition: int = EDITION,
     ) -> None:
-        super().__init__(connection, memory)
-        self.spec, self.origins, self.clock = spec, origins, Clock()
+        super().__init__(connection, spec, memory, edition)
+        self.origins = origins
         self._read_once: dict[Hashable, str] = {}
         self._offered: dict[str, dict[str, str]] = {}
         self._as_read: dict[str, str] = {}
         self._exact: set[Read] = set()
         self._sources: dict[str, Source | None] = {}
+
+    def set_clock(self) -> None:
+        """Finds whether times are plain numbers, which says what is a time, before any column is taken for one."""
+        for name, time in self.spec.times():
+            if self.delays_values and self.can_read(name):
+                source = self.source(name, "tables")
+                kinds = {each.lower(): kind for each, kind in source.columns.items()}
+                if is_number(kind := kinds.get(time.lower(), "")) or is_time(kind):
+                    self.clock.meet(f"{name}.{time}", is_number(kind), f"tables.{name}")
+                return
 
     def source(self, name: str, place: str) -> Source:
         if name not in self.spec.tables:
@@ -109,17 +137,21 @@ class Database(Workspace):
         lost = f"(FROM {rows} WHERE {present(pairs)}) a ANTI JOIN {b.unfiltered} b ON {matching(pairs)}"
         self.note("orphan_rows", place, lost, f"rows of {a.name} whose {', '.join(pairs)} is not in {b.name}", pairs)
 
-    def unique(self, rows: str, name: str, key: list[str], order: str, place: str) -> str:
-        """The first row of each key."""
-        names = ", ".join(key)
-        self.note(
-            "missing_keys", place, f"{rows} WHERE NOT ({present(key)})", f"rows of {name} left out for no {names}"
-        )
-        rank = f"row_number() OVER (PARTITION BY {', '.join(map(quote, key))} ORDER BY {order})"
-        ranked = f"SELECT * FROM {rows} WHERE {present(key)} QUALIFY {rank}"
-        message = f"rows of {name} left out for repeating an earlier row's {names}"
-        self.note("duplicate_keys", place, f"({ranked} > 1) a", message, key)
-        return self.store(f"{ranked} = 1")
+    def can_read(self, name: str) -> bool:
+        """Whether a table, and all that it looks up, is at hand. One that only targets use need not be."""
+        names = [name]
+        for each in names:
+            origin = self.origins.get(each)
+            if origin is None or (isinstance(origin, File) and not origin.path.exists()):
+                return False
+            names += [other for other in self.spec.tables[each].lookup if other not in names]
+        return True
+
+    def with_key(self, source: Source, key: list[str], place: str) -> Source:
+        """The source, with only the rows that have the key."""
+        message = f"rows of {source.name} left out for no {', '.join(key)}"
+        self.note("missing_keys", place, f"{source.sql} WHERE NOT ({present(key)})", message)
+        return dataclasses.replace(source, sql=self.store(f"FROM {source.sql} WHERE {present(key)}", "VIEW"))
 
     def _read(self, name: str, table: Table, place: str) -> str:
         """The table's rows as its origin has them, with `_rf_row`."""
@@ -136,6 +168,9 @@ class Database(Workspace):
                 types = pa.schema([(each, pa.string() if each in text else pa.null()) for each in read.columns])
                 read = origin.read(self.connection, types)
             read.create_view("_rf_file")
+            for other, same in self.origins.items():
+                if same.identity == origin.identity:
+                    self.zones |= {(other, each): zone for each, zone in origin.zones.items()}
             # A lookup takes whole rows.
             looked_up = {each for other in self.spec.tables.values() for each in other.lookup if each in self.origins}
             whole = any(self.origins[each].identity == origin.identity for each in looked_up)
@@ -159,18 +194,20 @@ class Database(Workspace):
             bare_dates(self, rows, origin) if self.spec.cutoffs and isinstance(origin, File) and origin.textual else {}
         )
 
+        scope: Scope = {each.lower(): Column(each, each, kind) for each, kind in (read | self.columns(rows)).items()}
+
         def source() -> Source:
-            return Source(name, rows, rows, read | self.columns(rows), table, origin.identity, bare, made_from)
+            return Source(name, rows, rows, read | self.columns(rows), table, origin.identity, bare, made_from, scope)
 
         late = [other for other, by in table.lookup.items() if by.keys() & table.derive.keys()]
         for other in table.lookup:
             rows = rows if other in late else self._look_up(source(), other, f"{place}.lookup.{other}")
-        for derived, given in table.derive.items():
+        for number, (derived, given) in enumerate(table.derive.items()):
             with blaming(at := f"{place}.derive.{derived}"):
                 parsed = parse(self.connection, given, source().columns, at)
-                rows = self._with(f"{rows} a", self.columns(rows), derived, parsed.sql)
+                rows = self._derive(rows, scope, derived, parsed, f"_rf_replaced{number}")
             inherited = [bare[each] for each in sorted(parsed.columns) if each in bare]
-            used = parsed.columns | parsed.members
+            used = parsed.columns | {".".join(path) for path in parsed.paths if len(path) > 1}
             made_from[derived] = frozenset().union(*(made_from.get(each, ()) for each in used))
             bare.pop(derived, None)
             if inherited and self.columns(rows)[derived].startswith("TIMESTAMP"):
@@ -178,50 +215,78 @@ class Database(Workspace):
         for other in late:
             rows = self._look_up(source(), other, f"{place}.lookup.{other}")
         rows = self.store(f"FROM {rows}") if table.derive or table.lookup else rows
-        whole = source()
+        loaded = source()
+        for each in table.planned:
+            column(each, loaded.columns, f"{place}.planned")
         if table.where:
-            condition = parse(self.connection, table.where, whole.columns, f"{place}.where").sql
-            rows = self.store(f"FROM {rows} WHERE {condition}", "VIEW")
-            self.note(
-                "filtered_rows", place, f"{whole.sql} WHERE {condition} IS NOT TRUE", f"rows of {name} filtered out"
-            )
-        if table.key:
-            key = [column(each, whole.columns, f"{place}.key") for each in table.key]
-            self.check_exact(whole, key, f"{place}.key")
-            time = f"{quote(column(table.time, whole.columns, f'{place}.time'))}, " if table.time else ""
-            rows = self.unique(rows, name, key, f"{time}_rf_row", place)
-        return dataclasses.replace(whole, sql=rows)
+            loaded = self._filtered(loaded, parse(self.connection, table.where, loaded.columns, f"{place}.where"))
+        if not table.key:
+            return loaded
+        key = [column(each, loaded.columns, f"{place}.key") for each in table.key]
+        self.check_exact(loaded, key, f"{place}.key")
+        return corrected(self, self.with_key(loaded, key, place), key, place)
 
-    def _with(self, rows: str, columns: Iterable[str], name: str, sql: str) -> str:
-        """Adds a column to the table called `a`, or replaces one."""
-        replaced = f"EXCLUDE ({quote(name)})" if name.lower() in map(str.lower, columns) else ""
-        return self.store(f"SELECT a.* {replaced}, {sql} AS {quote(name)} FROM {rows}", "VIEW")
+    def _filtered(self, source: Source, where: Expression) -> Source:
+        if AsOf(self, source, source.spec.time).changes(where):
+            return dataclasses.replace(source, where=where)
+        message = f"rows of {source.name} filtered out"
+        self.note("filtered_rows", f"tables.{source.name}", f"{source.sql} WHERE {where.sql} IS NOT TRUE", message)
+        return dataclasses.replace(source, sql=self.store(f"FROM {source.sql} WHERE {where.sql}", "VIEW"))
+
+    def _derive(self, rows: str, scope: Scope, name: str, expression: Expression, spare: str) -> str:
+        """Adds a column. One that it replaces is kept as `spare`, since its value at an earlier moment needs that."""
+        kept = "*"
+        if (replaced := scope.get(name.lower())) and name.lower() in map(str.lower, self.columns(rows)):
+            kept = f"* EXCLUDE ({quote(name)})" + (f", {quote(name)} AS {spare}" if self.delays_values else "")
+            replaced.stored = spare
+        rows = self.store(f"SELECT {kept}, {expression.sql} AS {quote(name)} FROM {rows} a", "VIEW")
+        scope[name.lower()] = Column(name, name, self.columns(rows)[name], expression, dict(scope))
+        return rows
 
     def _look_up(self, source: Source, name: str, place: str) -> str:
         other = self.source(name, place)
-        # A row that takes its time from the row that it looks up is seen no earlier than that one.
-        inherits = (source.spec.time or "").lower() == f"{name}.{other.spec.time}".lower()
-        if other.spec.time and self.spec.cutoffs and not inherits:
-            raise rf.SchemaError(
-                f"{place}: {name} has a time, so a lookup could see past the cutoff. Use latest: instead, "
-                f"or give {source.name} the time: {name}.{other.spec.time}."
-            )
         if name.lower() in map(str.lower, source.columns) or not source.spec.lookup[name]:
             raise rf.SchemaError(f"{place}: a lookup needs a key, and a table that is not named as a column here is.")
         pairs = self.keys(source, other, source.spec.lookup[name], place)
-        rows = self.unique(other.sql, name, list(pairs.values()), "_rf_row", place)
+        first, versions = self._rows_to_look_up(other, list(pairs.values()), place)
         message = f"rows of {source.name} with no {', '.join(pairs)} to look up"
         self.note("missing_keys", place, f"{source.sql} WHERE NOT ({present(pairs)})", message)
         self.orphans(source.sql, source, other, pairs, place)
-        packed = ", ".join(f"{quote(each)} := b.{quote(each)}" for each in other.columns)
-        rows = self._with(f"{source.sql} a LEFT JOIN {rows} b ON {matching(pairs)}", (), name, f"struct_pack({packed})")
-        times = self.spec.time_names()
+        lookup = Lookup(name, self.unique_name("hidden"), other, pairs, dict(source.scope), versions)
+        packed = {quote(name): list(map(quote, other.columns))}
+        if self.delays_values:
+            stored = self.connection.sql(f"FROM {first}").columns
+            packed[lookup.hidden] = [each for each in stored if each.startswith("_rf_")]
+        structs = ", ".join(
+            f"struct_pack({', '.join(f'{each} := b.{each}' for each in members)}) AS {struct}"
+            for struct, members in packed.items()
+        )
+        rows = self.store(f"SELECT a.*, {structs} FROM {source.sql} a LEFT JOIN {first} b ON {matching(pairs)}", "VIEW")
+        source.scope[name.lower()] = lookup
+        times = {time.lower() for _, time in self.spec.times()}
         for each in other.columns:
             dotted = f"{name}.{each}"
             source.made_from[dotted.lower()] = other.made_from.get(each, frozenset())
             # A time is a column of its own, which other steps then treat as any other.
             if any(f".{time}".endswith(f".{dotted.lower()}") for time in times):
                 check_names([*source.columns, dotted], place)
-                rows = self._with(f"{rows} a", (), dotted, f"a.{quote(name)}.{quote(each)}")
+                member = parse(self.connection, f"{quote(name)}.{quote(each)}", [name], place)
+                rows = self._derive(rows, source.scope, dotted, member, "")
                 source.bare.update({dotted: other.bare[each]} if each in other.bare else {})
         return rows
+
+    def _rows_to_look_up(self, other: Source, key: list[str], place: str) -> tuple[str, str | None]:
+        """One row for each key, and the table of all their versions if a later one may replace it."""
+        rows, repeats = other.sql, other.corrected
+        if set(map(str.lower, key)) != set(map(str.lower, other.spec.key)):
+            rows, repeats = without_repeats(self, self.with_key(other, key, place), key, place)
+        if other.spec.time is None or self.edition == 1:
+            return rows, None
+        if self.delays_values:
+            known = row_times(self, other, other.spec.time, f"tables.{other.name}").known
+            rows = self.store(f"SELECT *, {known} AS _rf_since FROM {rows}", "TABLE" if repeats else "VIEW")
+        if not repeats:
+            return rows, None
+        order = quote(other.spec.time) + ("" if self.delays_values else " DESC")
+        rank = f"row_number() OVER (PARTITION BY {', '.join(map(quote, key))} ORDER BY {order})"
+        return self.store(f"FROM {rows} QUALIFY {rank} = 1"), rows if self.delays_values else None

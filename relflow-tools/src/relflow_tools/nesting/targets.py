@@ -1,113 +1,164 @@
-"""Targets: a record's own value, or an aggregate of the window that starts at its cutoff."""
+"""Targets that are a record's own value, or an aggregate of the window that starts at its cutoff."""
 
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import duckdb
 
 import relflow as rf
+from relflow_tools.nesting.answers import end_of, given_end, last_news, settle, split_end, timing
+from relflow_tools.nesting.as_of import AsOf
+from relflow_tools.nesting.clock import ALWAYS, NEVER, from_number
 from relflow_tools.nesting.doubts import warn_of_square
-from relflow_tools.nesting.expressions import parse
-from relflow_tools.nesting.levels import Node, attach
+from relflow_tools.nesting.expressions import parse, totalled
+from relflow_tools.nesting.later_rows import LaterRows, rows_between
+from relflow_tools.nesting.levels import Node
 from relflow_tools.nesting.sliding import aggregate
-from relflow_tools.nesting.sources import Source
+from relflow_tools.nesting.sources import is_number, is_time
 from relflow_tools.nesting.spec import Target
 from relflow_tools.nesting.tables import Database
-from relflow_tools.nesting.timelines import ALWAYS, NEVER, times
-from relflow_tools.nesting.workspace import Note, blaming
+from relflow_tools.nesting.workspace import blaming
+from relflow_tools.roles import Delay
 
 
-def plan_target(database: Database, root: Node, target: Target, place: str) -> Node | str:
-    """The rows to aggregate, or the name of the record's own value."""
+@dataclass(frozen=True)
+class Answered:
+    """Records with an answer. If its delay is `measured`, they also have how long each took."""
+
+    records: str
+    measured: bool = False
+    delay: Delay = field(default_factory=Delay)
+
+
+#: Adds a target to a table of records, under a name. It is planned first, since it may need values of the record.
+Adder = Callable[[str, str], Answered]
+
+
+def plan_own_value(database: Database, root: Node, target: Target, place: str) -> Adder:
     assert target.value is not None
-    if target.model_fields_set == {"value"}:
-        return root.select(database, target.value, place)
-    node = attach(database, root, target, [], root.line.source, place, paired=True)
-    if bool(target.window) != bool(database.spec.cutoffs and node.line.link.time):
+    line, cutoffs = root.line, database.spec.cutoffs
+    view = later_view(database, root)
+    corrected = line.source.corrected and line.view.own
+    if corrected:
+        view.follow_corrections()
+    value = root.select(database, target.value, place, view)
+    if not (view.moments or target.known):
+        return lambda records, name: Answered(database.store(f"SELECT *, {value} AS {name} FROM {records}"))
+    known = target.known and known_at(database, view, line.rows, target.known, place)
+    when = root.add(timing(view, known, corrected=corrected, grouped=bool(line.group)))
+    assert cutoffs is not None
+
+    def add(records: str, name: str) -> Answered:
+        end = last_news(database, line.source, line.link.time, [*filter(None, (target.value, target.known))], place)
+        records = f"(SELECT *, {value} AS {name}, {when} AS {name}_timing FROM {records})"
+        return Answered(settle(database, records, name, "_rf_at", end, place, given=bool(known)), measured=True)
+
+    return add
+
+
+def later_view(database: Database, root: Node) -> AsOf:
+    """The record's own rows as they stand when its split ends."""
+    line = root.line
+    until = f"least({split_end(database)}, {given_end(database, line.source)})" if database.spec.cutoffs else NEVER
+    root.later.append(view := AsOf(database, line.source, line.link.time, until, own=line.view.own))
+    return view
+
+
+def known_at(database: Database, view: AsOf, rows: str, text: str, place: str, *, final: bool = False) -> str:
+    """SQL for the timestamp that a target's `known` gives for a row."""
+    place = f"{place}.known"
+    if not database.spec.cutoffs:
+        raise rf.SchemaError(f"{place}: without cutoffs, everything counts as known. Add them, or remove known.")
+    found = parse(database.connection, text, view.source.columns, place)
+    with blaming(place):
+        kind = database.columns(f"SELECT {found.sql} AS kind FROM {rows}")["kind"]
+    if not (is_number(kind) if database.clock.plain else is_time(kind)):
+        example = "booked + 60" if database.clock.plain else "booked + INTERVAL 60 DAY"
+        raise rf.SchemaError(f"{place}: {text} is {kind}, not a time. Write when the answer is known, as in {example}.")
+    sql = view.sql(found, final=final)
+    if kind == "DATE":
+        return f"({sql} + INTERVAL 1 DAY - INTERVAL 1 MICROSECOND)"
+    return from_number(sql) if is_number(kind) else f"{sql}::TIMESTAMP"
+
+
+def plan_window(database: Database, root: Node, target: Target, place: str) -> Adder:
+    assert target.value is not None
+    later, cutoffs = LaterRows(database, root, target, place), database.spec.cutoffs
+    source, time = later.source, later.link.time
+    if bool(target.window) != bool(cutoffs and time):
         remedy = (
             "a window needs cutoffs and a table with a time." if target.window else "add a window, such as 30 days."
         )
         raise rf.SchemaError(f"{place}: {remedy}")
-    value = parse(database.connection, target.value, node.line.source.columns, f"{place}.value", grouped=True)
+    value = parse(database.connection, target.value, source.columns, f"{place}.value", grouped=True)
     if not value.aggregates:
         raise rf.SchemaError(f"{place}.value: {target.value} is not an aggregate. Write sum(amount) or count(*) > 0.")
-    node.values["_rf_target"] = value.sql
-    node.own = bool(target.window) and node.line.source.identity == root.line.source.identity
-    return node
-
-
-def end_of(database: Database, source: Source, known: str, window: str, place: str) -> str:
-    """SQL for the first moment that a table does not cover. One stray time would make unobserved windows look empty."""
-    if source.spec.until is not None:
-        return database.clock.moment(source.spec.until, f"tables.{source.name}.until")
-    # Filters are left aside: a month with no row that passes them has still been observed.
-    moments = f"(SELECT {known} AS t FROM {source.unfiltered})"
-    last = f"(SELECT max(t) FROM {moments})"
-    if (shown := database.value(f"SELECT {database.clock.text(last)}")) is None:
-        return last
-    remedy = f"Give tables.{source.name} an until:, the time at which its data ends"
-    # The margin is for local times, and for today's bare date.
-    soon = datetime.now(UTC).replace(tzinfo=None) + timedelta(days=2)
-    if not database.clock.plain and database.value(f"SELECT {last} > TIMESTAMP '{soon}'"):
-        raise rf.DataError(f"{place}: the last time of {source.name}, {shown}, is in the future. {remedy}.")
-    notes = [
-        Note("assumed_end", place, 1, f"{source.name} is taken to end at its last time, {shown}. {remedy}, if not")
-    ]
-    low, high = (f"(SELECT quantile_disc(t, {share}) FROM {moments} WHERE t < {last})" for share in (0.01, 0.99))
-    gap = f"epoch({last}) - epoch({high})"
-    if database.value(f"SELECT {gap} > greatest(epoch({window}), (epoch({high}) - epoch({low})) / 4)"):
-        thinning = database.value(f"SELECT {database.clock.text(high)}").partition(" ")[0]
-        message = (
-            f"the last time of {source.name}, {shown}, lies far after the rest, which thin out at "
-            f"{thinning}. Windows in between count as empty, not as unknown. "
-        )
-        count = database.value(f"SELECT count(*) FROM {moments} WHERE t > {high}")
-        notes.append(Note("outlying_end", place, count, message + remedy))
-    database.notes += [note for note in notes if all(note.message != each.message for each in database.notes)]
-    return f"{last} + INTERVAL 1 MICROSECOND"
-
-
-def rows_between(database: Database, records: str, node: Node, start: str, stop: str) -> str:
-    """A table of each record's range of rows that became known from `start`, and before `stop`."""
-    return database.store(
-        "SELECT p._rf_id, p._rf_own, coalesce(s._rf_high + 1, e._rf_low) AS _rf_low, e._rf_high "
-        f"FROM (SELECT *, {start} AS _rf_start, {stop} AS _rf_stop FROM {records}) p "
-        f"{node.line.reach(node.keys, 'p._rf_start', 's')} {node.line.reach(node.keys, 'p._rf_stop', 'e')}"
-    )
-
-
-def add_target(database: Database, records: str, node: Node, target: Target, name: str) -> str:
-    """`records` with the aggregate as the column `name`."""
-    line, value = node.line, node.values["_rf_target"]
-    start, stop, complete = ALWAYS, NEVER, "true"
-    if target.window:
-        window = database.clock.span(target.window, f"{node.place}.window")
-        start, stop = "_rf_at", f"_rf_at + {window}"
-        _, known = times(database, line.source, line.link.time, node.place)
-        complete = f"{stop} <= {end_of(database, line.source, known, window, node.place)}"
-    empty = f"(SELECT {value} FROM {line.rows} WHERE false)"
-    with blaming(node.place):
-        listed = database.columns(f"SELECT {empty} AS kind")["kind"].endswith("[]")
+    with blaming(place):
+        listed = database.columns(f"SELECT {value.sql} AS kind FROM {source.sql}")["kind"].endswith("[]")
+        changing = later.change([value]) or bool(target.known)
     if target.default == [] and not listed:
-        raise rf.SchemaError(f"{node.place}.default: {target.value} is not a list. Give one value, such as 0.")
+        raise rf.SchemaError(f"{place}.default: {target.value} is not a list. Give one value, such as 0.")
     if listed and isinstance(target.default, int | float):
-        raise rf.SchemaError(f"{node.place}.default: {target.value} is a list. Write default: [].")
-    with blaming(node.place):
+        raise rf.SchemaError(f"{place}.default: {target.value} is a list. Write default: [].")
+    window = target.window and database.clock.span(target.window, f"{place}.window")
+    start, stop = ("_rf_at", f"_rf_at + {window}") if window else (ALWAYS, NEVER)
+
+    def answers(records: str, view: AsOf) -> str:
+        """The query for `_rf_id`, `_rf_target` and `_rf_timing`."""
+        sql = totalled(database.connection, view.sql(value))
+        known = target.known and known_at(database, view, source.sql, target.known, place)
+        node = later.node(view)
         ranges = rows_between(database, records, node, start, stop)
-        if listed and "distinct" not in value.lower():
+        if listed and "distinct" not in sql.lower():
             warn_of_square(database, node, ranges, "Shorten its window, or keep only DISTINCT values")
-        found = aggregate(database, line.rows, value, ranges, own=node.own)
-    if target.default is not None:
-        empty = str(duckdb.ConstantExpression(target.default))
-    # A list is also null where its FILTER passes no row.
-    absent = "t._rf_target IS NULL" if target.default == [] else "t._rf_id IS NULL"
-    with blaming(node.place):
-        records = database.store(
-            f"SELECT p.*, CASE WHEN {complete} THEN CASE WHEN {absent} THEN {empty} ELSE t._rf_target END END "
-            f"AS {name} FROM {records} p LEFT JOIN {found} t ON t._rf_id = p._rf_id"
+        found = aggregate(database, node.line.rows, sql, ranges, own=node.own)
+        empty = f"(SELECT {sql} FROM {node.line.rows} WHERE false)"
+        empty = empty if target.default is None else str(duckdb.ConstantExpression(target.default))
+        # A list is also null where its FILTER passes no row.
+        absent = "t._rf_target IS NULL" if target.default == [] else "t._rf_id IS NULL"
+        when, timed = "NULL", ""
+        if changing:
+            # A row that the filter leaves out may owe that to what came later.
+            every = later.node(view, filtered=False)
+            if source.corrected:
+                view.moments["greatest(_rf_from, _rf_known)"] = None
+            sql = timing(view, known, corrected=source.corrected, grouped=True)
+            ranges = rows_between(database, records, every, start, stop)
+            when = "w._rf_target"
+            timed = f"LEFT JOIN {aggregate(database, every.line.rows, sql, ranges, own=every.own)} w USING (_rf_id)"
+        return (
+            f"SELECT p._rf_id, CASE WHEN {absent} THEN {empty} ELSE t._rf_target END AS _rf_target, "
+            f"{when} AS _rf_timing FROM {records} p {timed} LEFT JOIN {found} t ON t._rf_id = p._rf_id"
         )
-    if listed:
-        message = f"records whose {node.place} is null, not an empty list, for want of default: []"
-        database.note("null_lists", node.place, f"{records} WHERE {complete} AND {name} IS NULL", message)
-    message = f"records whose {node.place} is null, as its window runs past the end of {line.source.name}"
-    database.note("open_windows", node.place, f"{records} WHERE ({complete}) IS NOT TRUE", message)
-    return records
+
+    def add(records: str, name: str) -> Answered:
+        covered = inside = "true"
+        with blaming(place):
+            if window and time:
+                covered = f"{stop} <= {end_of(database, source, time, window, place)}"
+                inside = f"{stop} <= {split_end(database)}"
+            found = " UNION ALL ".join(answers(some, view) for some, view in later.by_split(records, changing))
+            records = database.store(
+                f"SELECT p.*, CASE WHEN {covered} AND {inside} THEN _rf_target END AS {name}, "
+                f"CASE WHEN {covered} AND {inside} THEN _rf_timing END AS {name}_timing "
+                f"FROM {records} p JOIN ({found}) t ON t._rf_id = p._rf_id"
+            )
+        null, unanswered = (
+            f"records whose {place} is null",
+            f"{records} WHERE {covered} AND {inside} AND {name} IS NULL",
+        )
+        if listed:
+            database.note("null_lists", place, unanswered, f"{null}, not an empty list, for want of default: []")
+        else:
+            database.note("null_values", place, unanswered, f"{null}, as {target.value} has no value for them")
+        message = f"{null}, as its window runs past the end of {source.name}"
+        database.note("open_windows", place, f"{records} WHERE ({covered}) IS NOT TRUE", message)
+        message = f"{null}, as its window reaches into the next split"
+        database.note("crossing_windows", place, f"{records} WHERE {covered} AND NOT ({inside})", message)
+        if not changing:
+            return Answered(records)
+        texts = [*filter(None, (target.value, target.known, later.link.where, source.spec.where))]
+        end, since = last_news(database, source, time, texts, place), stop if window else "_rf_at"
+        return Answered(settle(database, records, name, since, end, place, given=bool(target.known)), measured=True)
+
+    return add

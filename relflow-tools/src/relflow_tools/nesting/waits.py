@@ -1,83 +1,113 @@
 """Time-to-event targets: a `duration`, and whether the event was `observed` at its end or the watch ended first."""
 
 import relflow as rf
-from relflow_tools.nesting.levels import Node, attach
+from relflow_tools.nesting.answers import end_of, periods, split_end
+from relflow_tools.nesting.as_of import AsOf
+from relflow_tools.nesting.clock import NEVER, TICK
+from relflow_tools.nesting.later_rows import LaterRows, rows_between
+from relflow_tools.nesting.levels import Node
+from relflow_tools.nesting.row_times import row_times
 from relflow_tools.nesting.sources import is_number
 from relflow_tools.nesting.spec import Target
 from relflow_tools.nesting.tables import Database
-from relflow_tools.nesting.targets import end_of, rows_between
-from relflow_tools.nesting.timelines import NEVER, times
+from relflow_tools.nesting.targets import Adder, Answered, known_at
 from relflow_tools.nesting.workspace import Note, blaming
-
-#: The kind of note that says that a wait's events have dates, and so are known only when their day ends.
-DATED = "dated_waits"
+from relflow_tools.roles import Delay
 
 
-def plan_wait(database: Database, root: Node, target: Target, place: str) -> Node:
-    """The rows to wait for."""
-    node = attach(database, root, target, [], root.line.source, place, paired=True)
-    if not (database.spec.cutoffs and node.line.link.time):
+def plan_wait(database: Database, root: Node, target: Target, place: str) -> Adder:
+    """The wait for the first row from the cutoff on."""
+    later, clock, unit = LaterRows(database, root, target, place), database.clock, target.wait
+    source, time = later.source, later.link.time
+    if not (database.spec.cutoffs and time):
         raise rf.SchemaError(
             f"{place}: a wait needs cutoffs and a table with a time. If the record's own row says how long it took, "
             "write {duration: COLUMN, observed: COLUMN}."
         )
-    if target.wait not in (units := database.clock.units):
-        kind = "plain numbers" if database.clock.plain else "dates or timestamps"
-        raise rf.SchemaError(f"{place}.wait: the times are {kind}. Write wait: {' or '.join(units)}.")
-    node.own = node.line.source.identity == root.line.source.identity
-    return node
+    dated = row_times(database, source, time, place).dated
+    if unit is None or unit not in clock.units:
+        kind = "plain numbers" if clock.plain else "dates or timestamps"
+        raise rf.SchemaError(f"{place}.wait: the times are {kind}. Write wait: {' or '.join(clock.units)}.")
 
-
-def add_wait(database: Database, records: str, node: Node, target: Target, name: str) -> str:
-    """`records` with the wait for the first row from the cutoff on, as the column `name`."""
-    assert target.wait is not None
-    clock, place, rows, source = database.clock, node.place, node.line.rows, node.line.source
-    time, known = times(database, source, node.line.link.time, place)
-    window = clock.span(target.window, f"{place}.window") if target.window else None
-    end = end_of(database, source, known, window or "INTERVAL 0 DAY", place)
-    # A table that ends at its last timestamp holds that row, but was watched no further.
-    last = f"{end} - INTERVAL 1 MICROSECOND" if source.spec.until is None and time == known else end
-    limits = ", ".join([f"_rf_at + {window}" if window else NEVER, _next_split(database)])
-    if time != known:
-        message = f"{source.name} has dates without times, so a wait ends at the start of its event's day"
-        database.notes.append(Note(DATED, place, 1, message))
-    with blaming(place):
-        ranges = rows_between(database, records, node, "_rf_at", f"least({end}, {limits})")
-        own = "(r._rf_row = p._rf_own)::INT" if node.own else "0"
-        first = database.store(
-            f"SELECT p._rf_id, r._rf_time FROM (SELECT p.*, p._rf_low + {own} AS _rf_next FROM {ranges} p "
-            f"JOIN {rows} r ON r._rf_seq = p._rf_low) p JOIN {rows} r ON r._rf_seq = p._rf_next "
+    def first_rows(records: str, node: Node, stop: str) -> str:
+        """The query for the time of each record's first row."""
+        ranges, rows = rows_between(database, records, node, "_rf_at", stop), node.line.rows
+        # An event's own rows lie together, and the first other one comes after them.
+        own = f"(SELECT _rf_row, min(_rf_seq) AS _rf_first, max(_rf_seq) AS _rf_last FROM {rows} GROUP BY ALL)"
+        skipped = f"o._rf_row = p._rf_own AND o._rf_first = p._rf_low AND {node.own}"
+        return (
+            f"SELECT p._rf_id, r._rf_time FROM (SELECT p.*, coalesce(o._rf_last + 1, p._rf_low) AS _rf_next "
+            f"FROM {ranges} p LEFT JOIN {own} o ON {skipped}) p JOIN {rows} r ON r._rf_seq = p._rf_next "
             "WHERE p._rf_next <= p._rf_high"
         )
-        waited = clock.between("_rf_at", f"coalesce(e._rf_time, least({last}, {limits}))", target.wait)
-        records = database.store(
-            f"SELECT p.*, CASE WHEN _rf_at < {last} THEN {_packed(f'greatest({waited}, 0)', 'e._rf_id IS NOT NULL')} "
-            f"END AS {name} FROM {records} p LEFT JOIN {first} e ON e._rf_id = p._rf_id"
-        )
-    message = f"records whose {place} is null, as {source.name} ends by their cutoff"
-    database.note("open_windows", place, f"{records} WHERE {name} IS NULL", message)
-    _note_no_event(database, records, name, place)
-    return records
+
+    def add(records: str, name: str) -> Answered:
+        window = clock.span(target.window, f"{place}.window") if target.window else None
+        end = end_of(database, source, time, window or "INTERVAL 0 DAY", place)
+        # A table that ends at its last timestamp holds that row, but was watched no further.
+        last = f"{end} - {TICK}" if source.spec.until is None and not dated else end
+        limits = ", ".join([f"_rf_at + {window}" if window else NEVER, split_end(database)])
+        if dated:
+            message = f"{source.name} has dates without times, so a wait ends at the start of its event's day"
+            database.notes.append(Note("dated_waits", place, 1, message))
+        with blaming(place):
+            parts = later.by_split(records, later.change([]))
+            first = " UNION ALL ".join(
+                first_rows(some, later.node(view), f"least({end}, {limits})") for some, view in parts
+            )
+            waited = clock.between("_rf_at", f"coalesce(e._rf_time, least({last}, {limits}))", unit)
+            wait = _packed(f"greatest({waited}, 0)", "e._rf_id IS NOT NULL")
+            records = database.store(
+                f"SELECT p.*, CASE WHEN _rf_at < {last} THEN {wait} "
+                f"END AS {name} FROM {records} p LEFT JOIN ({first}) e ON e._rf_id = p._rf_id"
+            )
+        message = f"records whose {place} is null, as {source.name} ends by their cutoff"
+        database.note("open_windows", place, f"{records} WHERE {name} IS NULL", message)
+        _note_no_event(database, records, name, place)
+        return Answered(records, delay=Delay(unit=clock.units[unit], dated=dated))
+
+    return add
 
 
-def _next_split(database: Database) -> str:
-    """SQL for when the split after a record's own begins. What happens from then on is that split's to be judged by."""
-    splits = database.spec.splits
-    if not (splits and splits.timed):
-        return NEVER
-    edges = (database.clock.moment(edge, f"splits.{name}") for name, edge in splits.parts.items())
-    return f"CASE {' '.join(f'WHEN _rf_at < {edge} THEN {edge}' for edge in edges)} ELSE {NEVER} END"
-
-
-def plan_own_wait(database: Database, root: Node, target: Target, place: str) -> tuple[str, str]:
-    """The names of the record's own duration, and of its flag."""
+def plan_own_wait(database: Database, root: Node, target: Target, place: str) -> Adder:
+    """A wait that the record's own row holds. It is read as it was in the end, and then censored."""
     assert target.duration is not None
     assert target.observed is not None
-    duration = root.select(database, target.duration, f"{place}.duration")
-    return duration, root.select(database, target.observed, f"{place}.observed")
+    line = root.line
+    if len(periods(database)) > 1 and not target.known:
+        raise rf.SchemaError(
+            f"{place}: nothing says when its duration ends, so it cannot be cut off where the next split begins. Add "
+            f"that time as known:, such as {line.link.time or 'joined'} + ({target.duration}) * INTERVAL 1 DAY."
+        )
+    root.later.append(view := AsOf(database, line.source, line.link.time, NEVER, own=line.view.own))
+    if line.source.corrected and line.view.own:
+        view.follow_corrections()
+    duration = root.select(database, target.duration, f"{place}.duration", view)
+    observed = root.select(database, target.observed, f"{place}.observed", view)
+    known = target.known and known_at(database, view, line.rows, target.known, place)
+    ended = known and root.add(f"max({known})" if line.group else known)
+
+    def add(records: str, name: str) -> Answered:
+        records = _with_own_wait(database, records, (duration, observed), name, place)
+        answered = _censored(database, records, ended, name) if ended else Answered(records)
+        _note_no_event(database, answered.records, name, place)
+        return answered
+
+    return add
 
 
-def add_own_wait(database: Database, records: str, values: tuple[str, str], name: str, place: str) -> str:
+def _censored(database: Database, records: str, ended: str, name: str) -> Answered:
+    """The waits as they stood when their split ended. Each ran from its cutoff to the time `ended`."""
+    end = split_end(database)
+    seconds = f"(epoch({ended}) - epoch(_rf_at)) / nullif({name}.duration, 0)"
+    watched = f"round((epoch({end}) - epoch(_rf_at)) / ({seconds}), 6)"
+    cut = f"CASE WHEN {ended} < {end} THEN {name} WHEN {watched} IS NOT NULL THEN {_packed(watched, 'false')} END"
+    # Months differ in length. The longest unit cuts a wait off soonest.
+    unit = database.value(f"SELECT max({seconds}) FROM {records} WHERE {seconds} > 0")
+    return Answered(database.store(f"SELECT * REPLACE ({cut} AS {name}) FROM {records}"), delay=Delay(unit=unit))
+
+
+def _with_own_wait(database: Database, records: str, values: tuple[str, str], name: str, place: str) -> str:
     """`records` with two of their `values` as the column `name`, which is null if either is."""
     duration, observed = values
     kinds = database.columns(f"SELECT {duration} AS duration, {observed} AS observed FROM {records}")
@@ -107,13 +137,6 @@ def add_own_wait(database: Database, records: str, values: tuple[str, str], name
     )
     message = f"records whose {place} is null, for want of a duration or of observed"
     database.note("null_waits", place, f"{records} WHERE {name} IS NULL", message)
-    _note_no_event(database, records, name, place)
-    if database.spec.splits and database.spec.splits.timed:
-        message = (
-            f"{place} is not cut off where the next split begins, which flatters its scores. "
-            "To have it cut off, give the events a table with a time, and use wait:"
-        )
-        database.notes.append(Note("crossing_windows", "splits", 1, message))
     return records
 
 

@@ -10,9 +10,12 @@ import duckdb
 import pyarrow as pa
 
 import relflow as rf
+from relflow_tools.nesting.clock import Clock
 from relflow_tools.nesting.expressions import quote
 from relflow_tools.nesting.parts import Memory, in_parts, numbered
+from relflow_tools.nesting.spec import Spec
 from relflow_tools.reading.engine import reason
+from relflow_tools.roles import EDITION
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,50 @@ def blaming(place: str) -> Iterator[None]:
 
 
 class Workspace:
-    #: Whether it looks at the rows for what the user should know.
+    """Live scoring plans on empty tables, so what records are built from asks of the rows only through `fact`,
+    `may_have`, `refuse` and `note`, which it answers in its own way.
+    """
+
+    #: Whether it has the rows as it plans, and so can look at them for what the user should know.
     advises = True
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection, memory: Memory) -> None:
-        self.connection, self.memory = connection, memory
+    def __init__(
+        self, connection: duckdb.DuckDBPyConnection, spec: Spec, memory: Memory, edition: int = EDITION
+    ) -> None:
+        self.connection, self.spec, self.memory, self.edition = connection, spec, memory, edition
+        self.clock = Clock()
+        self.facts: dict[str, bool] = {}
+        #: The time zone that a column came with, by table and column. DuckDB keeps only the instant.
+        self.zones: dict[tuple[str, str], str] = {}
         self._numbered: dict[tuple[str, ...], str] = {}
         self.notes: list[Note] = []
         self._numbers = itertools.count()
 
+    @property
+    def delays_values(self) -> bool:
+        """Whether a value can be known later than its row."""
+        return self.spec.cutoffs is not None and self.edition > 1
+
+    def unique_name(self, stem: str) -> str:
+        return f"_rf_{stem}{next(self._numbers)}"
+
+    def fact(self, name: str, query: str) -> bool:
+        """Whether the query's one value is true. That is something about whole tables, so a model remembers it."""
+        if name not in self.facts:
+            self.facts[name] = bool(self.value(query))
+        return self.facts[name]
+
+    def may_have(self, query: str) -> bool:
+        """Whether the query has a row. A needless yes costs time, and changes no record."""
+        return bool(self.connection.execute(f"FROM ({query}) LIMIT 1").fetchall())
+
+    def refuse(self, query: str, error: Callable[[str], Exception]) -> None:
+        """Raises the `error` for the least value of the query, which has one column of text, if there is any."""
+        if (found := self.value(f"SELECT min(COLUMNS(*)) FROM ({query})")) is not None:
+            raise error(found[:100])
+
     def store(self, query: str, kind: str = "TABLE") -> str:
-        name = f"_rf_table{next(self._numbers)}"
+        name = self.unique_name("table")
         self.connection.execute(f"CREATE TEMP {kind} {name} AS {query}").fetchall()
         return name
 

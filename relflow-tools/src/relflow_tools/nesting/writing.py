@@ -145,6 +145,8 @@ def _roles(database: Database, records: Records) -> Roles:
         ages=tuple(name for name in records.root.age_fields() if name not in records.targets),
         spec=spec.stored(),
         sources=database.source_tables(),
+        edition=database.edition,
+        facts=tuple(name for name, holds in database.facts.items() if holds),
     )
 
 
@@ -163,10 +165,10 @@ def _write(
         rows = f"{records.table} WHERE _rf_split = '{split}'"
         count = database.value(f"SELECT count(*) FROM {rows}")
         with blaming(str(path)), contextlib.ExitStack() as stack:
-            writer = None
+            writer, own = None, roles.model_copy(update={"delays": records.delays(database, split)})
             for columns in folder.parts(rows, count):
                 table = pa.table({name: columns[name] for name in records.columns})
-                schema = roles.attached(table.schema)
+                schema = own.attached(table.schema)
                 writer = writer or stack.enter_context(pq.ParquetWriter(partial[split], schema, compression="zstd"))
                 writer.write_table(table, row_group_size=_ROW_GROUP)
                 progress(done := done + len(table), total)
@@ -174,4 +176,9 @@ def _write(
         written.append(Written(path, count))
         if not count:
             database.notes.append(Note("no_records", str(path), 0, "no records. Check the cutoffs and filters"))
+    for place, count in folder.unknown.items():
+        message = (
+            f"values not yet known at their cutoff, and so null: {count:,}. A time known ahead goes under planned:"
+        )
+        database.notes.append(Note("not_yet_known", place, count, message))
     return tuple(written)
