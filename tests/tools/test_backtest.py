@@ -142,3 +142,43 @@ def test_command_writes_a_page_and_json_and_spares_its_inputs(tmp_path):
     assert page.count("data:image/svg+xml") == 2
     assert contest["standings"][0]["rival"] in page
     assert "&lt;b&gt;.yaml" in page
+
+
+def deliveries():
+    """Each takes from 1 to 12 days, but for a few that take 40."""
+    random = np.random.default_rng(0)
+    return [
+        row | {"promised": row["time"] + timedelta(8), "delivered": row["time"] + timedelta(took)}
+        for number, row in enumerate(sales())
+        for took in [40 if number % 199 == 170 else random.uniform(1, 12)]
+    ]
+
+
+@pytest.mark.parametrize("unknown", ["keep", "drop"])
+def test_delivery_that_is_on_its_way_is_not_trained_on(inputs, unknown):
+    spec = {
+        "tables": {"sales": {"time": "time", "planned": ["promised"]}},
+        "cutoffs": {"each": "event"},
+        "records": {"fields": ["amount"]},
+        "targets": {"spend": "delivered > promised"},
+        "unknown_targets": unknown,
+    }
+    found = inputs(spec, deliveries(), folds=2)
+    assert len(found) == 2
+    for cutoff, (known, _) in found.items():
+        trained = {record["cutoff"] for record in known}
+        arrived = {row["time"] for row in deliveries() if row["delivered"] < cutoff}
+        assert {time for time in arrived if time < cutoff - timedelta(40)} <= trained <= arrived
+        # Of the latest orders only the quick ones have arrived, and they would make late ones look rare.
+        assert max(trained) < cutoff - timedelta(10)
+
+
+def test_duration_is_censored_at_the_cutoff_if_the_spec_says_when_it_ended(inputs):
+    target = {"duration": "amount", "observed": "true", "known": "time + amount * INTERVAL 1 DAY"}
+    spec = SPEC | {"cutoffs": {"each": "event"}, "records": {"fields": ["amount"]}, "targets": {"spend": target}}
+    ((cutoff, (known, _)),) = inputs(spec, sales(), folds=1).items()
+    assert len(known) == 200
+    for record in known:
+        watched = (cutoff - record["cutoff"]) / timedelta(1)
+        assert record["spend"]["duration"] == pytest.approx(min(record["amount"], watched))
+        assert record["spend"]["observed"] == (record["amount"] < watched)
