@@ -12,7 +12,7 @@ import relflow as rf
 from relflow_tools.inferring.declared import only_target
 from relflow_tools.known_answers import known_answers
 from relflow_tools.nesting.spec import Spec, closest
-from relflow_tools.roles import Delay, Roles
+from relflow_tools.roles import Roles
 
 Cutoff = datetime | float
 
@@ -43,13 +43,12 @@ def chosen_targets(spec: Spec, named: Sequence[str]) -> list[str]:
 class History:
     """All of a spec's records that have the answers to `targets`. Its other targets are left out."""
 
-    def __init__(self, records: pa.Table, spec: Spec, targets: Sequence[str], dated: Sequence[str]) -> None:
+    def __init__(self, records: pa.Table, spec: Spec, targets: Sequence[str]) -> None:
         roles = Roles.of(records.schema) or Roles()
         assert roles.cutoff is not None
         assert spec.cutoffs is not None
         records = records.drop_columns([name for name in roles.targets if name not in targets])
-        delays = {name: Delay(dated=True) for name in dated} | roles.delays
-        roles = roles.model_copy(update={"targets": tuple(targets), "delays": delays})
+        roles = roles.model_copy(update={"targets": tuple(targets)})
         records = _answered(records, targets)
         self._records = records.sort_by(roles.cutoff).replace_schema_metadata(roles.attached(records.schema).metadata)
         self._times, self._targets = self._records[roles.cutoff], targets

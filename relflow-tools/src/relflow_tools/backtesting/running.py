@@ -70,8 +70,7 @@ def backtest(
         # The splits would cut waits short.
         summary = build(parsed.model_copy(update={"splits": None}), file, found, folder / "records.parquet", allowed)
         notes = [f"{note.place}: {note.message}" for note in summary.notes if note.kind != "no_records"]
-        dated = [note.place.removeprefix("targets.") for note in summary.notes if note.kind == "dated_waits"]
-        history = History(pq.read_table(summary.files[0].path), parsed, targets, dated)
+        history = History(pq.read_table(summary.files[0].path), parsed, targets)
         cutoffs, done, failure = (
             history.cutoffs(folds),
             list[Fold](),
