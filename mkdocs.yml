@@ -115,6 +115,7 @@ nav:
           - tools/reading.md
           - tools/databases.md
           - tools/nest.md
+          - tools/known.md
           - tools/infer.md
           - tools/serve.md
           - onnx.md
@@ -140,3 +141,4 @@ nav:
           - performance.md
           - proofs.md
           - repository/CONTRIBUTING.md
+          - repository/CHANGELOG.md

@@ -43,7 +43,7 @@ records:
       fields: [minutes_ago, carrier, dep_delay]
 
 targets:
-  late: arr_delay >= 15
+  late: {value: arr_delay >= 15, known: arrived}
 unknown_targets: drop # Cancelled and diverted flights have no arrival.
 
 splits: {validate: 2013-10-01T00:00:00-04:00, test: 2013-11-01T00:00:00-04:00}

@@ -31,6 +31,5 @@ targets:
     window: 30 days
     where: not cancelled
     value: round(sum(Quantity * UnitPrice), 2)
-    default: 0
 
 splits: {validate: 2011-09-01, test: 2011-10-01}

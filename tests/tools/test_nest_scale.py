@@ -104,7 +104,7 @@ def test_every_aggregate_of_any_ranges_is_what_a_join_gives(monkeypatch, overlap
         "struct_pack(" + ", ".join(f"v{number} := {each}" for number, each in enumerate([*AGGREGATES, *tied])) + ")"
         for tied in (TIED, TIED.values())
     )
-    found = sliding.aggregate(Workspace(connection, parts.Memory(300_000)), "lines", value, "ranges", own=own)
+    found = sliding.aggregate(Workspace(connection, None, parts.Memory(300_000)), "lines", value, "ranges", own=own)
     expected = connection.execute(
         f"SELECT _rf_id, {spelled} FROM ranges JOIN lines ON _rf_seq BETWEEN _rf_low AND _rf_high "
         f"WHERE NOT ({own} AND _rf_row = _rf_own) GROUP BY _rf_id ORDER BY _rf_id"

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from relflow_tools.nesting.expressions import _functions, _nodes, _text, _tree
+from relflow_tools.nesting.expressions import nodes_of, pure_functions, text_of, tree_of
 from relflow_tools.reading.engine import Connection
 
 #: The aggregates that pick the row with the least or greatest second argument, and the direction of each.
@@ -33,18 +33,18 @@ class Call:
 
 def calls_apart(connection: Connection, sql: str, columns: Collection[str]) -> tuple[str, list[Call]] | None:
     """`sql` over `_rf_aggregate0` and so on, and the calls that those stand for. None if a macro hides a call."""
-    tree, single = _tree(connection, sql, "targets"), _tree(connection, "1", "targets")
+    tree, single = tree_of(connection, sql, "targets"), tree_of(connection, "1", "targets")
     names = {name.lower() for name in columns}
     calls: list[Call] = []
 
     def text(node: dict[str, Any]) -> str:
         single["statements"][0]["node"]["select_list"] = [node]
-        return _text(connection, single)
+        return text_of(connection, single)
 
-    for node in _nodes(tree["statements"][0]["node"]["select_list"]):
+    for node in nodes_of(tree["statements"][0]["node"]["select_list"]):
         if node.get("class") == "COLUMN_REF" and node["column_names"][0].lower() in names:
             return None
-        if node.get("class") == "FUNCTION" and _functions().get(node["function_name"].lower()):
+        if node.get("class") == "FUNCTION" and pure_functions().get(node["function_name"].lower()):
             orders = [(text(each["expression"]), _direction(each)) for each in node["order_bys"].get("orders", ())]
             call = Call(
                 text(node | {"alias": ""}),
@@ -56,13 +56,13 @@ def calls_apart(connection: Connection, sql: str, columns: Collection[str]) -> t
             )
             if (call := _earliest_wins(call, orders)) not in calls:
                 calls.append(call)
-            [name] = _tree(connection, f"_rf_aggregate{calls.index(call)}", "targets")["statements"][0]["node"][
+            [name] = tree_of(connection, f"_rf_aggregate{calls.index(call)}", "targets")["statements"][0]["node"][
                 "select_list"
             ]
             name["alias"] = node.get("alias", "")
             node.clear()
             node.update(name)
-    return _text(connection, tree), calls
+    return text_of(connection, tree), calls
 
 
 def _direction(order: dict[str, Any]) -> str:

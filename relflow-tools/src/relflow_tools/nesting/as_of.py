@@ -212,7 +212,8 @@ class AsOf:
             equal = "".join(f"{left} = {name}_key{number} AND " for number, left in enumerate(keys))
             self._joins[same] = (
                 f" ASOF LEFT JOIN (SELECT _rf_whole AS {name}, {since} AS {name}_since{picked} FROM {table} _rf_whole) "
-                f"ON {equal}{until} > {name}_since"
+                # DuckDB wants the moment to come from the row, even where it is the same for all.
+                f"ON {equal}CASE WHEN _rf_row IS NOT NULL THEN {until} END > {name}_since"
             )
             self._versions[same] = name
             self.tables.add(table)

@@ -57,7 +57,7 @@ def column(name: str, columns: Collection[str], place: str) -> str:
 
 
 @functools.cache
-def _functions() -> dict[str, bool]:
+def pure_functions() -> dict[str, bool]:
     """The functions whose result depends on their arguments alone, and whether each is an aggregate."""
     with duckdb.connect() as connection:
         rows = connection.execute(
@@ -73,7 +73,7 @@ def _functions() -> dict[str, bool]:
     return {name: kind == "aggregate" for name, kind, _, _ in rows if name not in unsafe}
 
 
-def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+def nodes_of(tree: Any) -> Iterator[dict[str, Any]]:
     pending = [tree]
     while pending:
         node = pending.pop()
@@ -84,7 +84,7 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
             pending.extend(node)
 
 
-def _tree(connection: duckdb.DuckDBPyConnection, text: str, place: str) -> Any:
+def tree_of(connection: duckdb.DuckDBPyConnection, text: str, place: str) -> Any:
     [(serialized,)] = connection.execute("SELECT json_serialize_sql(?::VARCHAR)", [f"SELECT {text}"]).fetchall()
     try:
         parsed = json.loads(serialized)
@@ -109,7 +109,7 @@ def _sorted(connection: duckdb.DuckDBPyConnection, tree: Any, text: str) -> str:
     """`text`, with each `list(DISTINCT x)` ordered by `x`. DuckDB's own order differs between runs."""
     calls = [
         node
-        for node in _nodes(tree)
+        for node in nodes_of(tree)
         if node.get("class") == "FUNCTION" and node["function_name"].lower() in _COLLECTING
         if node["distinct"] and not node["order_bys"].get("orders")
     ]
@@ -118,33 +118,12 @@ def _sorted(connection: duckdb.DuckDBPyConnection, tree: Any, text: str) -> str:
         call["order_bys"]["orders"] = [
             {"type": "ASCENDING", "null_order": "NULLS LAST", "expression": each} for each in given[:1]
         ]
-    return _text(connection, tree) if calls else text
+    return text_of(connection, tree) if calls else text
 
 
-def _text(connection: duckdb.DuckDBPyConnection, tree: Any) -> str:
+def text_of(connection: duckdb.DuckDBPyConnection, tree: Any) -> str:
     [(query,)] = connection.execute("SELECT json_deserialize_sql(?::JSON)", [json.dumps(tree)]).fetchall()
     return str(query).removeprefix("SELECT ")
-
-
-def aggregates_apart(
-    connection: duckdb.DuckDBPyConnection, sql: str, allowed: Collection[str]
-) -> tuple[str, list[str]] | None:
-    """`sql` over `_rf_aggregate0` and so on, and the calls that those stand for. None if one is not `allowed`."""
-    tree, single = _tree(connection, sql, "targets"), _tree(connection, "1", "targets")
-    calls: list[str] = []
-    for node in _nodes(tree["statements"][0]["node"]["select_list"]):
-        # A column outside every aggregate is inside a macro or a lambda.
-        if node.get("class") == "COLUMN_REF":
-            return None
-        if node.get("class") == "FUNCTION" and _functions().get(node["function_name"].lower()):
-            if node["function_name"].lower() not in allowed or node["order_bys"].get("orders"):
-                return None
-            single["statements"][0]["node"]["select_list"] = [node]
-            name = _tree(connection, f"_rf_aggregate{len(calls)}", "targets")
-            calls.append(_text(connection, single))
-            node.clear()
-            node.update(name["statements"][0]["node"]["select_list"][0])
-    return _text(connection, tree), calls
 
 
 def _selected(tree: Any) -> Any:
@@ -155,7 +134,7 @@ def _graft(connection: duckdb.DuckDBPyConnection, node: dict[str, Any], sql: str
     """Puts `sql` in the node's place. A member of a struct has its name there."""
     name = node["alias"]
     node.clear()
-    node.update(_selected(_tree(connection, sql, "records")), alias=name)
+    node.update(_selected(tree_of(connection, sql, "records")), alias=name)
 
 
 def _path(node: dict[str, Any]) -> Path:
@@ -184,13 +163,13 @@ def _references(tree: Any) -> list[dict[str, Any]]:
 def _unchained(connection: duckdb.DuckDBPyConnection, tree: Any, text: str, columns: Collection[str]) -> str:
     """`text`, with each `x.f()` as `f(x)`. The parser takes that `x` for a schema, which would hide that it is read."""
     names = set(map(str.lower, columns))
-    calls = [(node, node["qualified_name"]["path"]) for node in _nodes(tree) if node.get("class") == "FUNCTION"]
+    calls = [(node, node["qualified_name"]["path"]) for node in nodes_of(tree) if node.get("class") == "FUNCTION"]
     chained = [(node, path) for node, path in calls if len(path) > 1 and path[0].lower() in names]
     for node, path in chained:
-        first = _selected(_tree(connection, ".".join(map(quote, path[:-1])), "records"))
+        first = _selected(tree_of(connection, ".".join(map(quote, path[:-1])), "records"))
         node.update(schema="", catalog="", qualified_name={"path": path[-1:]})
         node["arguments"].insert(0, {"name": "", "expression": first})
-    return _text(connection, tree) if chained else text
+    return text_of(connection, tree) if chained else text
 
 
 def substituted(
@@ -200,27 +179,27 @@ def substituted(
     given = {path: sql for path in sorted(expression.paths) if (sql := instead(path))}
     if not given or expression.alias:
         return next(iter(given.values()), None)
-    tree = _tree(connection, expression.sql, "records")
+    tree = tree_of(connection, expression.sql, "records")
     for node in _references(_selected(tree)):
         if sql := given.get(_path(node)):
             _graft(connection, node, sql)
-    return f"({_text(connection, tree)})"
+    return f"({text_of(connection, tree)})"
 
 
 def totalled(connection: duckdb.DuckDBPyConnection, sql: str, only: str | None = None) -> str:
     """`sql`, with each aggregate over `only` the rows that pass that condition, and with 0 for a sum of no rows."""
-    tree = _tree(connection, sql, "records")
-    calls = [node for node in _nodes(tree) if _functions().get(node.get("function_name", "").lower())]
+    tree = tree_of(connection, sql, "records")
+    calls = [node for node in nodes_of(tree) if pure_functions().get(node.get("function_name", "").lower())]
     for call in calls:
         if only:
-            both = _selected(_tree(connection, f"true AND ({only})", "records"))
+            both = _selected(tree_of(connection, f"true AND ({only})", "records"))
             both["children"][0] = call["filter"] or both["children"][0]
             call["filter"] = both
         if nothing := _OF_NOTHING.get(call["function_name"].lower()):
             total = call | {"alias": ""}
             _graft(connection, call, f"CASE WHEN count(*) = 0 THEN {nothing} END")
             call["case_checks"][0]["when_expr"]["left"]["filter"], call["else_expr"] = total["filter"], total
-    return f"({_text(connection, tree)})"
+    return f"({text_of(connection, tree)})"
 
 
 def parse(
@@ -231,10 +210,10 @@ def parse(
         return Expression(
             quote(text), False, frozenset([column(text, columns, place)]), frozenset([(text.lower(),)]), True
         )
-    tree = _tree(connection, text, place)
+    tree = tree_of(connection, text, place)
     text = _sorted(connection, tree, _unchained(connection, tree, text, columns))
-    nodes = list(_nodes(tree["statements"][0]["node"]["select_list"]))
-    lambdas = _nodes([node["lhs"] for node in nodes if node.get("class") == "LAMBDA"])
+    nodes = list(nodes_of(tree["statements"][0]["node"]["select_list"]))
+    lambdas = nodes_of([node["lhs"] for node in nodes if node.get("class") == "LAMBDA"])
     local = {node["column_names"][0] for node in lambdas if "column_names" in node}
     for node in nodes:
         if node.get("class") in _FORBIDDEN:
@@ -257,7 +236,7 @@ def parse(
 
 
 def _check_call(node: dict[str, Any], place: str, grouped: bool) -> bool:
-    name, functions = node["function_name"].lower(), _functions()
+    name, functions = node["function_name"].lower(), pure_functions()
     if name not in functions:
         raise rf.SchemaError(
             f"{place}: {name}() is unknown, or depends on more than its arguments. {closest(name, functions)}"
