@@ -102,6 +102,15 @@ def test_holdout_by_time_leaves_half_of_the_answers_to_train_on(window, by):
     assert holdout_for(ds.dataset(records(given)), given, ["y"]).by == by
 
 
+def test_last_records_without_answers_do_not_count_as_held_out():
+    given = roles({"y": SOON})
+    table = records(given)
+    table = table.set_column(3, "y", pa.array(table["y"].to_numpy(), mask=table["day"].to_numpy() > 80))
+    train, holdout = purged(table, holdout_for(ds.dataset(table), given, ["y"]), given, ["y"])
+    assert days(train) == [*range(63), *range(72, 100)]
+    assert holdout == rf.Holdout(time="cutoff", fraction=28 / 91)
+
+
 @pytest.mark.parametrize("form", [lambda path: path, lambda path: ds.dataset(path).filter(ds.field("who") >= 0)])
 def test_files_are_read_as_a_table_would_be_in_any_process(tmp_path, form):
     given = roles({"y": SOON, "z": WAIT}, unknown_targets="drop")

@@ -73,8 +73,8 @@ def test_a_second_target_is_no_input(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("last", "how"),
-    # The window from August runs past the data's end, so those records have no answer to validate on.
-    [("2024-07-01", "from 2024-07-01"), ("2024-03-01", "values of 'guest'"), ("2024-08-01", "values of 'guest'")],
+    # The window from August runs past the data's end, so the latest answers are July's.
+    [("2024-07-01", "from 2024-07-01"), ("2024-03-01", "values of 'guest'"), ("2024-08-01", "from 2024-07-01")],
 )
 def test_records_are_held_out_by_time_or_else_by_entity(tmp_path, caplog, last, how):
     with caplog.at_level(logging.INFO, "relflow"):

@@ -1,7 +1,7 @@
 """Which rows `fit` validates on when the user has not said, and whether they are apart from the training rows."""
 
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import duckdb
@@ -18,7 +18,7 @@ from relflow_tools.roles import Roles
 
 logger = logging.getLogger("relflow")
 
-#: Holding out the latest cutoff costs too much of the training data if it has more than this share of the rows.
+#: Holding out the latest cutoff costs too much of the training data if it has more than this share of the answers.
 _LARGEST_SHARE = 1 / 3
 #: It also costs too much if under this share of a target's answers were known before validation begins.
 _SMALLEST_KNOWN_SHARE = 1 / 2
@@ -52,7 +52,7 @@ def purged(
     dataset = arrow_dataset(train)
     if (times := _cutoffs(dataset, roles)) is None:
         return train, holdout
-    start, held = _latest(times, holdout.fraction)
+    start, held = _latest(times, _answered(dataset, len(times), targets, whole).values(), holdout.fraction)
     known = known_answers(times, start, roles, targets, whole).sparing(held)
     for name, answers in known.answers.items():
         usable = answers & known.rows
@@ -65,10 +65,9 @@ def purged(
             logger.info(f"Training on {name} as it stood when validation begins.")
         if late := int((~usable).sum()):
             logger.info(f"Not training on {name} in {late:,} rows, where it is known only after validation begins.")
+    holdout = rf.Holdout(time=holdout.time, fraction=float(held.sum() / known.rows.sum()))
     if known.rows.all() and not known.watched and all(answers.all() for answers in known.answers.values()):
         return train, holdout
-    # The same rows are held out as before, and they are now a larger share.
-    holdout = rf.Holdout(time=holdout.time, fraction=float(held.sum() / known.rows.sum()))
     return known.apply(train) if isinstance(train, pa.Table) else KnownDataset.of(dataset, known), holdout
 
 
@@ -80,36 +79,45 @@ def _cutoffs(train: Any, roles: Roles) -> pa.ChunkedArray | None:
     return None if times.null_count or pc.count_distinct(times).as_py() < 2 else times
 
 
-def _latest(times: pa.ChunkedArray, fraction: float) -> tuple[pa.Scalar, Flags]:
-    """The cutoff at which `rf.Holdout` begins to hold out, and the rows from then on."""
-    latest = pc.value_counts(times).sort("descending", by="values")
-    totals = latest.field("counts").to_numpy().cumsum()[:-1]
-    start = latest.field("values")[int(np.abs(totals - fraction * len(times)).argmin())]
-    return start, np.asarray(pc.greater_equal(times, start))
+def _answered(train: Any, rows: int, targets: Sequence[str], whole: bool) -> dict[str, Flags]:
+    """The rows that have each target's answer. One that was worked out from the targets is taken to be in all."""
+    stored = {name: pc.field(name).is_valid() for name in targets if name in train.schema.names and not whole}
+    valid = train.to_table(stored)
+    return {name: np.asarray(valid[name]) if name in stored else np.ones(rows, np.bool_) for name in targets}
+
+
+def _latest(times: pa.ChunkedArray, answered: Iterable[Flags], fraction: float) -> tuple[pa.Scalar, Flags]:
+    """The cutoff from which on each target has about `fraction` of its answers or more, and the rows from then on.
+
+    Answers are counted and not rows, since the last records of a file often have none yet.
+    """
+    distinct = pc.unique(times).sort("descending")
+    places, last = np.asarray(pc.index_in(times, distinct)), 0
+    for rows in [each for each in answered if each.any()] or [np.ones(len(times), np.bool_)]:
+        totals = np.bincount(places[rows], minlength=len(distinct)).cumsum()[:-1]
+        last = max(last, int(np.where(totals, np.abs(totals - fraction * rows.sum()), np.inf).argmin()))
+    return distinct[last], places <= last
 
 
 def _can_spare(train: Any, roles: Roles, targets: Sequence[str], whole: bool) -> bool:
-    """Whether the latest records are few enough and have answers, and enough answers were known before them."""
+    """Whether the latest answers are few enough, and enough of the others were known before them."""
     if (times := _cutoffs(train, roles)) is None:
         return False
-    start, held = _latest(times, rf.Holdout().fraction)
-    if np.asarray(pc.equal(times, pc.max(times))).mean() > _LARGEST_SHARE:
-        return False
+    answered = _answered(train, len(times), targets, whole)
+    start, _ = _latest(times, answered.values(), rf.Holdout().fraction)
     try:
         known = known_answers(times, start, roles, targets, whole)
     except UnknownTimingError as error:
         logger.info(f"Not holding out by time: {error}")
         return False
-    for name in targets:
-        answered = np.ones(len(times), np.bool_)
-        if name in train.schema.names and not whole:
-            answered = np.asarray(train.to_table({name: pc.field(name).is_valid()})[0])
-        # A window past the data's end gives no answer.
-        if answered[held].sum() < held.mean() * answered.sum() / 2:
+    for answer_times in [times.filter(rows) for rows in answered.values()] or [times]:
+        last = pc.sum(pc.equal(answer_times, pc.max(answer_times)), min_count=0).as_py()
+        if last > _LARGEST_SHARE * len(answer_times):
             return False
-        if (answered & known.answers[name] & known.rows).sum() < _SMALLEST_KNOWN_SHARE * answered.sum():
-            return False
-    return True
+    return all(
+        (rows & known.answers[name] & known.rows).sum() >= _SMALLEST_KNOWN_SHARE * rows.sum()
+        for name, rows in answered.items()
+    )
 
 
 def answers_read(roles: Roles, schema: rf.Schema, preprocessed: bool) -> list[str]:
