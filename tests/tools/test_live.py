@@ -192,7 +192,9 @@ def worlds(draw):
     # Few hours, so that rows tie with each other, with the time and with the start of the lead.
     hours, status = st.sampled_from([0, 23, 24, 90, 96, 96, 200, 240, 300]), st.sampled_from(["a", "b", "void", None])
     drawn = st.tuples(st.integers(0, 9), st.sampled_from([1, 1, 1, 2]), hours, status)
-    orders = [order(*each) for each in draw(st.lists(drawn, min_size=4, max_size=12))]
+    orders = [order(*each) for each in draw(st.lists(drawn, min_size=4, max_size=12, unique_by=lambda row: row[:3]))]
+    # As in training, not every time is a midnight.
+    orders.append(order(0, 3, 1))
     line = st.tuples(st.sampled_from(orders), st.sampled_from(["007", "b", "new", None]), st.integers(0, 4))
     return world(orders, draw(st.lists(line, min_size=3, max_size=16)), draw(st.sampled_from([0, 0, 0, 3])))
 
@@ -213,14 +215,16 @@ def test_the_record_and_the_answer_are_those_of_nest_and_predict(folder, builder
     elif form != "objects":
         mine = {key: as_json(each) if form == "json" else pd.DataFrame(as_json(each)) for key, each in mine.items()}
     if not len(expected):
-        with pytest.raises(rf.DataError, match="nest would make no record"):
+        with pytest.raises(rf.DataError, match=r"nest would make no record|Give the event's own time"):
             builders[name].records(mine, at)
         return
     found = builders[name].records(mine, at)
     assert found.to_pylist() == expected.to_pylist()
     assert found.schema.types == expected.schema.types
     if name == "tables":
-        assert tools.score(model, mine, at=at, retain=["id"]) == model.predict(expected, retain=["id"]).to_pylist()
+        [answer] = tools.score(model, mine, at=at, retain=["id"])
+        answer.pop("notes", None)
+        assert [answer] == model.predict(expected, retain=["id"]).to_pylist()
 
 
 def test_rows_from_the_time_on_are_ignored(builders):

@@ -1,5 +1,6 @@
 """Writes the file, once it has predicted as the model does."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from relflow_tools.exporting.differences import largest_difference
 from relflow_tools.exporting.made_up import made_up_records
 from relflow_tools.loading import as_relflow_errors, opened
 from relflow_tools.outputs import check_writable
-from relflow_tools.provenance import data_for
+from relflow_tools.provenance import data_for, remembered_roles
 
 #: The most that a number may differ by: absolutely up to 1, and relatively above.
 TOLERANCE = 1e-4
 _MOST_ROWS = 10_000
+
+logger = logging.getLogger("relflow")
 
 
 def export(
@@ -32,6 +35,7 @@ def export(
 
     The file must first predict as the model does, on the first 10,000 rows of `data` or else on made-up records.
     Returns its `bytes`, its `identity`, how many `records` it was checked on, and the `largest_difference`.
+    A warning says if the model's spec cannot be scored live.
     """
     from relflow_scoring import Scorer
 
@@ -57,8 +61,19 @@ def export(
         raise _unfaithful(path, f"{where} They may differ by {TOLERANCE:g}.")
     with rf.replacing(path) as partial:
         partial.write_bytes(content)
+    _check_live(loaded, path)
     identity = exported.scorer.identity
     return {"bytes": len(content), "identity": identity, "records": len(rows), "largest_difference": difference}
+
+
+def _check_live(model: "rf.Model", path: Path) -> None:
+    try:
+        if (roles := remembered_roles(model)) and roles.spec is not None:
+            from relflow_tools.live import RecordBuilder
+
+            RecordBuilder(model.provenance).prepare()
+    except rf.RelflowError as error:
+        logger.warning("%s predicts on whole records, but cannot score raw rows. %s", path, error)
 
 
 def _unfaithful(path: Path, how: str) -> rf.ModelFileError:

@@ -21,8 +21,12 @@ class RecordBuilder:
         self._recipe = Recipe.of(provenance.get("roles"))
         self._isolated = Isolated(as_text(provenance.get("roles")))
 
+    def prepare(self) -> None:
+        """Starts a process and plans the query. It raises `SchemaError` if no request could ever be answered."""
+        self._isolated.records(())
+
     def records(self, tables: Mapping[str, Any], at: str | datetime | float | None) -> pa.Table:
-        """The first call starts a process and plans the query, which later ones reuse."""
+        """`notes_of` reads from them what was left out. The first call prepares, and later ones reuse that."""
         moment = self._moment(at)
         return self._isolated.records((self._given(tables), moment))
 

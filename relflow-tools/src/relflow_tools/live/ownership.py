@@ -1,7 +1,7 @@
 """Which rows are an entity's own, and the specs that one entity's rows cannot fill."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import relflow as rf
@@ -15,10 +15,14 @@ Tie = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Owned:
-    """A table whose rows name their entity, in any one of the `ties`: a transfer does as sender or as receiver."""
+    """A table whose rows name their entity, in any one of the `ties`: a transfer does as sender or as receiver.
+
+    With `only_scored`, it has everyone's events, and only those that get a record must be of one entity.
+    """
 
     source: Source
     ties: list[Tie]
+    only_scored: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -26,12 +30,21 @@ class Owned:
         return [name for name in self.source.columns if name.lower() in named]
 
 
-def owned_tables(spec: Spec, root: Node, sources: Mapping[str, Source]) -> list[Owned]:
-    """They begin with the entities' own. A spec that reads a table both as the entity's and as everyone's is refused.
+@dataclass(frozen=True)
+class Ownership:
+    """The `checked` tables must be of one entity. Those named in `shared` may hold other entities' rows too."""
 
-    A table that is never tied to the entity, such as a catalogue, is the caller's to give in full.
+    checked: list[Owned]
+    shared: set[str]
+
+
+def ownership(spec: Spec, root: Node, sources: Mapping[str, Source], edition: int) -> Ownership:
+    """A spec that reads a table both as the entity's and as everyone's is refused.
+
+    A table that is never tied to the entity, such as a catalogue, is the caller's to give in full. So is a second
+    table of one file.
     """
-    home, key = root.line.source, _entity(spec, root)
+    home, key, events = root.line.source, _entity(spec, root), bool(spec.cutoffs and spec.cutoffs.each)
     # Beside each level: its tie if it has one, and whether its rows are the entity's, by that or through a parent.
     levels: list[tuple[Node, Tie | None, bool]] = [(root, key, True)]
     for node, tie, own in levels:
@@ -39,23 +52,32 @@ def owned_tables(spec: Spec, root: Node, sources: Mapping[str, Source]) -> list[
             by = {right.lower(): left.lower() for left, right in child.line.link.by.items()}
             direct = tuple(by[name] for name in tie) if tie and by.keys() >= set(tie) else None
             # Other entities may have rows in a group, such as that of a product.
-            shared = node.line.group and child.line.source.identity == node.line.source.identity
-            above = () if shared else _identity(node)
+            mixed = node.line.group and child.line.source.identity == node.line.source.identity
+            above = () if mixed else _identity(node)
             levels.append((child, direct, direct is not None or bool(own and above and by.keys() >= set(above))))
-    mine: set[Hashable] = {node.line.source.identity for node, _, own in levels if own}
+    mine = {node.line.source.name for node, _, own in levels if own}
     owned: dict[str, Owned] = {}
     for node, tie, own in levels:
         source = node.line.source
-        if (source.identity in mine and not own) or (source.identity == home.identity and tie not in (None, key)):
+        if (source.name in mine and not own) or (source.name == home.name and tie not in (None, key)):
             _refuse(node.place, source.name)
         if tie and tie not in owned.setdefault(source.name, Owned(source, [])).ties:
             owned[source.name].ties.append(tie)
     for name, each in owned.items():
-        for other, by in each.source.spec.lookup.items():
-            entities = sources[other].identity == home.identity and set(key) <= set(_lower(by.values()))
-            if entities and any(set(tie) - set(_lower(by)) for tie in each.ties):
+        by = each.source.spec.lookup.get(home.name, {})
+        if by and set(key) <= set(_lower(by.values())) and any(set(tie) - set(_lower(by)) for tie in each.ties):
+            _refuse(f"tables.{name}.lookup.{home.name}", home.name)
+    # Others' rows look up others' rows.
+    shared = list(dict.fromkeys(node.line.source.name for node, _, own in levels if not own))
+    for name in shared:
+        for other in sources[name].spec.lookup:
+            # Among several entities' rows, only an event can be picked out, by its time. Edition 1 went without them.
+            if other == home.name and not events and edition > 1:
                 _refuse(f"tables.{name}.lookup.{other}", other)
-    return list(owned.values())
+            shared += [other] if other not in shared and (events or other != home.name) else []
+    shared += [name for name, each in sources.items() if each.identity == home.identity and name != home.name]
+    checked = [replace(each, only_scored=name in shared) for name, each in owned.items()]
+    return Ownership([each for each in checked if each.source is home or not each.only_scored], set(shared))
 
 
 def check_one_entity(owned: Sequence[Owned], found: Sequence[list[dict[str, Any]]]) -> None:
@@ -70,8 +92,9 @@ def check_one_entity(owned: Sequence[Owned], found: Sequence[list[dict[str, Any]
                 raise rf.DataError(f"{place}: a row has no {names}. Give every row its entity's key.")
             entity = entity or keys[0]
             if entity not in keys:
+                which = "events from that time on" if each.only_scored else "rows"
                 raise rf.DataError(
-                    f"{place}: the rows are of several entities, as {names} is both {_shown(map(repr, entity))} and "
+                    f"{place}: the {which} are of several entities, as {names} is both {_shown(map(repr, entity))} and "
                     f"{_shown(map(repr, keys[0]))}. Give one entity's rows, or use relflow nest --at for many."
                 )
 
@@ -82,15 +105,17 @@ def _entity(spec: Spec, root: Node) -> Tie:
         return key
     # An event's entity is whatever its lists are joined by.
     children = [child for child in _children(root) if child is not root.candidates]
-    same = [child for child in children if child.line.source.identity == root.line.source.identity]
+    home = root.line.source
+    same = [child for child in children if child.line.source.name == home.name]
+    same = same or [child for child in children if child.line.source.identity == home.identity]
     return min((_lower(child.line.link.by.values()) for child in same or children), key=len, default=key)
 
 
 def _refuse(place: str, table: str) -> NoReturn:
     raise rf.SchemaError(
         f"{place}: it reads rows of {table} that belong to other entities, so one entity's rows cannot build the "
-        "record. Score with relflow nest --at and predict, or train a model that takes these rows from a table of "
-        "their own."
+        f"record. Add a second table with the file of {table} to the spec, read that one here, and train again. "
+        "Or score with relflow nest --at and predict."
     )
 
 

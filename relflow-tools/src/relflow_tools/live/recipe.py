@@ -13,7 +13,7 @@ import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.live import limits
 from relflow_tools.nesting.spec import Level, Spec, load
-from relflow_tools.roles import Roles
+from relflow_tools.roles import EDITION, Roles
 
 #: Where the rows came from, which live scoring never looks at.
 _ORIGIN = {"file", "sheet", "database", "table", "query"}
@@ -37,7 +37,7 @@ class Recipe:
     inputs: dict[str, Input]
     known: tuple[str, ...]
     edition: int
-    facts: tuple[str, ...]
+    facts: frozenset[str]
 
     @classmethod
     def of(cls, stored: Any) -> Self:
@@ -52,6 +52,8 @@ class Recipe:
         except (pydantic.ValidationError, pa.ArrowException, ValueError, OSError, RecursionError) as error:
             problem = str(error).partition("\n")[0][:200]
             raise rf.SchemaError(f"The model's spec is damaged ({problem}). {_AGAIN}") from None
+        if roles.edition > EDITION:
+            raise rf.SchemaError("The model's records were built by a later relflow. Upgrade relflow-tools.")
         if len(whole.tables) > limits.TABLES:
             raise rf.SchemaError(f"The model's spec has more than {limits.TABLES} tables. Score with nest and predict.")
         if any(each.dialect and each.dialect.decimal not in (None, ".", ",") for each in roles.sources.values()):
@@ -69,7 +71,7 @@ class Recipe:
             schema, source = schemas[name], roles.sources[name]
             read = set(schema.names if name in looked_up else spec.mentioned(schema.names))
             inputs[name] = Input(pa.schema([each for each in schema if each.name in read]), source.rows, source.dialect)
-        return cls(spec, inputs, tuple(whole.tables), roles.edition, roles.facts)
+        return cls(spec, inputs, tuple(whole.tables), roles.edition, frozenset(roles.facts))
 
     @property
     def schemas(self) -> dict[str, pa.Schema]:

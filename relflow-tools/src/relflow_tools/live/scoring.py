@@ -10,6 +10,7 @@ from typing import Any
 
 from relflow_tools.exported import as_model
 from relflow_tools.live.builder import RecordBuilder
+from relflow_tools.live.notes import as_json, notes_of
 from relflow_tools.live.recipe import as_text
 from relflow_tools.loading import AnyModel, predicting_model
 
@@ -28,12 +29,14 @@ def score(
 ) -> list[dict[str, Any]]:
     """Builds one entity's record by the spec that the model was trained with, and returns the rows of `predict`.
 
-    There is one row, unless the spec makes a record for each candidate or event.
+    There is one row, unless the spec makes a record for each candidate or event. If given rows were left out, or a
+    lookup found nothing, each row also has `notes`, which count them.
 
     Args:
         model: A `Model`, a `Scorer`, or the file of either, which is read again only when it has changed.
         tables: The entity's rows of each table, by its name: a list of dicts, or a pandas, polars or Arrow table.
-        at: The time to score at. Rows from then on are ignored. A spec without cutoffs takes none.
+        at: The time to score at. Rows from then on are ignored. To score an event, give its own time. A spec without
+            cutoffs takes none.
         retain: Columns of the record to repeat in the answer, such as a candidate's key.
         preprocess: The steps that the model was trained with, which run on the record.
     """
@@ -43,6 +46,11 @@ def score(
     records = builder.records(tables, at)
     answers = as_model(loaded).predict(records, retain=retain, preprocess=preprocess, warn=False)
     rows: list[dict[str, Any]] = answers.to_pylist()
+    if notes := notes_of(records):
+        name = "notes"
+        while name in answers.column_names:
+            name = f"_{name}"
+        return [row | {name: as_json(notes)} for row in rows]
     return rows
 
 

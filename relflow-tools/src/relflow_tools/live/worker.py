@@ -18,7 +18,7 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.live import limits
 from relflow_tools.live.isolation import EXHAUSTED, RECORDS, REFUSAL, SIMPLIFY, receive, send
-from relflow_tools.live.plan import Plan
+from relflow_tools.live.plan import Plan, UnusualRows
 from relflow_tools.live.recipe import Recipe
 from relflow_tools.live.rows import Columns
 from relflow_tools.live.values import Reader
@@ -36,10 +36,15 @@ class Worker:
     def plan(self) -> Plan:
         return Plan(sealed(limits.MEMORY), self.recipe, self.recipe.schemas)
 
+    @cached_property
+    def general_plan(self) -> Plan:
+        return Plan(sealed(limits.MEMORY), self.recipe, self.recipe.schemas, general=True)
+
     def reply(self, message: bytes) -> bytes:
         try:
             with blaming("The model's spec"):
-                records = self.records(*_request(message))
+                request = _request(message)
+                records = self.records(*request) if request else self._prepared()
             if records.nbytes > limits.BYTES:
                 raise rf.DataError(f"The record has more than {limits.BYTES:,} bytes. {SIMPLIFY}")
             sink = pa.BufferOutputStream()
@@ -51,6 +56,11 @@ class Worker:
                 return EXHAUSTED
             kind = "schema" if isinstance(error, rf.SchemaError) else "data"
             return REFUSAL + json.dumps([kind, str(error)[:2000]]).encode()
+
+    def _prepared(self) -> pa.Table:
+        """The answer to an empty request, which only asks for the plan."""
+        _ = self.plan
+        return pa.table({})
 
     def records(self, tables: Mapping[str, Columns], at: datetime | float | None) -> pa.Table:
         plan, read = self.plan, {}
@@ -68,12 +78,16 @@ class Worker:
                 )
             reader = Reader(plan.connection, f"tables.{name}", each.dialect, plan.keys[name], plan.times[name])
             read[name] = reader.table(given, each.schema)
-        return plan.records(read, moment)
+        try:
+            return plan.records(read, moment)
+        except UnusualRows:
+            return self.general_plan.records(read, moment)
 
     def _needs(self, table: str, column: str) -> bool:
         """Whether the records would be different without it. The spec may mention its name for another reason."""
         if (table, column) not in self._needed:
             used = bool(self.recipe.spec.mentioned([column])) and not self._spare(table, column)
+            used = used or (table in self.plan.twins and column in self.plan.twins[table].key)
             self._needed[table, column] = used or self.recipe.takes_whole_rows(table)
         return self._needed[table, column]
 

@@ -81,7 +81,9 @@ def holds_times(workspace: Workspace, source: Source, defined: Column) -> bool:
         return True
     if workspace.clock.plain:
         named = {time.lower().rpartition(".")[2] for _, time in workspace.spec.times()}
-        return is_number(defined.kind) and name.rpartition(".")[2] in named
+        # A target may be what names it, and live scoring plans without targets.
+        query = f"SELECT {name.rpartition('.')[2] in named}"
+        return is_number(defined.kind) and workspace.fact(fact_name(source, defined, "times"), query)
     if defined.kind == "VARCHAR" and not defined.expression:
         # Parquet files and frames often have their times as text.
         return _all(workspace, source, defined, "times", "try_cast({} AS TIMESTAMP) IS NOT NULL")
@@ -121,7 +123,8 @@ def known_after(workspace: Workspace, source: Source, defined: Column, value: st
     time = f"try_cast({value} AS TIMESTAMP)"
     if defined.kind == "DATE" or (workspace.delays_values and _has_local_dates(workspace, source, defined)):
         return f"({time} + {_DAY})"
-    if defined.kind == "VARCHAR" or defined.name in source.bare or has_dates(workspace, source, defined):
+    mixed = workspace.fact(fact_name(source, defined, "some dates"), f"SELECT {defined.name in source.bare}")
+    if defined.kind == "VARCHAR" or mixed or has_dates(workspace, source, defined):
         return f"(CASE WHEN {time}::TIME = TIME '00:00' THEN {time} + {_DAY} ELSE {time} END)"
     return time
 
@@ -131,4 +134,8 @@ def _all(workspace: Workspace, source: Source, defined: Column, what: str, condi
     value = quote(defined.stored)
     values = f"SELECT 1 FROM {source.unfiltered} WHERE {value} IS NOT NULL"
     query = f"SELECT ({values} AND NOT ({condition.replace('{}', value)}) LIMIT 1) IS NULL AND ({values} LIMIT 1) = 1"
-    return workspace.fact(f"{source.name}.{defined.stored} has {what}", query)
+    return workspace.fact(fact_name(source, defined, what), query)
+
+
+def fact_name(source: Source, defined: Column, what: str) -> str:
+    return f"{source.name}.{defined.stored} has {what}"

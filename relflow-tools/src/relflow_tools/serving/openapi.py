@@ -28,26 +28,34 @@ def describe(predictor: Predictor, raw_rows: dict[str, Any] | None, guarded: boo
     arrow = {name: {"schema": {"type": "string", "format": "binary"}} for name in (ipc.STREAM, ipc.FILE)}
     answer = _object("predictions", {"type": "array", "items": _named("Prediction")})
     refusal = {JSON: {"schema": _object("detail", {"type": "string"})}}
+    refusals = {str(status): {"description": text, "content": refusal} for status, text in _REFUSALS.items()}
     predict = {
         "summary": "One prediction for each record, in order",
         "requestBody": {"required": True, "content": {JSON: {"schema": {"anyOf": bodies}, "example": sample}, **arrow}},
         "responses": {
             "200": {"description": "The predictions.", "content": {JSON: {"schema": answer}, **arrow}},
-            **{str(status): {"description": text, "content": refusal} for status, text in _REFUSALS.items()},
+            **refusals,
         },
     }
-    score = predict | {
-        "summary": "Builds records from the rows of flat tables, and gives each one's keys and prediction",
-        "requestBody": {"required": True, "content": {JSON: {"schema": raw_rows}}},
-    }
+    paths = {"/predict": {"post": predict}}
+    if raw_rows is not None:
+        from relflow_tools.live import notes
+
+        noted = answer | {"properties": answer["properties"] | {"notes": notes.FORM}}
+        scored = {"description": "The predictions.", "content": {JSON: {"schema": noted}, **arrow}}
+        score = {
+            "summary": "Builds records from the rows of flat tables, and gives each one's keys and prediction",
+            "requestBody": {"required": True, "content": {JSON: {"schema": raw_rows}}},
+            "responses": {"200": scored, **refusals},
+        }
+        paths["/score"] = {"post": score}
     forms = {"Record": predictor.reader.form, "Prediction": record_form(_in_seconds(plain(pa.struct(output))))}
     return {
         "openapi": "3.1.0",
         "info": {"title": "relflow", "version": rf.__version__},
         "security": [{"token": []}] if guarded else [],
         "paths": {
-            "/predict": {"post": predict},
-            **({} if raw_rows is None else {"/score": {"post": score}}),
+            **paths,
             "/health": {"get": {"security": [], "responses": {"200": {"description": "The model is ready."}}}},
             "/metrics": {"get": {"responses": {"200": {"description": "Metrics for Prometheus."}}}},
         },

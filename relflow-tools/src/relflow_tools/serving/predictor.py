@@ -20,6 +20,7 @@ from relflow_tools.writing import jsonable
 
 if TYPE_CHECKING:
     from relflow_scoring import Scorer
+    from relflow_tools.nesting.workspace import Note
 
 JSON = "application/json"
 #: A JSON body of this size is read in less time than it takes to hand it to a thread.
@@ -40,6 +41,8 @@ class Job:
     size: int = 0
     #: Columns that the answer repeats.
     keys: tuple[str, ...] = ()
+    #: What was left out of the rows that the records were built from.
+    notes: tuple["Note", ...] = ()
 
 
 class Predictor:
@@ -118,7 +121,12 @@ class Predictor:
         listed = output if isinstance(output, list) else output.to_pylist() if JSON in wanted else []
         for job, start, end in zip(jobs, [0, *ends], ends, strict=False):
             if job.accept == JSON:
-                yield to_json({"predictions": jsonable(listed[start:end])})
+                answer = {"predictions": jsonable(listed[start:end])}
+                yield to_json({**answer, "notes": job.notes} if job.notes else answer)
+            elif job.notes:
+                from relflow_tools.live.notes import with_notes
+
+                yield ipc.write(with_notes(output[start:end], job.notes), job.accept)
             else:
                 yield ipc.write(output[start:end], job.accept)
 

@@ -1,6 +1,7 @@
 """The bodies of /score: rows of the flat tables and a time, which become records by the model's spec."""
 
 import asyncio
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,6 +12,8 @@ from relflow_tools.serving.limits import RequestError
 from relflow_tools.serving.predictor import Job, Predictor
 
 _SHAPE = 'Send {"at": TIME, "tables": {NAME: [ROW, ...]}}.'
+
+logger = logging.getLogger("relflow.serve")
 
 
 class RawRows:
@@ -26,8 +29,13 @@ class RawRows:
                 from relflow_tools.live import RecordBuilder
 
                 self._builder, self._keys = RecordBuilder(predictor.model.provenance), roles.keys
+                self._builder.prepare()
+        except rf.DataError as error:
+            # Planning ran out of time or memory, which a request tries again.
+            logger.warning("/score is not ready. %s", error)
         except rf.RelflowError as error:
-            self._lacking = str(error)
+            self._builder, self._lacking = None, str(error)
+            logger.warning("/predict takes whole records, but /score cannot take raw rows. %s", error)
 
     def describe(self) -> dict[str, Any] | None:
         return None if self._builder is None else self._builder.describe()
@@ -38,6 +46,8 @@ class RawRows:
     def _job(self, body: bytes, accept: str) -> Job:
         if self._builder is None:
             raise RequestError(f"{self._lacking} Send whole records to /predict.", 404)
+        from relflow_tools.live.notes import notes_of
+
         given = records.decode(body, self._limits)
         if not isinstance(given, dict) or given.keys() - {"at"} != {"tables"}:
             found = f"has the keys {list(given)!r:.200}" if isinstance(given, dict) else "is not an object"
@@ -51,4 +61,4 @@ class RawRows:
         except rf.RelflowError as error:
             raise RequestError(f"{error!s:.2000}") from None
         self._limits.check_rows(len(built))
-        return Job(built, accept, keys=self._keys)
+        return Job(built.replace_schema_metadata(), accept, keys=self._keys, notes=notes_of(built))
