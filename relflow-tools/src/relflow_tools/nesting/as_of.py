@@ -7,9 +7,10 @@ So `delivered IS NULL` means that an order was still on its way, whether or not 
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import relflow as rf
-from relflow_tools.nesting.clock import ALWAYS, TICK
+from relflow_tools.nesting.clock import ALWAYS, NEVER, TICK
 from relflow_tools.nesting.expressions import Expression, Path, parse, quote, substituted
 from relflow_tools.nesting.row_times import holds_times, known_after
 from relflow_tools.nesting.sources import Column, Lookup, Scope, Source
@@ -91,9 +92,9 @@ class AsOf:
                 conditions.append(f"{value} = {quote(name)}")
         return conditions
 
-    def follow_corrections(self) -> None:
-        """From here on, values come from the latest row that has corrected the one at hand."""
-        version = self._version(self.source.sql, {"_rf_row": "_rf_row"}, "_rf_from", self.until)
+    def follow_corrections(self, until: str | None = None) -> None:
+        """From here on, values come from the latest row that has corrected the one at hand, by `until` if given."""
+        version = self._version(self.source.sql, {"_rf_row": "_rf_row"}, "_rf_from", until or self.until)
         self._row = _Row(self.source, values=version, hidden=version, replaced=True)
         self.moments[f"greatest(({version})._rf_from, _rf_at)"] = None
 
@@ -210,6 +211,8 @@ class AsOf:
             name = self.workspace.unique_name("version")
             picked = "".join(f", {right} AS {name}_key{number}" for number, right in enumerate(keys.values()))
             equal = "".join(f"{left} = {name}_key{number} AND " for number, left in enumerate(keys))
+            # DuckDB wants a column on each side of the inequality, and `until` may be a constant.
+            until = f"(CASE WHEN {next(iter(keys))} IS NOT NULL THEN {until} END)"
             self._joins[same] = (
                 f" ASOF LEFT JOIN (SELECT _rf_whole AS {name}, {since} AS {name}_since{picked} FROM {table} _rf_whole) "
                 # DuckDB wants the moment to come from the row, even where it is the same for all.
@@ -220,16 +223,25 @@ class AsOf:
         return self._versions[same]
 
     def _refuse_changing(self, source: Source, scope: Scope, name: str, place: str) -> None:
-        blind = AsOf(self.workspace, source, self.time if source is self.source else None, ALWAYS)
-        early, final = blind._value(blind._row, scope, (name.lower(),)), _stored(blind._row, scope, (name.lower(),))
-        if early:
-            self.workspace.refuse(
-                f"SELECT {early}::VARCHAR FROM {blind.joined(source.sql)} WHERE {early} IS DISTINCT FROM {final}",
-                lambda example: rf.SchemaError(
-                    f"{place}: {source.name}.{name} changes with time, as from {example!r}, so rows cannot be joined "
-                    "or grouped by it. Use it in a where:, or in the FILTER of an aggregate."
-                ),
-            )
+        """Refuses a key that differs from the stored one before anything is known, or once corrections have come."""
+        for until, change, remedy in (
+            (ALWAYS, "from", "Use it in a where:, or in the FILTER of an aggregate"),
+            (NEVER, "to", "Make a list of the table in which it is corrected, and put these rows in a list under that"),
+        ):
+            view = AsOf(self.workspace, source, self.time if source is self.source else None, until)
+            then, stored = view._value(view._row, scope, (name.lower(),)), _stored(view._row, scope, (name.lower(),))
+            if then and (until == ALWAYS or view.tables):
+                self.workspace.refuse(
+                    f"SELECT {then}::VARCHAR FROM {view.joined(source.sql)} "
+                    f"WHERE {then} IS NOT NULL AND {then} IS DISTINCT FROM {stored}",
+                    partial(_changing_key, f"{place}: {source.name}.{name}", change, remedy),
+                )
+
+
+def _changing_key(key: str, change: str, remedy: str, example: str) -> rf.SchemaError:
+    return rf.SchemaError(
+        f"{key} changes with time, as {change} {example!r}, so rows cannot be joined or grouped by it. {remedy}."
+    )
 
 
 def _member(sql: str, names: Path) -> str:

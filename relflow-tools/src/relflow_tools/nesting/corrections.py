@@ -6,7 +6,7 @@ import relflow as rf
 from relflow_tools.nesting.clock import ALWAYS, NEVER
 from relflow_tools.nesting.expressions import column, quote
 from relflow_tools.nesting.row_times import row_times
-from relflow_tools.nesting.sources import Source
+from relflow_tools.nesting.sources import Source, matching
 from relflow_tools.nesting.workspace import Workspace
 
 
@@ -57,9 +57,12 @@ def _refuse_conflicts(workspace: Workspace, source: Source, key: list[str], time
 def corrected(workspace: Workspace, source: Source, key: list[str], place: str) -> Source:
     """The source, with the period in which each row of a key holds. Without cutoffs, only the last row does."""
     rows, repeats = without_repeats(workspace, source, key, place)
-    if not (repeats and source.spec.time):
+    withdrawals = _withdrawals(workspace, source, rows, key)
+    if not ((repeats or withdrawals) and source.spec.time):
         return dataclasses.replace(source, sql=rows)
     time = quote(source.spec.time)
+    if withdrawals:
+        rows = f"(FROM {rows} UNION ALL BY NAME SELECT *, true AS _rf_withdrawn FROM ({withdrawals}))"
     window = f"WINDOW w AS (PARTITION BY {', '.join(map(quote, key))} ORDER BY {time})"
     message = (
         f"rows of {source.name} that correct an earlier row with the same {', '.join(key)}, from their own time on"
@@ -74,4 +77,20 @@ def corrected(workspace: Workspace, source: Source, key: list[str], place: str) 
         )
     else:
         query = f"SELECT {begun} FROM {rows} {window} QUALIFY lead(true) OVER w IS NULL"
+    if withdrawals:
+        query = f"SELECT * EXCLUDE (_rf_withdrawn) FROM ({query}) WHERE _rf_withdrawn IS NULL"
     return dataclasses.replace(source, sql=workspace.store(query), corrected=True)
+
+
+def _withdrawals(workspace: Workspace, source: Source, rows: str, key: list[str]) -> str | None:
+    """The query for the corrections that the table's filter has left out of `rows`, if there may be any.
+
+    An order that is corrected to void must go, and not stay as it was.
+    """
+    if not (source.spec.where and source.spec.time) or source.where or workspace.edition == 1:
+        return None
+    time = quote(column(source.spec.time, source.columns, f"tables.{source.name}.time"))
+    same = matching({name: name for name in key})
+    later = f"(FROM {source.unfiltered} a SEMI JOIN {rows} b ON {same} AND a.{time} > b.{time})"
+    query = f"FROM {later} a ANTI JOIN {rows} b ON {same} AND a.{time} = b.{time}"
+    return query if workspace.may_have(query) else None

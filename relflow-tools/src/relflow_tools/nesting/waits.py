@@ -1,5 +1,7 @@
 """Time-to-event targets: a `duration`, and whether the event was `observed` at its end or the watch ended first."""
 
+import math
+
 import relflow as rf
 from relflow_tools.nesting.answers import end_of, periods, split_end
 from relflow_tools.nesting.as_of import AsOf
@@ -13,6 +15,9 @@ from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.targets import Adder, Answered, known_at
 from relflow_tools.nesting.workspace import Note, blaming
 from relflow_tools.roles import Delay
+
+#: The seconds in a second, a minute, an hour, a day, a week, a mean month and a mean year.
+_USUAL_UNITS = (1, 60, 3_600, 86_400, 604_800, 2_629_746, 31_556_952)
 
 
 def plan_wait(database: Database, root: Node, target: Target, place: str) -> Adder:
@@ -81,7 +86,7 @@ def plan_own_wait(database: Database, root: Node, target: Target, place: str) ->
         )
     root.later.append(view := AsOf(database, line.source, line.link.time, NEVER, own=line.view.own))
     if line.source.corrected and line.view.own:
-        view.follow_corrections()
+        view.follow_corrections(split_end(database))
     duration = root.select(database, target.duration, f"{place}.duration", view)
     observed = root.select(database, target.observed, f"{place}.observed", view)
     known = target.known and known_at(database, view, line.rows, target.known, place)
@@ -100,11 +105,23 @@ def _censored(database: Database, records: str, ended: str, name: str) -> Answer
     """The waits as they stood when their split ended. Each ran from its cutoff to the time `ended`."""
     end = split_end(database)
     seconds = f"(epoch({ended}) - epoch(_rf_at)) / nullif({name}.duration, 0)"
-    watched = f"round((epoch({end}) - epoch(_rf_at)) / ({seconds}), 6)"
-    cut = f"CASE WHEN {ended} < {end} THEN {name} WHEN {watched} IS NOT NULL THEN {_packed(watched, 'false')} END"
+    watched = f"round((epoch({end}) - epoch(_rf_at)) / {_unit(database, records, seconds) or 'NULL'}, 6)"
+    running = f"{ended} IS NOT NULL AND {name} IS NOT NULL AND {watched} IS NOT NULL"
+    cut = f"CASE WHEN {ended} < {end} THEN {name} WHEN {running} THEN {_packed(watched, 'false')} END"
     # Months differ in length. The longest unit cuts a wait off soonest.
     unit = database.value(f"SELECT max({seconds}) FROM {records} WHERE {seconds} > 0")
     return Answered(database.store(f"SELECT * REPLACE ({cut} AS {name}) FROM {records}"), delay=Delay(unit=unit))
+
+
+def _unit(database: Database, records: str, seconds: str) -> float | None:
+    """The seconds in one unit of duration, for all records. Each one's own `seconds` would betray its end."""
+    query = f"SELECT quantile_disc({seconds}, [0.4, 0.6]) FROM {records} WHERE {seconds} > 0"
+    low, high = database.value(query) or (None, None)
+    if low is None or math.isclose(low, high):
+        return low
+    # They vary where durations are rounded, or end on a date.
+    nearest = min((1,) if database.clock.plain else _USUAL_UNITS, key=lambda unit: abs(math.log(unit / low)))
+    return nearest if 0.5 < nearest / low < 2 else float(low)
 
 
 def _with_own_wait(database: Database, records: str, values: tuple[str, str], name: str, place: str) -> str:
