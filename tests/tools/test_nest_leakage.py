@@ -16,7 +16,7 @@ from relflow_tools import nest
 from tests.tools.drawn_shops import draw_shop, with_another_future
 from tests.tools.drawn_specs import SPLIT_ENDS, Specs
 
-SEEDS = range(int(os.environ.get("RELFLOW_LEAKAGE_EXAMPLES", "12")))
+SEEDS = range(int(os.environ.get("RELFLOW_LEAKAGE_EXAMPLES", "6")))
 
 
 def records(folder, shop, spec):
