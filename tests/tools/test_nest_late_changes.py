@@ -92,3 +92,31 @@ def test_window_reads_a_corrected_lookup():
     orders = ["id,seller,time", "1,7,2024-01-05 10:00:00", "2,7,2024-02-10 10:00:00"]
     tiers = ["seller,since,tier", "7,2024-01-01 10:00:00,1", "7,2024-02-05 10:00:00,2"]
     assert [row["tier"] for row in nested(spec, orders=orders, tiers=tiers)] == [2]
+
+
+def test_row_that_is_corrected_into_its_tables_filter_is_not_seen_before():
+    orders = [
+        "id,customer,time,sent,status",
+        "1,7,2024-01-05 10:00:00,2024-01-08 10:00:00,void",
+        "2,7,2024-01-06 10:00:00,2024-01-09 10:00:00,paid",
+        "1,7,2024-02-05 10:00:00,2024-01-08 10:00:00,paid",
+    ]
+    spec = {
+        "tables": {"orders": ORDERS | {"where": "status = 'paid'"}},
+        "cutoffs": MONTHS,
+        "records": {"group": "customer", "lists": {"sent": {"time": "sent", "fields": ["id"]}}},
+    }
+    assert [[each["id"] for each in row["sent"]] for row in nested(spec, orders=orders)] == [[2], [1, 2], [1, 2]]
+    events = nested(spec | {"cutoffs": {"each": "event"}, "records": {}}, orders=orders)
+    assert [(row["id"], row["cutoff"].month) for row in events] == [(2, 1), (1, 2)]
+
+
+def test_tables_filter_does_not_see_a_later_plain_time():
+    spec = {
+        "tables": {"orders": {"file": "orders.csv", "time": "time", "where": "sent IS NULL"}},
+        "cutoffs": {"from": 5, "to": 15, "every": 10},
+        "records": {"group": "customer", "fields": {"unsent": "count(*)"}},
+        "targets": {"next": {"wait": "time", "time": "sent"}},
+    }
+    got = nested(spec, orders=["customer,time,sent", "7,1,10", "7,2,"])
+    assert [row["unsent"] for row in got] == [2, 1]

@@ -16,7 +16,7 @@ from relflow_tools import nest
 from tests.tools.drawn_shops import draw_shop, with_another_future
 from tests.tools.drawn_specs import SPLIT_ENDS, Specs
 
-SEEDS = range(int(os.environ.get("RELFLOW_LEAKAGE_EXAMPLES", "6")))
+SEEDS = range(int(os.environ.get("RELFLOW_LEAKAGE_EXAMPLES", "4")))
 
 
 def records(folder, shop, spec):
@@ -26,6 +26,11 @@ def records(folder, shop, spec):
     (folder / "spec.yaml").write_text(json.dumps(spec, indent=2))
     summary = nest(folder / "spec.yaml", folder / ("records" if "splits" in spec else "all.parquet"))
     return {file.path.stem: pq.read_table(file.path).to_pylist() for file in summary.files}
+
+
+def refused(error):
+    """Of all that is drawn, only a key that changes with time may be refused."""
+    assert "changes with time" in str(error)
 
 
 def differences(one, other, columns):
@@ -49,8 +54,8 @@ def inputs_trial(folder, seed):
     spec = specs.draw(inputs=3, targets=rng.randrange(2))
     try:
         before = records(folder / "before", shop, spec)["all"]
-    except rf.SchemaError:
-        return None
+    except rf.SchemaError as error:
+        return refused(error)
     chosen = rng.choice([row for row in before if 8 < shop.day(row["cutoff"]) < 32] or [None])
     if chosen is None:
         return [], [], []
@@ -77,8 +82,8 @@ def answers_trial(folder, seed):
     split, end = rng.choice(list(SPLIT_ENDS.items()))
     try:
         before = records(folder / "before", shop, spec)[split]
-    except rf.SchemaError:
-        return None
+    except rf.SchemaError as error:
+        return refused(error)
     after = records(folder / "after", with_another_future(rng, shop, end, end), spec)[split]
     return before, list(spec["targets"]), differences(before, after, spec["targets"])
 

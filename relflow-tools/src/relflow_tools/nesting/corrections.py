@@ -61,6 +61,7 @@ def corrected(workspace: Workspace, source: Source, key: list[str], place: str) 
     if not ((repeats or withdrawals) and source.spec.time):
         return dataclasses.replace(source, sql=rows)
     time = quote(source.spec.time)
+    first = "first(CASE WHEN _rf_withdrawn IS NULL THEN {} END IGNORE NULLS)" if withdrawals else "first({})"
     if withdrawals:
         rows = f"(FROM {rows} UNION ALL BY NAME SELECT *, true AS _rf_withdrawn FROM ({withdrawals}))"
     window = f"WINDOW w AS (PARTITION BY {', '.join(map(quote, key))} ORDER BY {time})"
@@ -68,7 +69,7 @@ def corrected(workspace: Workspace, source: Source, key: list[str], place: str) 
         f"rows of {source.name} that correct an earlier row with the same {', '.join(key)}, from their own time on"
     )
     workspace.note("corrections", place, f"(FROM {rows} {window} QUALIFY row_number() OVER w > 1) a", message, key)
-    begun = f"* REPLACE (first(_rf_row) OVER w AS _rf_row), first({time}) OVER w AS _rf_begun"
+    begun = f"* REPLACE ({first.format('_rf_row')} OVER w AS _rf_row), {first.format(time)} OVER w AS _rf_begun"
     if workspace.spec.cutoffs:
         known = row_times(workspace, source, source.spec.time, place).known
         query = (
@@ -83,14 +84,14 @@ def corrected(workspace: Workspace, source: Source, key: list[str], place: str) 
 
 
 def _withdrawals(workspace: Workspace, source: Source, rows: str, key: list[str]) -> str | None:
-    """The query for the corrections that the table's filter has left out of `rows`, if there may be any.
+    """The query for the versions of `rows` that the table's filter has left out, if there may be any.
 
-    An order that is corrected to void must go, and not stay as it was.
+    An order that is corrected to void must go. One that is corrected to paid must not be seen before that.
     """
     if not (source.spec.where and source.spec.time) or source.where or workspace.edition == 1:
         return None
     time = quote(column(source.spec.time, source.columns, f"tables.{source.name}.time"))
     same = matching({name: name for name in key})
-    later = f"(FROM {source.unfiltered} a SEMI JOIN {rows} b ON {same} AND a.{time} > b.{time})"
-    query = f"FROM {later} a ANTI JOIN {rows} b ON {same} AND a.{time} = b.{time}"
+    others = f"(FROM {source.unfiltered} a SEMI JOIN {rows} b ON {same} AND a.{time} != b.{time})"
+    query = f"FROM {others} a ANTI JOIN {rows} b ON {same} AND a.{time} = b.{time}"
     return query if workspace.may_have(query) else None

@@ -59,11 +59,13 @@ class Database(Workspace):
         """Finds whether times are plain numbers, which says what is a time, before any column is taken for one."""
         for name, time in self.spec.times():
             if self.delays_values and self.can_read(name):
-                source = self.source(name, "tables")
-                kinds = {each.lower(): kind for each, kind in source.columns.items()}
-                if is_number(kind := kinds.get(time.lower(), "")) or is_time(kind):
-                    self.clock.meet(f"{name}.{time}", is_number(kind), f"tables.{name}")
+                self._meet(self.source(name, "tables"), time)
                 return
+
+    def _meet(self, source: Source, time: str) -> None:
+        kinds = {each.lower(): kind for each, kind in source.columns.items()}
+        if is_number(kind := kinds.get(time.lower(), "")) or is_time(kind):
+            self.clock.meet(f"{source.name}.{time}", is_number(kind), f"tables.{source.name}")
 
     def source(self, name: str, place: str) -> Source:
         if name not in self.spec.tables:
@@ -227,6 +229,9 @@ class Database(Workspace):
         return corrected(self, self.with_key(loaded, key, place), key, place)
 
     def _filtered(self, source: Source, where: Expression) -> Source:
+        # This may be the table that `set_clock` is loading, and its filter may read a time that is a plain number.
+        if self.delays_values and (time := next((t for name, t in self.spec.times() if name == source.name), None)):
+            self._meet(source, time)
         if AsOf(self, source, source.spec.time).changes(where):
             return dataclasses.replace(source, where=where)
         message = f"rows of {source.name} filtered out"

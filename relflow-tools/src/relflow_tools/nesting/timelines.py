@@ -70,7 +70,8 @@ def filters(
         (changing if view.changes(where) else fixed).append(view.sql(where))
     _refuse_corrected_time(database, source, view.time, place)
     if source.corrected and view.own and not link.by:
-        return [*fixed, f"_rf_from = {ALWAYS}"], changing  # A correction is no new event.
+        # A correction is no new event.
+        return [*fixed, f"{quote(source.spec.time or '')} IS NOT DISTINCT FROM _rf_begun"], changing
     return fixed, [*changing, *holding(database, view)]
 
 
