@@ -2,8 +2,8 @@
 
 from tests.tools.drawn_shops import FRAUD_DAYS, LAST_DAY
 
-#: The days on which `train` and `validate` end.
-SPLIT_ENDS = {"train": 22, "validate": 33}
+#: The days on which `train` and `validate` end. Each must outlast the slow answers, or all of its answers are null.
+SPLIT_ENDS = {"train": 18, "validate": 37}
 
 
 class Specs:
@@ -195,7 +195,7 @@ class Specs:
             return {"table": "orders", "by": "customer"} | self._filter(0.3) | keys
 
         def window(value, **keys):
-            return rows(value=value, window=self._span(self.rng.choice([2, 5, 9])), **keys)
+            return rows(value=value, window=self._span(self.rng.choice([1, 2, 4])), **keys)
 
         targets = {
             "buys": window("count(*) > 0"),
