@@ -79,7 +79,13 @@ def plan_own_wait(database: Database, root: Node, target: Target, place: str) ->
     assert target.duration is not None
     assert target.observed is not None
     line = root.line
-    if len(periods(database)) > 1 and not target.known:
+    cutoffs, split = database.spec.cutoffs, len(periods(database)) > 1
+    if cutoffs and not cutoffs.each and (split or target.known):
+        raise rf.SchemaError(
+            f"{place}: its duration does not start at these cutoffs, so it cannot be cut off at a later one. Use "
+            "cutoffs: {each: event}, or write wait: days, with the time at which it ended as its time:."
+        )
+    if split and not target.known:
         raise rf.SchemaError(
             f"{place}: nothing says when its duration ends, so it cannot be cut off where the next split begins. Add "
             f"that time as known:, such as {line.link.time or 'joined'} + ({target.duration}) * INTERVAL 1 DAY."
