@@ -123,7 +123,7 @@ def _unit(database: Database, records: str, seconds: str) -> float | None:
     """The seconds in one unit of duration, for all records. Each one's own `seconds` would betray its end."""
     query = f"SELECT quantile_disc({seconds}, [0.4, 0.6]) FROM {records} WHERE {seconds} > 0"
     low, high = database.value(query) or (None, None)
-    if low is None or math.isclose(low, high):
+    if low is None or high is None or math.isclose(low, high):
         return low
     # They vary where durations are rounded, or end on a date.
     nearest = min((1,) if database.clock.plain else _USUAL_UNITS, key=lambda unit: abs(math.log(unit / low)))
