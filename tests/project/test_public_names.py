@@ -69,6 +69,7 @@ PUBLIC = [
     "ValueEmbedder",
     "ValueField",
     "Vocabulary",
+    "check_plain_folder",
     "choose_device",
     "datatype",
     "datatypes",

@@ -188,11 +188,11 @@ def test_only_empty_rows_after_the_last_record_are_left_out(read, caplog):
 
 
 @pytest.mark.parametrize(("spelling", "given"), [("%d-%b-%y", None), ("%m/%d/%y", None), ("%y%m%d", "%y%m%d")])
-def test_two_digit_years_follow_the_noted_rule(read, caplog, spelling, given):
-    days = [date(1940, 5, 29), date(1968, 2, 29), date(2000, 2, 29), date(2039, 12, 31)]
+def test_two_digit_years_of_the_past_follow_the_noted_rule(read, caplog, spelling, given):
+    days = [date(1940, 5, 29), date(1968, 2, 29), date(2000, 2, 29), date(2024, 12, 31)]
     assert read(column(day.strftime(spelling) for day in days), date_format=given)["v"].to_pylist() == days
     assert "column 'v'" in caplog.text
-    assert "1940 to 2039" in caplog.text
+    assert "read as 1940 to" in caplog.text
 
 
 def test_a_null_number_covers_its_trailing_zeros(read):

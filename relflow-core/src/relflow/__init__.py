@@ -8,6 +8,7 @@ from typing import Any
 
 _MODULES = {
     "address": ("Address",),
+    "arrow.folders": ("check_plain_folder",),
     "arrow.ragged": ("RaggedField",),
     "arrow.summary": ("Summary",),
     "contracts.context": ("Context",),

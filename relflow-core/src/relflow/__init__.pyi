@@ -2,6 +2,7 @@
 from typing import Any
 
 from relflow.address import Address as Address
+from relflow.arrow.folders import check_plain_folder as check_plain_folder
 from relflow.arrow.ragged import RaggedField as RaggedField
 from relflow.arrow.summary import Summary as Summary
 from relflow.contracts.context import Context as Context

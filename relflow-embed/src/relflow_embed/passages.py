@@ -195,13 +195,15 @@ def lists(source: Iterable[Iterable[Any]], lexicon: Lexicon) -> Chunks:
 def parquet_files(source: Path) -> list[Path]:
     if not (files := sorted(source.rglob("*.parquet")) if source.is_dir() else [source]):
         raise rf.DataError(f"{source}: is a folder with no .parquet file. Give CSV or text as one file.")
+    if source.is_dir():
+        rf.check_plain_folder(files)
     return files
 
 
 @contextmanager
 def opened_parquet(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, coerce_int96_timestamp_unit="us") as file:
             yield file
     except (OSError, pa.ArrowException) as error:
         raise rf.DataError(f"{path}: cannot be read ({error}). Give a Parquet file or a folder of them.") from error

@@ -1,6 +1,13 @@
 """How a text file is written, where the file itself cannot say."""
 
 from dataclasses import dataclass
+from typing import Annotated, Any
+
+import pydantic
+
+#: Without a `first_year`, two digits are one of the hundred years from this on. It is fixed, so that a value never
+#: depends on when its file is read.
+USUAL_FIRST_YEAR = 1940
 
 
 @dataclass(frozen=True)
@@ -15,6 +22,7 @@ class Dialect:
         null: Further spellings of a missing value.
         text: Columns to keep as they are written, such as codes. A nested one is named as `orders/sku`.
         sheet: The sheet of a workbook, if several hold data.
+        first_year: A year of two digits is one of the hundred from this year on.
     """
 
     separator: str | None = None
@@ -24,3 +32,13 @@ class Dialect:
     null: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
     sheet: str | None = None
+    first_year: int | None = None
+
+
+def _completed(stored: Any) -> Any:
+    """Releases that stored no `first_year` read two digits by the usual one, even into the future."""
+    return {"first_year": USUAL_FIRST_YEAR} | stored if isinstance(stored, dict) else stored
+
+
+#: A dialect as pydantic reads it from a model or from records.
+StoredDialect = Annotated[Dialect, pydantic.BeforeValidator(_completed)]

@@ -18,7 +18,8 @@ from relflow_tools.inferring import infer, load_schema
 from relflow_tools.loading import opened
 from relflow_tools.outputs import check_writable
 from relflow_tools.provenance import remember, remembered_dialect, source_name
-from relflow_tools.reading import arrow_dataset, dialect_of, leaf_types, open_data
+from relflow_tools.reading import arrow_dataset, dialect_of, leaf_types, named_by, open_data, retyped
+from relflow_tools.reading.columns import Unread
 from relflow_tools.reading.types import is_text
 from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.roles import Roles, roles_of
@@ -96,7 +97,13 @@ def fit(
     declared = declared if earlier is None else earlier.schema
     # Steps may turn a column into anything, so the schema then says nothing about the file.
     leaves = () if declared is None or preprocess else declared.leaves
-    train = _read_for(leaves, earlier, data, dialect) if leaves or earlier else open_data(data, dialect=dialect)
+    needed = {sample_weight, *(validate.columns if isinstance(validate, rf.Holdout) else ())}
+
+    def unread(name: str) -> bool:
+        unused = named_by(drop)(name) if declared is None else "/" not in name and name not in declared.columns
+        return unused and not preprocess and name not in needed
+
+    train = _read_for(leaves, earlier, data, dialect, unread)
     if declared is None:
         shown = _preprocessed(train, preprocess) if preprocess else train
         if preprocess and roles is not None:
@@ -180,14 +187,16 @@ def _save_interrupted(model: rf.Model, path: Path) -> None:
     logger.warning(f"Saved the best model so far as {beside}.")
 
 
-def _read_for(leaves: Sequence[rf.RequestBase], earlier: rf.Model | None, data: Any, dialect: Dialect | None) -> Any:
-    """The data, with text where `earlier` learned text, and where a field takes that and refuses the guessed type."""
+def _read_for(
+    leaves: Sequence[rf.RequestBase], earlier: rf.Model | None, data: Any, dialect: Dialect | None, unread: Unread
+) -> Any:
+    """The data, with text where `earlier` learned text, and the type that a field takes where it refuses the guess."""
     held: list[logging.LogRecord] = []
     remembered = remembered_dialect(earlier) if earlier else None
     notes = logging.getLogger("relflow_tools.reading.numbers")  # A second reading makes its notes untrue.
     notes.addFilter(held.append)  # type: ignore[arg-type]
     try:
-        guessed = open_data(data, dialect=dialect, remembered=remembered)
+        guessed = open_data(data, dialect=dialect, remembered=remembered, unread=unread)
     finally:
         notes.removeFilter(held.append)  # type: ignore[arg-type]
     if guessed is data:
@@ -195,13 +204,18 @@ def _read_for(leaves: Sequence[rf.RequestBase], earlier: rf.Model | None, data: 
     types = dict(leaf_types(pa.struct(guessed.schema)))
     learned = leaf_types(pa.struct(earlier.input_schema(targets=True))) if earlier else ()
     text = [name for name, kind in learned if is_text(kind) and name in types and not is_text(types[name])]
+    quoted: dict[str, pa.DataType] = {}
     for leaf in leaves:
         name = source_name(leaf)
         if name in types and leaf.extension.accepts(pa.string()) and _refuses(leaf, types[name]):
             text.append(name)
-    if text:
-        dialect = dialect or Dialect()
-        return open_data(data, dialect=dataclasses.replace(dialect, text=(*dialect.text, *text)), remembered=remembered)
+        elif name in types and is_text(types[name]) and _refuses(leaf, types[name]):
+            taken = [kind for kind in (pa.float64(), pa.bool_()) if not _refuses(leaf, kind)]
+            quoted |= {name: taken[0]} if taken else {}
+    if text or quoted:
+        dialect = dataclasses.replace(dialect or Dialect(), text=(*(dialect.text if dialect else ()), *text))
+        wanted = pa.schema(retyped(pa.struct(guessed.schema), quoted | dict.fromkeys(text, pa.string())))
+        return open_data(data, types=wanted if quoted else None, dialect=dialect, remembered=remembered, unread=unread)
     for record in held:
         notes.handle(record)
     return guessed

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pydantic
 
 import relflow as rf
-from relflow_tools.dialect import Dialect
-from relflow_tools.reading import open_data
+from relflow_tools.dialect import Dialect, StoredDialect
+from relflow_tools.reading import open_data, retyped
 from relflow_tools.records_folder import testing_file
 from relflow_tools.roles import Roles
 
@@ -32,7 +32,7 @@ def remembered_roles(model: "rf.Model | Exported") -> Roles | None:
 
 
 def remembered_dialect(model: "rf.Model") -> Dialect | None:
-    return _part(model, "dialect", Dialect)
+    return _part(model, "dialect", StoredDialect)
 
 
 def data_for(
@@ -42,23 +42,15 @@ def data_for(
     read = {*model.input_schema(targets=targets).names, *also}
     types = pa.schema([column for column in model.input_schema(targets=True) if column.name in read])
     if not model.preprocess_names:
+        # A column that training met no value in had its type by accident, as pandas has floats for NaN.
         valueless = {source_name(leaf) for leaf in model.schema.leaves if model.source_type(leaf.address) is None}
-        types = pa.schema(_untyped(pa.struct(types), valueless)) if valueless else types
+        types = pa.schema(retyped(pa.struct(types), dict.fromkeys(valueless, pa.null()))) if valueless else types
     return open_data(testing_file(data), types=types, dialect=dialect, remembered=remembered_dialect(model))
 
 
 def source_name(leaf: "rf.RequestBase") -> str:
     """The column that a leaf reads, as `--text` names it."""
     return "/".join(str(key) for node in (*reversed(leaf.ancestors[:-1]), leaf) for key in node.source_keys)
-
-
-def _untyped(datatype: pa.DataType, names: set[str], name: str = "") -> pa.DataType:
-    """A column that training met no value in had its type by accident, as pandas has floats for NaN."""
-    if name[1:] in names and name:
-        return pa.null()
-    if pa.types.is_struct(datatype):
-        return pa.struct([each.with_type(_untyped(each.type, names, f"{name}/{each.name}")) for each in datatype])
-    return pa.list_(_untyped(datatype.value_type, names, name)) if pa.types.is_list(datatype) else datatype
 
 
 def _part(model: "rf.Model | Exported", name: str, kind: type[Part]) -> Part | None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pydantic
 
 import relflow as rf
-from relflow_tools.dialect import Dialect
+from relflow_tools.dialect import Dialect, StoredDialect
 from relflow_tools.reading import arrow_dataset
 from relflow_tools.reading.files import COLUMNAR, located
 
@@ -28,7 +28,7 @@ class SourceTable(pydantic.BaseModel, frozen=True):
 
     types: str
     rows: int
-    dialect: Dialect | None = None
+    dialect: StoredDialect | None = None
 
     @classmethod
     def of(cls, schema: pa.Schema, rows: int, dialect: Dialect | None) -> Self:

@@ -71,6 +71,8 @@ class Input:
         self.files = sorted(file for file in found if file.is_file())
         if not self.files:
             raise rf.DataError(f"{path} matches no file. Paths in a manifest are relative to the manifest.")
+        if not path.is_file():
+            rf.check_plain_folder(self.files)
         self.kinds = {name: _kind(pa.type_for_alias(declared)) for name, declared in columns.items()}
         sizes = {file: self._check(file, columns) for file in self.files}
         self.files, self.rows = [file for file in self.files if sizes[file]], sum(sizes.values())

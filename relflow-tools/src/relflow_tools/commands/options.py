@@ -43,6 +43,7 @@ _DIALECT = {
     "null": "A spelling of a missing value. Repeat it for several.",
     "text": "A column to keep as it is written, such as codes. Repeat it for several.",
     "sheet": "The sheet to read of an .xlsx workbook.",
+    "first_year": "A year of two digits is one of the hundred from this year on.",
 }
 _REPEATED = ("null", "text")
 #: The library's advice for Python, and the same advice for a command.
@@ -70,7 +71,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     parameters = [each for each in signature.parameters.values() if each.name != "dialect"]
     reads = "dialect" in signature.parameters
     for name, text in _DIALECT.items() if reads else ():
-        kind: Any = list[str] | None if name in _REPEATED else str | None
+        kind: Any = list[str] | None if name in _REPEATED else int | None if name == "first_year" else str | None
         annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Reading files")]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
 

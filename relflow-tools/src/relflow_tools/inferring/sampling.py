@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
-from relflow_tools.reading import open_data
+from relflow_tools.reading import arrow_dataset, named_by, open_data
 from relflow_tools.records_folder import training_file
 
 MAX_ROWS = 50_000
@@ -29,7 +29,7 @@ def sample(data: Any, dialect: Dialect | None, unread: Sequence[str] = ()) -> tu
 
     Those of the `unread` columns whose Python objects have no one type come back as nulls.
     """
-    source = open_data(training_file(data), dialect=dialect)
+    source = open_data(training_file(data), dialect=dialect, unread=named_by(unread))
     name = str(data) if isinstance(data, str | os.PathLike) else "The data"
     try:
         on_disk = isinstance(source, str | os.PathLike)
@@ -91,9 +91,9 @@ def _take(table: pa.Table, chosen: NDArray[np.int64]) -> pa.Table:
 
 def _of_files(path: Path) -> tuple[pa.Table, int]:
     """Only the chosen row groups are read, a batch at a time."""
-    if path.suffix.lower() in (".arrow", ".feather", ".ipc"):
-        return _of_table(ds.dataset(path.expanduser(), format="ipc"))
-    dataset = ds.dataset(path.expanduser(), format="parquet", partitioning="hive")
+    dataset = arrow_dataset(path)
+    if not isinstance(dataset.format, ds.ParquetFileFormat):
+        return _of_table(dataset)
     groups = [(file, group) for file in dataset.get_fragments() for group in file.row_groups if group.num_rows]
     total = sum(group.num_rows for _, group in groups)
     if not total:
@@ -104,7 +104,7 @@ def _of_files(path: Path) -> tuple[pa.Table, int]:
     parts, start = [], 0
     for file, group in groups:
         keys = ds.get_partition_keys(file.partition_expression)
-        with pq.ParquetFile(file.path, buffer_size=2**20) as reader:
+        with pq.ParquetFile(file.path, buffer_size=2**20, coerce_int96_timestamp_unit="us") as reader:
             for batch in reader.iter_batches(_BATCH, row_groups=[group.id]):
                 first, last = np.searchsorted(chosen, [start, start + len(batch)])
                 part = _take(pa.table(batch), chosen[first:last] - start)

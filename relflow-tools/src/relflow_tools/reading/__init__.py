@@ -7,9 +7,11 @@ from relflow_tools.reading.tables import (
     dialect_of,
     first_rows,
     leaf_types,
+    named_by,
     open_data,
     read_table,
     relation,
+    retyped,
 )
 
 __all__ = [
@@ -19,7 +21,9 @@ __all__ = [
     "dialect_of",
     "first_rows",
     "leaf_types",
+    "named_by",
     "open_data",
     "read_table",
     "relation",
+    "retyped",
 ]

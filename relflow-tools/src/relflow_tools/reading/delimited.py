@@ -31,7 +31,7 @@ def grid(
 
     def place(row: int) -> str:
         # With one column, a blank line is how a missing value is written.
-        records = (each for each in _body(path, found, dialect) if each.cells or len(found.header) == 1)
+        records = (each for each in _body(path, found, dialect) if len(each.cells) > 1 or len(found.header) == 1)
         located = next(itertools.islice(records, row, None), None)
         return f"{path}, line {located.first_line:,}" if located else f"{path}, row {row + 1:,}"
 
@@ -74,7 +74,22 @@ def _load(connection: Connection, copy: Path, folder: Path, path: Path, found: L
                 raise
             raise rf.DataError(_fault(error, path, found, dialect)) from None
 
+    try:
+        return Cells(batches(), len(names), folder, trim=padded)
+    except rf.DataError:
+        # DuckDB leaves out an empty line, but takes a line of spaces for a row that is too short.
+        body = _body(path, found, dialect) if len(names) > 1 else ()
+        if not (blank := {row.first_line for row in body if _is_spaces(row)}):
+            raise
+    with files.opened(path, dialect.encoding) as text, copy.open("w", encoding="utf-8", newline="") as out:
+        lines = itertools.islice(enumerate(text, 1), found.lines, None)
+        out.writelines("\n" if number in blank else line for number, line in lines)
+    _cut_empty_end(copy, found.separator)
     return Cells(batches(), len(names), folder, trim=padded)
+
+
+def _is_spaces(row: Row) -> bool:
+    return len(row.cells) == 1 and not row.filled
 
 
 def _body(path: Path, found: Layout, dialect: Dialect) -> Iterator[Row]:
@@ -94,8 +109,10 @@ def _fault(error: Exception, path: Path, found: Layout, dialect: Dialect) -> str
             'its cell ends. Write a quote inside a cell as "", and check that the file is not cut short.'
         )
     for row in _body(path, found, dialect):
+        if _is_spaces(row):
+            continue
         if 0 < len(row.cells) < width and not row.filled:
-            return f"{path}, line {row.first_line:,} holds only spaces or too few separators. Remove it."
+            return f"{path}, line {row.first_line:,} holds only separators, and too few. Remove it."
         if row.cells and (len(row.cells) < width or any(row.cells[width:])):
             return (
                 f"{path}, line {row.first_line:,}: {found.separator.join(row.cells)!r:.60} has {len(row.cells)} "

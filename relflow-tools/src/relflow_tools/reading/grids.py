@@ -14,7 +14,7 @@ import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.reading import dates, numbers, remembering
 from relflow_tools.reading.cells import Block, Cells
-from relflow_tools.reading.columns import DATE, Column, matched
+from relflow_tools.reading.columns import DATE, Column, Unread, matched
 from relflow_tools.reading.engine import Connection
 from relflow_tools.reading.types import is_text, typed
 
@@ -42,7 +42,12 @@ class Grid:
 
 
 def read(
-    connection: Connection, grid: Grid, types: pa.Schema | None, dialect: Dialect, remembered: Dialect | None
+    connection: Connection,
+    grid: Grid,
+    types: pa.Schema | None,
+    dialect: Dialect,
+    remembered: Dialect | None,
+    unread: Unread,
 ) -> tuple[Iterator[pa.Table], Dialect]:
     """The typed rows, and the dialect that they are read in. Every refusal comes before the first row."""
     _check_rows(grid, guessing=types is None)
@@ -74,16 +79,23 @@ def read(
         for index, column in enumerate(plain)
         if index not in unnamed or census.spellings(index)
     }
-    conversions = {
-        index: (column.name, typed(column, "v", wanted[index], {grid.mark} if index in grid.marked else marks))
-        for index, column in columns.items()
-    }
-    formats = {dates.spelling(columns[index]) for index in valued if index in columns and not given.date_format}
-    formats.discard(None)
+    conversions, formats = {}, set[str | None]()
+    for index, column in columns.items():
+        try:
+            conversion = typed(column, "v", wanted[index], {grid.mark} if index in grid.marked else marks)
+            if index in valued and not given.date_format:
+                formats.add(dates.spelling(column))
+        except rf.DataError:
+            if not unread(column.name):
+                raise
+            conversion = "CASE WHEN false THEN v END"
+        conversions[index] = column.name, conversion
+    spelled = {each for each in formats if each}
+    spelled = spelled if len(spelled) == 1 else set(map(dates.without_clock, spelled))
     return grid.cells.converted(connection, conversions), replace(
         dialect,
         decimal=dialect.decimal or (min(shown) if len(shown) == 1 and not grid.marked else None),
-        date_format=dialect.date_format or (formats.pop() if len(formats) == 1 else None),
+        date_format=dialect.date_format or (spelled.pop() if len(spelled) == 1 else None),
     )
 
 

@@ -86,6 +86,13 @@ def note_codes(column: Column) -> None:
         logging.getLogger(__name__).warning("%s", column.refusal(found, problem))
 
 
+def note_quotes(column: Column) -> None:
+    """Warns of JSON strings that all look like quantities."""
+    if "." in column.spellings and column.spellings.keys() <= SPELLINGS:
+        problem = "is in quotes, so it is text. If it is a number, remove them or give it that type in a schema."
+        logging.getLogger(__name__).warning("%s", column.refusal(column.spellings["."], problem))
+
+
 def _as_codes(column: Column) -> str:
     return f"fit the model with --text {column.name!r}."
 

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.misspelling import misspells
 from relflow_tools.reading import dates, files, numbers
 from relflow_tools.reading.census import Spelling
-from relflow_tools.reading.columns import Column, matched
+from relflow_tools.reading.columns import Column, Unread, matched
 from relflow_tools.reading.engine import Connection, identifier, literal, reason, stored
 from relflow_tools.reading.types import typed
 
@@ -26,7 +25,9 @@ MAX_DEPTH = 32
 Shape = Any
 
 
-def query(connection: Connection, path: Path, lines: bool, types: pa.Schema | None, dialect: Dialect) -> str:
+def query(
+    connection: Connection, path: Path, lines: bool, types: pa.Schema | None, dialect: Dialect, unread: Unread
+) -> str:
     """SQL for the file's typed records."""
     with files.opened(path, dialect.encoding) as text:
         head = files.beginning(text, path, dialect.encoding)
@@ -52,7 +53,7 @@ def query(connection: Connection, path: Path, lines: bool, types: pa.Schema | No
         ) from None
     root = Column(connection, "", f"SELECT rowid r, v FROM {table}", place, dialect)
     wanted = pa.null() if types is None else pa.struct(types)
-    members = _Node(root, "v", shape, wanted, f"SELECT rowid r, json j FROM {raw}").members()
+    members = _Node(root, "v", shape, wanted, f"SELECT rowid r, json j FROM {raw}", unread).members()
     selected = ", ".join(f"{value} AS {identifier(name)}" for name, value in members)
     return f"SELECT {selected} FROM {table} ORDER BY {table}.rowid"
 
@@ -149,6 +150,7 @@ class _Node:
     shape: Shape
     wanted: pa.DataType | None
     written: str
+    unread: Unread
     depth: int = 0
 
     def sql(self) -> str:
@@ -169,7 +171,7 @@ class _Node:
         column = replace(self.column, query=f"SELECT r, unnest(v) v FROM ({self.column.query})")
         written = f"SELECT r, unnest(json_extract(j, '$[*]')) j FROM ({self.written})"
         wanted = getattr(self.wanted, "value_type", self.wanted)
-        inner = _Node(column, item, self.shape[0], wanted, written, self.depth + 1)
+        inner = _Node(column, item, self.shape[0], wanted, written, self.unread, self.depth + 1)
         return f"list_transform({self.value}, lambda {item}: {inner.sql()})"
 
     def members(self) -> list[tuple[str, str]]:
@@ -189,8 +191,14 @@ class _Node:
             pointer = literal("/" + key.replace("~", "~0").replace("/", "~1"))
             written = f"SELECT r, json_extract(j, {pointer}) j FROM ({self.written})"
             value = f"struct_extract_at({self.value}, {index + 1})"
-            node = _Node(column, value, self.shape[key], wanted, written, self.depth)
-            found.append((name or f"column{index + 1}", node.sql()))
+            node = _Node(column, value, self.shape[key], wanted, written, self.unread, self.depth)
+            try:
+                sql = node.sql()
+            except rf.DataError:
+                if not self.unread(column.name):
+                    raise
+                sql = "CAST(NULL AS VARCHAR)"
+            found.append((name or f"column{index + 1}", sql))
         return found
 
     def _packed(self, members: list[tuple[str, str]]) -> str:
@@ -250,9 +258,7 @@ class _Node:
         if pa.types.is_null(self.wanted) and self.shape == "VARCHAR":
             # JSON has a way to write numbers and Booleans, but none for dates.
             found = column.spellings
-            if "." in found and found.keys() <= numbers.SPELLINGS:
-                note = column.refusal(found["."], "is in quotes, so it is text. Remove them if it is a number.")
-                logging.getLogger(__name__).warning("%s", note)
+            numbers.note_quotes(column)
             dated = "date" in found and found["date"].rows > sum(each.rows for each in found.values()) * 0.9
             return dates.moment(column, value) if dated else column.text(value)
         if pa.types.is_null(self.wanted) and self.shape == "NULL":

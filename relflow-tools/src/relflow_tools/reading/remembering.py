@@ -7,7 +7,7 @@ from pathlib import Path
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
-from relflow_tools.reading import files
+from relflow_tools.reading import dates, files
 from relflow_tools.reading.columns import DATE, trimmed
 from relflow_tools.reading.engine import Connection, literal
 
@@ -20,6 +20,7 @@ def with_spellings(path: Path, kind: str, dialect: Dialect, remembered: Dialect 
         dialect,
         null=tuple(dict.fromkeys((*dialect.null, *remembered.null))),
         text=tuple(dict.fromkeys((*dialect.text, *remembered.text))),
+        first_year=dialect.first_year or remembered.first_year,
     )
     if kind != "xlsx" and remembered.encoding and not dialect.encoding:
         _check_encoding(path, remembered.encoding)
@@ -50,7 +51,9 @@ def with_dates(
     if dialect.date_format or not remembered or not remembered.date_format or not _alike(dialect, remembered):
         return dialect
     # %Y takes 24 for the year 24.
-    fits = f"year(try_strptime(s, {literal(remembered.date_format)})) >= 1000"
+    day_format = literal(dates.without_clock(remembered.date_format))
+    whole = f"try_strptime(s, {literal(remembered.date_format)})"
+    fits = f"year(coalesce({whole}, try_strptime({dates.day_of('s')}, {day_format}))) >= 1000"
     unlike = connection.execute(
         f"FROM (SELECT {trimmed('v')} s FROM {counts} WHERE c IN (SELECT unnest(?::INTEGER[]))) "
         rf"WHERE CASE WHEN regexp_matches(s, '^\d\d?[-/.]\d\d?[-/.]') THEN regexp_full_match(s, {literal(DATE)}) "

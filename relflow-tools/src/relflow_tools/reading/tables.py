@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.reading import delimited, files, grids, records, remembering, staging
+from relflow_tools.reading.columns import Unread, all_are_read
 from relflow_tools.reading.engine import Connection, Relation, appended, connect, reason, scratch, stored
 from relflow_tools.reading.names import check_members
 
@@ -65,6 +66,7 @@ def _typed(
     dialect: Dialect | None,
     remembered: Dialect | None,
     limited: bool = False,
+    unread: Unread = all_are_read,
 ) -> Iterator[tuple[str | Iterator[pa.Table], Dialect]]:
     """The rows of text or a workbook, as SQL or as Arrow tables, and the dialect that they are read in.
 
@@ -72,20 +74,20 @@ def _typed(
     """
     dialect = _checked(connection, remembering.with_spellings(file, kind, dialect or Dialect(), remembered))
     if kind not in _GRIDS:
-        query = records.query(connection, file, kind == "jsonl", types, dialect)
+        query = records.query(connection, file, kind == "jsonl", types, dialect, unread)
         yield query, replace(dialect, separator=None, sheet=None)
         return
     with tempfile.TemporaryDirectory(prefix="relflow-") as folder:
         if kind == "xlsx":
             from relflow_tools.reading import workbooks  # Only a workbook needs its library.
 
-            grid, dialect = workbooks.grid(file, Path(folder), types, dialect, remembered)
+            grid, dialect = workbooks.grid(file, Path(folder), types, dialect, remembered, unread)
         else:
             usual = (remembered and remembered.separator) or ("," if kind == "csv" else "\t")
             grid, dialect = delimited.grid(connection, file, usual, Path(folder), types, dialect)
         if limited and grid.cells.longest <= _LONG_TEXT_BYTES:
             connection.execute(_LIMITS)
-        yield grids.read(connection, grid, types, dialect, remembered)
+        yield grids.read(connection, grid, types, dialect, remembered, unread)
 
 
 def _read(
@@ -94,6 +96,7 @@ def _read(
     dialect: Dialect | None,
     remembered: Dialect | None,
     gather: Callable[[Iterator[pa.Table]], Any],
+    unread: Unread = all_are_read,
 ) -> Any:
     def finished(table: pa.Table) -> pa.Table:
         if types is not None:
@@ -106,7 +109,7 @@ def _read(
     with (
         _reading(file),
         connect() as connection,
-        _typed(connection, file, kind, types, dialect, remembered, limited=True) as (rows, found),
+        _typed(connection, file, kind, types, dialect, remembered, limited=True, unread=unread) as (rows, found),
     ):
         if isinstance(rows, str):
             read = finished(pa.table(connection.table(stored(connection, rows))))
@@ -173,6 +176,20 @@ def leaf_types(datatype: pa.DataType, name: str = "") -> Iterator[tuple[str, pa.
         yield name.removeprefix("/"), datatype
 
 
+def retyped(datatype: pa.DataType, types: Mapping[str, pa.DataType], name: str = "") -> pa.DataType:
+    """`datatype`, with other types at the places that `types` names as `leaf_types` does."""
+    if name and name[1:] in types and not pa.types.is_list(datatype):
+        return types[name[1:]]
+    if pa.types.is_struct(datatype):
+        return pa.struct([each.with_type(retyped(each.type, types, f"{name}/{each.name}")) for each in datatype])
+    return pa.list_(retyped(datatype.value_type, types, name)) if pa.types.is_list(datatype) else datatype
+
+
+def named_by(names: Collection[str]) -> Unread:
+    """Tells whether a column is among those that --drop names, each by its name or its address."""
+    return lambda column: not {column, f"/{column}", column.rpartition("/")[2]}.isdisjoint(names)
+
+
 def _check_text(dialect: Dialect, schema: pa.Schema, path: Path) -> None:
     names = {name.casefold() for name, _ in leaf_types(pa.struct(schema))}
     for name in dialect.text:
@@ -181,15 +198,21 @@ def _check_text(dialect: Dialect, schema: pa.Schema, path: Path) -> None:
 
 
 def open_data(
-    data: Any, *, types: pa.Schema | None = None, dialect: Dialect | None = None, remembered: Dialect | None = None
+    data: Any,
+    *,
+    types: pa.Schema | None = None,
+    dialect: Dialect | None = None,
+    remembered: Dialect | None = None,
+    unread: Unread = all_are_read,
 ) -> Any:
     """What a model takes. Parquet and data in memory pass through, and other files are read into a Table.
 
     A large CSV file becomes a Dataset instead. Keep that object for as long as anything made from it is in use.
+    A column that is `unread` never stops the reading: if its values have no one type, they are all null.
     """
     if not isinstance(data, str | os.PathLike) or files.located(data)[1] in files.COLUMNAR:
         return data
-    return _read(data, types, dialect, remembered, staging.held_or_staged)
+    return _read(data, types, dialect, remembered, staging.held_or_staged, unread)
 
 
 @contextmanager
@@ -209,6 +232,8 @@ def _dataset(path: Path, kind: str) -> Any:
     found = pyarrow.dataset.dataset(root, pa.schema([]), kind).files
     if not found:
         raise rf.DataError(f"{path} has no Parquet files. Name a file, or a folder of Parquet files.")
+    if root.is_dir():
+        rf.check_plain_folder(found)
     # pyarrow's own guess would read the folder id=007 as 7.
     keys: dict[str, pa.DataType] = {}
     for folder in (part for file in found for part in Path(file).relative_to(root).parts[:-1] if "=" in part):
@@ -216,7 +241,9 @@ def _dataset(path: Path, kind: str) -> Any:
         whole = re.fullmatch(r"-?(0|[1-9]\d{0,17})|__HIVE_DEFAULT_PARTITION__", value)
         keys[key] = keys.get(key, pa.int64()) if whole else pa.string()
     partitioning = pyarrow.dataset.HivePartitioning(pa.schema(keys)) if keys else None
-    dataset = pyarrow.dataset.dataset(root, format=kind, partitioning=partitioning)
+    # Spark writes times as INT96. As nanoseconds, those outside the years 1677 to 2262 would wrap around.
+    form = pyarrow.dataset.ParquetFileFormat(coerce_int96_timestamp_unit="us") if kind == "parquet" else kind
+    dataset = pyarrow.dataset.dataset(root, format=form, partitioning=partitioning)
     # A dataset would otherwise leave out the columns that its first file lacks.
     schemas = [dataset.schema, *(part.physical_schema for part in dataset.get_fragments())]
     return dataset.replace_schema(pa.unify_schemas(schemas, promote_options="permissive"))
@@ -228,6 +255,8 @@ def _checked(connection: Connection, dialect: Dialect) -> Dialect:
         raise rf.SchemaError(f"--separator {separator!r} is not one character. Pass one such as ';', or tab.")
     if dialect.decimal not in (None, ".", ","):
         raise rf.SchemaError(f"--decimal {dialect.decimal!r} is not a decimal mark. Pass . or ,")
+    if dialect.first_year is not None and not 1000 <= dialect.first_year <= 9900:
+        raise rf.SchemaError(f"--first-year {dialect.first_year} is not a year of four digits. Pass one such as 1930.")
     if dialect.date_format is not None:
         advice = f"--date-format {dialect.date_format!r} is not a format with a year. Write one such as %d/%m/%Y."
         if "%y" not in dialect.date_format.lower():

@@ -1,43 +1,47 @@
 """One sheet of an .xlsx workbook, as the text that a CSV file of it would hold."""
 
 import datetime
+import functools
 import itertools
 import logging
-import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
-from relflow_tools.reading import grids, layout
+from relflow_tools.reading import grids, layout, sheet_markup
 from relflow_tools.reading.cells import Cells
+from relflow_tools.reading.columns import Unread
 from relflow_tools.reading.engine import reason
+from relflow_tools.reading.sheet_markup import Position
+from relflow_tools.reading.types import is_text
 
-#: A sheet is held in memory, with every cell of the rectangle around its values.
-MAX_UNPACKED_BYTES = 512 * 2**20
-MAX_CELLS = 50_000_000
 #: Excel keeps 15 digits of a number.
 _ROUNDED = 1e15
-_EXTENT = re.compile(rb'<(?:\w+:)?dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d{1,7})"')
+#: The cells of each row that has a value, by its number.
+Rows = dict[int, list[Any]]
 
 logger = logging.getLogger(__name__)
 
 
 def grid(
-    path: Path, folder: Path, types: pa.Schema | None, dialect: Dialect, remembered: Dialect | None
+    path: Path, folder: Path, types: pa.Schema | None, dialect: Dialect, remembered: Dialect | None, unread: Unread
 ) -> tuple[grids.Grid, Dialect]:
     try:
-        _check_archive(path)
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            sheet = _sheet(book, path, dialect.sheet, remembered.sheet if remembered else None)
-    except (CalamineError, zipfile.BadZipFile, zlib.error) as error:
+        with zipfile.ZipFile(path) as archive:
+            sheet_markup.check_size(archive, path)
+            with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+                sheet = _sheet(book, path, dialect.sheet, remembered.sheet if remembered else None)
+            faults = sheet_markup.faulty_cells(archive, sheet.name)
+    except (CalamineError, zipfile.BadZipFile, zlib.error, ParseError, KeyError) as error:
         raise rf.DataError(
             f"{path} is not a workbook that can be read ({reason(error)}). Save it again as .xlsx, without a password."
         ) from error
@@ -51,6 +55,11 @@ def grid(
     header, top = found.cells + [""] * (sheet.width - len(found.cells)), f"{label}, row {found.first_line}"
     below = [row.cells for row in sample if row.first_line > found.first_line]
     names = grids.named(header, lambda: below[: grids.ROWS_BELOW], top, types)
+    used = {at: name for at, name in enumerate(names) if not unread(name) and (types is None or name in types.names)}
+    left = (sheet.start or (0, 0))[1]
+    faults = {(row, column - left): error for (row, column), error in faults.items() if row >= found.first_line}
+    _check_faults(faults, used, label, dialect)
+    _spread_merged(sheet, rows, found.first_line, used, label)
     numbers = [number for number in rows if number > found.first_line]
     if numbers and (gaps := numbers[-1] - numbers[0] + 1 - len(numbers)):
         logger.warning(f"{label}: empty rows among the records are left out ({gaps:,}).")
@@ -59,12 +68,16 @@ def grid(
         return f"{label}, row {numbers[row]:,}"
 
     floating = {field.name for field in types or () if pa.types.is_floating(field.type)}
+    verbatim = {name.removeprefix("/").casefold() for name in dialect.text}
+    verbatim |= {field.name.casefold() for field in types or () if is_text(field.type)}
     marked, columns = set(), []
     for index, name in enumerate(names):
         values = [rows[number][index] for number in numbers]
+        if index in used and name.casefold() not in verbatim and any(isinstance(v, datetime.date) for v in values):
+            values = _among_dates(values, mark, dialect, place, name)
         if any(isinstance(value, float) and not value.is_integer() for value in values):
             marked.add(index)
-        elif name not in floating and (row := next(_rounded(values), None)) is not None:
+        elif not unread(name) and name not in floating and (row := next(_rounded(values), None)) is not None:
             raise rf.DataError(
                 f"{place(row)}, column {name!r}: {values[row]:.0f} has over 15 digits, and a workbook rounds such "
                 "numbers. Format the column as text and enter its values again, or export their source as CSV."
@@ -76,24 +89,58 @@ def grid(
     return read, replace(dialect, separator=None, encoding=None, sheet=sheet.name)
 
 
-def _check_archive(path: Path) -> None:
-    """Refuses what is too large to hold, and notes error cells, which calamine gives as empty ones."""
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise rf.DataError(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB. Save the sheet as CSV.")
-        errors = False
-        for name in (name for name in archive.namelist() if re.fullmatch(r"xl/worksheets/[^/]+\.xml", name)):
-            content = archive.read(name)
-            errors = errors or b' t="e"' in content
-            if extent := _EXTENT.search(content, 0, 2**12):
-                width = sum((letter - 64) * 26**power for power, letter in enumerate(reversed(extent[1])))
-                if width * int(extent[2]) > MAX_CELLS:
-                    raise rf.DataError(
-                        f"{path} has a sheet that reaches the cell {(extent[1] + extent[2]).decode()}, and the limit "
-                        f"is {MAX_CELLS:,} cells. Delete the rows and columns that are not used, or save it as CSV."
-                    )
-    if errors:
-        logger.warning(f"{path} has cells with errors, such as #DIV/0! or #N/A. They are read as missing values.")
+def _spread_merged(sheet: CalamineSheet, rows: Rows, top: int, names: dict[int, str], label: str) -> None:
+    """Gives a merged cell's value to each record that it spans. `names` are those of the columns that are read."""
+
+    @functools.cache
+    def is_filled(column: int) -> bool:
+        return any(row[column] != "" for number, row in rows.items() if number >= top)
+
+    left = (sheet.start or (0, 0))[1]
+    for (above, first), (below, last) in sheet.merged_cell_ranges or ():
+        spanned = [number for number in range(above + 1, min(below + 1, next(reversed(rows))) + 1) if number in rows]
+        columns = range(max(first - left, 0), min(last - left + 1, sheet.width))
+        if not spanned or spanned[-1] < top or first < left or names.keys().isdisjoint(columns):
+            continue
+        value, place = rows[spanned[0]][columns[0]], f"{label}, row {above + 1:,}"
+        if value == "":
+            continue
+        if spanned[0] <= top and len(spanned) > 1:
+            raise rf.DataError(f"{place}: {value!r:.60} is merged over rows of the header. Keep one row of names.")
+        if any(map(is_filled, columns[1:])):
+            raise rf.DataError(
+                f"{place}: {value!r:.60} is merged over several columns. Unmerge it, and give each column its own "
+                "name and values. Remove the row if it is a heading or a note."
+            )
+        for number in spanned[1:]:
+            rows[number][columns[0]] = value
+
+
+def _check_faults(faults: dict[Position, str | None], names: dict[int, str], label: str, dialect: Dialect) -> None:
+    """calamine gives errors and formulas without results as empty cells. Only #N/A says that a value is missing."""
+    for (row, column), error in sorted(faults.items()):
+        if column not in names or error in ("#N/A", *dialect.null):
+            continue
+        place = f"{label}, row {row:,}, column {names[column]!r}"
+        if error is None:
+            raise rf.DataError(
+                f"{place} has a formula that was never calculated. Open the workbook in a spreadsheet, and save it."
+            )
+        raise rf.DataError(
+            f"{place} has the error {error!r:.60}. Correct it, or pass --null {error!r:.60} if it means missing."
+        )
+
+
+def _among_dates(values: list[Any], mark: str, dialect: Dialect, place: Callable[[int], str], name: str) -> list[Any]:
+    """A column that has date cells. A formula makes an empty date 0, which is no day in any spreadsheet."""
+    values = ["" if value in (0, datetime.time()) else value for value in values]
+    for row, value in enumerate(values):
+        if isinstance(value, float | int | datetime.time) and (text := _text(value, mark, False)) not in dialect.null:
+            raise rf.DataError(
+                f"{place(row)}, column {name!r}: {text} is not a date, but other cells of its column are. Correct or "
+                f"format it, or pass --null {text} if it means missing, or --text {name!r} if the column holds codes."
+            )
+    return values
 
 
 def _sheet(book: CalamineWorkbook, path: Path, named: str | None, remembered: str | None) -> CalamineSheet:

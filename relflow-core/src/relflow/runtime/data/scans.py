@@ -12,10 +12,13 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from relflow.arrow.folders import check_plain_folder
 from relflow.errors import DataError, logger
 
 _CHUNK_BYTES = 2**19  # as stored, which is several times less than in memory
 _CHUNK_ROWS = 4096
+#: Spark writes times as INT96. As nanoseconds, those outside the years 1677 to 2262 would wrap around.
+_SPARK_TIMES = {"coerce_int96_timestamp_unit": "us"}
 _INTEGER_OR_NULL = re.compile(r"0|-?[1-9][0-9]{0,17}|__HIVE_DEFAULT_PARTITION__")
 
 
@@ -55,8 +58,11 @@ class Scan:
             found = ds.dataset(root, pa.schema([]), kind)
         if not found.files:
             raise DataError(f"{path} holds no files. Name a Parquet file, or a folder of them.")
+        if root.is_dir():
+            check_plain_folder(found.files)
         keys = _partition_keys(root, found.files)
-        files = list(ds.dataset(root, keys, kind, partitioning=ds.HivePartitioning(keys)).get_fragments())
+        form = ds.ParquetFileFormat(**_SPARK_TIMES) if kind == "parquet" else kind
+        files = list(ds.dataset(root, keys, form, partitioning=ds.HivePartitioning(keys)).get_fragments())
         stored = _unified(files, wanted)
         schema = pa.schema([*stored, *(key for key in keys if key.name not in stored.names)])
         for problem in _gaps(files, [name for name in stored.names if name in wanted]):
@@ -115,9 +121,8 @@ class Scan:
         stored = source.metadata.row_group(piece.group).total_byte_size
         rows = min(max(1, piece.rows * _CHUNK_BYTES // max(stored, 1)), _CHUNK_ROWS)
         with source.open() as handle:
-            file = pq.ParquetFile(
-                handle, metadata=source.metadata, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
-            )
+            options = {"buffer_size": 2**16, "pre_buffer": False, "page_checksum_verification": True}
+            file = pq.ParquetFile(handle, metadata=source.metadata, **options, **_SPARK_TIMES)
             yield from file.iter_batches(rows, [piece.group], self.columns, use_threads=False)
 
     def _conformed(self, batch: Any, keys: dict[str, Any]) -> pa.Table:
