@@ -2,10 +2,11 @@
 
 import socket
 import sqlite3
+import subprocess
 import sys
 import traceback
 from contextlib import closing
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from urllib.parse import quote
 
@@ -17,7 +18,9 @@ import yaml
 
 import relflow as rf
 import relflow_tools
-from relflow_tools.reading import connect, connection_strings, sqlite
+from relflow_tools.output_kinds import MODEL
+from relflow_tools.outputs import check_writable
+from relflow_tools.reading import connect, connection_strings, file_reader
 from relflow_tools.reading.databases import database_relation, without_password
 from tests.postgresql import PASSWORD
 
@@ -72,7 +75,8 @@ def test_nest_joins_tables_and_queries_and_stores_no_password(made, tmp_path, mo
     database = made(
         "CREATE TABLE cards (card numeric(19), kind text); CREATE TABLE fees (card bigint, day date, fee int);"
         "INSERT INTO cards VALUES (9007199254740992, 'a'), (9007199254740993, 'b');"
-        "INSERT INTO fees VALUES (9007199254740993, '2024-01-05', 3), (9007199254740993, '2024-03-05', 4)"
+        "INSERT INTO fees VALUES (9007199254740993, '2024-01-05', 3), (9007199254740993, '2024-03-05', 4),"
+        "(9007199254740992, '2024-01-06', 5)"
     )
     monkeypatch.setenv("BANK", database)
     database = "${BANK}" if from_environment else database
@@ -87,7 +91,10 @@ def test_nest_joins_tables_and_queries_and_stores_no_password(made, tmp_path, mo
     (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec))
     summary = relflow_tools.nest(tmp_path / "spec.yaml", tmp_path / "records.parquet")
     records = pq.read_table(tmp_path / "records.parquet")
-    assert {int(row["card"]): row["fees"] for row in records.to_pylist()} == {2**53: [], 2**53 + 1: [{"fee": 3}]}
+    assert {int(row["card"]): row["fees"] for row in records.to_pylist()} == {
+        2**53: [{"fee": 5}],
+        2**53 + 1: [{"fee": 3}],
+    }
     assert (
         PASSWORD not in f"{summary!r}{records.schema.metadata}{pq.read_metadata(tmp_path / 'records.parquet').metadata}"
     )
@@ -106,6 +113,77 @@ def test_database_is_never_changed(made, tmp_path):
 def test_names_that_differ_only_in_case_are_refused(made, tmp_path):
     with pytest.raises(rf.DataError, match="'v' and 'V'"):
         read(made("CREATE TABLE t (n int)"), tmp_path, query='SELECT 1 AS v, 2 AS "V"')
+
+
+def nested(folder, fields=("v",), **table):
+    spec = {"tables": {"t": {"key": "k", **table}}, "records": {"table": "t", "fields": list(fields)}}
+    relflow_tools.nest(spec, folder / "records.parquet")
+    return pq.read_table(folder / "records.parquet")
+
+
+def fails_elsewhere(code, file):
+    return subprocess.run([sys.executable, "-c", code, file], capture_output=True, text=True, check=False).stderr
+
+
+def test_sqlite_caller_keeps_its_lock(tmp_path):
+    file = tmp_path / in_sqlite(tmp_path, "CREATE TABLE t (k, v); INSERT INTO t VALUES (1, 1)")
+    with closing(sqlite3.connect(file, isolation_level=None)) as own:
+        own.executescript("BEGIN IMMEDIATE; INSERT INTO t VALUES (2, 2)")
+        assert nested(tmp_path, database=f"sqlite:///{file}".replace("?", "%3F"), table="t")["v"].to_pylist() == [1]
+        with pytest.raises(rf.SchemaError, match="so it stays"):
+            check_writable(file, MODEL)
+        writing = "import sqlite3, sys; sqlite3.connect(sys.argv[1], timeout=0).execute('BEGIN IMMEDIATE')"
+        assert "locked" in fails_elsewhere(writing, file)
+
+
+def test_duckdb_caller_keeps_its_lock_and_its_latest_commit_is_read(tmp_path):
+    file = tmp_path / "shop.duckdb"
+    with duckdb.connect(file) as own:
+        own.execute("CREATE SCHEMA shop; CREATE TABLE shop.shop.t AS SELECT 1 k, 2 v")
+        assert nested(tmp_path, database=str(file), table="shop.t")["v"].to_pylist() == [2]
+        assert "lock" in fails_elsewhere("import duckdb, sys; duckdb.connect(sys.argv[1])", file)
+
+
+def test_query_that_fails_after_its_first_rows_is_not_taken_for_whole(tmp_path):
+    query = "SELECT CASE WHEN range < 900000 THEN range ELSE error('late') END AS n FROM range(1000000)"
+    with pytest.raises(rf.DataError, match="late"):
+        read(in_duckdb(tmp_path, ""), tmp_path, query=query)
+
+
+def test_intervals_become_durations(tmp_path):
+    query = "FROM (VALUES (1, INTERVAL '36 hours'), (2, NULL), (3, -INTERVAL '1 year 1 month 1 day')) q(k, v)"
+    found = nested(tmp_path, database=str(tmp_path / in_duckdb(tmp_path, "")), query=query)
+    assert found["v"].to_pylist() == [timedelta(hours=36), None, -timedelta(days=396)]
+
+
+@pytest.mark.parametrize("sql", ["'infinity'::DATE", "[{'at': '-infinity'::TIMESTAMPTZ}]"])
+def test_infinite_time_is_kept_out_of_the_records(tmp_path, sql):
+    with duckdb.connect() as own, pytest.raises(rf.DataError, match="field 'v' has an infinite time"):
+        relflow_tools.nest(
+            {"records": {"fields": ["v"]}}, tmp_path / "r.parquet", tables={"t": own.sql(f"SELECT {sql} v")}
+        )
+
+
+def test_numeric_has_a_type_for_tomorrows_values(server, tmp_path):
+    query = "SELECT 7::numeric k, 20::numeric v, 0.12345678901234567 rate, 1::numeric(5) n, 1::numeric(24, 4) wide"
+    found = nested(tmp_path, ["v", "rate", "n", "wide"], database=server.dsn, query=query)
+    types = [found[name].type for name in ("k", "v", "rate", "n", "wide")]
+    assert types == [pa.int64(), pa.float64(), pa.float64(), pa.int64(), pa.decimal128(24, 4)]
+
+
+def test_sqlite_table_without_rows_has_its_declared_types(tmp_path):
+    database = in_sqlite(tmp_path, "CREATE TABLE t (id INTEGER, paid TIMESTAMP, amount REAL, note TEXT)")
+    assert read(database, tmp_path, "t").schema.types == [pa.int64(), pa.timestamp("us"), pa.float64(), pa.string()]
+
+
+def test_serial_numbers_as_a_time_are_named_as_the_cause(tmp_path):
+    spec = {
+        "tables": {"t": {"time": "day"}},
+        "cutoffs": {"from": 45400, "to": 45400, "every": 1},
+        "records": {"group": "k", "lists": {"past": {"fields": ["days_ago"]}}},
+    }
+    with pytest.raises(rf.SchemaError, match=r"days_ago needs dates.*1899-12-30"):
+        relflow_tools.nest(spec, tmp_path / "r.parquet", tables={"t": pa.table({"k": [1], "day": [45352]})})
 
 
 def test_missing_file_is_not_created(tmp_path):
@@ -138,6 +216,7 @@ def test_postgresql_values_arrive_whole(server, tmp_path):
         "'[1,3)'::int4range": "[1,3)",
         "'glad'::sales.mood": "glad",
         "ARRAY[1, 2]": [1, 2],
+        "'{2024-01-01}'::date[]": [date(2024, 1, 1)],
     }
     columns = ", ".join(f"{sql} AS v{number}" for number, sql in enumerate(expected))
     server.query("CREATE SCHEMA sales; CREATE TYPE sales.mood AS ENUM ('glad')")
@@ -146,7 +225,17 @@ def test_postgresql_values_arrive_whole(server, tmp_path):
     assert dict(zip(expected, row.values(), strict=True)) == expected
 
 
-@pytest.mark.parametrize("sql", ["'infinity'::date", "'-infinity'::timestamptz", "ARRAY[1.5]", "row(1, 2)"])
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "'infinity'::date",
+        "'-infinity'::timestamptz",
+        "'{infinity}'::date[]",
+        "'{2024-01-01,-infinity}'::timestamptz[]",
+        "ARRAY[1.5]",
+        "row(1, 2)",
+    ],
+)
 def test_postgresql_value_that_would_change_is_refused_by_name(server, tmp_path, sql):
     with pytest.raises(rf.DataError, match="column 'odd'"):
         read(server.dsn, tmp_path, query=f"SELECT {sql} AS odd")
@@ -164,7 +253,7 @@ def test_duckdb_values_arrive_whole(tmp_path):
 
 
 def test_sqlite_types_are_those_of_all_rows_and_not_of_the_first_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr(sqlite, "BATCH_ROWS", 2)
+    monkeypatch.setattr(file_reader, "BATCH_ROWS", 2)
     database = in_sqlite(
         tmp_path,
         "CREATE TABLE t (late, amount, id, day, moment, zoned); INSERT INTO t VALUES "

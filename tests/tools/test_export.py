@@ -101,10 +101,10 @@ def test_file_that_differs_from_the_model_is_not_written(model, monkeypatch, par
         weight.data += 0.3 * weight.data.flatten().cumsum(0).sin().view_as(weight)
     content = other.to_onnx()
     monkeypatch.setattr(rf.Model, "to_onnx", lambda self: content)
-    Path("kept.onnx").write_text("earlier")
+    Path("kept.onnx").write_bytes(content + b"earlier")
     with pytest.raises(rf.ModelFileError, match=r"kept\.onnx was not written\. /\w+/.* the model gives"):
         relflow_tools.export(model, "kept.onnx")
-    assert Path("kept.onnx").read_text() == "earlier"
+    assert Path("kept.onnx").read_bytes() == content + b"earlier"
 
 
 def ranked(**chances):

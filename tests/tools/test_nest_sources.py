@@ -182,7 +182,7 @@ def test_a_folder_holds_one_runs_splits_and_loses_nothing_of_the_users(tmp_path)
     assert run(test="2024-04-01") == ["notes", "test", "train"]
     pq.write_table(SALES, tmp_path / "validate.parquet")
     for splits in ({"test": "2024-03-01"}, {"validate": "2024-03-01"}):
-        with pytest.raises(rf.SchemaError, match=r"validate\.parquet is not marked"):
+        with pytest.raises(rf.SchemaError, match=r"validate\.parquet exists and is not records"):
             run(**splits)
     assert pq.read_table(tmp_path / "validate.parquet").equals(SALES)
     assert pq.read_table(tmp_path / "test.parquet")["cutoff"].to_pylist() == [datetime(2024, 4, 1)] * 2

@@ -111,11 +111,13 @@ def test_nest_cancels_the_query_that_it_waits_for(work, server):
 def test_full_disk_is_named_and_the_earlier_file_stays(work):
     pq.write_table(pa.table({"id": range(10**5), "x": range(10**5)}), work / "t.parquet")
     spec(work, "file: t.parquet")
-    (work / "records.parquet").write_text("earlier")
+    with running(work, "nest spec.yaml --out records.parquet") as process:
+        assert process.wait() == 0
+    earlier = (work / "records.parquet").read_bytes()
     with running(work, "nest spec.yaml --out records.parquet", largest=10_000) as process:
         said = ended(process, work, 1, ["records.parquet", "spec.yaml", "t.parquet"])
     assert "records.parquet cannot be written: File too large. Free some space" in said
-    assert (work / "records.parquet").read_text() == "earlier"
+    assert (work / "records.parquet").read_bytes() == earlier
 
 
 def test_embed_train_stops_on_sigterm(work):

@@ -2,12 +2,43 @@
 
 import difflib
 import logging
+import re
 import sys
 from collections.abc import Iterable
 
+#: What comes before a password, as a group, and then the password.
+_PASSWORDS = (
+    # A URL. A path makes one slash of its two. A password may have spaces, but a port and a sentence are not one.
+    re.compile(r"(\w\w:/+[^\s:/]{0,256}:)(?:(?!\d+[\s/.,])[^@\n]{0,80}|\S{0,4096})(?=@)(?:\S{0,4096}(?=@))?"),
+    re.compile(r"""((?<![^\s'"(=])[\w.-]{1,64}:)[^\s/]\S{0,256}(?=@)"""),
+    re.compile(r"(?i)((?:password|pwd)\s*=\s*)(?:'(?:\\.|[^\\'])*'|\S+)"),
+)
+
+
+def without_passwords(message: str) -> str:
+    """With *** for the password of any URL or connection string."""
+    for pattern in _PASSWORDS if "@" in message else _PASSWORDS[-1:]:
+        message = pattern.sub(r"\1***", message)
+    return message
+
+
+def _hidden(args: tuple[object, ...]) -> tuple[object, ...]:
+    return tuple(without_passwords(each) if isinstance(each, str) else each for each in args)
+
 
 class RelflowError(Exception):
-    """The base of every error that relflow raises on purpose."""
+    """The base of every error that relflow raises on purpose. Its message never shows a URL's password."""
+
+    def __init__(self, *args: object) -> None:
+        # Messages quote arguments, and any argument may have been given a database's URL.
+        super().__init__(*_hidden(args))
+        # A traceback also shows the errors that led to this one.
+        earlier = sys.exception() if self.args != args else None
+        while earlier is not None:
+            earlier.args = _hidden(earlier.args)
+            if isinstance(earlier, OSError) and earlier.filename:
+                earlier.filename = without_passwords(str(earlier.filename))
+            earlier = earlier.__context__
 
 
 class SchemaError(RelflowError, ValueError):

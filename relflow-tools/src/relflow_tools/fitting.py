@@ -1,6 +1,7 @@
 """From a file and a target to a saved model."""
 
 import dataclasses
+import itertools
 import logging
 import os
 import time
@@ -16,7 +17,8 @@ from relflow_tools.checkpointing import CHECKPOINT, checkpointing, written
 from relflow_tools.dialect import Dialect
 from relflow_tools.inferring import infer, load_schema
 from relflow_tools.loading import opened
-from relflow_tools.outputs import check_writable
+from relflow_tools.output_kinds import MODEL
+from relflow_tools.outputs import check_writable, is_replaceable
 from relflow_tools.provenance import remember, remembered_dialect, source_name
 from relflow_tools.reading import arrow_dataset, dialect_of, leaf_types, named_by, open_data, retyped
 from relflow_tools.reading.columns import Unread
@@ -78,7 +80,9 @@ def fit(
     folder = path.with_name(f"{path.name}.checkpoint")
     if start_from is not None and (schema is not None or keep or drop):
         raise rf.SchemaError("--start-from takes its schema from that model. Leave out --schema, --keep and --drop.")
-    check_writable(path, data, validate, schema)
+    check_writable(path, MODEL, data, validate, schema)
+    if folder.exists() and not folder.is_dir():
+        raise rf.SchemaError(f"{folder} is a file, and fit needs that name for a folder. Move it, or change --out.")
     automatic = isinstance(validate, str) and validate == "auto"
     if automatic and (file := split_file(data, "validate")):
         logger.info(f"Validating on {file}.")
@@ -153,6 +157,7 @@ def fit(
             if written(folder) != before and options.get("devices", 1) == 1:
                 _save_interrupted(model, path)
             raise
+        check_writable(path, MODEL)  # A file may have come there during the fit.
         model.save(path)
     return model
 
@@ -182,7 +187,8 @@ def _warn_of_answers_as_inputs(schema: rf.Schema, roles: Roles) -> None:
 
 
 def _save_interrupted(model: rf.Model, path: Path) -> None:
-    beside = path.with_name(f"{path.stem}.interrupted{path.suffix}") if path.exists() else path
+    names = (path.with_stem(f"{path.stem}.interrupted{f'-{number}' if number else ''}") for number in itertools.count())
+    beside = next(name for name in names if is_replaceable(name, MODEL)) if path.exists() else path
     model.save(beside)
     logger.warning(f"Saved the best model so far as {beside}.")
 

@@ -15,12 +15,13 @@ from relflow_tools.deciding import check_threshold, with_decisions
 from relflow_tools.dialect import Dialect
 from relflow_tools.exported import Exported, as_model
 from relflow_tools.loading import AnyModel, predicting_model
-from relflow_tools.outputs import replacing
+from relflow_tools.output_kinds import predictions
+from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.provenance import data_for
 from relflow_tools.ranking import label_rows
 from relflow_tools.reading import first_rows
 from relflow_tools.targets import target_named
-from relflow_tools.writing import writer_for
+from relflow_tools.writing import column_names, writer_for
 
 Steps = Sequence[Callable[..., Any]]
 
@@ -57,7 +58,9 @@ def predict(
 
     def counted(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         nonlocal written
-        for batch in batches:
+        for number, batch in enumerate(batches):
+            if not number:
+                check_writable(Path(out), predictions(column_names(batch, Path(out))))
             written += len(batch)
             yield batch
 
@@ -67,7 +70,7 @@ def predict(
             if progress:
                 progress(len(batch))
 
-    with replacing(Path(out), data, model) as partial:
+    with replacing(Path(out), None, data, model) as partial:
         # An exported model has what these calls ask of a model, and its outline what they ask of a schema.
         loaded = cast("rf.Model", as_model(predicting_model(model, accelerator)))
         target = None if ranked is None else target_named(loaded.schema, ranked, "--ranked")

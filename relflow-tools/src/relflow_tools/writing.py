@@ -33,6 +33,12 @@ def writer_for(path: Path) -> Callable[[Iterator[pa.Table], Path], None]:
     return writers[path.suffix.lower()]
 
 
+def column_names(table: pa.Table, path: Path) -> list[str]:
+    """The names that the table's columns have in that file."""
+    delimited = path.suffix.lower() in (".csv", ".tsv")
+    return list(map(_cell, _flattened(table).column_names) if delimited else table.column_names)
+
+
 def _parquet(tables: Iterator[pa.Table], path: Path) -> None:
     runs = iter(lambda: list(itertools.islice(tables, _BATCHES_IN_A_ROW_GROUP)), [])
     groups = (pa.concat_tables(run, promote_options="default") for run in runs)

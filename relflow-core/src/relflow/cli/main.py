@@ -3,20 +3,33 @@
 import gc
 import os
 import sys
+from typing import Any
 
 import importlib_metadata
 import pluggy
 import typer
+from typer.core import TyperGroup
 
 from relflow.cli.plugins import plugins
 from relflow.cli.signals import stopping_quietly
-from relflow.errors import RelflowError
+from relflow.errors import RelflowError, without_passwords
 from relflow.plugins import hookspecs
 from relflow.plugins.registry import distribution_of
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # The parser's errors quote the argument at fault.
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = without_passwords(message)
+            raise
+
+
 def build() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
     @app.callback()
     def relflow() -> None:

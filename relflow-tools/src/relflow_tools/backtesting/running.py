@@ -20,6 +20,7 @@ from relflow_tools.nesting.origins import origins
 from relflow_tools.nesting.parts import Memory
 from relflow_tools.nesting.spec import load
 from relflow_tools.nesting.writing import build
+from relflow_tools.output_kinds import BACKTEST
 from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.rivals import compete
 
@@ -63,7 +64,7 @@ def backtest(
     file, allowed = given if isinstance(given, Path) else None, Memory.of(memory)
     found = origins(parsed, file.parent if file else Path(), tables or {}, dialect or Dialect())
     if out is not None:
-        check_writable(Path(out), given, *(origin.path for origin in found.values()))
+        check_writable(Path(out), BACKTEST, given, *(origin.path for origin in found.values()))
 
     with tempfile.TemporaryDirectory(prefix="relflow-backtest-") as name:
         folder = Path(name)
@@ -99,6 +100,6 @@ def backtest(
         notes.append(f"Only {len(cutoffs)} of the {folds} cutoffs asked for have answers.")
     result = Backtest(tuple(done), tuple(dict.fromkeys(notes)))
     if out is not None:
-        with replacing(Path(out)) as partial:
+        with replacing(Path(out), BACKTEST) as partial:
             partial.write_text(page(result, file.name if file else None), encoding="utf-8")
     return result

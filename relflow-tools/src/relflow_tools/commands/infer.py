@@ -8,6 +8,7 @@ import typer
 
 from relflow_tools.commands.options import DataFile, Json, print_json
 from relflow_tools.dialect import Dialect
+from relflow_tools.output_kinds import SCHEMA, signed
 from relflow_tools.outputs import check_writable, replacing
 
 
@@ -32,11 +33,11 @@ def infer(
     from relflow_tools.inferring.writing import printable
 
     if out:
-        check_writable(out, data)
+        check_writable(out, SCHEMA, data)
     proposal = inferring.infer(data, target or (), keep=keep or (), drop=drop or (), dialect=dialect)
     if out:
-        with replacing(out, data) as partial:
-            partial.write_text(proposal.yaml, encoding="utf-8")
+        with replacing(out, SCHEMA, data) as partial:
+            partial.write_text(signed(proposal.yaml), encoding="utf-8")
         for address, reason in proposal.left_out.items():
             print(printable(f"Left out {address}: {reason}."), file=sys.stderr)
         for name, reason in proposal.settings.items():

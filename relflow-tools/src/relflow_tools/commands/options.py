@@ -87,7 +87,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except (rf.RelflowError, OSError) as error:
             if _follows_interrupt(error):
                 raise typer.Exit(130) from None
-            print(_reworded(str(error)), file=sys.stderr)
+            # As one of our errors, the system's loses any password too.
+            print(_reworded(str(rf.RelflowError(str(error)))), file=sys.stderr)
             raise typer.Exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)) from None
         except KeyboardInterrupt:
             raise typer.Exit(130) from None

@@ -14,6 +14,7 @@ from relflow_tools.exported.pieces import pieces
 from relflow_tools.exporting.differences import largest_difference
 from relflow_tools.exporting.made_up import made_up_records
 from relflow_tools.loading import as_relflow_errors, opened
+from relflow_tools.output_kinds import EXPORTED
 from relflow_tools.outputs import check_writable
 from relflow_tools.provenance import data_for, remembered_roles
 
@@ -40,7 +41,7 @@ def export(
     from relflow_scoring import Scorer
 
     path = Path(os.path.expanduser(out))  # noqa: PTH111 (Path.expanduser raises on a name such as ~model.)
-    check_writable(path, model, data)
+    check_writable(path, EXPORTED, model, data)
     loaded = opened(model)
     content = loaded.to_onnx()
     with as_relflow_errors():

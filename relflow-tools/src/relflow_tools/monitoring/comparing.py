@@ -16,6 +16,7 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.loading import opened
 from relflow_tools.monitoring.page import page
 from relflow_tools.monitoring.shifts import Sample, Shift, shift
+from relflow_tools.output_kinds import MONITORING
 from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.provenance import data_for
 from relflow_tools.records_folder import training_file
@@ -59,7 +60,7 @@ def monitor(
     """
     path = None if out is None else Path(out).expanduser()
     if path is not None:
-        check_writable(path, model, data, train)
+        check_writable(path, MONITORING, model, data, train)
         if path.suffix.lower() not in (".html", ".json"):
             raise rf.SchemaError(f"{path} does not say which format to write. End it in .html or .json.")
     names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
@@ -82,7 +83,7 @@ def monitor(
     if path is not None:
         is_page = path.suffix.lower() == ".html"
         text = page(found, before, now, *names) if is_page else json.dumps(dataclasses.asdict(found), indent=2)
-        with replacing(path) as partial:
+        with replacing(path, MONITORING) as partial:
             partial.write_text(text, encoding="utf-8", errors="replace")
     return found
 

@@ -11,7 +11,10 @@ ALWAYS = "TIMESTAMP '0001-01-01'"
 NEVER = "TIMESTAMP '200000-01-01'"
 TICK = "INTERVAL 1 MICROSECOND"
 _UNITS = {"days": 86_400, "hours": 3_600, "minutes": 60, "seconds": 1}
-CONVERT = "convert it under derive:, as with to_timestamp(t) for Unix seconds or DATE '2024-01-01' + t::INT for days"
+CONVERT = (
+    "convert it under derive:, as with to_timestamp(t) for Unix seconds, "
+    "or DATE '1899-12-30' + floor(t)::INT for a spreadsheet's serial numbers or other counts of days"
+)
 
 
 def _microseconds(number: object) -> str:

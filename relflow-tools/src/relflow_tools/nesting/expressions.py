@@ -10,6 +10,7 @@ from typing import Any
 import duckdb
 
 import relflow as rf
+from relflow_tools.nesting.clock import CONVERT
 from relflow_tools.nesting.spec import closest
 
 _FORBIDDEN = {
@@ -53,6 +54,10 @@ def column(name: str, columns: Collection[str], place: str) -> str:
     for each in columns:
         if each.lower() == name.lower():
             return each
+    if "time_ago" in columns and re.fullmatch(r"(?i)(days|hours|minutes|seconds)_ago", name):
+        raise rf.SchemaError(
+            f"{place}: {name} needs dates, but the time is a plain number. Write time_ago, or {CONVERT}."
+        )
     raise rf.SchemaError(f"{place}: there is no column {name}. {closest(name, columns)}")
 
 

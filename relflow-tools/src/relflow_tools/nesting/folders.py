@@ -4,12 +4,9 @@ import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 import relflow as rf
+from relflow_tools.output_kinds import RECORDS
 from relflow_tools.outputs import check_writable
-from relflow_tools.roles import Roles
 
 _SPLITS = ("train", "validate", "test")
 
@@ -33,25 +30,9 @@ def destinations(out: Path, splits: list[str]) -> Iterator[dict[str, Path]]:
             out.rmdir()
 
 
-def stale_splits(folder: Path, written: Collection[str], columns: list[str], inputs: Collection[object]) -> list[Path]:
-    """An earlier run's splits that this one will not replace. A split that is not nest's is refused."""
-    stale = []
-    for name in _SPLITS:
-        path = folder / f"{name}.parquet"
-        if not path.exists():
-            continue
-        check_writable(path, *inputs)
-        try:
-            schema = pq.read_schema(path)
-        except pa.ArrowInvalid:
-            schema = pa.schema([])
-        # Earlier releases wrote no roles, so their files are known by their columns, and are replaced but not removed.
-        if not (Roles.of(schema) or (name in written and (schema.names == columns or not path.stat().st_size))):
-            raise rf.SchemaError(
-                f"{path} is not marked as written by nest, and would be "
-                f"{'replaced' if name in written else 'taken for one of the new splits'}. "
-                "Move it away, or write to another folder."
-            )
-        if name not in written:
-            stale.append(path)
+def stale_splits(folder: Path, written: Collection[str], inputs: Collection[object]) -> list[Path]:
+    """An earlier run's splits that this one will not replace. Another's file would be taken for one, and is refused."""
+    stale = [path for name in _SPLITS if name not in written and (path := folder / f"{name}.parquet").exists()]
+    for path in stale:
+        check_writable(path, RECORDS, *inputs)
     return stale

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from relflow_tools.nesting.levels import Node
 from relflow_tools.nesting.parts import row_bytes
+from relflow_tools.nesting.stored_times import storable
 from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.workspace import blaming
 
@@ -101,6 +102,7 @@ def fold(node: Node, table: pa.Table, below: Callable[[Node], Folded]) -> Folded
     with blaming(node.place):
         columns = {name: table[value].combine_chunks() for name, value in node.fields.items()}
         columns |= {name: values.cast(pa.int64()) for name, values in columns.items() if values.type == wide}
+        columns = {name: storable(values, f"{node.place}, field {name!r}") for name, values in columns.items()}
     table = table.select(["_rf_id", "_rf_parent"])
     for name, child in (node.latest | node.lists).items():
         found, inner = below(child)

@@ -1,7 +1,7 @@
 """Where a table's rows come from: a file, a database or a frame in memory."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,7 @@ class Query:
     table: str | None
     query: str | None
     folder: Path
+    keys: frozenset[str]
     zones: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
@@ -63,7 +64,9 @@ class Query:
         return database_file(self.database, self.folder)
 
     def read(self, connection: Connection) -> Relation:
-        return database_relation(connection, self.database, table=self.table, query=self.query, folder=self.folder)
+        return database_relation(
+            connection, self.database, table=self.table, query=self.query, folder=self.folder, keys=self.keys
+        )
 
 
 @dataclass(frozen=True)
@@ -109,10 +112,21 @@ def origins(spec: Spec, folder: Path, given: Mapping[str, Any], dialect: Dialect
     for name in given:
         if name not in spec.tables:
             raise rf.SchemaError(f"--table {name}: the spec has no such table. {closest(name, spec.tables)}")
-    return {name: _origin(name, table, folder, given.get(name), dialect) for name, table in spec.tables.items()}
+    keys = frozenset(_key_names(spec.model_dump()))
+    return {name: _origin(name, table, folder, given.get(name), dialect, keys) for name, table in spec.tables.items()}
 
 
-def _origin(name: str, table: Table, folder: Path, given: Any, dialect: Dialect) -> Origin:
+def _key_names(part: Any, identifies: bool = False) -> Iterator[str]:
+    """The columns, in lower case, by which a part of a spec identifies, groups or joins rows."""
+    if isinstance(part, dict):
+        for name, inner in part.items():
+            yield from _key_names(name, identifies)
+            yield from _key_names(inner, identifies or name in ("key", "by", "group", "lookup", "text"))
+    elif identifies:
+        yield from (str(name).lower() for name in (part if isinstance(part, list) else [part]))
+
+
+def _origin(name: str, table: Table, folder: Path, given: Any, dialect: Dialect, keys: frozenset[str]) -> Origin:
     dialect = replace(dialect, null=(*dialect.null, *table.missing), sheet=table.sheet or dialect.sheet)
     if isinstance(given, str | os.PathLike):
         try:
@@ -122,7 +136,7 @@ def _origin(name: str, table: Table, folder: Path, given: Any, dialect: Dialect)
     if given is not None:
         return Frame(name, given)
     if table.database:
-        return Query(table.database, table.table, table.query, folder)
+        return Query(table.database, table.table, table.query, folder, keys)
     if table.file is None:
         raise rf.SchemaError(f"tables.{name}: give it a file: or a database:, or pass --table {name}=FILE.")
     return File(name, folder / table.file, dialect)

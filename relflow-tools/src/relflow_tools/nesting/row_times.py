@@ -26,6 +26,7 @@ def row_times(workspace: Workspace, source: Source, time: str, place: str, *, be
     """Of the rows that the column `time` places. If `begun`, a correction has the time of the row that it corrects."""
     name = column(time, source.columns, f"{place}.time")
     kind, defined = source.columns[name], source.scope[name.lower()]
+    check_typed(workspace, source, name, place)
     if not (isinstance(defined, Column) and (is_number(kind) or is_time(kind))):
         raise rf.DataError(
             f"{place}: the time {source.name}.{name} is {kind}, not a date, a timestamp or a number. "
@@ -50,6 +51,16 @@ def row_times(workspace: Workspace, source: Source, time: str, place: str, *, be
         # greatest passes over a null, but a row without a time has none.
         known = f"CASE WHEN {value} IS NOT NULL THEN greatest({known}, {taken[0].hidden}._rf_since) END"
     return RowTimes(sql, known, not is_number(kind) and has_dates(workspace, source, defined))
+
+
+def check_typed(workspace: Workspace, source: Source, name: str, place: str) -> None:
+    """Refuses a column that is text only because it has no values to tell its type by."""
+    counting = f"SELECT count({quote(name)}) FROM {source.unfiltered}"
+    if source.columns[name] == "VARCHAR" and workspace.advises and not workspace.value(counting):
+        raise rf.DataError(
+            f"{place}: {source.name}.{name} has no values, and so no type: the table has no rows, or that column is "
+            "empty. Check the table, or give its columns their types under derive:, as with ::TIMESTAMP or ::BIGINT."
+        )
 
 
 def looked_up_time(source: Source, time: str | None) -> tuple[Lookup, Path] | None:

@@ -14,7 +14,7 @@ from relflow_tools.nesting.expressions import Expression, column, parse, quote
 from relflow_tools.nesting.keys import KEPT, SHORTENED, long_numbers, lost_digits, rounded
 from relflow_tools.nesting.origins import File, Origin
 from relflow_tools.nesting.parts import Memory
-from relflow_tools.nesting.row_times import row_times
+from relflow_tools.nesting.row_times import check_typed, row_times
 from relflow_tools.nesting.sources import (
     Column,
     Lookup,
@@ -98,6 +98,8 @@ class Database(Workspace):
         for left, right in pairs.items():
             one, other = family(a.columns[left]), family(b.columns[right])
             if one != other:
+                check_typed(self, a, left, place)
+                check_typed(self, b, right, place)
                 raise rf.DataError(
                     f"{place}: {a.name}.{left} is {one}, but {b.name}.{right} is {other}. List the column under "
                     "text: in both tables to match it as it is written, or cast one under derive:."

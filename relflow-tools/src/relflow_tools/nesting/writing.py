@@ -22,6 +22,7 @@ from relflow_tools.nesting.records import Records, plan_records
 from relflow_tools.nesting.spec import Spec, load, time_or_number
 from relflow_tools.nesting.tables import Database
 from relflow_tools.nesting.workspace import Note, blaming
+from relflow_tools.output_kinds import RECORDS
 from relflow_tools.outputs import replacing
 from relflow_tools.reading import connect
 from relflow_tools.reading.interrupting import interruptible
@@ -89,7 +90,8 @@ def build(
 
     with _true_causes(allowed), contextlib.ExitStack() as stack:
         paths = stack.enter_context(destinations(out, splits))
-        partial = {name: stack.enter_context(replacing(path, *inputs)) for name, path in paths.items()}
+        partial = {name: stack.enter_context(replacing(path, RECORDS, *inputs)) for name, path in paths.items()}
+        stale = stale_splits(out, paths, inputs) if splits else []
         database = Database(stack.enter_context(connect()), spec, found, allowed)
         stack.enter_context(interruptible(database.connection))
         stack.callback(database.connection.interrupt)  # Closing waits for a query that a signal has left running.
@@ -98,7 +100,6 @@ def build(
             records = plan_records(database, moment)
             roles = _roles(database, records)
             database.keep_only({records.table, *records.root.tables_below()})
-        stale = stale_splits(out, paths, records.columns, inputs) if splits else []
         written = _write(database, records, roles, paths, partial, progress or (lambda done, total: None))
     for path in stale:
         path.unlink()

@@ -15,6 +15,8 @@ MALFORMED = (
 )
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+#: As SQLAlchemy writes it: three slashes, and then a relative or an absolute path. Options may hold a password.
+_FILE_URL = re.compile(r"(?is)(?:sqlite3?|duckdb)(?:\+\w+)?:///([^?]+)(?:\?.*)?")
 _SERVER = re.compile(
     r"(?is)://|:[^\\]*@|(password|pwd)\s*=|^\s*(host|hostaddr|port|dbname|user|service|ssl\w+)\s*=|^\w+\s*=\S*\s+\w+\s*="
 )
@@ -40,12 +42,18 @@ def expanded(database: str) -> str:
 def database_file(database: str, folder: Path) -> Path | None:
     """The SQLite or DuckDB file that `database` names, or None for a server."""
     text = expanded(database)
-    return None if _SERVER.search(text) else folder / os.path.expanduser(text)  # noqa: PTH111 (That one may raise.)
+    if url := _FILE_URL.fullmatch(text):
+        text = unquote(url[1])
+    elif _SERVER.search(text):
+        return None
+    return folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser may raise.)
 
 
 def without_password(database: str) -> str:
     """The form to print or store. `${NAME}` stays as it is, and nothing is kept of a string that cannot be parsed."""
     text = database.strip()
+    if url := _FILE_URL.fullmatch(text):
+        return unquote(url[1])
     if not _SERVER.search(text):
         return database
     if (options := _options(text)) is None:

@@ -1,12 +1,15 @@
 """A table or a query of PostgreSQL, SQLite or DuckDB, as a DuckDB relation."""
 
+import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import relflow as rf
 from relflow_tools.reading import duckdb_files, postgresql, sqlite
 from relflow_tools.reading.connection_strings import concealed, database_file, for_libpq, without_password
 from relflow_tools.reading.engine import Connection, Relation, identifier, scratch, stored
+from relflow_tools.reading.file_reader import reading
 from relflow_tools.reading.transfer import Transfer
 
 __all__ = ["database_file", "database_relation", "without_password"]
@@ -16,7 +19,13 @@ _END = re.compile(r""";[;\s]*(--[^\n'"]*\s*)*+\Z""")
 
 
 def database_relation(
-    connection: Connection, database: str, *, table: str | None, query: str | None, folder: Path
+    connection: Connection,
+    database: str,
+    *,
+    table: str | None,
+    query: str | None,
+    folder: Path,
+    keys: Collection[str] = (),
 ) -> Relation:
     """The rows of one table or query, out of core. They are copied once, and the database is never changed.
 
@@ -26,22 +35,22 @@ def database_relation(
         table: A name, or `schema.name`.
         query: One SELECT, in the database's own SQL.
         folder: What a file's path is relative to.
+        keys: The names, in lower case, of the columns that identify rows.
     """
     shown = without_password(database)
     if (table is None) == (query is None):
         raise rf.SchemaError(f"The database {shown} needs either table: or query:. Give one of them.")
     file = database_file(database, folder)
-    read = postgresql.read if file is None else sqlite.read if _is_sqlite(file, shown) else duckdb_files.read
-    address = for_libpq(database) if file is None else str(file.absolute())
-    if table is None:
-        # The line end closes a comment.
-        rows = "(" + _END.sub("", query or "") + "\n)"
-    else:
-        rows = f"(SELECT * FROM {identifier(table) if read is sqlite.read else _qualified(table)})"
+    if file is not None and not os.access(file, os.R_OK):
+        raise rf.DataError(f"The database {shown} cannot be opened. Check the path, and that you may read the file.")
     transfer = Transfer(connection, f"{shown}, " + ("the query" if table is None else f"table {table}"))
     try:
         with scratch(connection) as kept:
-            chosen = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in read(transfer, address, rows).items())
+            if file is None:
+                columns = postgresql.read(transfer, for_libpq(database), _rows(_parts(table), query), keys)
+            else:
+                columns = _read_file(transfer, file, shown, table, query)
+            chosen = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in columns.items())
             kept.append(stored(connection, f"SELECT {chosen} FROM {transfer.table}"))
         return connection.table(kept[-1])
     except transfer.failures as error:
@@ -54,18 +63,24 @@ def database_relation(
     )
 
 
-def _is_sqlite(file: Path, shown: str) -> bool:
-    try:
-        with file.open("rb") as opened:
-            header = opened.read(16)
-    except OSError as error:
-        raise rf.DataError(f"The database {shown} cannot be opened ({error.strerror}). Check the path.") from None
-    if header != b"SQLite format 3\0" and header[8:12] != b"DUCK":
-        raise rf.DataError(f"{shown} is neither a SQLite nor a DuckDB database. Name a file of data under file:.")
-    return header.startswith(b"SQLite")
+def _read_file(transfer: Transfer, file: Path, shown: str, table: str | None, query: str | None) -> dict[str, str]:
+    with reading(file) as source:
+        if source.kind == "sqlite":
+            return sqlite.read(transfer, source, _rows([table] if table else [], query))
+        if source.kind == "duckdb":
+            return duckdb_files.read(transfer, source, _rows(duckdb_files.with_catalog(source, _parts(table)), query))
+    raise rf.DataError(f"{shown} is neither a SQLite nor a DuckDB database. Name a file of data under file:.")
 
 
-def _qualified(table: str) -> str:
+def _rows(table: list[str], query: str | None) -> str:
+    """A subquery, from a query or the parts of a table's name."""
+    if query is None:
+        return f"(SELECT * FROM {'.'.join(map(identifier, table))})"
+    # The line end closes a comment.
+    return "(" + _END.sub("", query) + "\n)"
+
+
+def _parts(table: str | None) -> list[str]:
     """A dot parts a schema from a table, unless it is within double quotes."""
-    parts = re.findall(r'"((?:[^"]|"")+)"(?=\.|\Z)|([^.]+)', table)
-    return ".".join(identifier(bare or quoted.replace('""', '"')) for quoted, bare in parts)
+    parts = re.findall(r'"((?:[^"]|"")+)"(?=\.|\Z)|([^.]+)', table or "")
+    return [bare or quoted.replace('""', '"') for quoted, bare in parts]

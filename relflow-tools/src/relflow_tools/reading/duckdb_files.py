@@ -1,24 +1,29 @@
 """Rows from a DuckDB file."""
 
-import pyarrow as pa
-
-from relflow_tools.reading.engine import connect, literal
-from relflow_tools.reading.interrupting import interruptible
+from relflow_tools.reading.engine import literal
+from relflow_tools.reading.file_reader import FileReader
 from relflow_tools.reading.transfer import Transfer
 
 #: Types that Arrow lacks, or that are only labels.
 _AS_TEXT = ("UUID", "ENUM(", "UHUGEINT", "BIGNUM", "VARINT", "BIT", "TIME WITH TIME ZONE")
 
 
-def read(transfer: Transfer, file: str, rows: str) -> dict[str, str]:
+def read(transfer: Transfer, source: FileReader, rows: str) -> dict[str, str]:
     """Copies `rows`, and gives SQL for each column by its name."""
-    # A connection of its own, on which a query sees this file and no other.
-    with connect() as source, interruptible(source):
-        source.execute(f"ATTACH {literal(file)} AS source (READ_ONLY); USE source; SET enable_external_access = false")
-        found = source.sql(rows)
-        aliases, kinds = transfer.aliases(found.columns), [str(kind) for kind in found.types]
-        casts = ["::VARCHAR" * (kind.startswith(_AS_TEXT) and not kind.endswith("]")) for kind in kinds]
-        chosen = ", ".join(alias + cast + f" AS {alias}" for alias, cast in zip(aliases, casts, strict=True))
-        batches = pa.RecordBatchReader.from_stream(source.sql(f"SELECT {chosen} FROM {rows} q({', '.join(aliases)})"))
-        transfer.receive(batches.schema, batches)
-        return dict(zip(found.columns, aliases, strict=True))
+    names, kinds, *_ = zip(*source.rows(f"DESCRIBE {rows}"), strict=True)
+    aliases = transfer.aliases(names)
+    casts = ["::VARCHAR" * (kind.startswith(_AS_TEXT) and not kind.endswith("]")) for kind in kinds]
+    chosen = ", ".join(alias + cast + f" AS {alias}" for alias, cast in zip(aliases, casts, strict=True))
+    transfer.receive(*source.stream(f"SELECT {chosen} FROM {rows} q({', '.join(aliases)})"))
+    return dict(zip(names, aliases, strict=True))
+
+
+def with_catalog(source: FileReader, parts: list[str]) -> list[str]:
+    """The parts of a table's name. DuckDB finds `shop.orders` ambiguous if both the file and a schema are `shop`."""
+    if len(parts) != 2:
+        return parts
+    catalogs = source.rows(
+        "SELECT catalog_name FROM information_schema.schemata "
+        f"WHERE catalog_name = current_database() AND lower(schema_name) = lower({literal(parts[0])})"
+    )
+    return [*(name for (name,) in catalogs), *parts]

@@ -1,7 +1,7 @@
 """Rows from PostgreSQL, in types that lose nothing."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,7 +12,7 @@ from relflow_tools.reading.connection_strings import MALFORMED
 from relflow_tools.reading.transfer import Transfer
 
 #: The digits that each type is sure to hold.
-_DOUBLE_DIGITS, _DECIMAL_DIGITS = 15, 38
+_DOUBLE_DIGITS, _BIGINT_DIGITS, _DECIMAL_DIGITS = 15, 18, 38
 #: The driver would give these as bytes, as padded text, or in cents.
 _CASTS = {
     **dict.fromkeys(("uuid", "bpchar", "json", "jsonb", "oid"), "text"),
@@ -22,7 +22,7 @@ _CASTS = {
 _TIMES = ("date", "timestamp", "timestamptz")
 
 
-def read(transfer: Transfer, address: str, rows: str) -> dict[str, str]:
+def read(transfer: Transfer, address: str, rows: str, keys: Collection[str]) -> dict[str, str]:
     """Copies `rows`, and gives SQL for each column by its name."""
     with _connected(transfer, address) as source, source.cursor() as cursor:
         cursor.execute("SET TRANSACTION READ ONLY")
@@ -33,7 +33,7 @@ def read(transfer: Transfer, address: str, rows: str) -> dict[str, str]:
         _awaited(cursor, lambda: cursor.execute(f"SELECT {chosen} FROM {rows} q({', '.join(aliases)})"))
         batches = cursor.fetch_record_batch()
         transfer.receive(batches.schema, iter(lambda: _awaited(cursor, lambda: next(batches, None)), None))
-    return {field.name: _kept(transfer, field, alias) for field, alias in columns}
+    return {field.name: _kept(transfer, field, alias, field.name.lower() in keys) for field, alias in columns}
 
 
 def _connected(transfer: Transfer, address: str) -> Any:
@@ -71,6 +71,8 @@ def _sent(transfer: Transfer, field: pa.Field, alias: str) -> str:
     if kind in _TIMES:
         # The driver's arithmetic overflows on infinity, so it travels as a year that `_kept` refuses.
         return f"CASE WHEN NOT isfinite({alias}) THEN '10001-01-01' ELSE {alias} END"
+    if kind.removeprefix("_") in _TIMES:
+        return f"CASE WHEN {alias} && '{{infinity,-infinity}}' THEN '{{10001-01-01}}' ELSE {alias} END"
     inner = field.type.value_type if pa.types.is_list(field.type) else field.type
     if pa.types.is_nested(inner) or isinstance(inner, pa.BaseExtensionType) or kind == "_money":
         name = f"{kind[1:]}[]" if kind.startswith("_") else kind
@@ -78,23 +80,40 @@ def _sent(transfer: Transfer, field: pa.Field, alias: str) -> str:
     return alias
 
 
-def _kept(transfer: Transfer, field: pa.Field, alias: str) -> str:
+def _kept(transfer: Transfer, field: pa.Field, alias: str, is_key: bool) -> str:
     """DuckDB's SQL for a column that has arrived."""
-    if _kind(field) in _TIMES and transfer.measure(f"max(year({alias})) > 10000")[0]:
+    kind = _kind(field)
+    latest = f"list_max({alias})" if kind.startswith("_") else alias
+    if kind.removeprefix("_") in _TIMES and transfer.measure(f"max(year({latest})) > 10000")[0]:
         raise transfer.refusal(field.name, "a time is infinite. Make it null with nullif in a query:.")
-    return _numeric(transfer, alias) if _kind(field) in ("numeric", "money") else alias
+    return _numeric(transfer, alias, _declared(field), is_key) if kind in ("numeric", "money") else alias
 
 
-def _numeric(transfer: Transfer, alias: str) -> str:
-    """The plainest type that holds every digit of a NUMERIC, which has arrived as text."""
+def _declared(field: pa.Field) -> tuple[int, int] | None:
+    """The digits that a NUMERIC's declaration allows before its point and after it."""
+    packed = int((field.metadata or {}).get(b"POSTGRESQL:typmod", -1)) - 4
+    if packed < 0:
+        return None
+    precision, scale = packed >> 16, ((packed & 0x7FF) ^ 0x400) - 0x400  # The scale has 11 bits, with a sign.
+    return max(precision - scale, 0), max(scale, 0)
+
+
+def _numeric(transfer: Transfer, alias: str, declared: tuple[int, int] | None, is_key: bool) -> str:
+    """A NUMERIC, which has arrived as text. Its type must also hold the values that the column may have tomorrow."""
     value = f"nullif({alias}, 'NaN')"
     whole, scale, infinite, small = transfer.measure(
         f"coalesce(max(length(split_part(ltrim({value}, '-'), '.', 1))), 1), "
         f"coalesce(max(length(split_part({value}, '.', 2))), 0), bool_or(ends_with({value}, 'Infinity')), "
         f"count({value}) = count(try_cast({value} AS BIGINT))"
     )
-    if not infinite and not scale and small:
-        return f"{value}::BIGINT"
-    if not infinite and _DOUBLE_DIGITS < whole + scale <= _DECIMAL_DIGITS:
-        return f"{value}::DECIMAL({whole + scale}, {scale})"
-    return f"{value}::DOUBLE" if scale or infinite else value
+    # A whole number that is too long for a double is some kind of identifier, even if the spec does not say so.
+    if infinite or not (declared or is_key or (not scale and whole > _DOUBLE_DIGITS)):
+        return f"{value}::DOUBLE"
+    if not (declared[1] if declared else scale):
+        # nest takes a decimal of all 38 digits for a sum of integers.
+        return f"{value}::BIGINT" if small else f"{value}::DECIMAL(37, 0)" if whole < _DECIMAL_DIGITS else value
+    digits, scale = (sum(declared), declared[1]) if declared else (whole + scale, scale)
+    if _DOUBLE_DIGITS < digits <= _DECIMAL_DIGITS:
+        # DuckDB widens a product only if a factor has more than 18 digits.
+        return f"{value}::DECIMAL({max(digits, _BIGINT_DIGITS + 1) if declared else _DECIMAL_DIGITS}, {scale})"
+    return value if is_key and digits > _DECIMAL_DIGITS else f"{value}::DOUBLE"

@@ -2,50 +2,64 @@
 
 import re
 import warnings
-from pathlib import Path
-from typing import Any
 
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.reading import dates
 from relflow_tools.reading.columns import DATE, Column
 from relflow_tools.reading.engine import literal
+from relflow_tools.reading.file_reader import FileReader
 from relflow_tools.reading.transfer import Transfer
 
-#: DuckDB's row group, so that a batch is appended as one.
-BATCH_ROWS = 122_880
+_DECLARED = {
+    "DATE$": "DATE",
+    "DATETIME|TIMESTAMP": "TIMESTAMP",
+    r"(TINY|SMALL|MEDIUM|BIG)?INT(EGER|\d)?\b": "BIGINT",
+    "REAL|FLOAT|DOUBLE|NUMERIC|DECIMAL": "DOUBLE",
+}
 _SAMPLES = {"integer": "0", "real": "0.0", "text": "''", "blob": "x'00'"}
 
 
-def read(transfer: Transfer, file: str, rows: str) -> dict[str, str]:
+def read(transfer: Transfer, source: FileReader, rows: str) -> dict[str, str]:
     """Copies `rows`, and gives SQL for each column by its name."""
-    with transfer.driver("sqlite").connect(f"{Path(file).as_uri()}?mode=ro") as source, source.cursor() as cursor:
-        cursor.execute(f"SELECT * FROM {rows} LIMIT 0")
-        names = [each[0] for each in cursor.description]
-        # SQLite calls the second of two columns v:1.
-        lowered = [name.lower() for name in names]
-        bare = [re.sub(r":\d+$", "", name) for name in names]
-        aliases = transfer.aliases(
-            [one if one.lower() in lowered else name for one, name in zip(bare, names, strict=True)]
-        )
-        named = f"WITH _rf_rows({', '.join(aliases)}) AS {rows}"
-        cursor.execute(f"{named} SELECT {', '.join(map(_census, aliases))} FROM _rf_rows")
-        kinds = {
-            alias: _kind(transfer, cursor, named, name, alias, set((found or "").split(",")))
-            for name, alias, found in zip(names, aliases, cursor.fetchall()[0], strict=True)
-        }
-        # The driver takes its types from the first batch, in which a column may be null. A first row settles them.
-        first = ", ".join(f"{_SAMPLES[kind]} AS {alias}" for alias, kind in kinds.items())
-        rest = ", ".join(
-            alias if kind == "text" else f"CAST(nullif({alias}, '') AS {kind})" for alias, kind in kinds.items()
-        )
-        cursor.adbc_statement.set_options(**{"adbc.sqlite.query.batch_rows": str(BATCH_ROWS)})
-        cursor.execute(f"{named} SELECT {first} UNION ALL SELECT {rest} FROM _rf_rows")
-        batches = cursor.fetch_record_batch()
-        transfer.receive(batches.schema, (batch.slice(0 if number else 1) for number, batch in enumerate(batches)))
+    transfer.driver("sqlite")  # Says how to install it, if it is missing.
+    names = source.table(f"SELECT * FROM {rows} LIMIT 0").column_names
+    # SQLite calls the second of two columns v:1.
+    lowered = [name.lower() for name in names]
+    bare = [re.sub(r":\d+$", "", name) for name in names]
+    aliases = transfer.aliases([one if one.lower() in lowered else name for one, name in zip(bare, names, strict=True)])
+    named = f"WITH _rf_rows({', '.join(aliases)}) AS {rows}"
+    [census] = source.rows(f"{named} SELECT {', '.join(map(_census, aliases))} FROM _rf_rows")
+    kinds = {
+        alias: _kind(transfer, source, named, name, alias, set((found or "").split(",")))
+        for name, alias, found in zip(names, aliases, census, strict=True)
+    }
+    # The driver takes its types from the first batch, in which a column may be null. A first row settles them.
+    first = ", ".join(f"{_SAMPLES[kind]} AS {alias}" for alias, kind in kinds.items())
+    rest = ", ".join(
+        alias if kind == "text" else f"CAST(nullif({alias}, '') AS {kind})" for alias, kind in kinds.items()
+    )
+    schema, batches = source.stream(f"{named} SELECT {first} UNION ALL SELECT {rest} FROM _rf_rows")
+    transfer.receive(schema, (batch.slice(0 if number else 1) for number, batch in enumerate(batches)))
+    # Where no value shows a column's type, its declaration does.
+    declared = _declared(source, named) if None in census else {}
+    columns = {}
+    for name, alias, found in zip(names, aliases, census, strict=True):
+        if found is None and alias in declared:
+            columns[name] = f"NULL::{declared[alias]}"
+        else:
+            columns[name] = _dated(transfer, name, alias) if kinds[alias] == "text" else alias
+    return columns
+
+
+def _declared(source: FileReader, named: str) -> dict[str, str]:
+    """DuckDB's type for each column that is declared as a time or a number. The view is no part of the file."""
+    source.table(f"CREATE TEMP VIEW _rf_declared AS {named} SELECT * FROM _rf_rows")
     return {
-        name: _dated(transfer, name, alias) if kinds[alias] == "text" else alias
-        for name, alias in zip(names, aliases, strict=True)
+        alias: kind
+        for alias, written in source.rows("SELECT name, upper(type) FROM pragma_table_info('_rf_declared')")
+        for pattern, kind in _DECLARED.items()
+        if re.match(pattern, written)
     }
 
 
@@ -58,17 +72,17 @@ def _census(alias: str) -> str:
     )
 
 
-def _kind(transfer: Transfer, cursor: Any, named: str, name: str, alias: str, found: set[str]) -> str:
+def _kind(transfer: Transfer, source: FileReader, named: str, name: str, alias: str, found: set[str]) -> str:
     """The one type that holds all of a column's values."""
     for kind, held in (("text", {"text", ""}), ("integer", {"integer", "long"}), ("real", {"integer", "real"})):
         if found <= held:
             return kind
     if found == {"blob"}:
         return "blob"
-    cursor.execute(
+    examples = source.rows(
         f"{named} SELECT substr(quote(max({alias})), 1, 40) FROM _rf_rows WHERE {alias} != '' GROUP BY typeof({alias})"
     )
-    values = " and ".join(value for (value,) in cursor.fetchall())
+    values = " and ".join(value for (value,) in examples)
     raise transfer.refusal(
         name, f"no one type holds {values}. In a query:, CAST it AS TEXT, or make the strays null with nullif."
     )

@@ -12,6 +12,7 @@ from relflow_tools import metric_names
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.samples import Progress, Rows, loaded, without_repeats
 from relflow_tools.loading import opened
+from relflow_tools.output_kinds import REPORT
 from relflow_tools.outputs import check_writable, replacing
 from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.reporting import html, plots
@@ -75,7 +76,7 @@ def report(
     """
     path = None if out is None else Path(out).expanduser()
     if path is not None:
-        check_writable(path, model, data, train)
+        check_writable(path, REPORT, model, data, train)
     if rows < 1:
         raise rf.SchemaError(f"rows={rows} leaves nothing to judge by. Ask for 1 or more.")
     rivalry = _rivalry(data, train, [baseline] if isinstance(baseline, str) else list(baseline), dialect)
@@ -105,7 +106,7 @@ def report(
         },
     )
     if path is not None:
-        with replacing(path) as partial:
+        with replacing(path, REPORT) as partial:
             partial.write_text(text, encoding="utf-8", errors="replace")
     return Report(verdict, figures, text)
 

@@ -1,0 +1,103 @@
+"""How each command knows a file that it wrote, in this release or an earlier one, by the file's contents."""
+
+import csv
+import hashlib
+import json
+import re
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class OutputKind:
+    """`matches` gets a file's path and its first bytes. It may open the file once those show it to be no database."""
+
+    description: str
+    matches: Callable[[Path, bytes], bool]
+
+
+def _is_model(path: Path, head: bytes) -> bool:
+    if not head.startswith(b"PK"):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return set(archive.namelist()) == {"model.json", "state.safetensors"}
+
+
+def _is_records(path: Path, head: bytes) -> bool:
+    import pyarrow.parquet as pq
+
+    if not head.startswith(b"PAR1"):
+        return False
+    # Records that a user changed with pyarrow still carry the roles, but are not compressed as `nest` does it.
+    file = pq.read_metadata(path)
+    compression = file.row_group(0).column(0).compression if file.num_row_groups else "ZSTD"
+    return b"relflow.roles" in (file.metadata or {}) and compression == "ZSTD"
+
+
+def _is_page(head: bytes, title: str) -> bool:
+    return f"""img-src data:; style-src 'unsafe-inline'">\n<title>{title}""".encode() in head.replace(b"\r", b"")
+
+
+def _is_monitoring(path: Path, head: bytes) -> bool:
+    as_json = head.startswith(b"{") and all(f'"{key}":'.encode() in head for key in ("moved", "training_records"))
+    return as_json or _is_page(head, "Drift")
+
+
+def signed(schema: str) -> str:
+    """With a checksum in its first line, which is a comment. People edit schemas, and that shows whether they have."""
+    heading, _, rest = schema.partition("\n")
+    return f"{heading} Checksum {hashlib.sha256(schema.encode()).hexdigest()[:8]}.\n{rest}"
+
+
+def _is_unedited_schema(path: Path, head: bytes) -> bool:
+    if not head.startswith(b"#"):
+        return False
+    text = path.read_text("utf-8")
+    return text == signed(re.sub(r" Checksum \w+\.\n", "\n", text, count=1))
+
+
+def predictions(columns: list[str]) -> OutputKind:
+    """Files that end with a model's outputs. A step may rename those, so a file with the new `columns` counts too."""
+
+    def matches(path: Path, head: bytes) -> bool:
+        names, outputs = _columns(path, head)
+        ranked = names[-3:] == ["rank", "label", "probability"]
+        return names == columns or ranked or bool(re.search(r"""[.<'"\s]inferred['":]""", outputs))
+
+    return OutputKind("predictions as `predict` writes them", matches)
+
+
+def _columns(path: Path, head: bytes) -> tuple[list[str], str]:
+    """A table's column names, and text that names the members of its last output. Retained columns come before it."""
+    import pyarrow.parquet as pq
+
+    found: dict[str, Any]
+    if head.startswith(b"PAR1"):
+        found = {field.name: str(field.type) for field in pq.read_schema(path)}
+    elif b"\0" in head:
+        return [], ""
+    else:
+        with path.open(encoding="utf-8", newline="") as file:
+            if head.startswith(b"{") and path.suffix.lower() not in (".csv", ".tsv"):
+                found = json.loads(file.readline())
+            else:
+                lines = csv.reader(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+                names = next(lines)
+                # A struct has a column for each of its members, and a list is JSON in one cell.
+                last = next((name for name in reversed(names) if name != "embedding"), "").partition(".")[0]
+                members = [name for name in names if name.startswith(f"{last}.")]
+                return names, repr(members or dict(zip(names, next(lines, ()), strict=False)).get(last))
+    return list(found), repr([value for name, value in found.items() if name != "embedding"][-1:])
+
+
+MODEL = OutputKind("a saved model", _is_model)
+#: ONNX begins with its version, and then the name of the program that wrote it.
+EXPORTED = OutputKind("an exported model", lambda path, head: head[:1] == b"\x08" and head[2:11] == b"\x12\x07relflow")
+RECORDS = OutputKind("records that `nest` wrote", _is_records)
+SCHEMA = OutputKind("a schema as `infer` left it", _is_unedited_schema)
+REPORT = OutputKind("a page that `report` wrote", lambda path, head: _is_page(head, "Can I trust this model?"))
+BACKTEST = OutputKind("a page that `backtest` wrote", lambda path, head: _is_page(head, "Backtest"))
+MONITORING = OutputKind("a result that `monitor` wrote", _is_monitoring)
