@@ -210,11 +210,28 @@ def test_every_nesting_gives_a_schema_that_reads_the_data():
     reads(proposal, table)
 
 
-def test_a_length_is_the_least_power_of_two_that_keeps_nearly_all_items():
-    lists = {"a": [list(range(70 if n == 0 else n % 20)) for n in ROWS], "b": [list(range(n)) for n in ROWS]}
-    proposal = proposed(**lists)
-    assert [proposal.schema.branches[address].length for address in ("/a", "/b")] == [32, 1024]
+def test_a_length_keeps_every_item_and_leaves_room_for_longer_lists():
+    longest = {"a": 3, "b": 70, "c": 1000, "d": 5000}
+    proposal = proposed(**{name: [list(range(n % 3 if n else most)) for n in ROWS] for name, most in longest.items()})
+    assert [proposal.schema.branches[f"/{name}"].length for name in longest] == [256, 1024, 4096, 8192]
+
+
+def test_a_list_with_a_datatype_that_pads_gets_the_least_length_that_keeps_nearly_all_items(monkeypatch):
+    monkeypatch.setattr(rf.Number.extension, "packed", False)
+    proposal = proposed(a=[[0.5 + each for each in range(n % 20 if n else 70)] for n in ROWS])
+    assert proposal.schema.branches["/a"].length == 32
     assert "the last 32 of each are 99.3% of them" in proposal.reasons["/a"]
+
+
+def test_a_list_is_cut_if_one_record_would_keep_too_many_items(monkeypatch):
+    monkeypatch.setattr(sizing, "MAX_RECORD_ITEMS", 1000)
+    proposal = proposed(a=[[list(range(100))] * 30 if n == 0 else [list(range(n % 3))] for n in ROWS])
+    assert [proposal.schema.branches[address].length for address in ("/a", "/a/value")] == [256, 32]
+
+
+def test_a_copy_of_a_target_that_is_a_list_is_left_out():
+    baskets = [[f"sku{n % 7}", f"tea{n % 5}"] for n in ROWS]
+    assert list(proposed(y=baskets, again=baskets, before=baskets[1:] + baskets[:1]).left_out) == ["/again"]
 
 
 def test_a_list_is_cut_further_if_an_average_record_would_keep_too_many_items(monkeypatch):

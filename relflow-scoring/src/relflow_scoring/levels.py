@@ -20,6 +20,11 @@ class Selection(NamedTuple):
     removed: Flags  # skipped by a mask that does not reconstruct, so that it takes no other item's room
     enclosed: Flags  # inside a hidden item
 
+    @property
+    def counted(self) -> Flags:
+        """The items that the model knows to exist."""
+        return ~(self.skipped | self.enclosed)
+
     def take(self, index: Indices) -> "Selection":
         return Selection(*(flags[index] for flags in self))
 
@@ -27,17 +32,33 @@ class Selection(NamedTuple):
 class Level:
     """The kept items of one branch, in the order of their parents."""
 
-    __slots__ = ("branch", "count", "counts", "first", "items", "moved", "owner", "parent", "selection", "sizes")
+    __slots__ = (
+        "branch",
+        "count",
+        "counts",
+        "cut",
+        "first",
+        "items",
+        "moved",
+        "owner",
+        "parent",
+        "selection",
+        "sizes",
+        "totals",
+    )
 
     owner: Indices  # (items,) each item's parent among the parent level's items; for a list only, as are the next
     sizes: Indices  # (parents,) the size of the user's list; -1 where it is null
     counts: Indices  # (parents,) how many items each keeps
+    totals: Indices  # (parents,) how many of its items count, kept or not
 
     def __init__(self, branch: Branch, items: Column, parent: "Level | None", first: int = 0) -> None:
         self.branch, self.items, self.count, self.parent, self.first = branch, items, len(items), parent, first
         #: Once items are sorted or dropped, each one's place among all those of the user's lists.
         self.moved: Indices | None = None
         self.selection: Selection | None = None
+        #: Whether items were cut off, here or in a list above.
+        self.cut: bool = parent is not None and parent.cut
 
     def owners(self, above: "Level | None" = None) -> Indices:
         """The item of a level `above` that each of these lies in: its record, unless another is named."""
@@ -135,6 +156,13 @@ def select(root: Branch, records: Column, first: int) -> list[Level]:
     return [level, *_beneath(level)]
 
 
+def uncut(level: Level) -> Level:
+    """All the items of a level's branch, as if no list had a length. They are not sorted."""
+    if level.parent is None or not level.cut:
+        return level
+    return (_every_item if level.branch.length else _struct)(level.branch, uncut(level.parent))
+
+
 def _beneath(parent: Level) -> Iterator[Level]:
     for branch in parent.branch.branches:
         level = _lists(branch, parent, branch.length) if branch.length else _struct(branch, parent)
@@ -153,7 +181,7 @@ def _struct(branch: Branch, parent: Level) -> Level:
     return level
 
 
-def _lists(branch: Branch, parent: Level, length: int) -> Level:
+def _every_item(branch: Branch, parent: Level) -> Level:
     lists = parent.column(branch.source, branch.address)
     if lists.kind != "list" and lists.kind != "map" and not all_missing(lists):
         remedy = "Leave out `length` for a struct." if lists.kind == "dict" else "Declare it as a leaf."
@@ -170,6 +198,13 @@ def _lists(branch: Branch, parent: Level, length: int) -> Level:
     if above := parent.selection:
         level.selection = above._replace(enclosed=above.hidden).take(level.owner)
     level.selection = level.masked(branch)
+    return level
+
+
+def _lists(branch: Branch, parent: Level, length: int) -> Level:
+    level = _every_item(branch, parent)
+    own = level.selection
+    level.totals = np.bincount(level.owner[own.counted], minlength=parent.count) if own else level.counts
     if branch.order_by is not None:
         _sort(level, branch.order_by)
     if level.count > length and np.maximum.reduce(level.counts) > length:
@@ -207,4 +242,4 @@ def _fit(level: Level, length: int) -> None:
         needed, place = place, np.empty(level.count, np.int64)
         place[~spare], place[spare] = needed, demand[owner[spare]] + ranks_within(counts - demand)
     level.keep((place < length).nonzero()[0])
-    level.counts = np.minimum(counts, length)
+    level.counts, level.cut = np.minimum(counts, length), True

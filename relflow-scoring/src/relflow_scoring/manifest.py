@@ -44,6 +44,11 @@ class Leaf(Node):
         self.state: str | None = entry.get("state", str, None)
         self.states: str | None = entry.get("states", str, None)
         self.readers: list[Reader] = [reader_of(each, entry, vocabularies) for each in entry.entries("inputs")]
+        #: For `exclude_seen`: the reader of the labels of all items, cut off or not, and the input for their records.
+        self.seen: tuple[Reader, str] | None = None
+        if entry.get("seen", dict, None) is not None:
+            seen = entry.entry("seen")
+            self.seen = reader_of(seen, entry, vocabularies), seen.get("records", str)
         self.members: list[Member] = [member_of(each, vocabularies, MAX_DEPTH) for each in entry.entries("members")]
 
 
@@ -61,6 +66,7 @@ class Branch(Node):
         self.descending, self.ordered_by_field = entry.flag("descending"), entry.flag("ordered_by_field")
         self.parent: str | None = entry.get("parent", str, None)
         self.counted: str | None = entry.get("counted", str, None)
+        self.totals: str | None = entry.get("totals", str, None) if self.length else None
         self.fields: list[Branch | Leaf] = []
         for each in entry.entries("fields"):
             if (kind := each.get("kind", str)) not in ("branch", "leaf"):
@@ -117,7 +123,8 @@ class Manifest:
         readers = [reader for leaf in self.leaves for reader in leaf.readers]
         given = {"records", *(name for reader in readers for name in reader.names())}
         given |= {leaf.state for leaf in self.leaves if leaf.state}
-        given |= {name for branch in self.branches for name in (branch.parent, branch.counted) if name}
+        given |= {name for branch in self.branches for name in (branch.parent, branch.counted, branch.totals) if name}
+        given |= {name for leaf in self.leaves if leaf.seen for name in (*leaf.seen[0].names(), leaf.seen[1])}
         for name in graph.inputs - given:
             raise DamagedError(f"nothing gives the input {name!r:.80}")
         wanted = {node.embedding for node in (*self.branches, *self.leaves)} | {leaf.states for leaf in self.leaves}

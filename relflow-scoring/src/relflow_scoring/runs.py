@@ -8,7 +8,7 @@ from relflow_scoring.columns import Flags
 from relflow_scoring.drift import Watch
 from relflow_scoring.errors import DataError
 from relflow_scoring.fields import Field, Inputs
-from relflow_scoring.levels import Level, Selection
+from relflow_scoring.levels import Level, Selection, uncut
 from relflow_scoring.manifest import Branch, Leaf
 from relflow_scoring.members import Builder, Outputs, Unknown
 from relflow_scoring.readers import Reader
@@ -38,7 +38,9 @@ class Run:
             arrays[branch.parent] = level.owner if branch.length else np.arange(level.count)
         if branch.counted:
             own = level.selection
-            arrays[branch.counted] = ~(own.skipped | own.enclosed) if own else np.ones(level.count, np.bool_)
+            arrays[branch.counted] = own.counted if own else np.ones(level.count, np.bool_)
+        if branch.totals:
+            arrays[branch.totals] = level.totals
         if self.watch and branch.length and not branch.always_hidden:
             self.watch.add(branch.address, len(level.sizes), int(np.count_nonzero(level.sizes >= 0)))
         valued = np.zeros(level.count, np.int64)
@@ -46,7 +48,9 @@ class Run:
             if not leaf.state and not leaf.readers and leaf.always_hidden and len(leaf.reaching) == 1:
                 continue
             selection = level.masked(leaf)
-            missing = self._values(leaf, level, selection, inputs)
+            missing = _values(leaf, leaf.readers, level, selection, inputs, self.watch)
+            if leaf.seen:
+                _seen(leaf, *leaf.seen, level, inputs)
             if selection:
                 self.hidden[leaf] = selection.hidden
             if leaf.state:
@@ -54,28 +58,6 @@ class Run:
                 if selection:
                     state = np.where(selection.skipped, _SKIPPED, np.where(selection.hidden, _MASKED, state))
                 arrays[leaf.state] = state
-
-    def _values(self, leaf: Leaf, level: Level, selection: Selection | None, inputs: Inputs) -> Flags | None:
-        """Give the leaf's readers the values that the model may see, and say which items have none."""
-        missing, field = None, None
-        if not selection or not selection.hidden.all():
-            values = level.column(leaf.source, leaf.address)
-            missing, places = values.missing(), None
-            if selection:
-                missing = selection.hidden if missing is None else missing | selection.hidden
-            if missing is not None:
-                places = (~missing).nonzero()[0]
-                values = values.take(places)
-            field = Field(values, places, level, leaf.address) if len(values) else None
-            if self.watch:
-                shown = level.count - (int(np.count_nonzero(selection.hidden)) if selection else 0)
-                self.watch.add(leaf.address, shown, len(values), values)
-        for reader in leaf.readers:
-            if field is None:
-                reader.blank(level.count, inputs)
-            else:
-                reader.read(_member(field, reader) if reader.member else field, inputs)
-        return missing
 
     def write(self, branch: Branch, outputs: Outputs, builder: Builder) -> Any:
         """One struct for each kept item of the branch."""
@@ -100,6 +82,47 @@ class Run:
         if leaf.embedding:
             members["embedding"] = _vectors(outputs[leaf.embedding], count, builder)
         return builder.structs(members, count)
+
+
+def _values(
+    leaf: Leaf,
+    readers: list[Reader],
+    level: Level,
+    selection: Selection | None,
+    inputs: Inputs,
+    watch: Watch | None = None,
+) -> Flags | None:
+    """Give the readers the values that the model may see, and say which items have none."""
+    missing, field = None, None
+    if not selection or not selection.hidden.all():
+        values = level.column(leaf.source, leaf.address)
+        missing, places = values.missing(), None
+        if selection:
+            missing = selection.hidden if missing is None else missing | selection.hidden
+        if missing is not None:
+            places = (~missing).nonzero()[0]
+            values = values.take(places)
+        field = Field(values, places, level, leaf.address) if len(values) else None
+        if watch:
+            shown = level.count - (int(np.count_nonzero(selection.hidden)) if selection else 0)
+            watch.add(leaf.address, shown, len(values), values)
+    for reader in readers:
+        if field is None:
+            reader.blank(level.count, inputs)
+        else:
+            reader.read(_member(field, reader) if reader.member else field, inputs)
+    return missing
+
+
+def _seen(leaf: Leaf, reader: Reader, records: str, level: Level, inputs: Inputs) -> None:
+    """Give the labels of all the leaf's items, unless the graph has them all already."""
+    if not level.cut:
+        reader.blank(0, inputs)
+        inputs.arrays[records] = np.zeros(0, np.int64)
+        return
+    whole = uncut(level)
+    _values(leaf, [reader], whole, whole.masked(leaf), inputs)
+    inputs.arrays[records] = whole.owners()
 
 
 def _member(field: Field, reader: Reader) -> Field:

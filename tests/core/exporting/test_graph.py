@@ -48,7 +48,7 @@ def shoppers(seed, count=24, strangers=0):
 
 
 def orders(line=None, /, **order):
-    lines = rf.Branch(length=18, **{"sku": rf.Category, "size": rf.Number} | (line or {}))
+    lines = rf.Branch(**{"length": 18, "sku": rf.Category, "size": rf.Number} | (line or {}))
     return rf.Branch(**{"length": 3, "day": rf.Number, "gift": rf.Boolean, "lines": lines} | order)
 
 
@@ -89,6 +89,14 @@ SCHEMAS = {
         "stays": rf.Boolean(mask=True),
     },
     "pointing within lists": {"orders": orders({"sku": shared(), "next": shared(mask=True)}, top=shared(mask=True))},
+    "labels seen in items that are cut off": {
+        "tags": shared(rf.Set),
+        "orders": orders(
+            {"length": 2, "mask": SKIP, "sku": shared(), "next": shared(mask=True, exclude_seen=True)},
+            length=2,
+            mask=HIDE,
+        ),
+    },
     "a threshold on unseen labels": {
         "orders": orders({"sku": shared()}),
         "buys": shared(rf.Set, mask=True, exclude_seen=True, threshold=0.1),

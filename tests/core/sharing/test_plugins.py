@@ -134,3 +134,12 @@ def test_a_request_with_a_vocabulary_method_can_share(tag):
     model = awake(declared(tag(WithMethod)), [row("a", "bc")])
     assert_shared(model, "abc", ["/ask", "/lines/sku"])
     assert model.schema.requests["/lines/sku"].vocabulary() == "its own"
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_exclude_seen_sees_a_plugins_labels_in_items_that_are_cut_off(tag, packed):
+    lines = rf.Branch(length=2, sku=tag(packed=packed)(**SKU))
+    model = rf.Model.xs(d_model=16, lines=lines, ask=rf.Category(mask=True, exclude_seen=True, **SKU))
+    model.encode([row("a", "bc"), row("d", "ef")], "train")
+    written = model.predict([row(None, "abcde"), row(None, "af")], warn=False)["ask"].to_pylist()
+    assert [sorted(each["value"] for each in one["topk"]) for one in written] == [["f"], [*"bcde"]]

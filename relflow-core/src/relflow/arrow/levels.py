@@ -32,6 +32,8 @@ class Level:
     sizes: Indices  # (parents,) the size of the user's list; -1 where it is null
     parent: "Level | None" = None
     length: int | None = None  # None at the root and in a struct, which have one item per parent
+    #: `(parents,)` if any list was cut: how many items of each count, whether or not they were kept.
+    totals: Indices | None = None
 
     @classmethod
     def root(cls, records: pa.Array, index: Indices, rows: Indices | None = None) -> Self:
@@ -67,6 +69,11 @@ class Level:
         if self.parent is None:
             return scramble(self.rows)
         return scramble(self.parent.identity[self.owner] + self.origin.astype(np.uint64))
+
+    @cached_property
+    def records(self) -> Indices:
+        """Each item's record, among those of the root level."""
+        return self.owner if self.parent is None else self.parent.records[self.owner]
 
     def column(self, keys: Keys, address: Address) -> pa.Array:
         """The value under `keys` in each item."""

@@ -38,7 +38,10 @@ class Tally(Movable):
 
 @dataclass(frozen=True, eq=False)
 class Candidates(Movable):
-    """A pair for each decoded position and each different label that its record holds, by position and then label."""
+    """A pair for each decoded position and each different label that its record holds, by position and then label.
+
+    For a target with a true `exclude_seen`, the labels of the items that `length` cuts off are among them.
+    """
 
     positions: Tensor  # (pairs,)
     labels: Tensor  # (pairs,)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from relflow.arrow.layouts import Flags
+from relflow.arrow.layouts import Flags, Indices
 from relflow.arrow.levels import Level
 from relflow.arrow.ragged import RaggedField
 from relflow.errors import DataError
@@ -26,20 +26,18 @@ class Projection:
     trainable: Flags
     inferred: Flags
 
-    def padded(self, level: Level) -> "Projection":
+    def padded(self, slots: Indices, shape: tuple[int, ...]) -> "Projection":
         """The same positions in schema geometry."""
-        positions = math.prod(level.shape)
+        positions = math.prod(shape)
         if positions > MAX_PADDED_POSITIONS:
             raise DataError(
-                f"{self.input.address}: this datatype is not packed, and its geometry {level.shape} has more than "
+                f"{self.input.address}: this datatype is not packed, and its geometry {shape} has more than "
                 f"{MAX_PADDED_POSITIONS:,} positions. Lower batch_size or the lengths of its branches."
             )
-        pristine, visible, target = (
-            field.spread(level.slots, level.shape) for field in (self.pristine, self.input, self.target)
-        )
+        pristine, visible, target = (field.spread(slots, shape) for field in (self.pristine, self.input, self.target))
         bits = np.zeros((3, positions), dtype=np.bool_)
-        bits[:, level.slots] = (self.present, self.trainable, self.inferred)
-        return Projection(pristine, visible, target, *bits.reshape(3, *level.shape))
+        bits[:, slots] = (self.present, self.trainable, self.inferred)
+        return Projection(pristine, visible, target, *bits.reshape(3, *shape))
 
 
 def aligned(field: RaggedField, home: Level, level: Level) -> RaggedField:

@@ -1,7 +1,7 @@
 """Which items a branch keeps, and which positions the masks select among them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -28,6 +28,11 @@ class Selection:
     def nothing(cls, items: int) -> Self:
         none = np.zeros(items, dtype=np.bool_)
         return cls(none, none, none, none, none)
+
+    @property
+    def counted(self) -> Flags:
+        """The items that the model knows to exist."""
+        return ~(self.skipped | self.enclosed)
 
     def inherited(self, owner: Indices) -> "Selection":
         """The flags of each child item's parent."""
@@ -65,11 +70,24 @@ def select(
         yield from select(child, items, strata, seed, selection.inherited(items.owner))
 
 
+def uncut(branch: Branch, root: Level, strata: Strata, seed: int) -> tuple[Level, Selection]:
+    """All of a branch's items and their selection, as if no list had a `length`. They are not sorted."""
+    if not branch.ancestors:
+        return root, Selection.nothing(len(root)).masked(branch, root, strata, seed)
+    parent, above = uncut(branch.parent, root, strata, seed)
+    if branch.length is None:
+        level = parent.struct(branch.source_keys, branch.address)
+    else:
+        level = parent.lists(branch.source_keys, branch.address, branch.length)
+    return level, above.inherited(level.owner).masked(branch, level, strata, seed)
+
+
 def _descend(branch: Branch, parent: Level, above: Selection, strata: Strata, seed: int) -> Level:
     if branch.length is None:
         unread = strata == Strata.predict and _only_hidden(branch)
         return parent.struct(None if unread else branch.source_keys, branch.address)
-    plain = branch.order_by is None and not any(mask.skip for mask in branch.reaching_masks)
+    skips = any(mask.skip for mask in branch.reaching_masks)
+    plain = branch.order_by is None and not skips
     level = parent.lists(branch.source_keys, branch.address, branch.length, branch.overflow if plain else None)
     if branch.order_by is not None:
         level = level.ordered(
@@ -78,7 +96,14 @@ def _descend(branch: Branch, parent: Level, above: Selection, strata: Strata, se
             missing_first=branch.overflow != "head",
             unread=_unread(branch, level, above, strata, seed),
         )
-    return level.fitted(branch.overflow, _spare(branch, level, above, strata, seed))
+    if level.sizes.max(initial=0) <= branch.length:
+        return level
+    if not skips:
+        return replace(level.fitted(branch.overflow), totals=np.where(above.hidden, 0, level.sizes.clip(0)))
+    # Removed items must not push another item out, or count as overflow.
+    every = above.inherited(level.owner).masked(branch, level, strata, seed)
+    totals = np.bincount(level.owner[every.counted], minlength=len(level.sizes))
+    return replace(level.fitted(branch.overflow, spare=every.removed), totals=totals)
 
 
 def _only_hidden(branch: Branch) -> bool:
@@ -94,10 +119,3 @@ def _unread(branch: Branch, level: Level, above: Selection, strata: Strata, seed
     if not branch.reaching_masks or not branch.order_leaves:
         return None
     return above.inherited(level.owner).masked(branch, level, strata, seed).hidden
-
-
-def _spare(branch: Branch, level: Level, above: Selection, strata: Strata, seed: int) -> Flags | None:
-    """Removed items. They must not push another item out, or count as overflow."""
-    if not any(mask.skip for mask in branch.reaching_masks):
-        return None
-    return above.inherited(level.owner).masked(branch, level, strata, seed).removed

@@ -14,7 +14,8 @@ from relflow.schema.options import Count, Options, keys_of
 
 MAX_NODES = 10_000
 #: The second edition added the last item and weighted sums to the pools, and the direct path from label counts.
-EDITION = 2
+#: In the third, the items that `length` cuts off still count in their list's size, and for `exclude_seen`.
+EDITION = 3
 
 PRESETS: dict[str, dict[str, int]] = {
     "xs": {"d_model": 64, "n_layers": 0, "n_heads": 4},
@@ -112,6 +113,21 @@ class Schema(Options):
             (branch, self.requests[each]) for branch in lists for leaf in branch.leaves for each in leaf.references()
         )
         return frozenset(leaf.address for branch, leaf in referred if leaf.parent is branch and not leaf.always_hidden)
+
+    @property
+    def counts_cut_items(self) -> bool:
+        """Whether the items that `length` cuts off are a part of the count that a list's summary is given."""
+        return self.edition > 2
+
+    def uncut_holders(self, target: RequestBase) -> tuple[RequestBase, ...]:
+        """The fields in lists whose labels `target` must never give, even those of items that `length` cuts off."""
+        excludes = self.counts_cut_items and getattr(target, "exclude_seen", False)
+        return tuple(leaf for leaf in target.label_holders if len(leaf.enclosing_scopes) > 1) if excludes else ()
+
+    @cached_property
+    def read_uncut(self) -> Mapping[str, RequestBase]:
+        """The `uncut_holders` of all targets, by address."""
+        return {leaf.address: leaf for target in self.targets for leaf in self.uncut_holders(target)}
 
     def holds(self, leaf: RequestBase) -> bool:
         """Whether the network needs to know which labels a field's items have."""

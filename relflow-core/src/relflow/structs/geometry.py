@@ -34,6 +34,7 @@ class Items(Movable):
     before: Tensor  # (items,) unskipped items before this one in its parent
     after: Tensor  # (items,) and after it
     unskipped: Tensor | None  # indices into items; None stands for all
+    totals: Tensor | None = None  # (parents,) the counts with the items that were cut off; None if they are the same
 
 
 @dataclass(frozen=True, eq=False)

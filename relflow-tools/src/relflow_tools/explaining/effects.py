@@ -126,7 +126,10 @@ def explain(
     if record.bounded:
         notes.append("Where the label left the ranking, the least probability there stood in. Effects may be larger.")
     if record.unread:
-        notes.append(f"The model does not read {record.unread:,} of this row's items, so they have no effect.")
+        notes.append(
+            f"The model does not read {record.unread:,} of this row's items. Effects are measured without them, "
+            f"where the prediction is {record.baseline:.4g}."
+        )
     address = f"{record.place(leaf.parent, record.position).rstrip('/')}{rf.Address(leaf.name)}"
     fields, items, holding = (sorted(each, key=lambda one: -abs(one.effect))[:top] for each in (fields, items, holding))
     if len(holding) < len(places):
@@ -185,7 +188,7 @@ def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str], tall
         means.extend(record.predictions(copies[first : first + size]).reshape(-1, draws).mean(axis=1))
         tally.step()
     return [
-        Effect(address, record.prediction - float(mean), value)
+        Effect(address, record.baseline - float(mean), value)
         for (address, value), mean in zip(shown, means, strict=True)
     ]
 
@@ -219,7 +222,7 @@ def _items(record: Record, held: Mapping[str, Indices], notes: list[str], tally:
         if len(items) > most:
             notes.append(f"{most:,} of the {len(items):,} items of {address} were tried.")
         items = items[:most]
-        moved = record.prediction - record.without(branch, items)
+        moved = record.baseline - record.without(branch, items)
         weight[items] = np.abs(moved)
         tally.step()
         chosen = paths.values_at(record.values, paths.items_of(branch)).take(items)

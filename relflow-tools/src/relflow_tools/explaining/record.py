@@ -26,6 +26,8 @@ class Record:
         owner: For each branch, the parent of each item.
         origin: For each branch, the place of each item in the user's list.
         position: The item of the target's branch whose prediction is followed.
+        prediction: The followed number for the whole record, in whose lists' sizes the cut items still count.
+        baseline: The same for the record once it is cut, which changed copies are compared with.
         bounded: Whether a label was ever out of reach, so that the most it could have stood in for its probability.
     """
 
@@ -36,29 +38,34 @@ class Record:
         self.owner: dict[str, Indices] = {}
         self.origin: dict[str, Indices] = {}
         self.unread, self.bounded = 0, False
-        self._cut(batch)
+        whole = self.values
+        kept = self._cut(batch)
         self.size = sum(map(len, self.owner.values()))
         if self.size > MOST_ITEMS:
             raise rf.DataError(
                 f"The model reads {self.size:,} items of this row, and explain takes at most {MOST_ITEMS:,}. "
                 "Choose a smaller record."
             )
-        outputs = self._outputs(paths.as_table(self.values))
-        self.position = self._chosen(outputs, item)
-        output = outputs.slice(self.position, 1)
+        outputs = self._outputs(paths.as_table(whole))
+        self.position = self._chosen(outputs.take(kept), item)
+        place = int(kept[self.position])
+        output = outputs.slice(place, 1)
         if (ranked := ranked_member(output.type)) and not output.field(ranked)[0].as_py():
             with self._widened(1):  # A threshold may have left no label.
-                output = self._outputs(paths.as_table(self.values)).slice(self.position, 1)
+                output = self._outputs(paths.as_table(whole)).slice(place, 1)
         self.readout = Readout.of(target.address, output, label)
         self.measure = self.readout.describe(output)
-        self.prediction = float(self.predictions([self.values], unranked=np.nan)[0])
+        self.prediction = float(self._followed([whole], np.ones((1, len(outputs)), np.bool_), np.nan, place)[0])
         if label is not None and (self.bounded or np.isnan(self.prediction)):
             raise rf.DataError(
                 f"{target.address}: the model does not rank {label!r} for this row. It may be misspelt, unknown to "
                 "training and not in the record, or excluded. Choose a label that predict writes."
             )
+        self.baseline = float(self.predictions([self.values])[0]) if self.unread else self.prediction
 
-    def _cut(self, batch: Any) -> None:
+    def _cut(self, batch: Any) -> Indices:
+        """Cut `values`, and say where the target's positions that stay are among its outputs for the whole record."""
+        kept = np.zeros(1, dtype=np.int64)
         # Where each encoded item, which order_by may have moved, is among those that stay.
         places = {"/": np.zeros(1, dtype=np.int64)}
         self.owner["/"] = self.origin["/"] = places["/"]
@@ -75,6 +82,9 @@ class Record:
                 keep = np.zeros(sizes.sum(), dtype=np.bool_)
                 keep[(np.cumsum(sizes) - sizes)[owner] + nesting.origin] = True
                 self.values, self.unread = paths.keeping(self.values, branch, keep), self.unread + int((~keep).sum())
+                if address == self.target.enclosing_scopes[-1].address:
+                    kept = np.flatnonzero(keep)
+        return kept
 
     def _chosen(self, outputs: pa.Array, item: int | None) -> int:
         """By default the last hidden position. `item` counts in the user's list, under the last parent that has it."""
@@ -105,7 +115,9 @@ class Record:
                 widened = False
             yield widened
 
-    def _followed(self, copies: Sequence[pa.Array], stays: NDArray[np.bool_], unranked: float) -> NDArray[np.float64]:
+    def _followed(
+        self, copies: Sequence[pa.Array], stays: NDArray[np.bool_], unranked: float, position: int
+    ) -> NDArray[np.float64]:
         """The followed number in each copy. `stays` says which of the target's positions each copy has.
 
         A label that is not written is looked for in ever longer rankings. If the model cannot give it at all, its
@@ -114,7 +126,7 @@ class Record:
         table = pa.concat_tables(map(paths.as_table, copies), promote_options="permissive")
 
         def outputs(rows: Indices) -> pa.Array:
-            places = stays[rows].cumsum().reshape(len(rows), -1)[:, self.position] - 1
+            places = stays[rows].cumsum().reshape(len(rows), -1)[:, position] - 1
             return self._outputs(table.take(rows)).take(places)
 
         first = outputs(np.arange(len(table)))
@@ -136,10 +148,10 @@ class Record:
     def copies(self, count: int) -> pa.Array:
         return self.values.take(np.zeros(count, dtype=np.int64))
 
-    def predictions(self, copies: Sequence[pa.Array], unranked: float = 0.0) -> NDArray[np.float64]:
+    def predictions(self, copies: Sequence[pa.Array]) -> NDArray[np.float64]:
         """The followed number in each copy, which has the same items as the record on the way to the target."""
         shape = sum(map(len, copies)), len(self.owner[self.target.parent.address])
-        return self._followed(copies, np.ones(shape, dtype=np.bool_), unranked)
+        return self._followed(copies, np.ones(shape, dtype=np.bool_), 0.0, self.position)
 
     def holders(self, branch: rf.Branch) -> Indices:
         """For each of the target's positions, the item of `branch` that holds it, or -1."""
@@ -154,7 +166,7 @@ class Record:
         """The followed number with each of these items left out in turn."""
         keep = np.arange(len(self.owner[branch.address])) != items[:, None]  # (copies, items)
         stays = self.holders(branch) != items[:, None]  # (copies, positions)
-        return self._followed([paths.keeping(self.copies(len(items)), branch, keep.ravel())], stays, 0.0)
+        return self._followed([paths.keeping(self.copies(len(items)), branch, keep.ravel())], stays, 0.0, self.position)
 
     def without_all(self, items: Mapping[str, Indices]) -> float:
         """The followed number with all these items of these branches left out at once."""
@@ -164,7 +176,7 @@ class Record:
             branch = self.model.schema.branches[address]
             values = paths.keeping(values, branch, ~np.isin(np.arange(len(self.owner[address])), items[address]))
             stays &= ~np.isin(self.holders(branch), items[address])
-        return float(self._followed([values], stays[None], 0.0)[0])
+        return float(self._followed([values], stays[None], 0.0, self.position)[0])
 
     def holding(self) -> dict[str, Indices]:
         """For each list, the items that have the followed label in a field of the target's vocabulary."""

@@ -57,6 +57,8 @@ class Leaks:
         self.half = np.random.default_rng(0).random(records.max() + 1)[records] < 0.5
 
     def reason(self, column: Column) -> str | None:
+        if self.target.listed and self.target.sizes.sum() >= _EVIDENCE and column.values.equals(self.target.values):
+            return f"gives {self.target.address} away: it is a copy of it"
         if self.target.nested:
             copied = (member.target.title for member in self._members if member._is_copied_by(column))
             return next((f"gives {self.target.address} away: it repeats its {name}" for name in copied), None)

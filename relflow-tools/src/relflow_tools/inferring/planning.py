@@ -104,13 +104,16 @@ class Planner:
     def _branch(self, column: Column, inside: float) -> Choice | str:
         options: dict[str, Any] = {"type": "branch"}
         reason = "a struct"
+        length, kept = sizing.length_of(column, inside) if column.listed else (1, 1.0)
+        fields = self.fields(column, inside * kept)
         if column.listed:
-            length, kept = sizing.length_of(column, int(column.owners["/"].max()) + 1, inside)
+            within = (choice.options["type"] for leaf, choice in self.leaves.items() if column.holds(leaf))
+            if not all(rf.datatype(name).extension.packed for name in within):
+                length, kept = sizing.length_of(column, inside, padded=True)
             options["length"], inside = length, inside * kept
             reason = f"lists of up to {column.sizes.max():,} items"
             if kept < 1:
                 reason += f"; the last {length:,} of each are {kept:.1%} of them"
-        fields = self.fields(column, inside)
         self.items += inside * int(column.sizes.sum()) if fields and column.listed else 0
         return Choice(options, reason, fields) if fields else "everything in it is left out"
 

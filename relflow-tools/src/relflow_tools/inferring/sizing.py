@@ -7,27 +7,40 @@ from numpy.typing import NDArray
 
 from relflow_tools.inferring.columns import Column
 
-#: A length keeps this share of a list's items. Time follows the items present, so cutting more gains little.
-_KEPT = 0.99
-#: A list's items in an average record, beyond which it is cut further.
+#: A list is cut if an average record would keep more of its items than this, since time follows that number.
 MAX_MEAN_ITEMS = 1024
-MAX_LENGTH = 4096
+#: And if any one record would keep more than this, since a record is computed whole.
+MAX_RECORD_ITEMS = 65_536
+#: Items that do not exist cost nothing, so a length leaves room for lists so many times the longest in the sample.
+_ROOM = 8
+#: The room is within these lengths. An exported model stores the features of its positions up to the second.
+_LEAST_ROOM, _MOST_ROOM = 256, 4096
+#: A datatype that pads pays for the whole length, so its lists get the least that keeps this share of the items.
+_KEPT_IF_PADDED = 0.99
 #: With fewer items in a batch, a step is mostly overhead. With more, there are too few steps in the time.
 _BATCH_ITEMS = 12_000
 #: It lowered the validation loss of the nested benchmark tasks by up to 1%.
 _DROPOUT = 0.15
 
 
-def length_of(column: Column, records: int, inside: float) -> tuple[int, float]:
-    """The least power of two that keeps nearly all items and stays affordable, and the share that it keeps.
+def length_of(column: Column, inside: float, *, padded: bool = False) -> tuple[int, float]:
+    """A power of two that cuts the lists only if they cost too much, and the share of the items that it keeps.
 
-    `inside` is the share of the items that the lists around this one keep.
+    `inside` is the share of the items that the lists around this one keep. `padded` says that a field in them pads.
     """
     sizes, length = column.sizes, 1
-    affordable = MAX_MEAN_ITEMS * records / inside
-    while _kept(sizes, length) < _KEPT * sizes.sum() and length < MAX_LENGTH and _kept(sizes, 2 * length) <= affordable:
+    longest = int(sizes.max())
+    wanted = min(max(longest, int(np.clip(_ROOM * longest, _LEAST_ROOM, _MOST_ROOM))), MAX_RECORD_ITEMS)
+    while length < wanted and (length >= longest or _affordable(column, 2 * length, inside)):
+        if padded and (_kept(sizes, length) >= _KEPT_IF_PADDED * sizes.sum() or length >= _MOST_ROOM):
+            break
         length *= 2
     return length, _kept(sizes, length) / int(sizes.sum())
+
+
+def _affordable(column: Column, length: int, inside: float) -> bool:
+    kept = inside * np.bincount(column.owners["/"], column.sizes.clip(max=length))  # (records,)
+    return bool(kept.mean() <= MAX_MEAN_ITEMS and kept.max() <= MAX_RECORD_ITEMS)
 
 
 def _kept(sizes: NDArray[np.int64], length: int) -> int:

@@ -14,6 +14,7 @@ from relflow.arrow.layouts import Indices
 from relflow.contracts.labelled import LabelField
 from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.contracts.values import ValueField
+from relflow.growth.labels import Labels
 from relflow.runtime.batching.columns import GroupColumns
 from relflow.runtime.network.layout import CountInput, Layout, PointingInput
 from relflow.structs.geometry import Items, Movable, Positions
@@ -30,6 +31,15 @@ class Nesting:
     sizes: Indices  # (parents,) the size of that list, or -1 where it is null
 
 
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """A field's visible labels in all of its items, also those that `length` cuts off."""
+
+    labels: Labels
+    ids: Indices  # (n,) into the labels
+    records: Indices  # (n,)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Encoded(Movable):
     """A microbatch: as many records as are computed at once. `microbatch[address]` is a leaf's TensorField."""
@@ -43,6 +53,8 @@ class Encoded(Movable):
     nesting: Mapping[str, Nesting]
     observations: Mapping[str, Any]
     sources: Mapping[str, pa.DataType]
+    #: For those of the schema's `read_uncut` fields that lost items.
+    seen: Mapping[str, Seen] = field(default_factory=dict)
     #: `(rows,)` each record's sample weight, if the run has any.
     weights: NDArray[np.float64] | None = None
     #: For each target, this microbatch's share of the positions that the whole batch selects. Absent means all.

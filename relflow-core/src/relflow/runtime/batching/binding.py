@@ -16,11 +16,12 @@ from relflow.runtime.batching import layouts
 from relflow.runtime.batching.batch import Bound, Encoded
 from relflow.runtime.batching.columns import GroupColumns
 from relflow.runtime.batching.counts import counted, kinds, learn_mean, measured
-from relflow.runtime.batching.holdings import Holding, held_by, nameable, place_match, pointing, strangers
+from relflow.runtime.batching.holdings import Holding, held_by, nameable, place_match, pointing, seen_keys, strangers
 from relflow.runtime.network.counting import LabelCounts
-from relflow.runtime.network.layout import CountInput
+from relflow.runtime.network.layout import CountInput, PointingInput
 from relflow.runtime.network.network import Network
 from relflow.runtime.network.seeding import seeded
+from relflow.schema.nodes import RequestBase
 from relflow.tokens import Strata, Tokens
 
 
@@ -55,7 +56,7 @@ def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
             for address, branch in network.schema.branches.items()
         },
         "counts": counts,
-        "pointing": {leaf.address: pointing(leaf, nameable(network, leaf, binding.holdings), part) for leaf in decoded},
+        "pointing": {leaf.address: binding.pointing(leaf) for leaf in decoded},
         "new_labels": {leaf.address: list(binding.strangers[leaf.vocabulary_name]) for leaf in decoded},
     }
     bound: Bound = binding.moved(Bound(**vars(part) | changed))
@@ -128,6 +129,10 @@ class _Binding:
                 if above.address in self.holdings:
                     match = place_match(own, self.holdings[above.address], self.part)
                     self.placed[own.leaf.parent.address].append(match)
+
+    def pointing(self, target: RequestBase) -> PointingInput:
+        seen = seen_keys(self.network, target, self.strangers[target.vocabulary_name], self.part)
+        return pointing(target, nameable(self.network, target, self.holdings), seen, self.part)
 
     def counts(self, fields: Mapping[str, TensorFieldBase]) -> dict[str, CountInput]:
         found = {}

@@ -1,5 +1,6 @@
 """From Arrow rows to encoded microbatches. It holds no module, so a data worker can run it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -19,9 +20,10 @@ from relflow.contracts.tensorfield import TensorFieldBase
 from relflow.draws import derive
 from relflow.errors import DataError
 from relflow.masking.projection import Projection, aligned, project
-from relflow.masking.selection import Selection, select
-from relflow.runtime.batching.batch import Encoded, Nesting
+from relflow.masking.selection import Selection, select, uncut
+from relflow.runtime.batching.batch import Encoded, Nesting, Seen
 from relflow.runtime.batching.columns import GroupColumns, Kept, encode_group
+from relflow.runtime.batching.holdings import held_by
 from relflow.runtime.network.network import Network
 from relflow.schema.nodes import Branch, RequestBase
 from relflow.schema.tree import Schema
@@ -102,7 +104,7 @@ class Encoder:
             for leaf, packed in zip(branch.ungrouped, projections, strict=True):
                 projection, references = packed, {each: aligned(*inputs[each], level) for each in leaf.references()}
                 if not leaf.extension.packed:
-                    projection = packed.padded(level)
+                    projection = packed.padded(level.slots, level.shape)
                     references = {each: field.spread(level.slots, level.shape) for each, field in references.items()}
                 if (observation := self._observe(leaf, projection, strata)) is not None and training:
                     observations[leaf.address] = observation
@@ -112,19 +114,53 @@ class Encoder:
         groups = self._groups(selected, kept, derive(seed, "groups") if training else None)
         for group in groups if training else ():
             sources.update(group.sources())
+        cut = {level.address for _, level, _ in selected if level.totals is not None}
         return Encoded(
             strata=strata,
             seed=seed,
             fields=fields,
             groups=groups,
             positions=positions,
-            items={branch.address: _items(level, selection) for branch, level, selection in selected},
+            items={branch.address: _items(level, selection, self.schema) for branch, level, selection in selected},
             nesting={
                 b.address: Nesting(level.rows, level.owner, level.origin, level.sizes) for b, level, _ in selected
             },
             observations=observations,
             sources=sources,
+            seen={
+                address: seen
+                for address, leaf in self.schema.read_uncut.items()
+                if any(branch.address in cut for branch in leaf.ancestors)
+                and (seen := self._seen(leaf, selected[0][1], strata, draw)) is not None
+            },
         )
+
+    def _seen(self, leaf: RequestBase, root: Level, strata: Strata, draw: Draw) -> Seen | None:
+        """Only a datatype knows which labels its values hold, so it encodes all of them, as for a prediction."""
+        level, selection = uncut(leaf.parent, root, strata, draw.masks)
+
+        def projected(each: RequestBase) -> tuple[Projection, Level]:
+            home, above = level, selection
+            if each.parent.address != level.address:
+                home, above = uncut(each.parent, root, strata, draw.masks)
+            own = above.masked(each, home, strata, draw.masks)
+            return project(each, home, own, Strata.predict, self.sources[each.address]), home
+
+        projection, references = projected(leaf)[0], {}
+        for address in leaf.references():
+            other, home = projected(self.schema.leaf(address))
+            references[address] = aligned(other.input, home, level)
+        if not leaf.extension.packed:
+            # The items fill as many rows of the usual geometry as they need.
+            slots, lengths = np.arange(len(level)), level.shape[1:]
+            shape = (len(level) // math.prod(lengths) + 1, *lengths)
+            projection = projection.padded(slots, shape)
+            references = {address: each.spread(slots, shape) for address, each in references.items()}
+        field = self._tensorize(leaf, projection, references, Strata.predict, draw.salt, draw.salt)
+        if (held := held_by(field)) is None:
+            return None
+        checks.held(leaf, field, held[0])
+        return Seen(field.labels, held[1], level.records[held[0]])
 
     def _groups(
         self, selected: list[tuple[Branch, Level, Selection]], kept: Kept | None, seed: int | None
@@ -166,7 +202,7 @@ class Encoder:
         seed: int,
     ) -> TensorFieldBase:
         context = Context(
-            state=self.resources[leaf.address],
+            state=self.resources.get(leaf.address),
             salt=salt,
             pristine=projection.pristine if strata == Strata.train else None,
             source_type=self.sources[leaf.address],
@@ -191,11 +227,9 @@ class Encoder:
 
 def _runs(root: Level, levels: list[Level], most: int) -> Iterator[slice]:
     """Consecutive records with at most `most` items together."""
-    records, counts = {root.address: root.owner}, np.zeros(len(root), dtype=np.int64)
+    counts = np.zeros(len(root), dtype=np.int64)
     for level in levels:
-        if level.parent is not None:
-            records[level.address] = records[level.parent.address][level.owner]
-            counts += np.bincount(records[level.address], minlength=len(root)) * bool(level.length)
+        counts += np.bincount(level.records, minlength=len(root)) * bool(level.length)
     if counts.max() > (limit := max(most, MAX_RECORD_ITEMS)):
         raise DataError(
             f"Row {root.rows[counts.argmax()]:,} keeps {counts.max():,} items in all its branches, and a record may "
@@ -212,8 +246,8 @@ def _index(chosen: Flags) -> Tensor:
     return torch.from_numpy(np.flatnonzero(chosen))
 
 
-def _items(level: Level, selection: Selection) -> Items:
-    unskipped = ~(selection.skipped | selection.enclosed)
+def _items(level: Level, selection: Selection, schema: Schema) -> Items:
+    unskipped = selection.counted
     if not unskipped.all():
         counts = np.bincount(level.owner[unskipped], minlength=len(level.sizes))
         before = np.cumsum(unskipped) - unskipped - (np.cumsum(counts) - counts)[level.owner]
@@ -229,6 +263,7 @@ def _items(level: Level, selection: Selection) -> Items:
         torch.from_numpy(before),
         torch.from_numpy(after),
         index,
+        torch.from_numpy(level.totals) if level.totals is not None and schema.counts_cut_items else None,
     )
 
 

@@ -73,6 +73,20 @@ def nameable(network: Network, target: RequestBase, holdings: Mapping[str, Holdi
     return {address: holdings[address] for address in addresses if network.leaves[address].gate.any()}
 
 
+def seen_keys(network: Network, target: RequestBase, unknown: dict[Any, int], part: Encoded) -> Indices:
+    """A key for each record and each label that `target` must not give it, from the fields that lost items.
+
+    `unknown` numbers the microbatch's unknown labels. No other unknown label can be given, or be an answer.
+    """
+    keys = [np.zeros(0, np.int64)]
+    for leaf in network.schema.uncut_holders(target):
+        node, seen = network.leaves[leaf.address], part.seen.get(leaf.address)
+        if seen is not None and node.vocabulary and node.gate.any():
+            labels = node.vocabulary.find(seen.labels.among(dict(unknown)))[seen.ids]
+            keys.append(_keys(seen.records, labels)[labels >= -1 - len(unknown)])
+    return np.concatenate(keys)
+
+
 def _climb(leaf: RequestBase, items: Indices, scope: Branch, part: Encoded) -> Indices:
     for branch in leaf.ancestors:
         if branch.address == scope.address:
@@ -100,14 +114,15 @@ def place_match(own: Holding, above: Holding, part: Encoded) -> Placed:
     return MatchInput(own.leaf.address, above.leaf.address, *map(torch.from_numpy, arrays)), (marks, 2)
 
 
-def pointing(target: RequestBase, holdings: Mapping[str, Holding], part: Encoded) -> PointingInput:
-    """Each decoded position of `target` beside each label that its record holds."""
+def pointing(target: RequestBase, holdings: Mapping[str, Holding], seen: Indices, part: Encoded) -> PointingInput:
+    """Each decoded position of `target` beside each label that its record holds, or has among the `seen_keys`."""
     held = [holdings[leaf.address] for leaf in target.label_holders if leaf.address in holdings]
     root, none = target.enclosing_scopes[0], np.zeros(0, np.int64)
     selected = part.positions[target.address].selected.numpy()
     owners, records = [each.beneath(root, part) for each in held], _climb(target, selected, root, part)
     labels = np.concatenate([none, *(each.labels for each in held)])
-    keys, whole = _bundled(_keys(np.concatenate([none, *owners]), labels))
+    bundled, whole = _bundled(_keys(np.concatenate([none, *owners]), labels))
+    keys = np.union1d(bundled, seen) if len(seen) else bundled
     distinct = np.bincount(keys // LABELS, minlength=len(part.rows))
     sizes = distinct[records]
     if sizes.sum() > MAX_PAIRS:
@@ -118,16 +133,14 @@ def pointing(target: RequestBase, holdings: Mapping[str, Holding], part: Encoded
     positions, columns = np.arange(len(selected)).repeat(sizes), ranks_within(sizes)
     pairs = (distinct.cumsum() - distinct)[records][positions] + columns
     candidates = keys[pairs] % LABELS - LABELS // 2
-    tallies = [Tally(None, *whole, torch.from_numpy(pairs))]
+    tallies = [Tally(None, *whole, torch.from_numpy(_bundle_of(keys, bundled)[pairs] if len(seen) else pairs))]
     for scope in target.enclosing_scopes[1:]:
         inside = [any(branch.address == scope.address for branch in each.leaf.enclosing_scopes) for each in held]
         (members,) = np.repeat(np.array(inside, np.bool_), [len(each.items) for each in held]).nonzero()
         parents = [each.beneath(scope, part) for each, within in zip(held, inside, strict=True) if within]
         near, bundles = _bundled(_keys(np.concatenate([none, *parents]), labels[members]))
         wanted = _keys(_climb(target, selected, scope, part)[positions], candidates)
-        found = near.searchsorted(wanted)
-        found[np.append(near, -1)[found] != wanted] = len(near)
-        tallies.append(Tally(torch.from_numpy(members), *bundles, torch.from_numpy(found)))
+        tallies.append(Tally(torch.from_numpy(members), *bundles, torch.from_numpy(_bundle_of(wanted, near))))
     return PointingInput(
         fields=tuple(_input(each, own, part) for each, own in zip(held, owners, strict=True)),
         records=torch.from_numpy(records),
@@ -139,6 +152,13 @@ def pointing(target: RequestBase, holdings: Mapping[str, Holding], part: Encoded
             tuple(tallies),
         ),
     )
+
+
+def _bundle_of(wanted: Indices, distinct: Indices) -> Indices:
+    """The place of each key among the `distinct` ones. One that is not there gets the last bundle, which is empty."""
+    found = distinct.searchsorted(wanted)
+    found[np.append(distinct, -1)[found] != wanted] = len(distinct)
+    return found
 
 
 def _input(holding: Holding, owners: Indices, part: Encoded) -> HeldInput:

@@ -15,15 +15,22 @@ from relflow.runtime.network.gradients import SCORE_BOUND
 
 #: The features of a branch no longer than this are computed once, as the file is loaded.
 _STORED = 4096
+#: Of each feature. They are kept apart, so that they can join a weight.
+_FACTORS = np.array([0.5, *[1] * len(POSITION_SCALES), 0.5, 0.5])
 
 
 def _described(items: Items) -> Symbol:
     """`(longest + 1, 8)` features of each count or position."""
     graph, length = items.graph, items.branch.length or 0
     place = graph.arange(items.counts.greatest() + 1) if length > _STORED else graph.constant(np.arange(length + 1))
-    place = place.cast(np.float32).unsqueeze()
+    return _features(place) * _FACTORS
+
+
+def _features(counts: Symbol) -> Symbol:
+    """`(n, 8)`, before their factors."""
+    place = counts.cast(np.float32).unsqueeze()
     decays = (place * (-1 / np.array(POSITION_SCALES))).exp()
-    return graph.cat([(place + 1).log() / 2, decays, place.sin() / 2, place.cos() / 2])
+    return counts.graph.cat([(place + 1).log(), decays, place.sin(), place.cos()])
 
 
 def inherit(module: BranchNetwork, above: Symbol, items: Items, terms: Terms) -> None:
@@ -76,8 +83,10 @@ def _pooled(pool: ItemPool, gate: Tensor, tokens: Symbol, items: Items, width: i
         last, weights[1], mass = pool.recent.weight.split([width, width, heads], dim=1)
         features += [rows_or_zeros(tokens, items.last, width), (masses + 1).log()]
         weights += [last, pad(mass, (0, 1))]
-    counts = (_described(items) @ (pool.count.weight.T * gate))[items.counts]
-    return graph.op("Gemm", graph.cat(features), tokens.alike(torch.cat(weights, dim=1).T * gate), counts)
+    features.append(_features(items.counts if items.totals is None else items.totals))
+    weights.append(pool.count.weight * gate.new_tensor(_FACTORS))
+    pooled: Symbol = graph.cat(features) @ (torch.cat(weights, dim=1).T * gate)
+    return pooled
 
 
 def _sums(pool: ItemPool, tokens: Symbol, items: Items, width: int) -> Symbol:

@@ -5,12 +5,12 @@ It is the counterpart of `batching/holdings.py` and `batching/counts.py`, with t
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from relflow.contracts.graph import Symbol
+from relflow.contracts.graph import Graph, Symbol
 from relflow.contracts.layers import through
 from relflow.contracts.pointing import SUMMARIES, Pointer
 from relflow.runtime.batching.counts import MEASURE
@@ -40,6 +40,20 @@ class Holding:
     def known(self) -> "Holding":
         kept = self.labels >= 0
         return Holding(self.leaf, self.items, self.labels.only(kept), self.index.only(kept))
+
+
+class Seen:
+    """A field's known labels in all of its items, also those that are cut off. `reading` is how the kept are read."""
+
+    def __init__(self, graph: Graph, address: str, reading: dict[str, Any]) -> None:
+        name, ragged = f"{address}:seen", "items" in reading
+        self.reading = reading | {"name": name, "records": f"{name}:record"}
+        records = graph.input(self.reading["records"], np.int64, f"{name}:items")
+        labels = graph.input(name, np.int64, f"{name}:n" if ragged else f"{name}:items")
+        if ragged:
+            self.reading["items"] = f"{name}:item"
+            records = records[graph.input(self.reading["items"], np.int64, f"{name}:n")]
+        self.keys = _keys(records, labels).only(labels >= 0)
 
 
 def _keys(owners: Symbol, labels: Symbol) -> Symbol:
@@ -145,14 +159,19 @@ def pointed(
     items: Items,
     pooled: Symbol,
     held: Sequence[tuple[Holding, Symbol]],
+    seen: Sequence[Seen],
 ) -> tuple[Symbol, Symbol, Symbol]:
-    """`(positions, most)` held, labels and scores. Beside each holding is the token of each of its labels."""
+    """`(positions, most)` held, labels and scores. Beside each holding is the token of each of its labels.
+
+    The `seen` labels are held too, by no item.
+    """
     graph, root, width = items.graph, items, pointer.query.out_features
     while root.parent is not None:
         root = root.parent
     if not held:
         return tuple(graph.full([items.count, 0], 0, each) for each in (np.bool_, np.int64, np.float32))  # type: ignore[return-value]
-    whole = Bundles.gathered(graph.cat([each.keys("/") for each, _ in held]))
+    further = graph.cat([each.keys for each in seen]) if seen else None
+    whole = Bundles.gathered(graph.cat([each.keys("/") for each, _ in held]), further)
     sizes = graph.full([whole.distinct.size()], 1, np.int64).added(whole.distinct / LABELS, root.count)
     records = items.climb("/")
     most = sizes[records].greatest()

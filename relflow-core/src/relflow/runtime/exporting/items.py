@@ -21,17 +21,21 @@ def acting(node: Node, above: bool = True) -> list[Mask]:
 class Items:
     """The root has an item for each record, and a struct has one for each of its parent's."""
 
-    def __init__(self, graph: Graph, branch: Branch, parent: "Items | None") -> None:
+    def __init__(self, graph: Graph, branch: Branch, parent: "Items | None", totals: bool) -> None:
         self.graph, self.branch, self.parent = graph, branch, parent
         self.axis = f"{branch.address}:items"
         self.owner: Symbol | None = None
         #: False for an item that is skipped or lies in a hidden one, if there can be any.
         self.counted: Symbol | None = None
+        #: `(parents,)`: how many items of each list count, with those that were cut off, if the model is told that.
+        self.totals: Symbol | None = None
         if parent is None:
             self.count = graph.input("records", np.int64, 1)
             return
         if branch.length is not None:
             self.owner = graph.input(f"{branch.address}:parent", np.int64, self.axis)
+            if totals:
+                self.totals = graph.input(f"{branch.address}:totals", np.int64, parent.axis)
         self.count = parent.count if self.owner is None else self.owner.size()
         if acting(branch.parent) or any(mask.skip for mask in acting(branch, above=False)):
             self.counted = graph.input(f"{branch.address}:counted", np.bool_, self.axis)

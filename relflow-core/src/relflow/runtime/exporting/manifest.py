@@ -91,6 +91,7 @@ class _Describing:
             "ordered_by_field": bool(branch.order_leaves),
             "parent": None if items.owner is None else items.owner.name,
             "counted": None if items.counted is None else items.counted.name,
+            "totals": None if items.totals is None else items.totals.name,
             "fields": fields,
         }
 
@@ -111,6 +112,7 @@ class _Describing:
             "learned": None if node.source.datatype is None else str(node.source.datatype),
             "state": state if state in self.graph.inputs else None,
             "inputs": self.passes.sources[leaf.address].readings,
+            "seen": seen.reading if (seen := self.passes.seen.get(leaf.address)) else None,
             "states": states,
             "members": members,
         }

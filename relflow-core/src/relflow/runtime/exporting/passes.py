@@ -16,7 +16,7 @@ from relflow.contracts.layers import through
 from relflow.growth.vocabulary import Vocabulary
 from relflow.runtime.batching.encoder import Draw
 from relflow.runtime.exporting import branches, holdings
-from relflow.runtime.exporting.holdings import Holding
+from relflow.runtime.exporting.holdings import Holding, Seen
 from relflow.runtime.exporting.items import Items, acting
 from relflow.runtime.exporting.terms import Terms
 from relflow.runtime.network.counting import LabelCounts
@@ -42,9 +42,8 @@ class Passes:
         self.vocabularies: list[Choices] = []
         self.items: dict[str, Items] = {}
         for address, branch in self.schema.branches.items():
-            self.items[address] = Items(
-                self.graph, branch, self.items[branch.parent.address] if branch.ancestors else None
-            )
+            parent = self.items[branch.parent.address] if branch.ancestors else None
+            self.items[address] = Items(self.graph, branch, parent, self.schema.counts_cut_items)
         self.sources = {str(leaf.address): self._source(leaf) for leaf in self.schema.leaves}
         self._given = {address: source.state for address, source in self.sources.items()}
         terms = {address: Terms(self.graph) for address in self.items}
@@ -61,6 +60,9 @@ class Passes:
             for above in own.leaf.matched_leaves
             if above.address in self._holdings
         ]
+        self.seen = {
+            address: self._seen(leaf) for address, leaf in self.schema.read_uncut.items() if address in self._holdings
+        }
         self.tokens: dict[str, Symbol] = {}
         for branch in self.schema.branches.values():
             self._down(branch, terms[branch.address])
@@ -98,6 +100,13 @@ class Passes:
             self.network.leaves[leaf.address].vocabulary,
             leaf.always_hidden,
         )
+
+    def _seen(self, leaf: RequestBase) -> Seen:
+        own = self.network.leaves[leaf.address].vocabulary
+        for reading in self.sources[leaf.address].readings:
+            if own is not None and reading.get("vocabulary") == self.vocabulary(own):
+                return Seen(self.graph, leaf.address, reading)
+        raise checks.fault(leaf, "Export.embed holds labels that it has not read. Use source.labels or label_sets.")
 
     def _embed(self, leaf: RequestBase, terms: Terms) -> None:
         node, source = self.network.leaves[leaf.address], self.sources[leaf.address]
@@ -202,4 +211,6 @@ class Passes:
             if leaf.address in self._holdings and node.gate.any():
                 holding = self._holdings[leaf.address]
                 held.append((holding, self.tokens[leaf.parent.address][holding.index] + node.role))
-        return holdings.pointed(pointer, features, target, self.items[target.parent.address], pooled, held)
+        named = {holding.leaf.address for holding, _ in held}
+        seen = [self.seen[leaf.address] for leaf in self.schema.uncut_holders(target) if leaf.address in named]
+        return holdings.pointed(pointer, features, target, self.items[target.parent.address], pooled, held, seen)

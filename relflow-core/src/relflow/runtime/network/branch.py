@@ -32,9 +32,13 @@ def _describe(longest: int, like: Tensor) -> Tensor:
 @cache
 def _features(size: int, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # Training may use them later.
-        place = torch.arange(size, device=device, dtype=torch.float64)[:, None]
-        decays = torch.exp(-place / place.new_tensor(POSITION_SCALES))
-        return torch.cat([place.log1p() / 2, decays, torch.sin(place) / 2, torch.cos(place) / 2], dim=1).float()
+        return _features_of(torch.arange(size, device=device))
+
+
+def _features_of(counts: Tensor) -> Tensor:
+    place = counts.double()[:, None]
+    decays = torch.exp(-place / place.new_tensor(POSITION_SCALES))
+    return torch.cat([place.log1p() / 2, decays, torch.sin(place) / 2, torch.cos(place) / 2], dim=1).float()
 
 
 @cache
@@ -80,7 +84,10 @@ class ItemPool(nn.Module):
         summary = torch.cat(
             [attended, total / items.counts.clamp(min=1).unsqueeze(1), gradients.asinh(total / 8)], dim=1
         )
-        counted = _describe(items.longest, self.count.weight).index_select(0, items.counts)
+        if items.totals is None:
+            counted = _describe(items.longest, self.count.weight).index_select(0, items.counts)
+        else:  # No length bounds these, so they get no table.
+            counted = _features_of(items.totals).to(self.count.weight.dtype)
         pooled: Tensor = self.out(summary) + self.count(counted)
         if self.recent is None:
             return pooled
