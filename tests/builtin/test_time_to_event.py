@@ -169,3 +169,11 @@ def test_lengths_of_time_are_saved_suggested_and_exported(horizons):
     suite.test_schema_survives_a_round_trip()
     suite.test_suggestion_builds_a_field_for_its_column()
     suite.test_exported_equals_eager()
+
+
+@pytest.mark.parametrize("ended", [0, 1])
+def test_a_fit_says_if_no_wait_ended(caplog, ended):
+    rows = [{"x": n, "wait": {"duration": 1.0 + n, "observed": n < ended}} for n in range(8)]
+    model = rf.Model.xs(d_model=8, x=rf.Number, wait=rf.TimeToEvent(mask=True))
+    model.fit(rows, None, max_epochs=1, enable_progress_bar=False)
+    assert ("/wait: no wait in training ended" in caplog.text) == (not ended)

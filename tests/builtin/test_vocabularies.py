@@ -194,11 +194,11 @@ def test_each_loop_warns_once_of_a_field_with_rare_labels_and_names_none(kind, l
     assert warnings(caplog, "observations") == [RARE]
 
 
-def test_sanity_checks_and_validation_in_a_fit_warn_with_the_present_counts(kind, caplog):
+def test_a_fit_warns_once_with_its_last_counts(kind, caplog):
     data = rows(kind, ["nine", "one"], ["ten", "ten"])
     fitted(with_rare_labels(kind), data, data, num_sanity_val_steps=1)
     later = "/x: 1 of 3 labels have fewer than 10 training observations (the lowest count is 2)."
-    assert warnings(caplog, "observations") == [RARE, later]
+    assert warnings(caplog, "observations") == [later]
 
 
 def test_direct_prediction_and_empty_vocabularies_do_not_warn(kind, caplog):

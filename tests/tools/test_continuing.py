@@ -102,8 +102,9 @@ def test_ctrl_c_before_the_first_step_saves_no_model_although_an_old_checkpoint_
 
 def test_the_command_tells_of_rare_labels_once_with_the_saved_counts(caplog):
     zips = [*"ab" * 27, *"cdefgh"]
-    run("fit", month("may.csv", zips), "--target", "buys", "--out", "m", "--epochs", 3, "--validate", "may.csv")
+    run("fit", month("may.csv", zips), "--target", "buys", "--out", "m", "--epochs", 3)
     counts = rf.Category.counts(rf.Model.load("m"), "/zip")
+    rare, least = sum(count < 10 for count in counts.values()), min(counts.values())
     assert [each for each in caplog.messages if "observations" in each] == [
-        f"/zip: 6 of 8 labels have fewer than 10 training observations (the lowest count is {counts['c']})."
+        f"/zip: {rare} of {len(counts)} labels have fewer than 10 training observations (the lowest count is {least})."
     ]

@@ -202,3 +202,28 @@ def test_bad_input_is_refused_and_leaves_no_model(given, message):
         estimator.fit(**{"X": X, "y": SPENT > 0} | given)
     with pytest.raises(NotFittedError):
         estimator.predict(X)
+
+
+def test_columns_that_are_named_by_numbers_are_found_by_name():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=[2021, 2022, 2023])
+    regressor = RelflowRegressor(d_model=8, max_epochs=1).fit(frame, frame[2021])
+    assert np.array_equal(regressor.predict(frame[[2023, 2021, 2022]]), regressor.predict(frame.to_numpy()))
+    with pytest.raises(rf.DataError, match="was fitted on"):
+        regressor.predict(frame.rename(columns={2021: 2024}))
+
+
+def test_numbers_in_an_array_of_text_are_numbers_and_codes_are_text():
+    size = np.random.default_rng(0).normal(size=40)
+    array = np.column_stack([np.where(size > 1, np.nan, size), ["007", "012"] * 20])
+    regressor = RelflowRegressor(d_model=8, max_epochs=1).fit(array, size)
+    assert regressor.model_.input_schema().types == [pa.float64(), pa.string()]
+    assert np.isfinite(regressor.predict(array)).all()
+
+
+def test_a_dropped_id_still_keeps_its_rows_together(caplog):
+    random = np.random.default_rng(0)
+    who = np.arange(60).repeat(4)
+    frame = pd.DataFrame({"who": who, "x": random.normal(size=240)})
+    with caplog.at_level("INFO", "relflow"):
+        RelflowRegressor(drop=["who"], d_model=8, max_epochs=1, verbose=True).fit(frame, random.normal(size=60)[who])
+    assert "the rows of each 'who'" in caplog.text

@@ -43,7 +43,7 @@ def nested(folder, more="", last="2024-07-01"):
     return out
 
 
-def test_a_folder_of_records_needs_no_flag(tmp_path, monkeypatch, caplog):
+def test_a_folder_of_records_needs_no_flag(tmp_path, monkeypatch):
     records = nested(tmp_path, SPLITS)
     monkeypatch.chdir(tmp_path)
     assert relflow("fit", records, "--epochs", 1).exit_code == 0
@@ -55,7 +55,6 @@ def test_a_folder_of_records_needs_no_flag(tmp_path, monkeypatch, caplog):
     assert model.history[0]["train"]["/returns"]["count"] == counts["train"]
     assert model.history[0]["validate"]["/returns"]["count"] == counts["validate"]
     assert tools.evaluate(model, records)["/returns"]["count"] == counts["test"]
-    assert "also training rows" not in caplog.text
     again = relflow("fit", records)
     assert (again.exit_code, "--out" in again.stderr) == (2, True)
 
@@ -65,10 +64,9 @@ def test_a_second_target_is_no_input(tmp_path, caplog):
     with pytest.raises(rf.SchemaError, match=r"returns.*soon"):
         tools.fit(records, tmp_path / "m.relflow")
     assert "soon" not in tools.fit(records, tmp_path / "m.relflow", target="returns", **QUICK).schema.columns
-    tools.fit(
-        records, tmp_path / "m.relflow", schema=rf.Schema(soon=rf.Boolean, returns=rf.Boolean(mask=True)), **QUICK
-    )
-    assert "/soon is an input, but the records say that it is a target" in caplog.text
+    for field in rf.Boolean, rf.Boolean(mask=0.1), rf.Branch(query=(), soon=rf.Boolean):
+        with pytest.raises(rf.SchemaError, match="/soon is an input, but the records say that it is a target"):
+            tools.fit(records, tmp_path / "m.relflow", schema=rf.Schema(soon=field, returns=rf.Boolean(mask=True)))
 
 
 @pytest.mark.parametrize(
@@ -83,20 +81,21 @@ def test_records_are_held_out_by_time_or_else_by_entity(tmp_path, caplog, last, 
 
 
 @pytest.mark.parametrize("roles", [True, False])
-def test_validation_rows_that_are_training_rows_are_told(tmp_path, caplog, roles):
+def test_validation_rows_that_are_training_rows_are_refused(tmp_path, roles):
     table = pq.read_table(nested(tmp_path))
     table = table if roles else table.replace_schema_metadata()
     pq.write_table(table[-30:], tmp_path / "stale.parquet")
-    tools.fit(table, tmp_path / "m.relflow", target="returns", validate=tmp_path / "stale.parquet", **QUICK)
-    assert "30 of the 30 validation rows are also training rows" in caplog.text
+    for stale in tmp_path / "stale.parquet", table[-30:]:
+        with pytest.raises(rf.DataError, match="30 of the 30 validation rows are also training rows"):
+            tools.fit(table, tmp_path / "m.relflow", target="returns", validate=stale, **QUICK)
 
 
-def test_rows_that_are_equal_by_chance_are_no_overlap(tmp_path, caplog):
+def test_rows_that_are_equal_by_chance_are_no_overlap(tmp_path):
     random = np.random.default_rng(0)
     table = pa.table({"x": random.integers(0, 4, 300), "y": random.random(300) < 0.5})
     pq.write_table(table[200:], tmp_path / "rest.parquet")
-    tools.fit(table[:200], tmp_path / "m.relflow", target="y", validate=tmp_path / "rest.parquet", **QUICK)
-    assert "also training rows" not in caplog.text
+    model = tools.fit(table[:200], tmp_path / "m.relflow", target="y", validate=tmp_path / "rest.parquet", **QUICK)
+    assert model.history[0]["validate"]["/y"]["count"] == 100
 
 
 def test_a_validation_file_may_have_half_floats(tmp_path):

@@ -100,10 +100,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         dropped = [self.drop] if isinstance(self.drop, str) else list(self.drop)
         holdout = self.validate.columns if isinstance(self.validate, rf.Holdout) else set()
         unread = set(names).intersection(dropped) - holdout
-        table = features.table(names, set(names) - unread)
+        numbers = features.spelled_numbers(names)
+        table = features.table(names, set(names) - unread, numbers)
         if not table.num_columns:
             raise rf.DataError("drop= names every column of X. Leave one to predict from.")
+        # A dropped column is no input, but it may say which rows are about one entity.
+        spare = features.convertible(names, unread)
         if weights is not None and not weights.all():
+            spare = {name: column.filter(pa.array(weights > 0)) for name, column in spare.items()}
             table, answers, weights = table.filter(weights > 0), answers[weights > 0], weights[weights > 0]
         if len(table) < 2:
             raise rf.DataError(f"X has {len(table)} sample(s) to learn from. Bring more rows.")
@@ -121,16 +125,19 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             declared = proposal.schema.model_dump() | self._given("d_model", "n_layers", "batch_size", "dropout")
             declared["fields"][target] |= options
             model = rf.Model(rf.Schema(**declared | {"seed": seed}))
+            for name, column in spare.items():
+                table = table.append_column(name, column)
             remember(model, roles_of(table), None)
             given = self._given("learning_rate", "weight_decay", "max_epochs", "patience", "minutes")
             if weights is not None:
                 given["sample_weight"] = _unused("sample_weight", table.column_names)
                 table = table.append_column(given["sample_weight"], pa.array(weights))
             given = {"enable_progress_bar": bool(self.verbose), **given, **(self.fit_options or {})}
-            model.fit(*self._split(table, answers, seed, title), **given)
+            model.fit(*self._split(table, title), **given)
         if features.names is not None:
             self.feature_names_in_ = np.array(names, dtype=object)
         self.n_features_in_, self._names, self._target = len(names), names, target
+        self._titles, self._numbers = features.titles, numbers
         self.proposal_, self.model_ = proposal, model
         return self
 
@@ -169,7 +176,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             return int(self.random_state)
         return int(check_random_state(self.random_state).randint(np.iinfo(np.int32).max))
 
-    def _split(self, table: pa.Table, answers: NDArray[Any], seed: int, title: Any) -> tuple[pa.Table, Any]:
+    def _split(self, table: pa.Table, title: Any) -> tuple[pa.Table, Any]:
         """The first two arguments of `Model.fit`. `title` is the name of `y`, if it has one."""
         roles = roles_of(table) or Roles()
         # Unless its name says which, `y` may come from any of the records' targets.
@@ -197,11 +204,25 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             message = f"X has {'no ' * named}column names, unlike {fitted}'s training data, so their order decides."
             warnings.warn(message, rf.RelflowWarning, stacklevel=3)
         names = features.names if named and features.names else self._names
+        if not named and self._titles is not None and features.titles not in (None, self._titles):
+            names = self._matched(features.titles or [])
         read = self.model_.schema.columns - {self._target}
         if missing := sorted(read - set(names)):
             raise rf.DataError(f"X lacks the columns {missing!s:.200}, which {fitted} was fitted on. Add them.")
         with _quietly(not self.verbose):
-            return self.model_.predict(features.table(names, read))[self._target].combine_chunks()
+            return self.model_.predict(features.table(names, read, self._numbers))[self._target].combine_chunks()
+
+    def _matched(self, titles: list[Any]) -> list[str]:
+        """The model's name for each column of a frame whose own names are not text, such as years."""
+        known = dict(zip(self._titles or [], self._names, strict=True))
+        if set(titles) == known.keys() and len(titles) == len(known):
+            return [known[title] for title in titles]
+        if list(range(len(titles))) in (titles, self._titles):  # pandas numbers the columns that nobody has named.
+            return self._names
+        raise rf.DataError(
+            f"X has the columns {titles!s:.200}, but {type(self).__name__} was fitted on {self._titles!s:.200}. "
+            "Give it those, or an array in their order."
+        )
 
 
 class RelflowClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
@@ -254,17 +275,6 @@ class RelflowClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
                 self._labels, options = labels, {"topk": len(labels)} if ranks else {}
                 return proposal, table.append_column(target, labels.take(answers)), options
         raise rf.PluginError("No installed datatype gives each class a probability. Install relflow-types-builtin.")
-
-    def _split(self, table: pa.Table, answers: NDArray[Any], seed: int, title: Any) -> tuple[pa.Table, Any]:
-        """A random holdout spares a row of each class, since one that training never meets cannot be predicted."""
-        table, holdout = super()._split(table, answers, seed, title)
-        if holdout is None or holdout.columns:
-            return table, holdout
-        order = np.random.default_rng(abs(seed)).permutation(len(answers))
-        spare = np.delete(order, np.unique(answers[order], return_index=True)[1])
-        held = np.zeros(len(answers), dtype=np.bool_)
-        held[spare[::-1][: max(round(holdout.fraction * len(answers)), 1)]] = True
-        return (table.filter(~held), table.filter(held)) if held.any() else (table, None)
 
 
 class RelflowRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]

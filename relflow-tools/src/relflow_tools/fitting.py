@@ -1,5 +1,6 @@
 """From a file and a target to a saved model."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -25,7 +26,7 @@ from relflow_tools.reading.columns import Unread
 from relflow_tools.reading.types import is_text
 from relflow_tools.records_folder import split_file, training_file
 from relflow_tools.roles import Roles, roles_of
-from relflow_tools.validation import answers_read, holdout_for, purged, warn_of_overlap
+from relflow_tools.validation import answers_read, holdout_for, purged, refuse_overlap
 
 logger = logging.getLogger("relflow")
 
@@ -63,7 +64,7 @@ def fit(
             from `nest` that have one target need none.
         schema: A schema or its YAML file, in place of `target`.
         validate: A file, or anything that `Model.fit` takes. By default, the folder's own split, or else a tenth of
-            `data`: by time or by entity if the records have those, and otherwise at random. If the latest
+            `data`: by time or by entity if the records have those, and otherwise as `rf.Holdout()` picks. If the latest
             cutoffs are held out, training uses only the answers that were known before them.
         keep: Columns to use although `infer` would leave them out.
         drop: Columns to leave out.
@@ -121,7 +122,7 @@ def fit(
         for name, reason in proposal.settings.items():
             logger.info(f"Choosing {name} {getattr(declared, name)}: {reason}")
     elif roles is not None:
-        _warn_of_answers_as_inputs(declared, roles)
+        _refuse_answers_as_inputs(declared, roles)
     dialect_read = dialect_of(train)
     if roles is not None and (automatic or isinstance(validate, rf.Holdout)):
         answers = [name for name in answers_read(roles, declared, bool(preprocess)) if name != sample_weight]
@@ -138,7 +139,12 @@ def fit(
         types = pa.schema([column for column in trained.schema if names is None or column.name in names])
         validate = split_file(validate, "validate") or validate
         validate = open_data(validate, types=types, dialect=dialect, remembered=dialect_read)
-        warn_of_overlap(trained, _dataset(validate), roles, None if preprocess else declared.columns)
+        refuse_overlap(trained, _dataset(validate), roles, None if preprocess else declared.columns)
+    elif _is_table(train) and _is_table(validate):
+        read = None if preprocess else set(declared.columns)
+        # Data that does not convert is for `Model.fit` to refuse, which names the row.
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            refuse_overlap(_dataset(train, read), _dataset(validate, read), roles, read)
     model = earlier or rf.Model(declared if seed is None else rf.Schema(**declared.model_dump() | {"seed": seed}))
     remember(model, roles, dialect_read)
     logger.info(model)
@@ -176,13 +182,13 @@ def _earlier(source: Any, target: str | Sequence[str], checkpoint: bool) -> rf.M
     return model
 
 
-def _warn_of_answers_as_inputs(schema: rf.Schema, roles: Roles) -> None:
+def _refuse_answers_as_inputs(schema: rf.Schema, roles: Roles) -> None:
     for leaf in schema.leaves:
-        column = (*reversed(leaf.ancestors[:-1]), leaf)[0].source_keys[:1]
-        if column and column[0] in roles.targets and not leaf.reaching_masks:
-            logger.warning(
+        keys = [key for node in (*reversed(leaf.ancestors[:-1]), leaf) for key in node.source_keys]
+        if keys and keys[0] in roles.targets and not (leaf.always_hidden or leaf.reconstructed):
+            raise rf.SchemaError(
                 f"{leaf.address} is an input, but the records say that it is a target, known only after the cutoff. "
-                "The model will seem better than it is. Take it out of the schema, or give it mask: true."
+                "Take it out of the schema, or give it mask: true."
             )
 
 
@@ -237,6 +243,11 @@ def _refuses(leaf: rf.RequestBase, guessed: pa.DataType) -> bool:
         except rf.RelflowError as error:
             return isinstance(error, rf.DataError)
     return False
+
+
+def _is_table(data: Any) -> bool:
+    """Whether it can be read more than once."""
+    return isinstance(data, str | os.PathLike | list | ds.Dataset) or hasattr(data, "columns")
 
 
 def _dataset(data: Any, needed: set[Any] | None = None) -> Any:

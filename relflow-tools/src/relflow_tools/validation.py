@@ -1,6 +1,7 @@
 """Which rows `fit` validates on when the user has not said, and whether they are apart from the training rows."""
 
 import logging
+import math
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
@@ -125,7 +126,7 @@ def answers_read(roles: Roles, schema: rf.Schema, preprocessed: bool) -> list[st
     return [name for name in roles.targets if preprocessed or name in schema.columns]
 
 
-def warn_of_overlap(train: Any, validate: Any, roles: Roles | None, read: Container[str] | None) -> None:
+def refuse_overlap(train: Any, validate: Any, roles: Roles | None, read: Container[str] | None) -> None:
     """Both are datasets. Records are the same if their keys and cutoffs are, or else if all that is `read` is."""
     shared = [name for name in train.schema.names if name in validate.schema.names]
     identity = [*roles.keys, *filter(None, [roles.cutoff])] if roles and roles.keys else []
@@ -136,10 +137,11 @@ def warn_of_overlap(train: Any, validate: Any, roles: Roles | None, read: Contai
         met, rows, repeated = _overlap(train, validate, names)
     except duckdb.NotImplementedException:  # DuckDB lacks some of Arrow's types, such as float16.
         return
-    if met and met / rows > (0 if known else repeated + _MARGIN):
-        logger.warning(
-            f"{met:,} of the {rows:,} validation rows are also training rows, so validation will flatter the model "
-            "and stop it too late. Make both files in one run, or leave out --validate."
+    chance = repeated + _MARGIN + 3 * math.sqrt(repeated * (1 - repeated) / max(rows, 1))
+    if met and met / rows > (0 if known and not repeated else chance):
+        raise rf.DataError(
+            f"{met:,} of the {rows:,} validation rows are also training rows, so validation would flatter the model "
+            "and stop it too late. Take them out of one side, or leave out --validate."
         )
 
 
@@ -155,4 +157,4 @@ def _overlap(train: Any, validate: Any, names: Sequence[str]) -> tuple[int, int,
         [(met, rows)] = connection.execute(
             f"SELECT count(n), count(*) FROM (SELECT {hashed} FROM validate) LEFT JOIN seen USING (h)"
         ).fetchall()
-    return met, rows, repeated
+    return met, rows, repeated or 0.0

@@ -1,7 +1,9 @@
 """TimeToEvent: a wait for something to happen, which may have been cut short before it did."""
 
 import datetime
+import logging
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -94,6 +96,15 @@ class Decoder(rf.DecoderBase):
         self.head.bias.data.zero_()
         horizons = self.request.horizons
         self.survival = Survival(dict(zip(map(waits.name_of, horizons), waits.seconds(horizons), strict=True)))
+
+    def calibrate(self, module: rf.ModelView, decoded: Iterable[tuple[rf.Prediction, TensorField]]) -> None:
+        """There is nothing to adjust, but a fit that has met no event says so."""
+        shares, _ = module.embedder(self.address).scale()
+        if not shares[1]:
+            logging.getLogger("relflow").warning(
+                f"{self.address}: no wait in training ended after time 0, so the model cannot tell when any will. "
+                "Check that `observed` is true where the event came."
+            )
 
     def decode(self, pooled: Tensor) -> TensorDict:
         raw = self.head(pooled)

@@ -211,3 +211,19 @@ def test_what_was_made_for_an_earlier_schema_is_refused():
         next(batches)
     with pytest.raises(rf.SchemaError, match="now reads 'id'"):
         data.train_dataloader()
+
+
+@pytest.mark.parametrize("group", [None, 1000])
+def test_a_sorted_file_is_mixed_in_every_bufferful(tmp_path, group):
+    pq.write_table(pa.table({"y": np.arange(20_000) // 1000}), tmp_path / "sorted.parquet", row_group_size=group)
+    split = stream.open_split(tmp_path / "sorted.parquet", {"y"}, 0.1)
+    batches = list(split.dealt(500, 0))
+    assert sorted(np.concatenate([rows.numbers for rows in batches])) == list(range(20_000))
+    assert all(np.array_equal(rows.column("y"), rows.numbers // 1000) for rows in batches)
+    assert min(len(rows.column("y").unique()) for rows in batches[:30]) >= 17
+
+
+def test_a_file_in_no_order_is_not_copied(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"y": np.random.default_rng(0).integers(0, 9, 5000)}), tmp_path / "mixed.parquet")
+    monkeypatch.delattr(stream, "Spill")
+    assert sum(map(len, stream.open_split(tmp_path / "mixed.parquet", {"y"}, 0.01).dealt(500, 0))) == 5000

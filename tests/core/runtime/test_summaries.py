@@ -89,28 +89,6 @@ def test_a_model_that_was_never_fitted_says_so(tmp_path):
         declared().save(tmp_path / "empty.relflow")
 
 
-def test_a_class_that_the_holdout_takes_whole_is_named(caplog):
-    rows = [{"day": day, "x": day % 3, "y": "fraud" if day == 99 else "ab"[day % 2]} for day in range(100)]
-    rf.Model.xs(x=rf.Number, y=rf.Category(mask=True)).fit(rows, rf.Holdout(time="day"), **QUICK)
-    assert "/y: every row of 'fraud' is held out" in caplog.text
-
-
-@pytest.mark.parametrize(("kind", "named"), [(pa.json_(), True), (pa.decimal32(4, 0), False)])
-def test_a_target_of_an_unusual_type_can_be_held_out(caplog, kind, named):
-    table = pa.table({"day": range(40), "y": pa.array(["1", "2"] * 19 + ["1", "3"]).cast(kind)})
-    model = rf.Model.xs(day=rf.Number, y=rf.Category(mask=True)).fit(table, rf.Holdout(time="day"), **QUICK)
-    assert (len(model.history), "every row of '3'" in caplog.text) == (1, named)
-
-
-def test_values_that_a_step_turns_into_classes_are_not_taken_for_classes(caplog):
-    def halves(table):
-        return pa.table({"x": table["x"], "y": table["y"].to_numpy() // 20})
-
-    table = pa.table({"x": range(40), "y": range(40)})
-    rf.Model.xs(x=rf.Number, y=rf.Category(mask=True)).fit(table, rf.Holdout(), preprocess=halves, **QUICK)
-    assert "is held out" not in caplog.text
-
-
 def test_a_field_that_is_hidden_in_every_record_needs_no_column():
     asked = rf.Number(mask=rf.Mask(query="ask", reconstruct=True))
     model = rf.Model.xs(x=rf.Number, y=asked).fit(

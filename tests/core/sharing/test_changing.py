@@ -20,7 +20,7 @@ def reloaded(model, folder):
 
 
 ADDED = {
-    "leaf": ("/", rf.Category(query="next", **SKU), "/added"),
+    "leaf": ("/", rf.Category(query="ask", **SKU), "/added"),
     "item": ("/orders", rf.Category(query="sku", **SKU), "/orders/added"),
     "list": ("/", rf.Branch(length=4, query="orders", sku=rf.Category(**SKU)), "/added/sku"),
 }

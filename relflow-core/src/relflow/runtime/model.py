@@ -20,7 +20,7 @@ from relflow.runtime.data.holdout import Holdout
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.sources import Data
 from relflow.runtime.data.steps import Steps, StepsOrDone, stage
-from relflow.runtime.data.stream import BUFFER_MB, open_split
+from relflow.runtime.data.stream import BUFFER_MB, open_split, sample
 from relflow.runtime.exporting.file import to_onnx
 from relflow.runtime.inference import baseline, evaluation, preparation
 from relflow.runtime.inference.input_schema import input_schema
@@ -306,7 +306,7 @@ class Model(Module, Mutable):
         """As `training_summary`, for other data. It needs no answers, and runs the model only for `predictions`."""
         feed = self._feed(preprocess)
         split = open_split(data, feed.columns)
-        inputs = summaries.of_split(split, feed, Strata.predict)
+        inputs = summaries.of_split(sample(split), feed, Strata.predict)
         return inputs | of_predictions(self, split, feed) if predictions else inputs
 
     @property

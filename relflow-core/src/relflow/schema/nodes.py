@@ -200,9 +200,9 @@ class Branch(Node):
         """The schema's active leaves that read the data that `order_by` does, or a part of it, or more."""
         if self.order_by is None:
             return ()
-        key = (*_source_path(self), *map(str, keys_of(self.order_by)))
+        key = (*source_path(self), *map(str, keys_of(self.order_by)))
         leaves = (node for node in self.ancestors[-1].walk() if isinstance(node, RequestBase) and node.active)
-        return tuple(leaf for leaf in leaves if all(a == b for a, b in zip(key, _source_path(leaf), strict=False)))
+        return tuple(leaf for leaf in leaves if all(a == b for a, b in zip(key, source_path(leaf), strict=False)))
 
     @cached_property
     def leaves(self) -> tuple[RequestBase, ...]:
@@ -246,12 +246,12 @@ class Branch(Node):
         return branch
 
 
-def _source_path(node: Node) -> tuple[str | None, ...]:
+def source_path(node: Node) -> tuple[str | None, ...]:
     """The keys from a record to the node's data, with None for each step into a list."""
     if not node.ancestors:
         return ()
     step = (None,) if isinstance(node, Branch) and node.length is not None else ()
-    return (*_source_path(node.parent), *map(str, node.source_keys), *step)
+    return (*source_path(node.parent), *map(str, node.source_keys), *step)
 
 
 def _declares_field(value: object) -> bool:

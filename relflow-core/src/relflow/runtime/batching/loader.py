@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -112,6 +112,8 @@ class Loader:
         inside = state["consumed"] < state["steps"]
         if inside and isinstance(self.split, Stream) and "buffer" not in state["plan"]:
             self.split = self.split.whole()  # The epoch began in memory, and has that order.
+        if inside and isinstance(self.split, Stream) and "mixed" in self._plan().keys() - state["plan"].keys():
+            self.split = replace(self.split, mixes=False)  # The epoch began in the order of the files' pieces.
         if inside and state["plan"] != self._plan():
             raise TrainingError(
                 f"The checkpoint stopped inside an epoch of {state['plan']}, but this fit has {self._plan()}. "

@@ -1,27 +1,21 @@
 """A look at the shape of a split before the first step, so that a fit that cannot work does not start."""
 
-import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from relflow.arrow.layouts import flags, stored
+from relflow.arrow.layouts import flags
 from relflow.arrow.levels import Level
 from relflow.errors import DataError, SchemaError, logger
-from relflow.growth.vocabulary import Vocabulary
 from relflow.masking.selection import Selection, select
 from relflow.runtime.batching.pipeline import Feed
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.stream import Split, Stream
-from relflow.runtime.network.network import Network
+from relflow.schema.leaks import refuse_visible_targets
 from relflow.schema.nodes import RequestBase
 from relflow.tokens import Strata
 
 _ROWS_AT_ONCE = 2048
-_CLASSES_NAMED = 5
 
 
 @dataclass
@@ -76,6 +70,7 @@ def check_splits(feed: Feed, train: Split, validate: Split | None) -> float:
     schema = feed.schema
     if not schema.targets:
         raise SchemaError("The model has nothing to learn. Give a field mask=True, or a Mask with reconstruct=True.")
+    refuse_visible_targets(schema)
     if not len(train):
         raise DataError("The training data has no rows. Check the path or the filter that produced it.")
     survey = _usable(Survey.of(train, feed, Strata.train), "training", feed)
@@ -108,30 +103,6 @@ def check_splits(feed: Feed, train: Split, validate: Split | None) -> float:
                 f"Only the {end} {branch.length:,} of a list are kept; raise length to keep more."
             )
     return survey.weight / survey.rows
-
-
-def warn_of_held_out_classes(network: Network, train: Split, validate: Split) -> None:
-    """Names the classes of a target that a holdout has taken every row of."""
-    for leaf in (leaf for leaf in network.schema.root.leaves if leaf.always_hidden and len(leaf.source_keys) == 1):
-        if (name := str(leaf.source_keys[0])) not in train.names:
-            continue
-        held = stored(validate.column(name))
-        labelled = any(isinstance(module, Vocabulary) for module in network.leaves[leaf.address].modules())
-        if not (
-            pa.types.is_boolean(held.type) or (labelled and held.type.num_fields == 0 < len(held) - held.null_count)
-        ):
-            continue
-        lacking = held[:0]
-        with contextlib.suppress(pa.ArrowNotImplementedError):  # Arrow cannot hash every type, such as decimal32.
-            held = pc.unique(held.drop_null())
-            lacking = held.filter(pc.invert(pc.is_in(held, pc.unique(stored(train.column(name))))))
-        if len(lacking):
-            named = ", ".join(f"{label!r:.40}" for label in lacking[:_CLASSES_NAMED].to_pylist())
-            more = f" and {len(lacking) - _CLASSES_NAMED:,} more" if len(lacking) > _CLASSES_NAMED else ""
-            logger.warning(
-                f"{leaf.address}: every row of {named}{more} is held out for validation, so training has none to "
-                "learn from. Bring more such rows, or choose another seed or other validation data."
-            )
 
 
 def _usable(survey: Survey, name: str, feed: Feed) -> Survey:

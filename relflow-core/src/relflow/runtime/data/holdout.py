@@ -1,5 +1,6 @@
 """Which training rows are kept aside for validation."""
 
+from collections.abc import Callable
 from typing import Annotated, Self
 
 import numpy as np
@@ -10,22 +11,32 @@ import pydantic
 from relflow.arrow.layouts import Flags, Indices, flags
 from relflow.draws import derive, scramble
 from relflow.errors import DataError, closest, logger
+from relflow.runtime.data.entities import Groups
 from relflow.runtime.data.stream import Split
 from relflow.schema.options import Options
 
+#: How often to choose again when over half of the held rows had to go back for their classes.
+_ROUNDS = 4
+#: If more of the latest rows than this have a class of their own, new labels keep coming, and validation should see so.
+_MOST_MOVED_IN_TIME = 0.1
+
 
 class Holdout(Options):
-    """Holds out a part of the training data. With neither `by` nor `time`, its rows are picked at random.
+    """Holds out a part of the training data. Training keeps a row of every class of a target.
+
+    With neither `by` nor `time`, it picks at random, and keeps together the rows of an entity and copies of a row.
 
     Attributes:
         by: A column that identifies an entity. All rows of an entity stay on one side.
         time: A column of times. The latest rows are held out, and rows of one time stay on one side.
         fraction: The share of the rows to come nearest to.
+        together: False picks single rows, without looking for entities or copies.
     """
 
     by: str | None = None
     time: str | None = None
     fraction: Annotated[float, pydantic.Field(gt=0.0, lt=1.0)] = 0.1
+    together: bool = True
 
     @pydantic.model_validator(mode="after")
     def check_one_column(self) -> Self:
@@ -37,27 +48,52 @@ class Holdout(Options):
     def columns(self) -> set[str]:
         return {name for name in (self.by, self.time) if name is not None}
 
-    def split(self, rows: Split, seed: int) -> tuple[Split, Split]:
-        """The rows to train on, and those to validate on."""
+    def split(
+        self, rows: Split, seed: int, find_groups: Callable[[], Groups | None], lost: Callable[[Split, Split], Indices]
+    ) -> tuple[Split, Split | None]:
+        """The rows to train on, and those to validate on, if any can be spared.
+
+        `lost` gives the numbers of the rows in its second argument whose classes the first lacks.
+        """
         if len(rows) < 2:
             raise DataError(f"{len(rows)} rows cannot be split for validation. Bring more, or pass validate=None.")
-        if self.by is not None:
-            held, how = self._entities(self._column(rows, self.by), seed)
-        elif self.time is not None:
+        if self.time is not None:
             held, how = self._latest(self._column(rows, self.time))
+            moved = lost(rows.only(~held), rows.only(held))
+            if 0 < len(moved) <= min(max(1, _MOST_MOVED_IN_TIME * held.sum()), held.sum() - 1):
+                held[moved], how = False, f"{how}, but for {len(moved):,} whose class no earlier row has"
+            elif len(moved):
+                how = f"{how}. At least {len(moved):,} have a class that no earlier row has"
         else:
-            count = min(max(round(self.fraction * len(rows)), 1), len(rows) - 1)
-            held, how = np.zeros(len(rows), dtype=np.bool_), "picked by a hash of their index"
-            held[np.argpartition(scramble(np.arange(len(rows)), derive(seed, "split")), count)[:count]] = True
+            # Ranks, and not the order met, so that the same entities are held however the rows are sorted.
+            named = None if self.by is None else _ranks(self._column(rows, self.by), self.by)
+            found = find_groups() if named is None and self.together else None
+            groups = named if named is not None else np.arange(len(rows)) if found is None else found.numbers
+            held = self._at_random(rows, groups, seed, lost)
+            how = "picked at random" + ("" if found is None else f", {found.description}")
+            if named is not None:
+                how = f"all those of {len(np.unique(named[held])):,} values of {self.by!r}"
+        if not held.any():
+            logger.warning("Training on all rows, with no validation: each held row has a class of its own.")
+            return rows, None
         logger.info(f"Holding out {held.sum():,} of {len(rows):,} rows for validation, {how}.")
         return rows.only(~held), rows.only(held)
 
-    def _entities(self, keys: pa.Array, seed: int) -> tuple[Flags, str]:
-        # Ranks, and not the order met, so that the same entities are held however the rows are sorted.
-        groups = _ranks(keys, self.by)
-        places = np.argsort(scramble(np.arange(groups.max() + 1), derive(seed, "split")))[groups]
+    def _at_random(self, rows: Split, groups: Indices, seed: int, lost: Callable[[Split, Split], Indices]) -> Flags:
+        """The rows of some groups. A group goes back to training if that needs one of its classes."""
+        order = np.argsort(scramble(np.arange(groups.max() + 1), derive(seed, "split")))
+        if self.by is None:  # A group that is larger than the whole holdout comes last.
+            order = order[np.argsort(np.bincount(groups)[order] > max(self.fraction * len(rows), 1), kind="stable")]
+        places = (np.argsort(order) if self.by is None else order)[groups]
         held, count = self._first(places, self.by)
-        return held, f"all those of {count:,} values of {self.by!r}"
+        wanted, step = held.sum(), count
+        for _ in range(_ROUNDS):
+            held |= (places >= count - step) & (places < min(count, len(order) - 1))
+            held &= ~np.isin(places, places[lost(rows.only(~held), rows.only(held))])
+            if 2 * held.sum() >= wanted or count >= len(order):
+                break
+            count += step
+        return held
 
     def _latest(self, times: pa.Array) -> tuple[Flags, str]:
         if pa.types.is_string(times.type) or pa.types.is_large_string(times.type):

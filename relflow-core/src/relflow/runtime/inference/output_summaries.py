@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from relflow.arrow.layouts import is_list
 from relflow.arrow.summary import Summary
 from relflow.runtime.batching.pipeline import Feed
-from relflow.runtime.data.stream import Split
+from relflow.runtime.data.stream import Split, sample
 from relflow.runtime.inference.executor import Executor
 from relflow.runtime.inference.output import RESERVED
 from relflow.runtime.inference.prediction import Predictions
@@ -19,7 +19,10 @@ _ROWS = 1_024
 
 def of_predictions(model: Executor, split: Split, feed: Feed) -> dict[str, Summary]:
     """By the target's address and the member's name, such as `/churns/probability`."""
-    rows, targets = next(split.dealt(_ROWS, seed=0)), [leaf for leaf in model.schema.targets if leaf.always_hidden]
+    rows, targets = (
+        next(sample(split).dealt(_ROWS, seed=0)),
+        [leaf for leaf in model.schema.targets if leaf.always_hidden],
+    )
     if not len(rows) or not targets:
         return {}
     given = pa.Table.from_struct_array(rows.compact().records)

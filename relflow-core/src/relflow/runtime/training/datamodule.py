@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -15,12 +16,15 @@ from relflow.errors import DataError, SchemaError, logger
 from relflow.runtime.batching import summaries
 from relflow.runtime.batching.loader import Loader, Loading
 from relflow.runtime.batching.pipeline import Feed
-from relflow.runtime.batching.precheck import check_splits, warn_of_held_out_classes
+from relflow.runtime.batching.precheck import check_splits
+from relflow.runtime.data.entities import groups_of
 from relflow.runtime.data.holdout import Holdout
 from relflow.runtime.data.sources import Data
 from relflow.runtime.data.steps import Steps
-from relflow.runtime.data.stream import BUFFER_MB, Stream, open_split
+from relflow.runtime.data.stream import BUFFER_MB, Stream, open_split, sample
+from relflow.runtime.training.classes import rows_of_lost_classes
 from relflow.runtime.training.module import Module
+from relflow.schema.nodes import source_path
 from relflow.tokens import Strata
 
 #: Between validations, a fit takes at least this many steps, and trains on this many rows for each that it validates.
@@ -77,12 +81,14 @@ class ArrowDataModule(LightningDataModule):
         if holdout is not None and train is None:
             raise SchemaError(f"validate={validate!r} is a fraction of the training data. Pass train= too.")
         self._feed = Feed.of(schema, preprocess, sample_weight, also=holdout.columns if holdout else ())
+        if holdout is not None and isinstance(train, pa.RecordBatchReader):
+            train = train.read_all()  # The search for entities reads it again.
         given = zip(Strata, (train, None if holdout else validate, test, predict), strict=True)
         self._splits = {
             strata: open_split(data, self._feed.columns, buffer_mb) for strata, data in given if data is not None
         }
         if holdout is not None:
-            self._splits[Strata.train], self._splits[Strata.validate] = holdout.split(self._splits[Strata.train], seed)
+            self._hold_out(holdout, train, seed)
         for strata in (Strata.validate, Strata.test):
             if strata in self._splits and not len(self._splits[strata]):
                 raise DataError(f"The data to {strata} has no rows. Check the path or the filter that produced it.")
@@ -90,14 +96,25 @@ class ArrowDataModule(LightningDataModule):
             feed = self._feed.knowing(model.network)
             mean = check_splits(feed, self._splits[Strata.train], self._splits.get(Strata.validate))
             self._feed = replace(self._feed, mean_weight=mean)
-            self._summary = summaries.of_split(self._splits[Strata.train], feed, Strata.train)
-            if holdout is not None and not feed.steps:  # Steps may make the classes out of other values.
-                warn_of_held_out_classes(model.network, self._splits[Strata.train], self._splits[Strata.validate])
+            rows = self._splits[Strata.train]
+            self._summary = summaries.of_split(rows if shuffle else sample(rows), feed, Strata.train)
             if model.trained_with.lacking(feed.steps):
                 logger.warning(
                     f"The model was trained with the preprocess steps {list(model.trained_with.names)}. This fit has "
                     f"{[step.name for step in feed.steps] or 'none'}, and the model will ask for those from now on."
                 )
+
+    def _hold_out(self, holdout: Holdout, train: Data, seed: int) -> None:
+        rows, network, leaves = self._splits[Strata.train], self.model.network, self.model.schema.leaves
+        shown = {source_path(leaf)[:1] for leaf in leaves if not leaf.always_hidden}
+        hidden = {source_path(leaf)[:1] for leaf in leaves} - shown
+        answers = {str(name) for path in hidden for name in path}
+        read = {name for name in rows.names if name in self._feed.columns and name != self._feed.weight}
+        groups = partial(groups_of, train, rows, read, answers)
+        lost = partial(rows_of_lost_classes, network, self._feed.knowing(network))
+        self._splits[Strata.train], held = holdout.split(rows, seed, groups, lost)
+        if held is not None:
+            self._splits[Strata.validate] = held
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned rank makes its own loaders.
@@ -137,8 +154,8 @@ class ArrowDataModule(LightningDataModule):
         if (times := int(steps / max(_FEWEST_STEPS, _ROWS_BETWEEN * rows / size))) < 2:
             return None
         if isinstance(validate, Stream):
-            sample = next(validate.dealt(size))
-            rows = min(rows, max(size, int(validate.buffer * len(sample) / max(sample.records.nbytes, 1))))
+            first = next(validate.dealt(size))
+            rows = min(rows, max(size, int(validate.buffer * len(first) / max(first.records.nbytes, 1))))
         if rows < len(validate):
             logger.info(f"Validating on an even spread of {rows:,} of the {len(validate):,} rows.")
             spread = np.zeros(len(validate), dtype=np.bool_)
@@ -163,6 +180,8 @@ class ArrowDataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         for loader in self._loaders:
             loader.stop_workers()
+        if isinstance(train := self._splits.get(Strata.train), Stream):
+            train.release()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")

@@ -125,6 +125,7 @@ def fit(
         model._optimizer_factory, model._monitor, model._watched = None, None, True
         model._settings, model._planned, model.network.dropout = {}, {}, None
     data.setup("fit")  # Spawned ranks did so for their own copies of the model.
+    data.teardown("fit")
     loader = data.train_dataloader()
     calibrate(model, loader.split, loader.feed, None if deadline is None else deadline.spare_seconds)
     if isinstance(held := data.val_dataloader(), Loader) and (deadline is None or deadline.spare_seconds > 1):

@@ -139,7 +139,12 @@ class Module(Executor, LightningModule):
     def on_validation_start(self) -> None:
         # A datatype may update one Metric in every stage, so training's share is taken out first.
         self.tracker.set_aside(Strata.train)
-        self._start_evaluating()
+        if self.trainer.state.fn != "fit":
+            self._start_evaluating()
+
+    def on_fit_end(self) -> None:
+        if self.trainer.enable_validation:
+            self._start_evaluating()
 
     def on_test_start(self) -> None:
         self._start_evaluating()
