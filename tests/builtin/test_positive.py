@@ -49,6 +49,7 @@ def test_positive_label_is_scored_as_scikit_learn_scores_it(model):
             "average_precision": metrics.average_precision_score(truths, chances),
             "brier": metrics.brier_score_loss(truths, chances),
             "base_rate": np.mean(truths),
+            "mean_probability": np.mean(chances),
         },
         abs=1e-4,
     )

@@ -83,9 +83,10 @@ def test_metrics_tell_a_calibrated_model_from_one_that_is_not(model):
     durations, events = (table.flatten()[f"wait.{name}"].to_numpy() for name in ("duration", "observed"))
     slower = table.set_column(1, "wait", pa.StructArray.from_arrays([2 * durations, events], ["duration", "observed"]))
     scores, off = (model.evaluate(each)["/wait"] for each in (table, slower))
-    assert scores["concordance"] == pytest.approx(
-        concordance_index(durations, predicted(model, table)[0], events), 1e-5
-    )
+    times = np.unique(durations[events & (durations > 0)])
+    with model.override("/wait", horizons=tuple(np.unique(times[np.arange(1, 10) * len(times) // 10]).tolist())):
+        risks = predicted(model, table)[1].mean(1)
+    assert scores["concordance"] == pytest.approx(concordance_index(durations, -risks, events), 1e-4)
     for name in ("calibration_error", "calibration_error_at_30"):
         assert scores[name] < 0.04 < 0.1 < off[name]
 

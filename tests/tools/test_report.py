@@ -22,6 +22,7 @@ from relflow_tools.commands import relflow_commands
 from relflow_tools.contests import Contest, Standing
 from relflow_tools.reporting import importance, page
 from relflow_tools.reporting.figures import Bin, Epoch
+from relflow_tools.reporting.guess import Shift
 from relflow_tools.reporting.verdict import judge
 
 LABELS = ["<script>", "$5 or $9", "東京\x07"]
@@ -74,17 +75,22 @@ def written(model, data, tmp_path_factory):
     return found, {target.address: target for target in found.figures.targets}, path.read_text(encoding="utf-8")
 
 
-def test_baseline_is_the_best_constant(written, data):
-    targets = written[1]
+def test_guess_is_trainings_constant_and_the_shift_from_it_is_named(written, data):
+    targets, train = written[1], records(1200, 0)
     for name in "big", "kind":
-        shares = np.unique(data[name].to_numpy(), return_counts=True)[1] / len(data)
-        assert targets[f"/{name}"].baseline["log_loss"] == pytest.approx(-shares @ np.log(shares), rel=1e-3)
-    assert targets["/amount"].baseline["rmse"] == pytest.approx(data["amount"].to_numpy().std(), rel=1e-3)
+        shares, known = (np.unique(each[name].to_numpy(), return_counts=True)[1] / len(each) for each in (data, train))
+        assert targets[f"/{name}"].baseline["log_loss"] == pytest.approx(-shares @ np.log(known), rel=1e-2)
+    errors = data["amount"].to_numpy() - train["amount"].to_numpy().mean()
+    assert targets["/amount"].baseline["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), rel=1e-2)
+    assert targets["/amount"].shift.change == pytest.approx(errors.mean(), rel=0.05)
+    assert (targets["/big"].shift.what, targets["/lines/dear"].shift) == ("base rate", None)
 
 
 def test_gain_compares_losses_in_the_same_units(written, model, data):
     predicted, amount = model.predict(data).flatten(), data["amount"].to_numpy()
-    explained = 1 - np.mean((predicted["amount.value"].to_numpy() - amount) ** 2) / amount.var()
+    explained = (
+        1 - np.mean((predicted["amount.value"].to_numpy() - amount) ** 2) / written[1]["/amount"].baseline["rmse"] ** 2
+    )
     assert written[1]["/amount"].gain == pytest.approx(explained, abs=2e-3)
     expected = log_loss(data["big"].to_numpy(), predicted["big.probability"].to_numpy())
     assert written[1]["/big"].metrics["log_loss"] == pytest.approx(expected, rel=1e-3)
@@ -193,6 +199,9 @@ def test_page_is_self_contained_and_text_stays_text(written):
     assert {"<script>", "$5 or $9", "東京", "Epoch", "Predicted chance", "Actual minus predicted"} <= texts
 
 
+FELL, SHIFTED = Shift("base rate", -0.046), {"count": 4000, "base_rate": 0.035}
+
+
 def contest(*intervals):
     standings = tuple(Standing("trees", 0.5, (low + high) / 2, low, high) for low, high in intervals)
     return Contest("/big", "log_loss", False, 0.5, standings, 400)
@@ -211,6 +220,9 @@ def contest(*intervals):
         (["no_rival"], "caution", {"contest": None}, []),
         (["no_rival"], "caution", {"contest": None, "uncontested": "it is in a list"}, []),
         (["baseline"], "poor", {"gain": 0.001}, []),
+        (["shift"], "caution", {"gain": 0.001, "shift": FELL, "metrics": SHIFTED | {"auc": 0.64}}, []),
+        (["shift", "baseline"], "poor", {"gain": 0.001, "shift": FELL, "metrics": SHIFTED | {"auc": 0.52}}, []),
+        ([], "good", {}, [Epoch(0.7, 1.7), Epoch(0.5, 1.5)]),
         (["few_rows"], "caution", {"metrics": {"count": 30}}, []),
         (["calibration"], "caution", {"calibration": [Bin(0.5, 0.4, 2000)]}, []),
         (["overfitting"], "caution", {}, [Epoch(0.7, 0.7), Epoch(0.2, 0.6)]),
@@ -218,6 +230,7 @@ def contest(*intervals):
 )
 def test_verdict_follows_the_figures(written, kinds, level, target, history):
     sound = replace(written[1]["/big"], gain=0.3, calibration=[], importance=[], contest=contest((0.1, 0.2)))
+    sound = replace(sound, shift=None)
     verdict = judge(
         replace(written[0].figures, targets=[replace(sound, **target)], history=history, labels=[], overflow=[])
     )

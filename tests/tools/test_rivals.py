@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss
 
 import relflow as rf
 from relflow_tools import rivals
-from relflow_tools.rivals import learners, training_rows
+from relflow_tools.rivals import learners, memory, training_rows
 from relflow_tools.roles import Roles
 
 ROLES = Roles(targets=("churned", "later"), keys=("who",), cutoff="at")
@@ -177,12 +177,12 @@ def test_planted_target_key_cutoff_and_baseline_never_reach_a_rival(churn, lesso
     try:
         for telling in (True, False):
             found = rivals.compete(churn, planted(TEST, telling), train=planted(TRAIN, telling), baseline=["own"])
-            assert found.inputs == ("x", "visits/n")
+            assert found.inputs == ("x",)
     finally:
         del churn.provenance["roles"]
     # The keys decide which rows are held out, and so the rows' order.
     np.testing.assert_array_equal(*(matrix[np.argsort(matrix[:, 0])] for matrix, _ in lessons))
-    assert found.left_out.keys() == {"churned", "later", "who", "at", "own", "visits/outcome"}
+    assert found.left_out.keys() == {"churned", "later", "who", "at", "own", "visits"}
     assert found.contests[0].resampled == ("who",)
 
 
@@ -194,16 +194,12 @@ def test_judged_answers_change_no_prediction(churn, monkeypatch):
     np.testing.assert_array_equal(*predicted)
 
 
-def test_unread_column_is_an_input_unless_it_is_a_leak_or_an_identifier(churn):
-    def widened(table, first):
-        closed = np.where(table["churned"].to_numpy(), "closed", "open")
-        return put(table.select(["x", "churned", "tier"]), status=closed, row=first + np.arange(len(table)))
-
-    found = rivals.compete(churn, widened(TEST, 1000), train=widened(TRAIN, 0))
-    assert found.inputs == ("x", "tier")
-    assert "gives /churned away" in found.left_out["status"]
-    assert "identifier" in found.left_out["row"]
-    assert "the model does not: tier" in found.notes[0]
+def test_rivals_read_the_models_columns_and_no_others():
+    model = fitted(orders=rf.Branch(length=4, sku=rf.Category()), tier=rf.Category(), churned=rf.Boolean(mask=True))
+    found = rivals.compete(model, TEST, train=TRAIN)
+    assert found.inputs == ("x", "tier", "orders/sku")
+    assert found.left_out["orders/days_ago"] == found.left_out["spend"] == "the model does not read it"
+    assert "lack tier" in rivals.compete(model, TEST, train=TRAIN.drop_columns("tier")).skipped["/churned"]
 
 
 def test_field_masked_only_in_training_is_an_input_and_a_target_in_a_list_is_skipped():
@@ -246,16 +242,16 @@ def test_entity_is_held_out_whole():
 def test_judged_rows_are_taken_out_of_training(churn, rows):
     found = rivals.compete(churn, rows[:90], train=rows)
     assert "90 of the judged rows are training rows" in found.notes[0]
-    assert found.training_rows < 210
+    assert found.training_rows == 210
     with pytest.raises(rf.DataError, match="training rows are the rows to judge by"):
         rivals.compete(churn, rows, train=rows)
 
 
-def test_training_rows_are_bounded_and_it_is_said(churn, monkeypatch):
-    monkeypatch.setattr(training_rows, "MOST_ROWS", 100)
+def test_rivals_get_every_row_or_there_is_no_verdict(churn, monkeypatch):
+    assert rivals.compete(churn, TEST, train=ds.dataset(TRAIN)).training_rows == 300
+    monkeypatch.setattr(memory, "available", lambda: 1000)
     found = rivals.compete(churn, TEST, train=ds.dataset(TRAIN))
-    assert found.training_rows == 90
-    assert "100 of the 300 training rows" in found.notes[0]
+    assert (found.contests, "memory" in found.skipped["/churned"]) == ([], True)
 
 
 def test_csv_file_teaches_as_its_table_does(churn, tmp_path):

@@ -60,8 +60,10 @@ def evaluate(
     loaded = opened(model, accelerator)
     options: dict[str, Any] = {"preprocess": list(preprocess), "sample_weight": sample_weight}
     if by is None:
-        return _noted(loaded.evaluate(data_for(loaded, data, targets=True, dialect=dialect), **options))
-    rows = Rows(loaded, data, dialect, targets=True)
+        return _noted(
+            loaded.evaluate(data_for(loaded, data, targets=True, dialect=dialect, weight=sample_weight), **options)
+        )
+    rows = Rows(loaded, data, dialect, targets=True, weight=sample_weight)
     segments = Segments.of(rows.column(by, "--by"), by, rows.decimal)
     with without_repeats():
         found = {EVERY_ROW: _noted(loaded.evaluate(rows.whole, **options))}

@@ -23,6 +23,7 @@ _TELLING = {
 }
 _MEANINGS = _TELLING | {
     "brier": ("Brier score", "The squared error of its probabilities. Lower is better."),
+    "mean_probability": ("Mean probability", "The share of true answers that is expected. Compare the base rate."),
     "base_rate": ("Base rate", "The share of true answers in the data."),
     "coverage": ("Coverage", "The share of answers that training met."),
     "loss": ("Loss", "The error that training minimises. Lower is better."),

@@ -31,12 +31,23 @@ def remembered_roles(model: "rf.Model | Exported") -> Roles | None:
     return _part(model, "roles", Roles)
 
 
+def weight_column(model: "rf.Model", given: str | None) -> str | None:
+    """The column of sample weights: the one that is given, or else the last fit's."""
+    return given or _part(model, "sample_weight", str)
+
+
 def remembered_dialect(model: "rf.Model") -> Dialect | None:
     return _part(model, "dialect", StoredDialect)
 
 
 def data_for(
-    model: "rf.Model", data: Any, *, targets: bool, dialect: Dialect | None = None, also: Iterable[str] = ()
+    model: "rf.Model",
+    data: Any,
+    *,
+    targets: bool,
+    dialect: Dialect | None = None,
+    also: Iterable[str] = (),
+    weight: str | None = None,
 ) -> Any:
     """`open_data`, in the model's types and dialect. `also` names targets that are read although `targets` is not."""
     read = {*model.input_schema(targets=targets).names, *also}
@@ -45,6 +56,8 @@ def data_for(
         # A column that training met no value in had its type by accident, as pandas has floats for NaN.
         valueless = {source_name(leaf) for leaf in model.schema.leaves if model.source_type(leaf.address) is None}
         types = pa.schema(retyped(pa.struct(types), dict.fromkeys(valueless, pa.null()))) if valueless else types
+    if targets and (weight := weight_column(model, weight)) and weight not in types.names:
+        types = types.append(pa.field(weight, pa.float64()))
     return open_data(testing_file(data), types=types, dialect=dialect, remembered=remembered_dialect(model))
 
 

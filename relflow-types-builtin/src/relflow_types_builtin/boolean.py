@@ -95,7 +95,7 @@ def _answers(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField
 class Decoder(rf.DecoderBase):
     """Predicts how far the odds are from the base rate, so a rare answer is calibrated from the first step."""
 
-    normalized, score_member = False, "shift"
+    normalized, score_member, zero_is_prior = False, "shift", True
     offset: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:

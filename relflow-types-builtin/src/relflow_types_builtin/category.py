@@ -97,6 +97,8 @@ class Group(rf.TableGroup):
 
 @category.register
 class Decoder(labels.QueryDecoder):
+    zero_is_prior = True
+
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.ranking = yes_or_no.Ranking()

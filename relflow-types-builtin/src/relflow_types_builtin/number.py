@@ -87,7 +87,7 @@ for component in (numeric.Group, numeric.observe, numeric.learn):
 class Decoder(numeric.MeanDecoder):
     """Its output passes through a sinh: linear near the mean, and able to reach a heavy tail in a few steps."""
 
-    normalized, score_member = False, "standard"
+    normalized, score_member, zero_is_prior = False, "standard", True
     curved: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
@@ -119,16 +119,20 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: numeric.TensorF
     address, answered = prediction.address, batch.answered
     scale = module.embedder(address).scale
     raw, truths = prediction.payload["standard"][answered], batch.targets["content"][answered]
-    if strata == rf.Strata.train and module.decoder(address).curved:
-        return batch.weighted_mean(_deviance(raw, scale.standardize(truths)))[0]
     errors = _means(module, address, raw) - truths
-    if strata != rf.Strata.train:
+    squared_error, count = batch.weighted_mean((errors / scale()[1][0]).square())
+    if strata == rf.Strata.train:
+        # It is what can be set beside the loss of validation.
+        module.track((address, strata, "squared_error", "content"), squared_error, count)
+        if module.decoder(address).curved:
+            return batch.weighted_mean(_deviance(raw, scale.standardize(truths)))[0]
+    else:
         rmse = module.decoder(address).rmse
         rmse.update(*batch.weighted_mean(errors.square()))
         module.track((address, strata, "rmse", "content"), value=rmse)
         module.track((address, strata, "mae", "content"), *batch.weighted_mean(errors.abs()))
         module.track((address, strata, "bias", "content"), *batch.weighted_mean(errors))
-    return batch.weighted_mean((errors / scale()[1][0]).square())[0]
+    return squared_error
 
 
 @number.register

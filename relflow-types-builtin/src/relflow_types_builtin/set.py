@@ -140,7 +140,7 @@ class Embedder(rf.EmbedderBase):
 
 @set_.register
 class Decoder(labels.QueryDecoder):
-    pass
+    zero_is_prior = True
 
 
 set_.register(membership.loss)

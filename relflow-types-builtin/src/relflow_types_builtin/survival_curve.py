@@ -135,6 +135,10 @@ class Curve:
             rest = (functional.logsigmoid(-before) + (-torch.expm1(-rise) / width).log()).where(wide, rest)
         return (came + (earliest > 0) * rest).where(observed, (durations > 0) * lasted)
 
+    def terms(self) -> Tensor:
+        """`(positions, 1 + PIECES)`: what `mean_chance` needs of each curve."""
+        return torch.cat([self.heights[:, None], self.slopes], dim=1)
+
     def median(self) -> Tensor:
         starts, ends, anchors, covered = map(self.slopes.new_tensor, (_STARTS, _ENDS, _ANCHORS, _covered(_ANCHORS)))
         # The way from time 0 to even odds, piece by piece.
@@ -142,6 +146,12 @@ class Curve:
         mean, deviation, _, _ = _terms(self.scale)
         logarithms = (crossings.clamp(starts, ends) - anchors).sum(1) * deviation + mean
         return logarithms.clamp(max=_log_limit(self.scale, self.longest)).exp()
+
+
+def mean_chance(terms: NDArray[np.float64], times: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Each curve's chance of the event, averaged over some standard times."""
+    log_odds = terms[:, :1] + terms[:, 1:] @ _covered(times)
+    return np.asarray(np.exp(-np.logaddexp(0, -log_odds)).mean(1))
 
 
 def exported(

@@ -9,6 +9,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from relflow_types_builtin.survival_curve import PIECES, mean_chance
+
 Doubles = NDArray[np.float64]
 _BINS = 10
 
@@ -30,6 +32,18 @@ def concordance(durations: Doubles, events: Doubles, weights: Doubles, predicted
         right += weights[earlier] @ (end - (above + below) / 2)
         pairs += weights[earlier] @ (end - start)
     return right / pairs if pairs else None
+
+
+def risks(durations: Doubles, events: Doubles, times: Doubles, curves: Doubles) -> Doubles:
+    """Each curve's mean chance of the event by the deciles of the times at which events came.
+
+    Medians would not do: where most records never have the event, they lie beyond the data, and tie at their cap.
+    """
+    ended = (events > 0) & (durations > 0)
+    if not ended.any():
+        return mean_chance(curves, times.min(keepdims=True))
+    firsts = np.unique(durations[ended], return_index=True)[1]
+    return mean_chance(curves, times[ended][np.unique(firsts[np.arange(1, _BINS) * len(firsts) // _BINS])])
 
 
 def kaplan_meier(durations: Doubles, events: Doubles, weights: Doubles, horizon: float) -> float | None:
@@ -72,13 +86,14 @@ class Survival(Metric):
         self.add_state("answers", [], dist_reduce_fx="cat")
 
     def update(self, answers: Tensor) -> None:
-        """A row for each: its duration, event, weight and median, the two of `reached`, and each horizon's chance."""
+        """A row for each: its curve's `terms`, duration, event, weight, standard time, `reached`, and chances."""
         self.answers.append(answers.detach())
 
     def compute(self) -> dict[str, Tensor]:
-        durations, events, weights, medians, least, most, *chances = dim_zero_cat(self.answers).cpu().numpy().T
+        curves, answers = np.hsplit(dim_zero_cat(self.answers).cpu().numpy(), [1 + PIECES])
+        durations, events, weights, times, least, most, *chances = answers.T
         scores = {
-            "concordance": concordance(durations, events, weights, medians),
+            "concordance": concordance(durations, events, weights, -risks(durations, events, times, curves)),
             "calibration_error": error_of_deciles(weights, least, most),
         }
         for (name, horizon), predicted in zip(self.horizons.items(), chances, strict=True):

@@ -127,8 +127,9 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, st
         survival = module.decoder(address).survival
         horizons = durations.new_tensor(waits.seconds(module.schema.requests[address].horizons))
         reached = curve.reached(durations, events > 0)
-        answers = torch.stack([durations, events, yes_or_no.weights_of(batch), curve.median(), *reached], dim=1)
-        survival.update(torch.cat([answers, curve.by(horizons)], dim=1))
+        times = survival_curve.standard(curve.scale, durations)
+        answers = torch.stack([durations, events, yes_or_no.weights_of(batch), times, *reached], dim=1)
+        survival.update(torch.cat([curve.terms(), answers, curve.by(horizons)], dim=1))
         module.track((address, strata, "survival", "content"), value=survival)
     return batch.weighted_mean(-curve.log_likelihood(durations, events > 0))[0]
 

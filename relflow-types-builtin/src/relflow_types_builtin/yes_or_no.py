@@ -54,7 +54,12 @@ def track(
     ranking = module.decoder(address).ranking
     ranking.update(logits, truths, weights_of(batch))
     module.track((address, strata, "ranking", "content"), value=ranking)
-    for name, values in {"brier": (logits.sigmoid() - truths).square(), "base_rate": truths}.items():
+    chances = logits.sigmoid()
+    for name, values in {
+        "brier": (chances - truths).square(),
+        "base_rate": truths,
+        "mean_probability": chances,
+    }.items():
         module.track((address, strata, name, "content"), *batch.weighted_mean(values.double()))
 
 

@@ -16,12 +16,34 @@ def answered(share, count=40):
     return [{**row, "churns": number < share * count} for number, row in enumerate(customers(count))]
 
 
-@pytest.mark.parametrize(("train", "rate"), [(None, 0.25), (answered(0.6), 0.6)], ids=["itself", "train"])
-def test_the_baseline_predicts_the_rate_of_the_rows_that_it_is_fitted_on(model, train, rate):
+@pytest.mark.parametrize("rate", [0.25, 0.6])
+def test_the_baseline_predicts_the_rate_of_the_rows_that_it_is_fitted_on(model, rate):
     before = snapshot(model)
-    scores = model.baseline(answered(0.25), train=train)["/churns"]
+    scores = model.baseline(answered(0.25), train=answered(rate))["/churns"]
     assert scores["log_loss"] == pytest.approx(-0.25 * np.log(rate) - 0.75 * np.log(1 - rate), abs=0.01)
     assert differing(snapshot(model), before) == []
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_without_training_rows_the_baseline_knows_training_and_not_the_answers(weighted):
+    def rows(share):
+        answers = [n % 20 < 20 * share for n in range(200)]
+        return [{"x": 1, "yes": y, "label": str(y), "fixed": str(y), "size": 1.0 * y, "w": 1 + 3 * y} for y in answers]
+
+    targets = {"yes": rf.Boolean(mask=True), "label": rf.Category(mask=True), "size": rf.Number(mask=True)}
+    model = rf.Model.xs(d_model=8, x=rf.Number, fixed=rf.Enum(labels=("True", "False"), mask=True), **targets)
+    model.fit(rows(0.2), None, sample_weight="w" if weighted else None, max_epochs=1, enable_progress_bar=False)
+    low, high = model.baseline(rows(0.05)), model.baseline(rows(0.9))
+    assert low["/yes"]["mean_probability"] == pytest.approx(high["/yes"]["mean_probability"])
+    assert low["/yes"]["mean_probability"] == pytest.approx(0.5 if weighted else 0.2, abs=0.02)
+    # A model with nothing to read is itself a constant.
+    assert high["/fixed"]["log_loss"] == pytest.approx(model.evaluate(rows(0.9))["/fixed"]["log_loss"], rel=1e-4)
+    if not weighted:
+        assert high["/label"]["log_loss"] == pytest.approx(-0.9 * np.log(0.2) - 0.1 * np.log(0.8), abs=0.03)
+        assert high["/size"]["bias"] == pytest.approx(0.2 - 0.9, abs=0.01)
+    assert model.baseline(rows(0.9), train=rows(0.2))["/yes"]["mean_probability"] == pytest.approx(
+        0.5 if weighted else 0.2, abs=0.01
+    )
 
 
 def shoppers(count, prefix):
@@ -52,7 +74,7 @@ def test_the_baseline_of_a_target_that_points_is_judged_on_the_models_answers(ex
 def test_the_baseline_does_not_favour_a_known_label_that_the_record_holds():
     model = sharing(vocabulary="sku")
     rows = [{"orders": [{"sku": "abc"[n % 3]}], "next": "abc"[n % 3], "basket": ["a"]} for n in range(30)]
-    assert model.baseline(rows)["/next"]["log_loss"] >= np.log(3) - 1e-4
+    assert model.baseline(rows, train=rows)["/next"]["log_loss"] >= np.log(3) - 1e-4
 
 
 def test_a_baseline_needs_rows_and_a_target(model):

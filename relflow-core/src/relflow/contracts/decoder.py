@@ -29,6 +29,8 @@ class DecoderBase(nn.Module, ABC):
     normalized: ClassVar[bool] = True
     #: The payload's member that is one number for each position, such as a logit. Label counts then add to it directly.
     score_member: ClassVar[str | None] = None
+    #: True if a payload of zeros predicts training's own rate or mean. `Model.baseline` then needs no training rows.
+    zero_is_prior: ClassVar[bool] = False
 
     def __init__(self, schema: Schema, address: Address, conditioned: bool = True) -> None:
         super().__init__()

@@ -4,7 +4,6 @@ import copy
 import os
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -188,26 +187,45 @@ class Model(Module, Mutable):
         return evaluation.evaluate(self, data, feed, warn)
 
     def baseline(
-        self, data: Data, *, train: Data | None = None, preprocess: StepsOrDone = None
+        self,
+        data: Data,
+        *,
+        train: Data | None = None,
+        preprocess: StepsOrDone = None,
+        sample_weight: str | None = None,
     ) -> dict[str, dict[str, float]]:
-        """What `evaluate` gives for the best prediction that ignores the record, fitted on `train` or else on `data`.
+        """What `evaluate` gives for a prediction that ignores the record. It never learns from the answers of `data`.
 
         It has this model's vocabularies and scales, so its losses are in the same units and over the same answers.
+
+        Args:
+            data: Records with their answers, in any form that `fit` takes.
+            train: Rows to fit the best such prediction on. Without them, it is what the model knows of its own.
+            preprocess: The steps that the model was trained with, or False if they have already run.
+            sample_weight: The column of each row's weight, in either or both. By default, the last fit's, in `train`.
         """
-        table = self.prepare(data, Strata.test, preprocess=preprocess)
-        rows = table if train is None else self.prepare(train, Strata.test, preprocess=preprocess)
+        table = self.prepare(data, Strata.test, preprocess=preprocess, sample_weight=sample_weight)
+        weight, rows = sample_weight or self.provenance.get("sample_weight"), table
+        if train is not None:
+            rows = self.prepare(train, Strata.test, preprocess=preprocess, sample_weight=weight)
         if not self.schema.targets:
             raise SchemaError("The model has no target to fit a baseline for. Give a field mask=True.")
         if not len(rows):
             raise DataError("There are no rows to fit a baseline on. Check the path, and the filters of any steps.")
         blind = copy.deepcopy(self)
+        blind.cpu().eval().requires_grad_(False)
+        means = {} if train is not None else baseline.mean_vectors(blind, rows, weighted=weight is not None)
         if spare := baseline.beside_the_targets(self.network):
             blind._become(editing.without(blind.schema, spare))
         blind.cpu().eval().requires_grad_(False)
-        encode = partial(blind.encode, strata=Strata.test, preprocess=False)
-        baseline.fit_constants(blind.network, rows, encode, blind.test_step)
-        blind.tracker.discard(Strata.test)
-        return blind.evaluate(table, preprocess=False, warn=False)
+        constants = baseline.ignore_records(blind.network)
+        if train is None:
+            baseline.recall_constants(blind.network, means)
+        else:
+            baseline.fit_constants(blind, constants, rows, weight if weight in rows.column_names else None)
+        if sample_weight in rows.column_names and sample_weight not in table.column_names:
+            sample_weight = None
+        return blind.evaluate(table, preprocess=False, sample_weight=sample_weight, warn=False)
 
     def predict(
         self,
@@ -260,12 +278,22 @@ class Model(Module, Mutable):
             feed.encoded(rows, feed.prepared(rows, strata), Encoder.of(self.network), strata, draw, whole=True)
         )
 
-    def prepare(self, data: Data, strata: Strata | str = Strata.predict, *, preprocess: StepsOrDone = None) -> pa.Table:
-        """The columns that the model reads, as the steps leave them. Pass the result on with `preprocess=False`."""
-        return preparation.prepare(data, self._feed(preprocess), stage(strata))
+    def prepare(
+        self,
+        data: Data,
+        strata: Strata | str = Strata.predict,
+        *,
+        preprocess: StepsOrDone = None,
+        sample_weight: str | None = None,
+    ) -> pa.Table:
+        """The columns that the model reads, as the steps leave them. Pass the result on with `preprocess=False`.
 
-    def _feed(self, preprocess: StepsOrDone) -> Feed:
-        feed = Feed.of(self.schema, self.trained_with.resolve(preprocess)).knowing(self.network)
+        The column that `sample_weight` names is kept too, if there is one.
+        """
+        return preparation.prepare(data, self._feed(preprocess, sample_weight), stage(strata))
+
+    def _feed(self, preprocess: StepsOrDone, weight: str | None = None) -> Feed:
+        feed = Feed.of(self.schema, self.trained_with.resolve(preprocess), weight).knowing(self.network)
         self.trained_with.require(feed.steps)
         return feed
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from relflow_tools.commands.evaluate import By
+from relflow_tools.commands.evaluate import By, Weight
 from relflow_tools.commands.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
 from relflow_tools.commands.progress import progress_bar
 from relflow_tools.dialect import Dialect
@@ -29,7 +29,8 @@ def report(
         typer.Option(metavar="COLUMN", help="Your own predictions, as a rival. It may be repeated."),
     ] = None,
     by: By = None,
-    rows: Annotated[int, typer.Option(help="The most rows to judge by, drawn at random.")] = 10_000,
+    rows: Annotated[int | None, typer.Option(help="Judge by only so many rows, drawn at random.")] = None,
+    sample_weight: Weight = None,
     preprocess: Preprocess = None,
     accelerator: Accelerator = None,
     json: Json = False,
@@ -47,6 +48,7 @@ def report(
             baseline=baseline or (),
             by=by,
             rows=rows,
+            sample_weight=sample_weight,
             accelerator=accelerator,
             preprocess=steps(preprocess),
             dialect=dialect,

@@ -33,8 +33,10 @@ def loaded(model: "rf.Model | str | os.PathLike[str]") -> rf.Model:
 class Rows:
     """Data to take rows from. A Parquet file or a large CSV file is never held whole."""
 
-    def __init__(self, model: rf.Model, data: Any, dialect: Dialect | None, *, targets: bool) -> None:
-        source = data_for(model, data, targets=targets, dialect=dialect)
+    def __init__(
+        self, model: rf.Model, data: Any, dialect: Dialect | None, *, targets: bool, weight: str | None = None
+    ) -> None:
+        source = data_for(model, data, targets=targets, dialect=dialect, weight=weight)
         self.decimal = (dialect_of(source) or Dialect()).decimal
         self._name = str(data) if isinstance(data, str | os.PathLike) else "The data"
         try:
@@ -82,10 +84,14 @@ def drawn(count: int, most: int, seed: int) -> Indices:
     return np.sort(np.random.default_rng(seed).choice(count, min(count, most), replace=False))
 
 
-def encoded(model: rf.Model, table: pa.Table, strata: rf.Strata, preprocess: Any) -> Iterator[tuple[pa.Table, Any]]:
-    """Each batch as the steps leave it, with only the columns that the model reads, and its encoding."""
+def encoded(
+    model: rf.Model, table: pa.Table, strata: rf.Strata, preprocess: Any, weight: str | None = None
+) -> Iterator[tuple[pa.Table, Any]]:
+    """Each batch as the steps leave it, with only the model's columns and any weights, and its encoding."""
     for start in range(0, len(table), model.schema.batch_size):
-        rows = model.prepare(table.slice(start, model.schema.batch_size), strata, preprocess=preprocess)
+        rows = model.prepare(
+            table.slice(start, model.schema.batch_size), strata, preprocess=preprocess, sample_weight=weight
+        )
         yield rows, model.encode(rows, strata, preprocess=False)
 
 

@@ -15,14 +15,18 @@ from relflow_tools.contests import Contest, Outcome
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining import paths
 from relflow_tools.explaining.samples import Progress, Rows, drawn, encoded
+from relflow_tools.provenance import weight_column
 from relflow_tools.reporting import survival
 from relflow_tools.reporting import thresholds as cutting
 from relflow_tools.reporting.calibration import Bin, binned
+from relflow_tools.reporting.guess import Shift, guessed, shift_of
 from relflow_tools.reporting.importance import Importance, shuffles
 from relflow_tools.reporting.thresholds import Threshold
+from relflow_tools.sample_weights import weights_in
 from relflow_tools.segments import Segments, scores_in
 
-_BASELINE_ROWS, _BASELINE_ANSWERS = 4096, 50_000
+#: Plots and thresholds count a weighted row as copies of it, with about this many copies in all at most.
+_MOST_COPIES = 100_000
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Target:
 
     `baseline` is the constant guess. The rivals are in `contest`, and `outcome` is against the best of them.
     `uncontested` says why there is no contest although rivals were asked for. A time to an event has `curves` and
-    `horizons`.
+    `horizons`. `shift` is how far the answers have moved from training's, if that is far.
     """
 
     address: str
@@ -57,6 +61,7 @@ class Target:
     segments: list[Segment] = field(default_factory=list)
     curves: list[survival.Curve] = field(default_factory=list)
     horizons: list[survival.Horizon] = field(default_factory=list)
+    shift: Shift | None = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,10 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Figures:
-    """`rows` of the data's `all_rows` were judged, and fewer served for the baseline and the importances.
+    """`rows` of the data's `all_rows` were judged, and fewer served for the importances.
+
+    The guess was fitted on `baseline_rows` of the training rows. `sample_weight` is the column that weighted the judged
+    rows. Calibration then counts `copies` answers for each one's worth of evidence.
 
     `untried_fields` have no importance. Of those, `screened_fields` moved the predictions less than the others did.
     The rivals were fitted on the columns `rival_inputs`, and `rival_notes` qualify the comparison with them.
@@ -107,6 +115,8 @@ class Figures:
     by: str | None = None
     rival_inputs: tuple[str, ...] = ()
     rival_notes: tuple[str, ...] = ()
+    sample_weight: str | None = None
+    copies: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -124,7 +134,8 @@ Comparisons = Mapping[str, Mapping[str, pa.Table]]
 def measure(
     model: rf.Model,
     source: Rows,
-    rows: int,
+    rows: int | None,
+    sample_weight: str | None,
     preprocess: Any,
     seed: int,
     progress: Progress | None,
@@ -132,16 +143,21 @@ def measure(
     by: str | None,
 ) -> tuple[Figures, Comparisons]:
     """The figures, and for each target the tables that its datatype's `compare` gives."""
-    chosen = drawn(source.count, rows, seed)
+    chosen = drawn(source.count, rows or source.count, seed)
     sample = source.take(chosen)
     segments = () if by is None else Segments.of(source.column(by, "--by").take(chosen), by, source.decimal)
+    weight = trained_weight = weight_column(model, sample_weight)
     try:
-        scores = model.evaluate(sample, preprocess=preprocess)
+        if weight is not None and (sample_weight is None or (rivalry and rivalry.train is not None)):
+            # Judged rows without the column are taken to be the population itself.
+            prepared = model.prepare(sample, rf.Strata.test, preprocess=preprocess, sample_weight=weight)
+            weight = weight if weight in prepared.column_names else None
+        scores = model.evaluate(sample, preprocess=preprocess, sample_weight=weight)
     except rf.DataError as error:
         if len(sample) == source.count:
             raise
         raise rf.DataError(f"Among {len(sample):,} rows drawn at random, and numbered anew: {error}") from error
-    table, labels = _prepared(model, sample, preprocess)
+    table, labels = _prepared(model, sample, preprocess, weight)
     answers = max(int(each["count"]) for each in scores.values())
     if not answers:
         raise rf.DataError(f"The data has no values of {', '.join(scores)} to judge by. Give rows with known answers.")
@@ -149,21 +165,22 @@ def measure(
     if rivalry:
         from relflow_tools.rivals import compete  # Its learners are slow to import.
 
-        results = compete(model, sample, **vars(rivalry), preprocess=preprocess, seed=seed, progress=stages.next())
+        options: dict[str, Any] = {"sample_weight": sample_weight, "preprocess": preprocess, "seed": seed}
+        results = compete(model, sample, **vars(rivalry), **options, progress=stages.next())
     contests = _by_address(results.contests if results else ())
     parts = [
         (
             name,
-            scores_in(model, name, sample.filter(inside), preprocess=preprocess),
+            scores_in(model, name, sample.filter(inside), preprocess=preprocess, sample_weight=weight),
             _by_address(results.within(inside) if results else ()),
         )
         for name, inside in segments
     ]
-    most = min(_BASELINE_ROWS, max(1, _BASELINE_ANSWERS * len(table) // answers))
-    fitted_on = table.take(drawn(len(table), most, seed))
-    records = paths.as_records(table)
-    constant, comparisons = model.baseline(table, train=fitted_on, preprocess=False), _comparisons(model, records)
-    shuffled = shuffles(model, table, seed, stages.next())
+    taught = results.training_sample if results else None
+    constant, fitted_on = guessed(model, table, taught, answers, trained_weight, seed)
+    records, (copies, per_answer) = paths.as_records(table), _copies(table, weight, seed)
+    comparisons = _comparisons(model, records, copies)
+    shuffled = shuffles(model, table, seed, stages.next(), weight)
     targets = [
         Target(
             address,
@@ -178,14 +195,46 @@ def measure(
             [Segment(name, found[address], *_judged(there.get(address))) for name, found, there in parts],
             survival.curves(comparisons.get(address, {}).get("waits")),
             survival.horizons(comparisons.get(address, {}).get("chances")),
+            shift_of(constant[address], fitted_on or _answers_trained_on(model, address)),
         )
         for address, metrics in scores.items()
     ]
-    history = [Epoch(each.get("train_loss"), each.get("validate_loss")) for each in model.history]
+    history = [Epoch(_training_loss(model.schema, each), each.get("validate_loss")) for each in model.history]
     overflow = [_overflow(records, branch) for branch in model.schema.branches.values() if _is_read_list(branch)]
-    counts = source.count, len(sample), len(fitted_on), shuffled.rows, shuffled.untried
+    counts = source.count, len(sample), fitted_on, shuffled.rows, shuffled.untried
     inputs, notes = (results.inputs, results.notes) if results else ((), ())
-    return Figures(*counts, targets, history, labels, overflow, shuffled.screened, by, inputs, notes), comparisons
+    figures = Figures(
+        *counts, targets, history, labels, overflow, shuffled.screened, by, inputs, notes, weight, per_answer
+    )
+    return figures, comparisons
+
+
+def _answers_trained_on(model: rf.Model, address: str) -> float:
+    return max((epoch.get("train", {}).get(address, {}).get("count", 0) for epoch in model.history), default=0)
+
+
+def _training_loss(schema: rf.Schema, epoch: Mapping[str, Any]) -> float | None:
+    """In the unit of the validation loss. A Number trains on another, and an older history has only that one."""
+    loss: float | None = epoch.get("train_loss")
+    for leaf in schema.targets:
+        scores = epoch.get("train", {}).get(leaf.address, {})
+        if loss is not None and leaf.type == "number" and "loss" in scores:
+            loss = (
+                loss + leaf.weight * (scores["squared_error"] - scores["loss"]) if "squared_error" in scores else None
+            )
+    return loss
+
+
+def _copies(table: pa.Table, weight: str | None, seed: int) -> tuple[paths.Indices | None, float]:
+    """Each row's number, as often as its weight says, and how many of those there are for each row's worth."""
+    if weight is None:
+        return None, 1.0
+    weights = weights_in(table, weight)
+    count = min(weights.sum() / weights[weights > 0].min(), max(len(table), _MOST_COPIES))
+    # Rounding the running total gives each row its due, to within one copy.
+    ends = np.floor(np.append(0, weights.cumsum()) * count / weights.sum() + np.random.default_rng(seed).random())
+    worth = weights.sum() ** 2 / np.square(weights).sum()
+    return np.repeat(np.arange(len(table)), np.diff(ends).astype(np.int64)), float(count / worth)
 
 
 @dataclass
@@ -212,10 +261,12 @@ def _judged(contest: Contest | None) -> tuple[Contest | None, Outcome | None]:
     return contest, contest.standings[0].outcome if contest else None
 
 
-def _prepared(model: rf.Model, sample: pa.Table, preprocess: Any) -> tuple[pa.Table, list[Coverage]]:
+def _prepared(
+    model: rf.Model, sample: pa.Table, preprocess: Any, weight: str | None
+) -> tuple[pa.Table, list[Coverage]]:
     tables, values, unknown = [], Counter[str](), Counter[str]()
     labelled = [str(leaf.address) for leaf in model.schema.leaves]
-    for table, batch in encoded(model, sample, rf.Strata.test, preprocess):
+    for table, batch in encoded(model, sample, rf.Strata.test, preprocess, weight):
         tables.append(table)
         # Building a field takes time, so those without labels are built only for the first batch.
         for part in batch.parts:
@@ -238,11 +289,13 @@ def _gain(metrics: Mapping[str, float], constant: Mapping[str, float]) -> float 
     return (constant["loss"] - metrics["loss"]) / max(abs(constant["loss"]), 1e-9)
 
 
-def _comparisons(model: rf.Model, records: pa.Array) -> Comparisons:
+def _comparisons(model: rf.Model, records: pa.Array, copies: paths.Indices | None) -> Comparisons:
     leaves = [leaf for leaf in model.schema.targets if "compare" in leaf.extension.components]
     if not leaves:
         return {}
     predictions = paths.as_records(model.predict(paths.as_table(records), preprocess=False, warn=False))
+    if copies is not None:
+        records, predictions = records.take(copies), predictions.take(copies)
     found = {}
     for leaf in leaves:
         output, items = paths.outputs_of(leaf, predictions, records)

@@ -40,7 +40,9 @@ class Shuffles:
     screened: int
 
 
-def shuffles(model: rf.Model, table: pa.Table, seed: int, progress: Progress | None) -> Shuffles:
+def shuffles(
+    model: rf.Model, table: pa.Table, seed: int, progress: Progress | None, weight: str | None = None
+) -> Shuffles:
     """A nested field is shuffled among all items, and a branch as whole lists among their parents.
 
     A field whose kind a label names is shuffled within each label, and then for each common label alone.
@@ -68,7 +70,7 @@ def shuffles(model: rf.Model, table: pa.Table, seed: int, progress: Progress | N
     tally.total = tally.done + len(tried) + len(parts)
 
     def losses(records: pa.Array) -> dict[str, float]:
-        scores = model.evaluate(paths.as_table(records), preprocess=False, warn=False)
+        scores = model.evaluate(paths.as_table(records), preprocess=False, sample_weight=weight, warn=False)
         return {address: metrics["loss"] for address, metrics in scores.items() if "loss" in metrics}
 
     before = losses(records)

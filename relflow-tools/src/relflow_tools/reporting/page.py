@@ -50,9 +50,10 @@ def report(
     train: Any = None,
     baseline: str | Sequence[str] = (),
     by: str | None = None,
+    sample_weight: str | None = None,
     preprocess: Any = None,
     dialect: Dialect | None = None,
-    rows: int = 10_000,
+    rows: int | None = None,
     seed: int = 0,
     accelerator: str | None = None,
     progress: Progress | None = None,
@@ -67,28 +68,29 @@ def report(
             its training split by default.
         baseline: Columns of `data` with predictions of your own, which join the rivals.
         by: A column of `data`. Each of its values, or ranges of them, is also scored apart.
+        sample_weight: The column of each row's weight. By default, the one that the model was trained with.
         preprocess: The steps that the model was trained with.
         accelerator: Where to run the model: "auto", "cpu" or "cuda". By default, where it is.
         dialect: How a text file is written.
-        rows: The most rows to judge by, drawn at random.
+        rows: Judge every contestant by only so many rows, drawn at random. By default, by all.
         seed: Decides those rows, and the shuffles.
         progress: Is called with the steps that are done, and their total.
     """
     path = None if out is None else Path(out).expanduser()
     if path is not None:
         check_writable(path, REPORT, model, data, train)
-    if rows < 1:
+    if rows is not None and rows < 1:
         raise rf.SchemaError(f"rows={rows} leaves nothing to judge by. Ask for 1 or more.")
     rivalry = _rivalry(data, train, [baseline] if isinstance(baseline, str) else list(baseline), dialect)
     names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
     model = loaded(opened(model, accelerator))
-    source = Rows(model, data, dialect, targets=True)
+    source = Rows(model, data, dialect, targets=True, weight=sample_weight)
     # Steps may depend on which rows share a batch.
     wide = len(model.schema.leaves) > _MANY_FIELDS and not preprocess and not model.preprocess_names
     with (
         model.override("/", batch_size=max(model.schema.batch_size, _WIDE_BATCH)) if wide else contextlib.nullcontext()
     ):
-        figures, comparisons = measure(model, source, rows, preprocess, seed, progress, rivalry, by)
+        figures, comparisons = measure(model, source, rows, sample_weight, preprocess, seed, progress, rivalry, by)
     verdict = judge(figures)
     text = html.render(
         "page.html",

@@ -51,7 +51,7 @@ def of_target(target: Target, tables: Mapping[str, pa.Table]) -> Iterator[Plot]:
 
 
 def of_history(history: Sequence[Epoch]) -> Plot | None:
-    if all(epoch.train is None for epoch in history):
+    if all(epoch.train is None and epoch.validate is None for epoch in history):
         return None
     caption = "Both lines should fall. If the held-out one turns up, the model has begun to memorise."
     if all(epoch.validate is None for epoch in history):

@@ -8,6 +8,7 @@ from typing import Literal
 from relflow_tools.contests import Contest, Standing
 from relflow_tools.metric_names import described
 from relflow_tools.reporting.figures import Figures, Target
+from relflow_tools.reporting.guess import Shift
 from relflow_tools.reporting.html import number, signed
 
 _LEAST_GAIN = 0.02
@@ -18,7 +19,7 @@ _DOMINANT, _FIELDS_TO_DOMINATE = 0.9, 3
 _UNKNOWN = 0.1
 _MOSTLY_UNKNOWN = 0.5
 _DROPPED = 0.2
-#: Sound rivals that find no pattern trail the guess a little, since it is fitted to the judged rows themselves.
+#: Sound rivals that find no pattern may trail the guess a little by luck.
 _WORSE_THAN_A_GUESS = 0.1
 #: The words by which `compete` notes that some judged rows were trained on.
 _OVERLAP = "are training rows too"
@@ -42,7 +43,7 @@ class Verdict:
 
 
 def judge(figures: Figures) -> Verdict:
-    concerns = [concern for target in figures.targets for concern in _of_target(target)]
+    concerns = [concern for target in figures.targets for concern in _of_target(target, figures.copies)]
     concerns += [*_of_training(figures), *_of_data(figures)]
     warned = bool(concerns)
     concerns[:0] = _of_rivals(figures)
@@ -50,7 +51,7 @@ def judge(figures: Figures) -> Verdict:
     summary = [_standing(contest) for contest in contests]
     summary += [
         f"{target.address}: its loss, a measure of error, is {abs(target.gain):.0%} "
-        f"{'lower' if target.gain >= 0 else 'higher'} than that of the best constant guess, "
+        f"{'lower' if target.gain >= 0 else 'higher'} than that of a constant guess, "
         f"over {target.metrics['count']:,.0f} answers."
         for target in figures.targets
         if target.gain is not None and _unknown(target) < _MOSTLY_UNKNOWN
@@ -61,7 +62,7 @@ def judge(figures: Figures) -> Verdict:
         headline = f"This data cannot judge the model: training never met most answers of {', '.join(unjudged)}."
         concerns.sort(key=lambda concern: concern.kind != "unknown_labels")
         return Verdict("poor", headline, summary, concerns)
-    useful = [(target.gain or 0) >= _LEAST_GAIN for target in figures.targets]
+    useful = [_beats_a_guess(target) for target in figures.targets]
     if not any(useful):
         return Verdict("poor", "Do not rely on this model: it does no better than a guess.", summary, concerns)
     if not contests:
@@ -72,6 +73,31 @@ def judge(figures: Figures) -> Verdict:
         return Verdict("good", f"{headline}, and no check raised a warning.", summary, concerns)
     advice = " Read the warnings before you rely on it." if warned else ""
     return Verdict("caution", f"{headline}.{advice}", summary, concerns)
+
+
+def _beats_a_guess(target: Target) -> bool:
+    """A shift in base rate adds to both losses and hides the gain, but a model can still put the rows in order."""
+    if (target.gain or 0) >= _LEAST_GAIN:
+        return True
+    rate, count = target.metrics.get("base_rate", 0), target.metrics["count"]
+    if target.shift is None or not 0 < rate < 1:
+        return False
+    # Three standard errors of the AUC of a random order.
+    return target.metrics.get("auc", 0) > 1 / 2 + 3 / math.sqrt(12 * count * rate * (1 - rate))
+
+
+def _of_shift(target: Target, shift: Shift) -> Concern:
+    way = "rose" if shift.change > 0 else "fell"
+    if shift.what == "mean":
+        moved = f"The mean of {target.address} {way} by {number(abs(shift.change))} from training to these rows."
+    else:
+        now = target.metrics["base_rate"]
+        moved = (
+            f"The base rate of {target.address} {way} from {now - shift.change:.1%} in training to {now:.1%} in these "
+            "rows."
+        )
+    advice = "Neither the model nor the guess could know of this shift. If it lasts, train on newer rows."
+    return Concern("shift", f"The {shift.what} has shifted", f"{moved} {advice}")
 
 
 def resampled(contest: Contest) -> str:
@@ -158,7 +184,7 @@ def _unknown(target: Target) -> float:
     return 1 - target.metrics.get("coverage", 1)
 
 
-def _of_target(target: Target) -> Iterator[Concern]:
+def _of_target(target: Target, copies: float) -> Iterator[Concern]:
     name, count = target.address, target.metrics["count"]
     if (unknown := _unknown(target)) > _UNKNOWN:
         text = (
@@ -168,7 +194,9 @@ def _of_target(target: Target) -> Iterator[Concern]:
         yield Concern("unknown_labels", "Many unknown answers", text)
     if unknown >= _MOSTLY_UNKNOWN:
         return
-    if target.gain is not None and target.gain < _LEAST_GAIN:
+    if target.shift:
+        yield _of_shift(target, target.shift)
+    if target.gain is not None and not _beats_a_guess(target):
         text = (
             f"For {name}, one answer for every row does about as well, or better. Add rows, or fields that tell more."
         )
@@ -181,7 +209,7 @@ def _of_target(target: Target) -> Iterator[Concern]:
     bins = [*target.calibration, *(each for horizon in target.horizons for each in horizon.calibration)]
     if total := sum(each.count for each in bins):
         gap = sum(each.count * abs(each.predicted - each.actual) for each in bins) / total
-        chance = sum(math.sqrt(each.count * each.predicted * (1 - each.predicted)) for each in bins)
+        chance = sum(math.sqrt(copies * each.count * each.predicted * (1 - each.predicted)) for each in bins)
         if gap > max(_MISCALIBRATED, 1.5 * chance / total):
             text = (
                 f"The probabilities of {name} are off by {100 * gap:.0f} percentage points on average. "
@@ -204,8 +232,10 @@ def _of_training(figures: Figures) -> Iterator[Concern]:
     epochs = [(each.validate, each.train) for each in figures.history if each.validate and each.train]
     if epochs:
         validate, train = min(epochs)
+        # A gap that was there from the first epoch is the luck of the split, as when one outlier is held out.
+        gap = validate - train - max(0, epochs[0][0] - epochs[0][1])
         # Against the loss at the start as well, since the ratio of two tiny losses means little.
-        if validate - train > _OVERFITTED * max(abs(validate), abs(epochs[0][1]) / 2):
+        if gap > _OVERFITTED * max(abs(validate), abs(epochs[0][1]) / 2):
             text = (
                 f"At its best epoch the loss was {train:.3g} on training rows and {validate:.3g} on held-out ones. "
                 "It has partly memorised them: add rows, or drop fields that identify a row."

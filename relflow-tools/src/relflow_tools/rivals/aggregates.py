@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relflow_tools.explaining.paths import Indices
+from relflow_tools.rivals import memory
 from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place
 
 #: How many of a column's commonest labels get a share, in a record's own lists and in lists within those.
@@ -21,6 +22,8 @@ _LAST_ITEMS = (3, 10)
 _WINDOWS = (0.1, 0.3, 0.6)
 #: Bounds memory. The plainest aggregates come first.
 _FEATURES_OF_A_LIST = 1_500
+#: The matrix, the rows that are taken from it for a fit, and the trees' own copy.
+_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -87,9 +90,13 @@ def features(records: Level, ages: Collection[Place] = ()) -> Features:
         _matches(records),
         *(itertools.islice(_outer(items, len(records), ages), _FEATURES_OF_A_LIST) for items in records.lists),
     )
+    columns = []
     with np.errstate(over="ignore", invalid="ignore"):
-        columns = [each.astype(np.float32) for each in itertools.chain(labelled, others)]
-    # LightGBM needs a column, even if it tells nothing.
+        for each in itertools.chain(labelled, others):
+            columns.append(each.astype(np.float32))
+            if len(columns) % 10 == 0:
+                memory.require(_COPIES * len(columns) * columns[0].nbytes)
+    # Trees need a column, even if it tells nothing.
     return Features(np.stack(columns or [np.zeros(len(records), np.float32)], 1), list(range(len(labelled))))
 
 

@@ -14,8 +14,6 @@ from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place, as
 
 #: An item's weight halves at these quantiles of the items' ages.
 _HALF_LIVES = (0.1, 0.4, 0.9)
-#: Trees learn from at most this many pairs of a record and a label.
-_MOST_PAIRS = 500_000
 #: Pairs are judged apart, so their chances can add up to more than 1. Other labels always keep about this much.
 _LEAST_LEFT = 0.02
 #: Whole numbers up to this are exact as floats.
@@ -62,7 +60,11 @@ class Baskets:
                     self.chain, self.held, most = chain, each.among(self.values), hits
         self.width, self.known = len(self.values), labels.known
         self.truth = Pairs(np.unique(record * self.width + labels.codes), self.width)
-        self.popularity = np.bincount(self.truth.label[records.trained[self.truth.record]], minlength=self.width)
+        taught = np.isin(np.arange(len(records)), lesson.taught)
+        weights = np.ones(len(records)) if lesson.weights is None else lesson.weights
+        #: What each record's answer adds to its label's popularity.
+        self.votes = weights * taught
+        self.popularity = np.bincount(self.truth.label, self.votes[self.truth.record], self.width)
 
     def rankings(self, k: int, ages: Collection[Place], seed: int) -> Iterator[tuple[str, Indices, pa.Array]]:
         """Each rival's name, and its best `k` labels for each judged record, in order, beside their records."""
@@ -106,14 +108,13 @@ class Baskets:
             np.flatnonzero(np.isin(pairs.record, each))
             for each in (self.lesson.train, self.lesson.validate, self.lesson.judged)
         )
-        if len(train) > _MOST_PAIRS:
-            train = np.sort(np.random.default_rng(seed).choice(train, _MOST_PAIRS, replace=False))
         # A training record's own answer must not count towards its label's popularity.
-        popularity = self.popularity[pairs.label] - (right & self.records.trained[pairs.record])
+        popularity = self.popularity[pairs.label] - right * self.votes[pairs.record]
         columns = [times, *self._described(pairs, pair, chosen, ages), _coarse(popularity)]
         features = Features(np.stack(columns, 1, dtype=np.float32), [])
         chances = np.zeros(len(pairs.keys))
-        chances[judged] = trees(features, Lesson(right.astype(np.int64), 2, train, validate, judged), seed)[:, 1]
+        lesson = Lesson(right.astype(np.int64), 2, train, validate, judged, self.lesson.weights_of(pairs.record))
+        chances[judged] = trees(features, lesson, seed)[:, 1]
         return pairs, times, chances
 
     def _described(self, pairs: Pairs, pair: Indices, chosen: Flags, ages: Collection[Place]) -> Iterator[np.ndarray]:
@@ -151,6 +152,6 @@ def _labels_in(items: Level, answers: pa.Array) -> Iterator[Labels]:
                 yield Labels.of(as_text(pa.array(numbers, from_pandas=True).cast(pa.int64())), items.trained)
 
 
-def _coarse(counts: Indices) -> Numbers:
+def _coarse(counts: np.ndarray) -> Numbers:
     """Exact counts would name a label, and then one less would give the answer away."""
     return np.asarray(np.floor(2 * np.log2(1.0 + counts)))

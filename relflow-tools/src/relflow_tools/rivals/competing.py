@@ -11,8 +11,8 @@ import pyarrow as pa
 import relflow as rf
 from relflow_tools.dialect import Dialect
 from relflow_tools.explaining import paths
-from relflow_tools.explaining.samples import Progress, Tally, without_repeats
-from relflow_tools.provenance import remembered_roles
+from relflow_tools.explaining.samples import Progress, Tally, drawn, without_repeats
+from relflow_tools.provenance import remembered_roles, weight_column
 from relflow_tools.records_folder import training_file
 from relflow_tools.rivals import inputs
 from relflow_tools.rivals.baselines import Baseline, assigned
@@ -23,6 +23,14 @@ from relflow_tools.rivals.questions import Choice, Incomparable, Question, Wait,
 from relflow_tools.rivals.results import Entities, Results, Scorecard
 from relflow_tools.rivals.training_rows import training_rows
 from relflow_tools.roles import Roles, roles_of
+from relflow_tools.sample_weights import weights_in
+
+#: Enough to fit a constant on.
+_SAMPLED_ROWS = 4096
+_NO_MEMORY = (
+    "The rivals cannot hold all the training rows in this machine's memory, and on fewer they would be at a "
+    "disadvantage. Use a larger machine, or give your own predictions with --baseline."
+)
 
 
 def compete(
@@ -31,6 +39,7 @@ def compete(
     *,
     train: Any = None,
     baseline: Sequence[str] = (),
+    sample_weight: str | None = None,
     preprocess: Any = None,
     dialect: Dialect | None = None,
     seed: int = 0,
@@ -40,9 +49,10 @@ def compete(
 
     Args:
         data: The rows to judge by, with their answers, keys and baseline columns.
-        train: What to fit the rivals on: a file, `nest`'s folder, a table or a dataset. They take at most 100,000
-            rows or 256 MB of it, drawn at random. Without it, the only rivals are the baselines.
+        train: What to fit the rivals on: a file, `nest`'s folder, a table or a dataset. Without it, the only rivals
+            are the baselines.
         baseline: Columns of your own predictions. If the model has several targets, write `TARGET=COLUMN`.
+        sample_weight: The column of each row's weight. By default, the one that the model was trained with.
         preprocess: The model's steps. Rivals learn from what they return.
         dialect: How `train` is written, if it is a text file.
         progress: Is told the steps that are done, and how many there are.
@@ -57,7 +67,9 @@ def compete(
     known = [each for each in (roles_of(data), roles_of(training_file(train)), remembered_roles(model)) if each]
     roles, tally = known[0] if known else Roles(), Tally(progress, 2 * len(targets) + 1)
     judged, origin = traced(model.schema, data, preprocess)
-    contestant = Contestant(model, data.take(origin) if preprocess else data, preprocess)
+    weight = weight_column(model, sample_weight)
+    weights = weights_in(judged, weight) if weight is not None and weight in judged.column_names else None
+    contestant = Contestant(model, data.take(origin) if preprocess else data, preprocess, weights)
     entered, skipped, notes = list[tuple[rf.RequestBase, Question, Scorecard]](), dict[str, str](), list[str]()
     # The model and the baselines come first, so that a faulty column is refused before any long fit.
     with without_repeats():
@@ -69,24 +81,36 @@ def compete(
             except Incomparable as problem:
                 skipped[str(leaf.address)] = str(problem)
             tally.step()
-    found, material = Results([], skipped), None
-    if train is not None and entered:
-        rows = training_rows(model, train, data, roles, dialect, seed)
-        tables = [*(stepped(each, preprocess) for each in (rows.train, rows.validate)), judged]
-        read = inputs.chosen(model.schema, tables, known, [column for _, column in columns], seed)
-        found, material = Results([], skipped, read.used, read.left_out, len(tables[0])), read.material
-        notes += rows.notes + read.notes
+    found, material, unfitted = (
+        Results([], skipped),
+        None,
+        "There is no rival for it. Give the training rows with --train.",
+    )
+    try:
+        if train is not None:
+            rows = training_rows(model, train, data, roles, dialect, seed, weight)
+            notes += rows.notes
+            tables = [stepped(each, preprocess) for each in (rows.train, rows.validate)]
+            sample = tables[0].take(drawn(len(tables[0]), _SAMPLED_ROWS, seed))
+            found = dataclasses.replace(found, training_sample=sample)
+        if train is not None and entered:
+            read = inputs.chosen(model.schema, [*tables, judged], known, weight, seed)
+            material, count = read.material, len(read.material.records) - len(judged)
+            found = dataclasses.replace(found, inputs=read.used, left_out=read.left_out, training_rows=count)
+    except (Incomparable, MemoryError) as problem:
+        unfitted = _reason(problem)
+        notes += [unfitted] if columns else []
     tally.step(1 + len(skipped))
     cards = []
     for leaf, question, card in entered:
-        rivals, reason = {}, "There is no rival for it. Give the training rows with --train."
+        rivals, reason = {}, unfitted
         try:
             if material is not None:
                 with _reading_answers(leaf, "training"):
                     fitted = question.rivals(material, material.truths(paths.path_to(leaf)))
                     rivals = {name: scores[card.rows] for name, scores in fitted}
-        except Incomparable as problem:
-            reason = str(problem)
+        except (Incomparable, MemoryError) as problem:
+            reason = _reason(problem)
             notes += [f"{card.address}: {reason}"] if card.rivals else []
         rivals |= {f"{name} (yours)" if name in rivals else name: each for name, each in card.rivals.items()}
         card = dataclasses.replace(card, rows=origin[card.rows], rivals=rivals)  # noqa: PLW2901
@@ -103,6 +127,10 @@ def compete(
         notes.append(f"The data lacks the keys {', '.join(roles.keys)}, so the intervals may be too narrow.")
     found = dataclasses.replace(found, notes=tuple(notes), _cards=cards, _entities=entities, _seed=seed)
     return dataclasses.replace(found, contests=found.within(np.ones(len(data), np.bool_)))
+
+
+def _reason(problem: Exception) -> str:
+    return _NO_MEMORY if isinstance(problem, MemoryError) else str(problem)
 
 
 @contextlib.contextmanager
@@ -133,15 +161,15 @@ def _entered(
     answered, rivals = ~np.isnan(scores), {}
     if not answered.any():
         raise Incomparable("None of these rows has an answer.")
-    waits = question.waits(truth)[answered] if isinstance(question, Wait) else None
+    waits = question.waits(truth, weights=contestant.weights)[answered] if isinstance(question, Wait) else None
     if waits and not waits.comparable:
         raise Incomparable("No wait of these rows ends in the event before another ends, so none can be put in order.")
     for column, values in own.items():
         each, note = Baseline(column, values.combine_chunks(), answered).scores(question, truth)
         rivals[column] = each[answered]
         notes += [note] if note else []
-    rows = np.flatnonzero(answered)
-    return question, Scorecard(str(leaf.address), question.metric, rows, scores[answered], rivals, waits)
+    rows, weights = np.flatnonzero(answered), None if contestant.weights is None else contestant.weights[answered]
+    return question, Scorecard(str(leaf.address), question.metric, rows, scores[answered], rivals, waits, weights)
 
 
 def _nameable(card: Scorecard, notes: list[str]) -> Scorecard:
@@ -150,4 +178,5 @@ def _nameable(card: Scorecard, notes: list[str]) -> Scorecard:
     if not kept.all():
         notes.append(f"{card.address}: {(~kept).sum():,} answers are left out, being labels that nothing predicts.")
     rivals = {name: each[kept] for name, each in card.rivals.items()}
-    return dataclasses.replace(card, rows=card.rows[kept], model=card.model[kept], rivals=rivals)
+    weights = None if card.weights is None else card.weights[kept]
+    return dataclasses.replace(card, rows=card.rows[kept], model=card.model[kept], rivals=rivals, weights=weights)

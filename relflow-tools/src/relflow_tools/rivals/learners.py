@@ -1,10 +1,9 @@
-"""Boosted trees and a linear model, each fitted on training rows and stopped or tuned on validation rows."""
+"""Boosted trees and a linear model. Each is tuned on the validation rows, and then fitted again with them."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import lightgbm
 import numpy as np
 import pyarrow.compute as pc
 from scipy import sparse
@@ -14,12 +13,12 @@ from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
 from relflow_tools.explaining.paths import Indices, owners, unnest
 from relflow_tools.rivals.aggregates import Features
+from relflow_tools.rivals.boosting import Examples, Settings, boost
 from relflow_tools.rivals.levels import Labels, Level, Numbers
 
 #: No chance counts as less, so that one confident mistake does not make a log loss infinite.
 LEAST_CHANCE = 1e-6
 
-_TREES = {"num_leaves": 15, "feature_fraction": 0.5, "bagging_fraction": 0.8, "bagging_freq": 1}
 _RATE, _ROUNDS, _PATIENCE = 0.03, 2_000, 50
 #: From this many rows times classes, a faster rate takes a fraction of the time for nearly the same loss.
 _LARGE, _LARGE_RATE, _LARGE_PATIENCE = 150_000, 0.08, 20
@@ -32,7 +31,7 @@ _WORDS_OF_PROSE = 4
 class Lesson:
     """What to learn: a number for each row, or one of `classes` codes, and which rows serve for what.
 
-    With `exposures`, the numbers are rates: a count of events, divided by the row's exposure to them.
+    With `rates`, the numbers are counts of events, each divided by an exposure that is part of its row's weight.
     """
 
     answers: np.ndarray
@@ -40,50 +39,51 @@ class Lesson:
     train: Indices
     validate: Indices
     judged: Indices
-    exposures: Numbers | None = None
+    weights: Numbers | None = None
+    rates: bool = False
 
-    def weights(self, rows: Indices) -> Numbers | None:
-        return None if self.exposures is None else self.exposures[rows]
+    @property
+    def taught(self) -> Indices:
+        return np.concatenate([self.train, self.validate])
+
+    def weights_of(self, rows: Indices) -> Numbers | None:
+        return None if self.weights is None else self.weights[rows]
 
     def loss(self, predicted: Numbers) -> float:
         answers = self.answers[self.validate]
-        if self.exposures is not None:
-            return float(np.average(predicted - answers * np.log(predicted), weights=self.weights(self.validate)))
-        if self.classes is None:
-            return float(np.square(predicted - answers).mean())
-        return float(-np.log(predicted[np.arange(len(answers)), answers].clip(LEAST_CHANCE)).mean())
+        if self.rates:
+            losses = predicted - answers * np.log(predicted)
+        elif self.classes is None:
+            losses = np.square(predicted - answers)
+        else:
+            losses = -np.log(predicted[np.arange(len(answers)), answers].clip(LEAST_CHANCE))
+        return float(np.average(losses, weights=self.weights_of(self.validate)))
 
 
 def trees(features: Features, lesson: Lesson, seed: int) -> Numbers:
     """For each judged row, a number or the chance of each class."""
-    classes, rates = lesson.classes or 0, lesson.exposures is not None
+    classes = lesson.classes or 0
     large = len(lesson.train) * (classes if classes > 2 else 1) >= _LARGE
-    options: dict[str, Any] = _TREES | {
-        "objective": "multiclass" if classes > 2 else "binary" if classes else "poisson" if rates else "regression",
-        "num_class": classes if classes > 2 else 1,
-        "learning_rate": _LARGE_RATE if large else _RATE,
-        # Without a penalty, a rare class's leaves overshoot.
-        "lambda_l2": 1.0,
-        "seed": seed % 2**31,
-        "deterministic": True,
-        "force_col_wise": True,
-        "verbosity": -1,
-    }
-    # LightGBM holds answers in single precision, which would round away small differences of large numbers.
-    centre = 0 if classes or rates else lesson.answers[lesson.train].mean()
-    train, validate = (
-        lightgbm.Dataset(
-            features.matrix[rows],
-            lesson.answers[rows] - centre,
-            weight=lesson.weights(rows),
-            categorical_feature=features.labelled,
-        )
-        for rows in (lesson.train, lesson.validate)
+    settings = Settings(
+        "multiclass" if classes > 2 else "binary" if classes else "poisson" if lesson.rates else "regression",
+        classes,
+        features.labelled,
+        rate=_LARGE_RATE if large else _RATE,
+        rounds=_ROUNDS,
+        patience=_LARGE_PATIENCE if large else _PATIENCE,
+        seed=seed % 2**31,
     )
-    stop = lightgbm.early_stopping(_LARGE_PATIENCE if large else _PATIENCE, verbose=False)
-    booster = lightgbm.train(options, train, _ROUNDS, [validate], callbacks=[stop])
-    predicted = np.asarray(booster.predict(features.matrix[lesson.judged]), np.float64) + centre
-    return np.stack([1 - predicted, predicted], 1) if classes == 2 else predicted
+    # LightGBM holds answers in single precision, which would round away small differences of large numbers.
+    centre = 0 if classes or lesson.rates else lesson.answers[lesson.train].mean()
+
+    def examples(rows: Indices) -> Examples:
+        return Examples(features.matrix[rows], lesson.answers[rows] - centre, lesson.weights_of(rows))
+
+    best, _ = boost(settings, examples(lesson.train), examples(lesson.validate))
+    # More rows bear more rounds.
+    rounds = max(1, round(best * len(lesson.taught) / len(lesson.train)))
+    _, predict = boost(replace(settings, rounds=rounds), examples(lesson.taught))
+    return predict(features.matrix[lesson.judged]) + centre
 
 
 def label_counts(records: Level) -> Any:
@@ -123,22 +123,27 @@ def _words(labels: Labels) -> Any:
 def linear(counts: Any, lesson: Lesson) -> Numbers:
     """As `trees`. The penalty is loosened for as long as that helps on the validation rows."""
     model = LogisticRegression(max_iter=300, warm_start=True) if lesson.classes else Ridge()
-    weights, rows_in_loss = lesson.weights(lesson.train), 1.0
-    if weights is not None:
-        # Its penalty is set against the mean of the losses, and the others' against their sum.
-        model, rows_in_loss = PoissonRegressor(max_iter=300, warm_start=True), weights.sum()
+    if lesson.rates:
+        model = PoissonRegressor(max_iter=300, warm_start=True)
+
+    def fit(rows: Indices, looseness: float) -> None:
+        weights = lesson.weights_of(rows)
+        # The Poisson regression's penalty is set against the mean of the losses, and the others' against their sum.
+        rows_in_loss = weights.sum() if lesson.rates and weights is not None else 1.0
+        model.set_params(**{"C": looseness} if lesson.classes else {"alpha": 1 / looseness / rows_in_loss})
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model.fit(counts[rows], lesson.answers[rows], sample_weight=weights)
 
     def predicted(rows: Indices) -> Numbers:
         if lesson.classes is None:
             return np.asarray(model.predict(counts[rows]), np.float64)
         return np.asarray(model.predict_proba(counts[rows]), np.float64)
 
-    least, best = np.inf, np.zeros(0)
+    least, best = np.inf, _LOOSENESS[0]
     for looseness in _LOOSENESS:
-        model.set_params(**{"C": looseness} if lesson.classes else {"alpha": 1 / looseness / rows_in_loss})
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model.fit(counts[lesson.train], lesson.answers[lesson.train], sample_weight=weights)
+        fit(lesson.train, looseness)
         if (loss := lesson.loss(predicted(lesson.validate))) >= least:
             break
-        least, best = loss, predicted(lesson.judged)
-    return best
+        least, best = loss, looseness
+    fit(lesson.taught, best)
+    return predicted(lesson.judged)

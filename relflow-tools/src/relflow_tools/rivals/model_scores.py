@@ -1,6 +1,7 @@
 """The model's score on each judged row."""
 
 import contextlib
+import datetime
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ import relflow as rf
 from relflow_tools.deciding import chance_member
 from relflow_tools.explaining import paths
 from relflow_tools.ranking import ranked_member
+from relflow_tools.rivals.concordance import Waits
 from relflow_tools.rivals.learners import LEAST_CHANCE
 from relflow_tools.rivals.levels import Numbers, as_numbers, as_text
 from relflow_tools.rivals.questions import Choice, Incomparable, Quantity, Question, Ranking, Wait, YesOrNo
@@ -27,6 +29,7 @@ class Contestant:
     model: rf.Model
     data: pa.Table
     preprocess: Any
+    weights: Numbers | None = None
 
     @cached_property
     def _predictions(self) -> pa.Array:
@@ -40,7 +43,7 @@ class Contestant:
             raise Incomparable("The model writes no prediction for it.") from None
 
     def scores(self, leaf: rf.RequestBase, question: Question, truth: pa.Array) -> Numbers:
-        """NaN where there is no answer, or the model was shown it."""
+        """NaN where there is no answer, or its weight is 0, or the model was shown it."""
         output = self.output(leaf)
         hidden = np.asarray(paths.values_at(output, ("inferred",)).fill_null(False))
         if not hidden.any():
@@ -49,7 +52,7 @@ class Contestant:
             case Quantity():
                 scores = question.scores(truth, as_numbers(pc.struct_field(output, ["value"])))
             case Wait():
-                scores = question.scores(truth, as_numbers(pc.struct_field(output, ["median"])))
+                scores = question.scores(truth, -self._risks(leaf, question.waits(truth, weights=self.weights)))
             case YesOrNo():
                 scores = question.scores(truth, as_numbers(pc.struct_field(output, [chance_member(output.type)])))
             case Choice():
@@ -61,10 +64,22 @@ class Contestant:
                 row, labels, chances = _entries(output)
                 order = np.lexsort((-chances, row))
                 scores = question.scores(truth, row[order], labels.take(order))
-        return np.where(hidden, scores, np.nan)
+        return np.where(hidden if self.weights is None else hidden & (self.weights > 0), scores, np.nan)
 
     def _predicted(self, rows: pa.Table) -> pa.Array:
         return paths.as_records(self.model.predict(rows, preprocess=self.preprocess, warn=False))
+
+    def _risks(self, leaf: rf.RequestBase, waits: Waits) -> Numbers:
+        """Medians tie where most records never have the event, so the chances rank them, if the datatype has any."""
+        medians, times = pc.struct_field(self.output(leaf), ["median"]), waits.landmarks.tolist()
+        if not times or "horizons" not in type(leaf).model_fields:
+            return -as_numbers(medians)
+        if pa.types.is_duration(medians.type):
+            times = sorted({max(datetime.timedelta(seconds=each), datetime.timedelta.resolution) for each in times})
+        with self.model.override(leaf.address, horizons=tuple(times)):
+            output = self.output(leaf, self._predicted(self.data))
+        entries, sizes = paths.unnest(pc.struct_field(output, ["horizons"]))
+        return np.bincount(paths.owners(sizes), as_numbers(entries.field("probability")), len(output)) / len(times)
 
     def _chances(self, leaf: rf.RequestBase, truth: pa.Array) -> Numbers:
         """Of each true label, however far down the model ranks it. It is 0 if the model cannot name it."""

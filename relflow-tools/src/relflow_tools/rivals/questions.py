@@ -32,12 +32,16 @@ class Incomparable(Exception):  # noqa: N818 (It is no error, but the reason tha
 
 @dataclass
 class Material:
-    """What rivals learn from. `records` are those of the training, validation and judged `tables`, in turn."""
+    """What rivals learn from. `records` are those of the training, validation and judged `tables`, in turn.
+
+    `weights` has one for each record. Those of the judged rows are never used.
+    """
 
     tables: Sequence[pa.Table]
     records: Level
     ages: Collection[Place] = ()
     seed: int = 0
+    weights: Numbers | None = None
 
     @cached_property
     def features(self) -> aggregates.Features:
@@ -59,7 +63,7 @@ class Material:
         train, validate = train[answered[train]], validate[answered[validate]]
         if len(train) < 2 or not len(validate):
             raise Incomparable("Too few training or validation rows have an answer to fit a rival on.")
-        return Lesson(answers, classes, train, validate, judged)
+        return Lesson(answers, classes, train, validate, judged, self.weights)
 
     def predictions(self, lesson: Lesson) -> Scores:
         if not self.records.all_columns():
@@ -104,7 +108,9 @@ class Choice:
             raise Incomparable("The training rows all have one answer, or none, so no rival can be fitted.")
         known, classes = (labels.codes >= 0) & (labels.codes < labels.known), min(labels.known, _MOST_CLASSES)
         lesson = material.lesson(labels.codes.clip(0, classes - 1), classes, known)
-        counts = np.bincount(labels.codes[lesson.train], minlength=len(labels.values)).astype(np.float64)
+        counts = np.bincount(labels.codes[lesson.taught], lesson.weights_of(lesson.taught), len(labels.values)).astype(
+            np.float64
+        )
         shares = np.where(np.arange(len(counts)) < classes - 1, 1, counts / counts[classes - 1 :].sum())
         share = np.where(known, shares[labels.codes], 0)[lesson.judged]
         for name, chances in material.predictions(lesson):
@@ -189,7 +195,7 @@ class Wait:
     def fits(truth: pa.DataType) -> bool:
         return bool(pa.types.is_struct(truth) and {"duration", "observed"} <= set(truth.names))
 
-    def waits(self, *truths: pa.Array) -> Waits:
+    def waits(self, *truths: pa.Array, weights: Numbers | None = None) -> Waits:
         """A duration is NaN for a row without an answer."""
         for kind in (each.type for each in truths if not self.fits(each.type) and not pa.types.is_null(each.type)):
             raise pa.ArrowTypeError(f"they are {kind}, not structs of duration and observed")
@@ -197,7 +203,7 @@ class Wait:
             np.concatenate([as_numbers(values_at(each, (name,))) for each in truths])
             for name in ("duration", "observed")
         )
-        return Waits(np.where(np.isnan(observed), np.nan, durations), observed > 0)
+        return Waits(np.where(np.isnan(observed), np.nan, durations), observed > 0, weights)
 
     def scores(self, truth: pa.Array, predicted: Numbers) -> Numbers:
         """`predicted` is higher for a longer wait."""
@@ -205,14 +211,14 @@ class Wait:
 
     def rivals(self, material: Material, truths: Sequence[pa.Array]) -> Scores:
         """Proportional hazards, as a Poisson regression of each row's event on its exposure to the common hazard."""
-        waits = self.waits(*truths)
+        waits = self.waits(*truths, weights=material.weights)
         lesson = material.lesson(waits.observed, None, ~np.isnan(waits.durations))
         if not (waits.observed[lesson.train].any() and waits.observed[lesson.validate].any()):
             raise Incomparable(
                 "No wait of the training or validation rows ends in the event, so no rival can be fitted."
             )
-        exposures = waits.exposures(lesson.train)
-        lesson = replace(lesson, answers=waits.observed / exposures, exposures=exposures)
+        exposures = waits.exposures(lesson.taught)
+        lesson = replace(lesson, answers=waits.observed / exposures, weights=exposures * waits.copies, rates=True)
         for name, rates in material.predictions(lesson):
             yield name, self.scores(truths[-1], -rates)
 

@@ -69,6 +69,7 @@ class Scorecard:
     model: Numbers
     rivals: dict[str, Numbers]
     waits: Waits | None = None
+    weights: Numbers | None = None
 
     def can_score(self, chosen: Flags) -> bool:
         return self.waits[chosen].comparable if self.waits else bool(chosen.any())
@@ -77,8 +78,9 @@ class Scorecard:
         groups = np.unique(entities.codes[self.rows[chosen]], return_inverse=True)[1]
         entries = [each[chosen] for each in (self.model, *self.rivals.values())]
         entries = list(map(self.waits[chosen].scores, entries)) if self.waits else entries
-        totals = np.stack([np.bincount(groups, each) for each in entries], 1)
-        sizes, sign = np.bincount(groups), 1 if self.metric.higher_is_better else -1
+        weights = np.ones(len(groups)) if self.weights is None else self.weights[chosen]
+        totals = np.stack([np.bincount(groups, weights * each) for each in entries], 1)
+        sizes, sign = np.bincount(groups, weights), 1 if self.metric.higher_is_better else -1
         scores, drawn = self.metric.of(totals.sum(0) / sizes.sum()), self.metric.of(_resampled(totals, sizes, seed))
         leads = sign * (scores[0] - scores[1:])
         bounds = np.quantile(sign * (drawn[:, :1] - drawn[:, 1:]), [0.025, 0.975], axis=0)
@@ -93,7 +95,7 @@ class Scorecard:
         return Contest(self.address, name, higher, score, tuple(standings), len(groups), entities.columns, few)
 
 
-def _resampled(totals: np.ndarray, sizes: Indices, seed: int) -> Numbers:
+def _resampled(totals: np.ndarray, sizes: np.ndarray, seed: int) -> Numbers:
     """Each contestant's mean score in each draw of entities. All get the same draws, which makes them paired."""
     random, count, means = np.random.default_rng(seed), len(sizes), []
     step = max(1, _CELLS // count)
@@ -105,12 +107,12 @@ def _resampled(totals: np.ndarray, sizes: Indices, seed: int) -> Numbers:
     return np.concatenate(means)
 
 
-def _effective(sizes: Indices) -> float:
+def _effective(sizes: np.ndarray) -> float:
     """The number of entities. Where a few have most of the rows, they count as that few."""
     return float(sizes.sum() ** 2 / np.square(sizes).sum())
 
 
-def _widening(sizes: Indices) -> float:
+def _widening(sizes: np.ndarray) -> float:
     """A bootstrap of few entities is too narrow, by as much as the normal interval is beside Student's."""
     count = max(2.0, _effective(sizes))
     return float(stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975) * np.sqrt(count / (count - 1)))
@@ -126,7 +128,8 @@ class Results:
         inputs: The columns that the rivals were fitted on. A nested one is named as `orders/price`.
         left_out: Why each other column was kept from them.
         training_rows: How many rows they were fitted on.
-        notes: Sentences on what a reader should know, such as that the training rows were a sample.
+        notes: Sentences on what a reader should know, such as that some judged rows were trained on.
+        training_sample: Some of those rows, as the preprocess steps leave them, if there were any.
     """
 
     contests: list[Contest]
@@ -135,6 +138,7 @@ class Results:
     left_out: dict[str, str] = field(default_factory=dict)
     training_rows: int = 0
     notes: tuple[str, ...] = ()
+    training_sample: pa.Table | None = field(default=None, repr=False, compare=False)
     _cards: Sequence[Scorecard] = field(default=(), repr=False, compare=False)
     _entities: Entities | None = field(default=None, repr=False, compare=False)
     _seed: int = field(default=0, repr=False, compare=False)

@@ -15,14 +15,14 @@ from relflow_tools.dialect import Dialect
 from relflow_tools.explaining.samples import Rows, drawn
 from relflow_tools.reading import connect
 from relflow_tools.records_folder import split_file, training_file
+from relflow_tools.rivals import memory
 from relflow_tools.rivals.levels import Flags, as_text
 from relflow_tools.roles import Roles, roles_of
 from relflow_tools.validation import answers_read, holdout_for, purged
 
-#: Rivals hold their rows in memory, with up to some thousand features each.
-MOST_ROWS, MOST_BYTES = 100_000, 256 * 2**20
 _PROBE_ROWS = 500
-_VALIDATION_SHARE = 0.25
+#: The rows as they are read, split in two, and as flat arrays.
+_COPIES = 4
 _MARGIN = 0.1
 
 
@@ -34,12 +34,15 @@ class TrainingRows:
 
 
 def training_rows(
-    model: rf.Model, source: Any, judged: pa.Table, roles: Roles, dialect: Dialect | None, seed: int
+    model: rf.Model,
+    source: Any,
+    judged: pa.Table,
+    roles: Roles,
+    dialect: Dialect | None,
+    seed: int,
+    weight: str | None = None,
 ) -> TrainingRows:
-    train, count = _sample(model, training_file(source), dialect, 1, seed)
-    notes = []
-    if len(train) < count:
-        notes.append(f"The rivals were given {len(train):,} of the {count:,} training rows, drawn at random.")
+    train, notes = _whole(model, training_file(source), dialect, weight), []
     if (shared := _among(train, judged, roles)).any():
         if shared.sum() > len(train) - 3:
             raise rf.DataError("The training rows are the rows to judge by. Judge by others, such as a test split.")
@@ -49,7 +52,7 @@ def training_rows(
             "model was, it seems better than it is."
         )
     if file := split_file(source, "validate"):
-        validate = _sample(model, file, dialect, _VALIDATION_SHARE, seed, empty=True)[0]
+        validate = _whole(model, file, dialect, weight) if ds.dataset(file).count_rows() else pa.table({})
         if len(validate) and not _among(validate, judged, roles).any():
             return TrainingRows(train, validate, notes)
     # Each file says when its own answers were known.
@@ -58,15 +61,11 @@ def training_rows(
     return TrainingRows(*_held_out(train, roles, targets, seed), notes)
 
 
-def _sample(
-    model: rf.Model, source: Any, dialect: Dialect | None, share: float, seed: int, empty: bool = False
-) -> tuple[pa.Table, int]:
-    if empty and not ds.dataset(source).count_rows():
-        return pa.table({}), 0
-    rows = Rows(model, source, dialect, targets=True)
-    probe = rows.take(drawn(rows.count, _PROBE_ROWS, seed))
-    most = int(share * min(MOST_ROWS, MOST_BYTES * len(probe) // max(1, probe.nbytes)))
-    return rows.take(drawn(rows.count, max(most, 2), seed)), rows.count
+def _whole(model: rf.Model, source: Any, dialect: Dialect | None, weight: str | None) -> pa.Table:
+    rows = Rows(model, source, dialect, targets=True, weight=weight)
+    probe = rows.take(drawn(rows.count, _PROBE_ROWS, 0))
+    memory.require(_COPIES * probe.nbytes * rows.count / len(probe))
+    return rows.take(np.arange(rows.count))
 
 
 def _among(rows: pa.Table, judged: pa.Table, roles: Roles) -> Flags:

@@ -1,6 +1,7 @@
 """The best prediction that is the same for every row, for any datatype."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,14 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from relflow.contracts.pointing import Held, Pointer
-from relflow.runtime.batching.batch import Batch
+from relflow.runtime.batching.batch import Batch, Bound
+from relflow.runtime.batching.encoder import Draw, Encoder
+from relflow.runtime.batching.pipeline import Feed
+from relflow.runtime.data.rows import Rows
+from relflow.runtime.inference.executor import Executor
 from relflow.runtime.network.layout import Layout
 from relflow.runtime.network.network import Network
+from relflow.tokens import Strata
 
 #: The rows to compute at once, and the most steps of L-BFGS, which has only one vector to fit for each target.
 _CHUNK, _STEPS = 1024, 25
@@ -37,12 +43,61 @@ def _points(network: Network, address: str) -> bool:
     return decoder is not None and any(isinstance(each, Pointer) for each in decoder.modules())
 
 
-def fit_constants(
-    network: Network, rows: pa.Table, encode: Callable[[pa.Table], Batch[Any]], loss: Callable[[Batch[Any]], Tensor]
-) -> None:
-    """Give each target's decoder, in place of the record, the vector that has the least loss on `rows`."""
-    chunks = [rows.slice(start, _CHUNK) for start in range(0, len(rows), _CHUNK)]
-    batches = [(encode(chunk), len(chunk) / len(rows)) for chunk in chunks]
+def _batches(model: Executor, rows: pa.Table, weight: str | None) -> Iterator[tuple[Batch[Bound], float]]:
+    """Each with its share of the rows."""
+    feed, encoder, draw = Feed.of(model.schema, None, weight), Encoder.of(model.network), Draw.fixed(model.schema)
+    if weight is not None:
+        weights = feed.weights(Rows.read(rows, {weight}))
+        feed = replace(feed, mean_weight=1.0 if weights is None else float(weights.mean()) or 1.0)
+    for start in range(0, len(rows), _CHUNK):
+        chunk = Rows.read(rows.slice(start, _CHUNK), feed.columns)
+        yield model._bound(feed.encoded(chunk, chunk, encoder, Strata.test, draw)), len(chunk) / len(rows)
+
+
+def mean_vectors(model: Executor, rows: pa.Table, weighted: bool) -> dict[str, Tensor]:
+    """For each target whose datatype has no prior, the mean of what its decoder is given for some of the rows.
+
+    A prior comes from counts, which know nothing of weights, and in a shared vocabulary count other fields' labels too.
+    """
+    decoders: dict[str, Any] = {leaf.address: model.decoder(leaf.address) for leaf in model.schema.targets}
+    pooled = {
+        address: [torch.zeros(0, model.schema.d_model)]
+        for address, decoder in decoders.items()
+        if weighted or not decoder.zero_is_prior or decoder.request.vocabulary_name is not None
+    }
+
+    def recorded(pool: Callable[[Any], Tensor], found: list[Tensor], tokens: Any) -> Tensor:
+        found.append(pool(tokens))
+        return found[-1]
+
+    for address, found in pooled.items():
+        vars(decoders[address])["pool"] = partial(recorded, decoders[address].pool, found)
+    if pooled:
+        spread = rows.take(list(range(0, len(rows), -(-len(rows) // _CHUNK))))
+        for batch, _ in _batches(model, spread, None):
+            for part in batch.parts:
+                model._run(part)
+    for address in pooled:
+        del vars(decoders[address])["pool"]
+    return {address: torch.cat(found).mean(0).nan_to_num() for address, found in pooled.items()}
+
+
+def recall_constants(network: Network, means: Mapping[str, Tensor]) -> None:
+    """After `ignore_records`: each target predicts from its mean vector, or else its datatype's prior."""
+    for leaf in network.schema.targets:
+        decoder: Any = network.leaves[leaf.address].decoder
+        if leaf.address in means:
+            decoder.pool.vector.data = means[leaf.address]
+        else:
+            vars(decoder)["decode"] = partial(_zeros, decoder.decode)
+
+
+def _zeros(decode: Callable[[Tensor], TensorDict], pooled: Tensor) -> Any:
+    return decode(pooled).apply(torch.zeros_like)
+
+
+def ignore_records(network: Network) -> list[nn.Parameter]:
+    """Give each target's decoder one vector in place of the record, and return what can be fitted."""
     constants = []
     vars(network)["forward"] = partial(_no_tokens, network.schema.d_model)
     for each in network.leaves.values():
@@ -56,19 +111,26 @@ def fit_constants(
             alike = _Alike(getattr(leaf, "exclude_seen", False))
             alike.stand_in(decoder)
             constants.append(alike.score)
+    return constants
+
+
+def fit_constants(model: Executor, constants: list[nn.Parameter], rows: pa.Table, weight: str | None) -> None:
+    """Find those that have the least loss on `rows`."""
+    batches = list(_batches(model, rows, weight))
     optimizer = torch.optim.LBFGS(constants, max_iter=_STEPS, tolerance_change=1e-6, line_search_fn="strong_wolfe")
 
     def total() -> float:
         optimizer.zero_grad()
         summed = 0.0
         for batch, share in batches:
-            part = loss(batch) * share
+            part = model._loss(batch) * share
             summed += part.item()
             if part.requires_grad:
                 torch.autograd.backward(part)
         return summed
 
     optimizer.step(total)
+    model.tracker.discard(Strata.test)
 
 
 def _no_tokens(width: int, layouts: Mapping[str, Layout]) -> dict[str, Tensor]:

@@ -10,8 +10,8 @@ from relflow.tokens import Strata
 
 
 def prepare(data: sources.Data, feed: Feed, strata: Strata) -> pa.Table:
-    """The columns that the schema reads. The steps run a batch at a time, as they do for any other call."""
-    size, wanted, tables = feed.schema.batch_size, feed.schema.columns, []
+    """The columns that the schema reads, and any weights. The steps run a batch at a time, as in any other call."""
+    size, wanted, tables = feed.schema.batch_size, {*feed.schema.columns, feed.weight}, []
     whole = Rows.read(data, feed.columns)
     for rows in whole.dealt(size) if feed.steps else [whole]:
         left = feed.prepared(rows, strata)

@@ -126,6 +126,9 @@ class ArrowDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self.model.trained_with.summary = self._summary
+            self.model.trained_with.provenance.pop("sample_weight", None)
+            if self._feed.weight is not None:
+                self.model.trained_with.provenance["sample_weight"] = self._feed.weight
 
     def _loader(self, strata: Strata) -> Loader:
         if strata not in self._splits:
