@@ -37,7 +37,7 @@ def write(tmp_path, monkeypatch):
 
 def test_nest_trusts_no_stray_time(write):
     def notes(last, spec=SPEC):
-        write("t.csv", "who,at", *(f"1,2024-01-{day:02} 00:00" for day in range(1, 20)), f"1,{last}")
+        write("t.csv", "who,at", *(f"1,2024-01-{day:02} 08:00" for day in range(1, 20)), f"1,{last}")
         return {note.kind: note.message for note in tools.nest(write("s.yaml", spec), "o.parquet").notes}
 
     with pytest.raises(rf.DataError, match=r"row 20.*no time of day"):
