@@ -45,6 +45,7 @@ CASES = {
     "too few to tell": (shoppers(19, price=lambda price: 100 * price), []),
     "out of range": (shoppers(60, age=lambda age: age + 35), ["/age"]),
     "lost in a join": (shoppers(60, town=None, lines=None, age=lambda age: np.nan), ["/age", "/lines", "/town"]),
+    "new towns": (shoppers(60, town="c"), ["/town"]),
     "no answers": (shoppers(60, stays=None), []),
 }
 

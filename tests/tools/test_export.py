@@ -86,7 +86,7 @@ def test_export_reports_the_file_that_it_wrote(model, saved):
 
 
 def test_made_up_records_reach_every_field_and_its_edges(model):
-    rows = made_up_records(Exported(Scorer.load("m.onnx")))
+    rows = made_up_records(Exported(Scorer.load("m.onnx")), model.training_summary)
     assert len(model.predict(rows, warn=False)) == len(rows)
     assert all(0 < column.null_count < len(rows) for column in rows.columns)
     orders = [each for each in rows["orders"].to_pylist() if each is not None]

@@ -13,7 +13,7 @@ from relflow_scoring.members import Member, member_of
 from relflow_scoring.readers import Reader, Times, reader_of
 from relflow_scoring.vocabularies import Vocabulary
 
-FORMAT = 1
+FORMAT = 2
 #: Far more than any model has, and far less than would exhaust Python's stack.
 MAX_DEPTH = 64
 
@@ -96,10 +96,12 @@ class Manifest:
         try:
             self.document: dict[str, Any] = json.loads(graph.metadata["relflow"])
             entry = Entry(self.document)
-            if (found := entry.get("format", int)) != FORMAT:
+            if not 1 <= (found := entry.get("format", int)) <= FORMAT:
                 raise ModelFileError(
-                    f"{graph.title} has format {found}, and this version reads {FORMAT}. Upgrade relflow-scoring."
+                    f"{graph.title} has format {found}, and this version reads up to {FORMAT}. Upgrade relflow-scoring."
                 )
+            if found > 1 and not graph.checked:
+                raise DamagedError("it does not end with its checksum")
             self._compile(entry)
             self._match(graph)
         except (DamagedError, ValueError, TypeError, ArithmeticError, RecursionError) as error:
@@ -117,6 +119,9 @@ class Manifest:
         self.output_schema: str = entry.get("output_schema", str)
         self.branches = list(self.root.walk())
         self.leaves = [leaf for branch in self.branches for leaf in branch.leaves]
+        for leaf in (leaf for leaf in self.leaves if leaf.address in self.summary):
+            known = (getattr(reader, "vocabulary", None) for reader in leaf.readers if not reader.member)
+            self.summary[leaf.address].vocabulary = next((each for each in known if each is not None), None)
 
     def _match(self, graph: Graph) -> None:
         """Refuse a manifest that does not describe this graph."""

@@ -36,6 +36,9 @@ class Vocabulary:
             self.labels = list(map(parse, self.labels)) if parse else self.labels
         self._slots = dict(zip(self.labels, itertools.count()))
 
+    def __contains__(self, label: object) -> bool:
+        return label in self._slots
+
     def find(self, labels: Sequence[Any]) -> Indices:
         """Each label's slot, or -1."""
         return np.fromiter(map(self._slots.get, labels, _UNKNOWN), np.int64, len(labels))

@@ -1,5 +1,7 @@
 """What a field's values look like, in few enough numbers to store in a model and to compare later data with."""
 
+import math
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -19,6 +21,10 @@ _PERCENTILES = np.linspace(0, 1, 101)
 _TIMES = 8
 #: Minus the logarithm of the chance that so many values are missing by luck: one in a million.
 _SURPRISE = 14
+#: Numbers that differ by less than this part are the same: it is a few steps of a 32-bit float.
+_ROUNDING = 5e-7
+#: A number that is this small beside the largest is a zero that arithmetic has blurred.
+_NEARLY_ZERO = 1e-12
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,10 @@ class Summary:
         missing: The share of the values that are null or NaN.
         percentiles: Of the numbers or the lengths, from the lowest to the highest: 101 of them, or none.
         labels: Each common label's share of the values that are present.
+        bounds: Of a quantity, rounded so that none is one record's value: the two ends of its range, and then, unless
+            all are zero, a small, the usual and a large size.
+        unknown: Of a field that learns labels, the share of them that the model does not know. In a training summary
+            it is the share to expect in fresh data.
     """
 
     kind: Literal["numbers", "lengths", "labels", "other"]
@@ -40,6 +50,8 @@ class Summary:
     missing: float
     percentiles: tuple[float, ...] = ()
     labels: dict[str, float] = field(default_factory=dict)
+    bounds: tuple[float, ...] = ()
+    unknown: float | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, values: pa.Array, records: int | None = None, *, lengths: bool = False) -> Self:
@@ -55,7 +67,10 @@ class Summary:
             numbers = np.sort(numbers[np.isfinite(numbers)])
             if len(numbers):
                 numbers = numbers[np.rint(_PERCENTILES * (len(numbers) - 1)).astype(np.int64)]
-            return cls("lengths" if lengths else "numbers", *sizes, tuple(numbers.tolist()))
+            percentiles = tuple(numbers.tolist())
+            if lengths:
+                return cls("lengths", *sizes, percentiles)
+            return cls("numbers", *sizes, percentiles, bounds=_bounds(percentiles))
         if values.type in (pa.string(), pa.large_string(), pa.bool_()):
             labels, counts = pc.value_counts(present.cast(pa.large_string())).flatten()
             common = flags(pc.less_equal(pc.utf8_length(labels), _LONGEST_LABEL))
@@ -66,8 +81,10 @@ class Summary:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        """From what `dataclasses.asdict` gave."""
-        members: dict[str, Any] = stored | {"percentiles": tuple(stored["percentiles"])}
+        """From what `dataclasses.asdict` gave. Earlier releases stored no `bounds`."""
+        percentiles = tuple(stored["percentiles"])
+        bounds = stored.get("bounds", _bounds(percentiles) if stored["kind"] == "numbers" else ())
+        members: dict[str, Any] = stored | {"percentiles": percentiles, "bounds": tuple(bounds)}
         return cls(**members)
 
     def unlike(self, training: "Summary") -> str | None:
@@ -75,35 +92,82 @@ class Summary:
         count = min(self.records, self.values)
         if count < FEWEST_RECORDS or not training.values:
             return None
-        if self._emptier(training, count):
+        before = min(training.records, training.values)
+        if _halved(self.missing, count, training.missing, before):
             return (
                 f"{self.missing:.0%} of its values are missing, against {training.missing:.0%} in training. "
                 "Check how the column was exported or joined."
             )
-        if self.kind != "numbers" or training.kind != "numbers" or not (self.percentiles and training.percentiles):
-            return None
         present, advice = count * (1 - self.missing), "Check its unit, and how missing values are written."
-        now, before = self._sizes(), training._sizes()
-        if len(before) and present * len(now) / len(self.percentiles) >= FEWEST_RECORDS:
-            typical, (small, usual, large) = np.median(now), np.quantile(before, [0.1, 0.5, 0.9])
-            if not min(small, usual / _TIMES) <= typical <= max(large, usual * _TIMES):
+        if self.unknown is not None and training.unknown is not None:
+            if present < FEWEST_RECORDS or not _halved(self.unknown, present, training.unknown, before):
+                return None
+            return (
+                f"{self.unknown:.0%} of its values are new labels, which training never met. "
+                "Check their spelling, letter case and leading zeros, or train on newer rows."
+            )
+        if self.kind != "numbers" or not (self.percentiles and training.bounds):
+            return None
+        (low, high, *sizes), now = training.bounds, _sizes(self.percentiles)
+        if sizes and present * len(now) / len(self.percentiles) >= FEWEST_RECORDS:
+            typical, (small, usual, large) = np.median(now), sizes
+            if (
+                not min(small * (1 - _ROUNDING), usual / _TIMES)
+                <= typical
+                <= max(large * (1 + _ROUNDING), usual * _TIMES)
+            ):
                 return f"its typical size is {typical:.4g}, against {usual:.4g} in training. {advice}"
-        low, high = training.percentiles[0], training.percentiles[-1]
-        outside = np.mean([not low <= each <= high for each in self.percentiles])
+        slack = _ROUNDING * max(abs(low), abs(high)) or _NEARLY_ZERO
+        outside = np.mean([not low - slack <= each <= high + slack for each in self.percentiles])
         if outside > 0.5 and present >= FEWEST_RECORDS:
             return f"{outside:.0%} of its values lie outside training's range, {low:.4g} to {high:.4g}. {advice}"
         return None
 
-    def _emptier(self, training: "Summary", count: int) -> bool:
-        """Whether half the values that training had are gone, and by Chernoff's bound not by chance."""
-        edge = 1 / (min(training.records, training.values) + 2)
-        now, before = np.clip(self.missing, 1e-9, 1 - 1e-9), np.clip(training.missing, edge, 1 - edge)
-        divergence = now * np.log(now / before) + (1 - now) * np.log((1 - now) / (1 - before))
-        return bool(
-            before < now and 1 - now <= (1 - before) / 2 and training.missing < 1 and count * divergence > _SURPRISE
-        )
+    @staticmethod
+    def unknown_share(labels: pa.Array, known: Container[Any]) -> float | None:
+        """The share of the labels that are not `known`, if there are any. Lists of labels are flattened."""
+        labels = plain(labels.storage if isinstance(labels, pa.ExtensionArray) else labels)
+        labels = plain(labels.flatten()) if is_list(labels.type) else labels
+        labels = labels.filter(~flags(labels.is_null(nan_is_null=True)))
+        if not len(labels) or pa.types.is_nested(labels.type):
+            return None
+        try:
+            distinct, counts = pc.value_counts(labels).flatten()
+        except pa.ArrowNotImplementedError:
+            return None
+        new = np.array([label not in known for label in distinct.to_pylist()])
+        return float(counts.to_numpy()[new].sum() / len(labels))
 
-    def _sizes(self) -> NDArray[np.float64]:
-        """The percentiles that are not zero, without their signs. Zero is the same in any unit."""
-        sizes = np.abs(self.percentiles)
-        return np.asarray(sizes[sizes > 0])
+
+def _halved(lost: float, count: float, lost_before: float, count_before: int) -> bool:
+    """Whether half the usable values that training had are `lost`, and by Chernoff's bound not by chance."""
+    edge = 1 / (count_before + 2)
+    now, before = np.clip(lost, 1e-9, 1 - 1e-9), np.clip(lost_before, edge, 1 - edge)
+    divergence = now * np.log(now / before) + (1 - now) * np.log((1 - now) / (1 - before))
+    return bool(before < now and 1 - now <= (1 - before) / 2 and lost_before < 1 and count * divergence > _SURPRISE)
+
+
+def _sizes(percentiles: Sequence[float]) -> NDArray[np.float64]:
+    """The percentiles that are not zero, without their signs. Zero is the same in any unit."""
+    sizes = np.abs(percentiles)
+    return np.asarray(sizes[sizes > _NEARLY_ZERO * np.quantile(sizes, 0.99)])
+
+
+def _bounds(percentiles: Sequence[float]) -> tuple[float, ...]:
+    """The range is widened to three digits of its width, and the sizes have two digits."""
+    if not percentiles:
+        return ()
+    low, high, sizes = percentiles[0], percentiles[-1], _sizes(percentiles)
+    ends = _rounded(low, high - low, 3, math.floor), _rounded(high, high - low, 3, math.ceil)
+    if not len(sizes):
+        return ends
+    found = zip(np.quantile(sizes, [0.1, 0.5, 0.9]).tolist(), (math.floor, round, math.ceil), strict=True)
+    return *ends, *(_rounded(size, size, 2, direction) for size, direction in found)
+
+
+def _rounded(value: float, scale: float, digits: int, direction: Callable[[float], int]) -> float:
+    """To the place of the last of `scale`'s first `digits` digits."""
+    if not 1e-300 < scale < 1e300:
+        return value
+    place = math.floor(math.log10(scale)) + 1 - digits
+    return float(f"{direction(value / 10.0**place)}e{place}")

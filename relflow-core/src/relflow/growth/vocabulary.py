@@ -52,6 +52,9 @@ class Vocabulary(Stored):
     def __len__(self) -> int:
         return len(self._store.slots)
 
+    def __contains__(self, label: object) -> bool:
+        return label in self._store.slots
+
     @property
     def name(self) -> str | None:
         """The name that it is shared under, if it is."""

@@ -328,13 +328,13 @@ class Model(Module, Mutable):
     @property
     def training_summary(self) -> dict[str, Summary]:
         """What the last fit's inputs, lengths of lists and predictions on validation rows looked like, by address."""
-        return dict(self.trained_with.summary)
+        return summaries.of_training(self)
 
     def summarize(self, data: Data, *, preprocess: StepsOrDone = None, predictions: bool = False) -> dict[str, Summary]:
         """As `training_summary`, for other data. It needs no answers, and runs the model only for `predictions`."""
         feed = self._feed(preprocess)
         split = open_split(data, feed.columns)
-        inputs = summaries.of_split(sample(split), feed, Strata.predict)
+        inputs = summaries.of_split(sample(split), feed, Strata.predict, self.network)
         return inputs | of_predictions(self, split, feed) if predictions else inputs
 
     @property

@@ -1,6 +1,7 @@
 """What the values that an exported model reads look like: their summaries, and how many are unknown labels."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -18,7 +19,12 @@ if TYPE_CHECKING:
 def summaries(scorer: "Scorer", outline: Outline, table: pa.Table) -> dict[str, rf.Summary]:
     """As `Model.summarize`, for rows that the model has taken."""
     lists = {branch.address for branch in outline.root.walk() if branch.length}
-    return {at: rf.Summary.of(values, len(table), lengths=at in lists) for at, values in _shown(scorer, table).items()}
+    shown = _shown(scorer, table)
+    found = {at: rf.Summary.of(values, len(table), lengths=at in lists) for at, values in shown.items()}
+    for at, training in scorer._model.summary.items():
+        if at in shown and training.vocabulary is not None:
+            found[at] = replace(found[at], unknown=rf.Summary.unknown_share(shown[at], training.vocabulary))
+    return found
 
 
 def unknown_labels(scorer: "Scorer", outline: Outline, table: pa.Table) -> Iterator[tuple[str, int, int, bool]]:

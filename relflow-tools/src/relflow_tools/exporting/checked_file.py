@@ -47,7 +47,7 @@ def export(
     with as_relflow_errors():
         exported = Exported(Scorer.load(content))
     if data is None:
-        rows = _taken(loaded, made_up_records(exported))
+        rows = _taken(loaded, made_up_records(exported, loaded.training_summary))
     else:
         rows = _head(data_for(loaded, data, targets=False, dialect=dialect), loaded.input_schema().names)
     if not len(rows):

@@ -5,11 +5,13 @@ import datetime
 import decimal
 import random
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
+import relflow as rf
 from relflow_tools.exported import Exported
 
 Keys = tuple[str, ...]
@@ -20,15 +22,15 @@ _NULLS, _UNKNOWN, _LONG = 0.1, 0.1, 0.05
 _LONGEST, _MOST_ITEMS = 300, 1000
 
 
-def made_up_records(model: Exported) -> pa.Table:
-    """The same ones every time."""
-    columns, maker = model.input_schema(), _Maker(model)
+def made_up_records(model: Exported, training: Mapping[str, rf.Summary]) -> pa.Table:
+    """The same ones every time. Numbers are drawn from the saved model's `training` summary."""
+    columns, maker = model.input_schema(), _Maker(model, training)
     records = [maker.record(pa.struct(columns), number) for number in range(_RECORDS)]
     return pa.Table.from_pylist(records, columns) if columns.names else pa.table({"row": pa.nulls(_RECORDS)})
 
 
 class _Maker:
-    def __init__(self, model: Exported) -> None:
+    def __init__(self, model: Exported, training: Mapping[str, rf.Summary]) -> None:
         self._random, self._vocabularies = random.Random(0), model.scorer.manifest["vocabularies"]
         self._branches = {each.keys: each for each in reversed(list(model.schema.root.walk())) if each.length}
         self._readings, self._seen = dict[Keys, dict[str, Any]](), dict[Keys, tuple[float, ...]]()
@@ -42,7 +44,7 @@ class _Maker:
                 self._parts |= {keys} - {leaf.keys}
                 for depth, key in enumerate(keys):
                     self._keys[keys[:depth]].add(key)
-            if (summary := model.training_summary.get(leaf.address)) and summary.kind == "numbers":
+            if (summary := training.get(leaf.address)) and summary.kind == "numbers":
                 self._seen[leaf.keys] = summary.percentiles
         self._nulls, self._usual, self._room = 0.0, (0, 0), 0
 

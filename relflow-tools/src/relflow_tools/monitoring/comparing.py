@@ -74,6 +74,10 @@ def monitor(
         return found
 
     before = loaded.training_summary if train is None else summarized(training_file(train))
+    # The model knows every label of the rows that it learned from, and so they understate how many are new as a rule.
+    for address, stored in loaded.training_summary.items():
+        if address in before and (share := before[address].unknown) is not None:
+            before[address] = dataclasses.replace(before[address], unknown=max(share, stored.unknown or 0.0))
     if not before:
         raise rf.SchemaError("This model keeps no summary of its training data. Name that data with --train.")
     now = summarized(data)
@@ -94,13 +98,14 @@ def _records(summaries: Mapping[str, rf.Summary]) -> int:
 
 def _compared(schema: rf.Schema, before: Mapping[str, rf.Summary], now: Mapping[str, rf.Summary]) -> Monitoring:
     addresses = [address for address in before if address in now]
+    comparisons = sum(2 + (now[address].unknown is not None) for address in addresses)
     shifts = []
     for address in addresses:
         kind: Literal["field", "list", "prediction"] = (
             "list" if address in schema.branches else "field" if address in schema.requests else "prediction"
         )
         samples = (Sample(each[address], _independent(schema, each, address)) for each in (before, now))
-        shifts.append(shift(address, kind, next(samples), next(samples), 2 * len(addresses)))
+        shifts.append(shift(address, kind, next(samples), next(samples), comparisons))
     shifts.sort(key=lambda each: (not each.moved, -each.distance))
     moved = [each.address for each in shifts if each.moved]
     headline = "Nothing has moved from training by more than chance allows."

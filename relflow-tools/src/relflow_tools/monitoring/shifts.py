@@ -17,6 +17,10 @@ LEAST_DISTANCE = 0.1
 _RARE_SHARE, _RARE_COUNT = 0.01, 10
 #: A share that is read from two sets of percentiles may be off by this much.
 _RESOLUTION = 0.01
+#: Numbers count as equal within this part of their size: a few steps of a 32-bit float, and more after a network.
+_ROUNDING = {"field": 5e-7, "list": 0.0, "prediction": 1e-5}
+#: And within this part of their spread, which covers the rounding of a sum or a difference.
+_ROUNDING_OF_SPREAD = 1e-5
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,16 @@ class Sample:
 def shift(
     address: str, kind: Literal["field", "list", "prediction"], before: Sample, now: Sample, comparisons: int
 ) -> Shift:
-    """The share that is missing and the values that are present are two of the `comparisons`."""
+    """The share that is missing, the values that are present, and any new labels each count among the `comparisons`."""
     old, new = before.summary, now.summary
     missing = f"{new.missing:.0%} missing, against {old.missing:.0%}"
     found = [(abs(new.missing - old.missing), _limit(before.independent, now.independent, comparisons), missing)]
     if before.present and now.present and old.kind == new.kind != "other":
-        distance, change = _of_labels(old, new) if old.kind == "labels" else _of_numbers(old, new)
+        distance, change = _of_labels(old, new) if old.kind == "labels" else _of_numbers(old, new, _ROUNDING[kind])
         found.insert(0, (distance, _limit(before.present, now.present, comparisons) + _RESOLUTION, change))
+    if old.unknown is not None and new.unknown is not None:
+        change = f"{new.unknown:.0%} of its values are new labels, against {old.unknown:.0%}"
+        found.append((new.unknown - old.unknown, _limit(before.present, now.present, comparisons), change))
     distance, limit, change = max(found, key=lambda each: each[0] / each[1])
     if gross := new.unlike(old):
         change = gross.partition(". ")[0]
@@ -74,18 +81,23 @@ def _limit(before: float, now: float, comparisons: int) -> float:
     return max(LEAST_DISTANCE, math.sqrt(math.log(2 * comparisons / FALSE_ALARMS) / 2 * spread))
 
 
-def _of_numbers(old: rf.Summary, new: rf.Summary) -> tuple[float, str]:
-    """The Kolmogorov-Smirnov distance."""
+def _of_numbers(old: rf.Summary, new: rf.Summary, rounding: float) -> tuple[float, str]:
+    """The Kolmogorov-Smirnov distance, with numbers that differ only by rounding taken as equal."""
     if not (old.percentiles and new.percentiles):
         return 0.0, "no finite values to compare"
-    points = [*old.percentiles, *new.percentiles]
-    below = [np.searchsorted(each.percentiles, points, "right") / len(each.percentiles) for each in (old, new)]
+    ours, theirs = np.array(old.percentiles), np.array(new.percentiles)
+    spread = ours[90] - ours[10] or ours[99] - ours[1]
+    distance = 0.0
+    for one, other in ((ours, theirs), (theirs, ours)):
+        reach = one + rounding * np.abs(one) + _ROUNDING_OF_SPREAD * spread
+        gaps = np.searchsorted(one, one, "right") - np.searchsorted(other, reach, "right")
+        distance = max(distance, float(gaps.max()) / len(one))
     (low, middle, high), (was_low, was, was_high) = (
         [_short(each.percentiles[at]) for at in (10, 50, 90)] for each in (new, old)
     )
     what = "median length" if old.kind == "lengths" else "median"
     change = f"{what} {middle} (most from {low} to {high}), against {was} ({was_low} to {was_high})"
-    return float(np.abs(below[0] - below[1]).max()), change
+    return distance, change
 
 
 def _short(value: float) -> str:

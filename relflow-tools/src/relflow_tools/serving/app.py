@@ -5,6 +5,7 @@ import hmac
 import json
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 import relflow as rf
 from relflow_tools.loading import AnyModel
 from relflow_tools.serving import ipc
+from relflow_tools.serving.admission import Admission
 from relflow_tools.serving.batching import Batcher
 from relflow_tools.serving.drift import Drift
 from relflow_tools.serving.identity import HEADER, identified
@@ -66,8 +68,10 @@ def application(
 
 class Application(FastAPI):
     def __init__(self, service: "Service", identity: str | None) -> None:
-        # FastAPI's own documentation pages load their scripts from a CDN.
-        super().__init__(openapi_url=None, exception_handlers={RequestError: _refuse})
+        # FastAPI's own documentation pages load their scripts from a CDN. From 0.142 on it also reports requests and
+        # errors to OpenTelemetry, wherever the environment points that. Earlier versions ignore the argument.
+        silent: Any = dict.fromkeys(("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False)
+        super().__init__(openapi_url=None, exception_handlers={RequestError: _refuse}, telemetry=silent)
         self.service, self.identity = service, identity
         self.stamp = [] if identity is None else [(HEADER.encode(), identity.encode())]
         self.openapi_schema = service.description
@@ -93,7 +97,7 @@ class Service:
         self.predictor, self.limits, self.token = predictor, predictor.limits, token
         self.raw_rows = RawRows(predictor)
         self.description = describe(predictor, self.raw_rows.describe(), token is not None)
-        self.queued = self.uploading = 0
+        self.queued = self.queued_bytes = self.uploading = 0
         self.counts = Metrics(lambda: self.queued, lambda: self.uploading)
         #: What /metrics shows. A worker puts the sum over all workers here.
         self.shown: Callable[[], Families] = self.families
@@ -104,6 +108,8 @@ class Service:
         )
         predictor.served = self.drift.add
         self.batcher = Batcher(predictor, self.counts.rows.observe)
+        self.admission = Admission(self.batcher.answer)
+        self._reading = ThreadPoolExecutor(1, thread_name_prefix="relflow-read")
 
     async def predict(self, request: Request) -> Response:
         return await self._counted(request, _MEDIA_TYPES, self._read)
@@ -147,17 +153,18 @@ class Service:
         body = await self._body(request)
         if self.queued >= self.limits.max_queue:
             raise RequestError(f"{self.queued:,} requests are waiting. Try again, or raise --max-queue.", 503)
-        self.queued += 1
+        self.limits.check_uploads(self.queued_bytes + len(body), "Waiting requests")
+        self.queued, self.queued_bytes = self.queued + 1, self.queued_bytes + len(body)
         try:
-            answer = await self.batcher.answer(await read(body, given, accept))
+            answer = await self.admission.answer(len(body), lambda: read(body, given, accept))
         finally:
-            self.queued -= 1
+            self.queued, self.queued_bytes = self.queued - 1, self.queued_bytes - len(body)
         return Response(answer, media_type=accept) if isinstance(answer, bytes) else await _refuse(request, answer)
 
     async def _read(self, body: bytes, given: str, accept: str) -> Job:
         if given == JSON and len(body) <= SMALL:
             return self.predictor.read(body, given, accept)
-        return await asyncio.to_thread(self.predictor.read, body, given, accept)
+        return await asyncio.get_running_loop().run_in_executor(self._reading, self.predictor.read, body, given, accept)
 
     def _authorize(self, request: Request) -> None:
         if self.token is not None:
@@ -178,7 +185,7 @@ class Service:
                         if not message.get("more_body"):
                             return bytes(body)
                         # Only now, so that stalled uploads do not shut out a request that arrives whole.
-                        self.limits.check_uploads(self.uploading)
+                        self.limits.check_uploads(self.uploading, "Unfinished uploads")
         finally:
             self.uploading -= len(body)
         raise RequestError(f"The body did not arrive within {self.limits.timeout:g} seconds.", 408)

@@ -15,7 +15,7 @@ from relflow_tools.serving.app import Application
 _MOST_LINGERING, _LINGER_SECONDS = 128, 1.0
 
 
-def server_of(app: Application, timeout: float | None = None) -> uvicorn.Server:
+def server_of(app: Application, timeout: float | None = None, workers: int = 1) -> uvicorn.Server:
     limits, lingering = app.service.limits, set[asyncio.BaseTransport]()
     patience = timeout or limits.timeout
     refusal = _refusal(limits.max_connections, app.stamp)
@@ -47,7 +47,10 @@ def server_of(app: Application, timeout: float | None = None) -> uvicorn.Server:
             else:
                 self._timer = self.loop.call_later(patience, self._watch, self.cycle if idle else self)
 
-    config = uvicorn.Config(app, http=Connection, ws="none", proxy_headers=False, access_log=False, log_config=None)
+    # On Windows, uvicorn picks an event loop that can share a socket only if it is told of the other workers.
+    config = uvicorn.Config(
+        app, http=Connection, workers=workers, ws="none", proxy_headers=False, access_log=False, log_config=None
+    )
     return uvicorn.Server(config)
 
 

@@ -14,6 +14,8 @@ logger = logging.getLogger("relflow.serve")
 
 #: One record shows nothing, so they are judged this many at a time, or whenever the metrics are read.
 _WINDOW, _FEWEST = 256, 20
+#: A window also ends at this size, since it holds its requests decoded. If they are too few to judge, they are dropped.
+_WINDOW_BYTES = 2**21
 
 
 class Drift:
@@ -27,15 +29,15 @@ class Drift:
     ) -> None:
         self._training, self._summarize, self._count = training, summarize, count
         self._window: list[Rows] = []
-        self._records, self._lock = 0, threading.Lock()
+        self._records, self._size, self._lock = 0, 0, threading.Lock()
         self._told: set[str] = set()
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Rows, size: int) -> None:
         if self._training and len(rows):
             with self._lock:
                 self._window.append(rows)
-                self._records += len(rows)
-            self.judge(_WINDOW)
+                self._records, self._size = self._records + len(rows), self._size + size
+            self.judge(1 if self._size >= _WINDOW_BYTES else _WINDOW)
 
     def due(self, fewest: int = _FEWEST) -> bool:
         return self._records >= fewest
@@ -44,7 +46,9 @@ class Drift:
         with self._lock:
             if not self.due(fewest):
                 return
-            window, records, self._window, self._records = self._window, self._records, [], 0
+            window, records, self._window, self._records, self._size = self._window, self._records, [], 0, 0
+        if records < _FEWEST:
+            return
         # Requests that each suit the model may still not make one table.
         with contextlib.suppress(pa.ArrowException, rf.RelflowError):
             for address, summary in self._summarize(window).items():

@@ -15,7 +15,8 @@ FILE = "application/vnd.apache.arrow.file"
 _MAGIC = b"ARROW1"
 
 
-def read(body: bytes, limits: Limits) -> pa.Table:
+def read(body: bytes, limits: Limits) -> tuple[pa.Table, int]:
+    """The table, and the size that it expands to."""
     # A file holds a stream. Reading that, and not the footer, reads just the messages that were measured.
     stream = body.removeprefix(_MAGIC).lstrip(b"\0") if body.startswith(_MAGIC) else body
     try:
@@ -37,7 +38,7 @@ def read(body: bytes, limits: Limits) -> pa.Table:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError, struct.error) as error:
         raise RequestError(f"The body is not a valid Arrow stream or file ({error!s:.300}).") from None
-    return table
+    return table, size
 
 
 def write(table: pa.Table, media_type: str) -> bytes:

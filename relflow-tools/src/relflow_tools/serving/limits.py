@@ -12,13 +12,14 @@ class Limits:
     """Bounds on requests. Each worker applies them by itself.
 
     Attributes:
-        max_bytes: The size of a body, and of what an Arrow body expands to.
+        max_bytes: The size of a body, and of what it expands to. A null counts as a byte.
         max_depth: How deep objects and lists may nest.
         max_rows: The records in one request, and in one batch.
         max_queue: The requests that have arrived whole and are not yet answered.
         timeout: Seconds that a client may take to send a request or to read an answer.
         max_connections: The open connections. `serve` applies it, and an application alone cannot.
-        max_upload_bytes: The bytes of all bodies that are still arriving. It counts as at least `max_bytes`.
+        max_upload_bytes: The bytes of all bodies that are still arriving, and again of those that wait for an
+            answer. It counts as at least `max_bytes`.
     """
 
     max_bytes: int = 2**23
@@ -42,11 +43,9 @@ class Limits:
                 f"The body is, or expands to, more than {self.max_bytes:,} bytes. Send less, or raise --max-bytes.", 413
             )
 
-    def check_uploads(self, size: int) -> None:
+    def check_uploads(self, size: int, holders: str) -> None:
         if size > (most := max(self.max_upload_bytes, self.max_bytes)):
-            raise RequestError(
-                f"Unfinished uploads hold more than {most:,} bytes. Try again, or raise --max-upload-bytes.", 503
-            )
+            raise RequestError(f"{holders} hold more than {most:,} bytes. Try again, or raise --max-upload-bytes.", 503)
 
     def check_depth(self, depth: int) -> None:
         if depth > self.max_depth:

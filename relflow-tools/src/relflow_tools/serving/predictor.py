@@ -37,7 +37,7 @@ class Job:
 
     rows: records.Rows
     accept: str
-    #: The size of the body, if the rows are records.
+    #: The size of the body, or of what it expands to.
     size: int = 0
     #: Columns that the answer repeats.
     keys: tuple[str, ...] = ()
@@ -49,8 +49,8 @@ class Predictor:
     def __init__(self, given: "rf.Model | Scorer", preprocess: Steps, postprocess: Steps, limits: Limits) -> None:
         self.model = model = as_model(given)
         self.limits = limits
-        #: It is shown all rows that the model has answered.
-        self.served: Callable[[records.Rows], None] = lambda rows: None
+        #: It is shown all rows that the model has answered, and their size.
+        self.served: Callable[[records.Rows, int], None] = lambda rows, size: None
         self.before, self.after = _listed(preprocess), _listed(postprocess)
         # This checks the steps, and runs nothing.
         model.predict_batches([], preprocess=self.before, postprocess=self.after)
@@ -70,13 +70,15 @@ class Predictor:
 
     def read(self, body: bytes, media_type: str, accept: str) -> Job:
         if media_type != JSON:
-            return Job(ipc.read(body, self.limits), accept)
+            table, size = ipc.read(body, self.limits)
+            return Job(table, accept, size)
         given = records.parse(body, self.fields, self.limits)
-        return Job(self._for_steps(given) if self.alone else self.reader.checked(given), accept, len(body))
+        self.limits.check_bytes(size := self.reader.size(body, given))
+        return Job(self._for_steps(given) if self.alone else self.reader.checked(given), accept, size)
 
-    def predict(self, table: pa.Table, keys: Sequence[str] = ()) -> pa.Table:
+    def predict(self, table: pa.Table, keys: Sequence[str] = (), size: int = 0) -> pa.Table:
         output = self.model.predict(table, retain=keys, preprocess=self.before, postprocess=self.after, warn=False)
-        self.served(table)
+        self.served(table, size)
         return output
 
     def summarize(self, served: list[records.Rows]) -> dict[str, rf.Summary]:
@@ -109,14 +111,14 @@ class Predictor:
         return self.answer(jobs[: len(jobs) // 2]) + self.answer(jobs[len(jobs) // 2 :])
 
     def _answers(self, jobs: Sequence[Job]) -> Iterator[bytes]:
-        wanted = {job.accept for job in jobs}
+        wanted, size = {job.accept for job in jobs}, sum(job.size for job in jobs)
         if not isinstance(jobs[0].rows, list):
-            output = self.predict(pa.concat_tables(job.rows for job in jobs), jobs[0].keys)
+            output = self.predict(pa.concat_tables(job.rows for job in jobs), jobs[0].keys, size)
         elif (given := [record for job in jobs for record in job.rows]) and self.direct and wanted == {JSON}:
             output = self.direct.predict_records(given)
-            self.served(given)
+            self.served(given, size)
         else:
-            output = self.predict(self.reader.table(given))
+            output = self.predict(self.reader.table(given), size=size)
         ends = [*accumulate(len(job.rows) for job in jobs[:-1]), len(output)]
         listed = output if isinstance(output, list) else output.to_pylist() if JSON in wanted else []
         for job, start, end in zip(jobs, [0, *ends], ends, strict=False):

@@ -61,4 +61,4 @@ class RawRows:
         except rf.RelflowError as error:
             raise RequestError(f"{error!s:.2000}") from None
         self._limits.check_rows(len(built))
-        return Job(built.replace_schema_metadata(), accept, keys=self._keys, notes=notes_of(built))
+        return Job(built.replace_schema_metadata(), accept, built.nbytes, keys=self._keys, notes=notes_of(built))

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails, SchemaValidator, ValidationError
 from pydantic_core import core_schema as cs
 
 import relflow as rf
-from relflow_tools.serving.forms import Keys, plain, record_form, without_misspellings
+from relflow_tools.serving.forms import Keys, is_list, plain, record_form, without_misspellings
 from relflow_tools.serving.limits import Limits, RequestError
 
 Records = list[dict[str, Any]]
@@ -28,9 +28,16 @@ class Reader:
 
     def __init__(self, columns: pa.Schema, fractional: Collection[Keys] = ()) -> None:
         self.type = plain(pa.struct(columns), fractional)
+        self._width = _width(self.type)
         self.form = record_form(self.type)
         self._validator = SchemaValidator(cs.list_schema(self.form, fail_fast=True))
         self._quick = SchemaValidator(cs.list_schema(without_misspellings(self.form), fail_fast=True))
+
+    def size(self, body: bytes, records: list[Any]) -> int:
+        """The body's bytes, or its values if those are more once every absent key is filled in with a null."""
+        if body.count(b"{") * self._width <= len(body):
+            return len(body)
+        return max(len(body), _values(records, self.type))
 
     def checked(self, records: list[Any]) -> Records:
         with suppress(ValidationError):
@@ -42,6 +49,27 @@ class Reader:
 
     def table(self, records: Records) -> pa.Table:
         return pa.Table.from_batches([pa.RecordBatch.from_struct_array(pa.array(records, self.type))])
+
+
+def _width(datatype: pa.DataType) -> int:
+    """The most members that any struct in it has."""
+    return max([int(datatype.num_fields), *(_width(datatype.field(n).type) for n in range(datatype.num_fields))])
+
+
+def _values(given: list[Any], datatype: pa.DataType) -> int:
+    """How many values the structs among these have, at any depth."""
+    if pa.types.is_struct(datatype):
+        objects = [each for each in given if isinstance(each, dict)]
+        nested = (member for member in datatype if member.type.num_fields)
+        within = (_values([each[m.name] for each in objects if m.name in each], m.type) for m in nested)
+        return len(objects) * int(datatype.num_fields) + sum(within)
+    if pa.types.is_map(datatype):
+        pairs = (each.items() if isinstance(each, dict) else each for each in given if isinstance(each, dict | list))
+        items = [pair[-1] for each in pairs for pair in each if pair and isinstance(pair, tuple | list)]
+        return _values(items, datatype.item_type)
+    if is_list(datatype):
+        return _values([item for each in given if isinstance(each, list) for item in each], datatype.value_type)
+    return 0
 
 
 def parse(body: bytes, fields: Collection[str], limits: Limits) -> list[Any]:

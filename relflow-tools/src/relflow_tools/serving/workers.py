@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -62,7 +63,10 @@ def run_workers(
         impatient = bool(signals) and number == signal.SIGINT
         signals.append(number)
         for worker in workers:
-            (worker.process.kill if impatient else worker.process.terminate)()
+            if impatient:
+                worker.process.kill()
+            else:
+                _stop(worker, workers)
 
     with stopped_by_signals(on_signal):
         try:
@@ -74,7 +78,7 @@ def run_workers(
             _supervise(workers, signals, announce)
         finally:
             for worker in workers:
-                worker.process.terminate()
+                _stop(worker, workers)
                 worker.asks.close()
             for worker in workers:
                 worker.process.join()
@@ -91,11 +95,19 @@ def _start(recipe: bytes, listener: socket.socket, count: int) -> _Worker:
     return _Worker(process, asks, tells)
 
 
+def _stop(worker: _Worker, workers: list[_Worker]) -> None:
+    """On Windows, terminate() kills at once. A worker that is serving also stops, gracefully, when its pipe closes."""
+    if sys.platform == "win32" and all(each.ready for each in workers):
+        worker.tells.close()
+    else:
+        worker.process.terminate()
+
+
 def _supervise(workers: list[_Worker], signals: list[int], announce: Callable[[], None]) -> None:
     running, identities = {worker.asks: worker for worker in workers}, set[str]()
     while running:
         for worker in running.values() if signals else ():
-            worker.process.terminate()  # One may have started after the signal.
+            _stop(worker, workers)  # One may have started after the signal.
         heard = wait([*running, *(worker.process.sentinel for worker in running.values())])
         for worker in [each for each in running.values() if each.asks in heard or each.process.sentinel in heard]:
             try:
@@ -145,15 +157,17 @@ def _metrics_of(workers: list[_Worker]) -> Families:
 
 
 def _work(recipe: bytes, listener: socket.socket, count: int, asking: Connection, telling: Connection) -> None:
-    # Read as torch loads. Each worker would otherwise take every core.
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
+    import joblib
+
+    # Read as torch loads. Each worker would otherwise take every core. joblib knows a container's share of them.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, joblib.cpu_count() // count)))
     try:
         app: Application = pickle.loads(recipe)()
     except (rf.RelflowError, OSError) as error:
         with suppress(OSError):
             asking.send(error)
         return
-    server, own, turn = server_of(app), app.service.families, threading.Lock()
+    server, own, turn = server_of(app, workers=count), app.service.families, threading.Lock()
 
     def stop(sig: int = 0, frame: object = None) -> None:
         """uvicorn would take the terminal's Ctrl-C, after the parent's SIGTERM, for a second one."""

@@ -3,7 +3,9 @@
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +13,15 @@ import pyarrow as pa
 from relflow.arrow.summary import FEWEST_RECORDS, Summary
 from relflow.errors import RelflowWarning
 from relflow.masking.selection import select
+from relflow.runtime.batching.label_summaries import as_expected, with_labels
 from relflow.runtime.batching.pipeline import Feed
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.stream import Split
-from relflow.schema.tree import Schema
+from relflow.runtime.network.network import Network
 from relflow.tokens import Strata
+
+if TYPE_CHECKING:
+    from relflow.runtime.inference.executor import Executor
 
 #: A share is then known to within 1%. Large records end the sample at the bytes instead.
 _ROWS, _BYTES = 4_096, 2**25
@@ -24,7 +30,21 @@ _MOST_BATCHES = 16
 _MOST_WARNINGS = 10
 
 
-def of_split(split: Split, feed: Feed, strata: Strata) -> dict[str, Summary]:
+def of_training(model: "Executor") -> dict[str, Summary]:
+    """What later data is compared with."""
+    return as_expected(model.trained_with.summary, model.network, len(getattr(model, "history", ())))
+
+
+def with_held_out_labels(model: "Executor", split: Split, feed: Feed) -> dict[str, Summary]:
+    """The stored summary, with each field's share of new labels in rows that the model did not learn from."""
+    stored = model.trained_with.summary
+    if all(model.network.leaves[leaf.address].vocabulary is None for leaf in model.schema.leaves):
+        return stored
+    held = of_split(split, feed, Strata.predict, model.network)
+    return {at: replace(each, unknown=held[at].unknown) if at in held else each for at, each in stored.items()}
+
+
+def of_split(split: Split, feed: Feed, strata: Strata, network: Network) -> dict[str, Summary]:
     """By address, from rows drawn at random."""
     parts, rows, size = [], 0, 0
     for dealt in split.dealt(feed.schema.batch_size if feed.steps else _ROWS_AT_ONCE, seed=0):
@@ -32,33 +52,34 @@ def of_split(split: Split, feed: Feed, strata: Strata) -> dict[str, Summary]:
         rows, size = rows + len(dealt), size + parts[-1].records.nbytes
         if rows >= _ROWS or size >= _BYTES:
             break
-    return _summaries(parts, feed.schema, strata)
+    return _summaries(parts, network, strata)
 
 
 class Watch:
     """Keeps an even spread of the batches that pass, however many there turn out to be."""
 
-    def __init__(self, training: Mapping[str, Summary]) -> None:
-        self.training = training
+    def __init__(self, model: "Executor", warn: bool) -> None:
+        self._model, self._watching = model, warn and bool(model.trained_with.summary)
         self._kept: list[Rows] = []
         self._seen, self._stride = 0, 1
 
     def add(self, prepared: Rows) -> None:
-        if self.training and not self._seen % self._stride:
+        if self._watching and not self._seen % self._stride:
             # A copy holds on to no buffer of a stream. The first batch is often the only one.
             self._kept.append(prepared.compact() if self._seen else prepared)
             if len(self._kept) == _MOST_BATCHES:
                 self._kept, self._stride = self._kept[::2], 2 * self._stride
         self._seen += 1
 
-    def warn(self, schema: Schema, strata: Strata) -> None:
+    def warn(self, strata: Strata) -> None:
         if sum(map(len, self._kept)) < FEWEST_RECORDS:
             return
-        found = _summaries([part.compact() for part in self._kept], schema, strata)
+        found = _summaries([part.compact() for part in self._kept], self._model.network, strata)
+        training = of_training(self._model)
         notes = [
             f"{address}: {how}"
             for address, summary in found.items()
-            if address in self.training and (how := summary.unlike(self.training[address]))
+            if address in training and (how := summary.unlike(training[address]))
         ]
         if len(notes) > _MOST_WARNINGS:
             notes[_MOST_WARNINGS - 1 :] = [f"{len(notes) - _MOST_WARNINGS + 1:,} more fields are unlike training's."]
@@ -66,8 +87,9 @@ class Watch:
             warnings.warn(note, RelflowWarning, stacklevel=2)
 
 
-def _summaries(parts: Sequence[Rows], schema: Schema, strata: Strata) -> dict[str, Summary]:
+def _summaries(parts: Sequence[Rows], network: Network, strata: Strata) -> dict[str, Summary]:
     """`parts` are compact. Hidden values are left out, since data to predict need not have them."""
+    schema = network.schema
     columns: dict[str, list[pa.Array]] = defaultdict(list)
     for _, alike in itertools.groupby((part for part in parts if len(part)), lambda part: part.records.type):
         same = list(alike)
@@ -79,11 +101,13 @@ def _summaries(parts: Sequence[Rows], schema: Schema, strata: Strata) -> dict[st
             for leaf in branch.leaves:
                 if not leaf.always_hidden and (shown := ~selection.masked(leaf, level, strata, seed=0).hidden).any():
                     columns[leaf.address].append(level.column(leaf.source_keys, leaf.address).filter(shown))
-    records = sum(map(len, parts))
-    return {
-        str(address): Summary.of(_joined(arrays), records, lengths=address in schema.branches)
-        for address, arrays in columns.items()
-    }
+    records, leaves = sum(map(len, parts)), {str(leaf.address): leaf for leaf in schema.leaves}
+    # Before training, the model does not know its labels yet.
+    leaves, found = {} if strata == Strata.train else leaves, {}
+    for address, arrays in columns.items():
+        summary = Summary.of(values := _joined(arrays), records, lengths=address in schema.branches)
+        found[str(address)] = with_labels(summary, values, leaves[address], network) if address in leaves else summary
+    return found
 
 
 def _joined(arrays: Sequence[pa.Array]) -> pa.Array:

@@ -1,5 +1,6 @@
 """Refuses what cannot be exported, and turns the rest into the bytes of an ONNX file."""
 
+import hashlib
 import importlib.util
 from typing import Any
 
@@ -31,6 +32,15 @@ def to_onnx(model: Executor) -> bytes:
     with frozen(model), torch.no_grad():
         passes = Passes(model.network, exports)
         return _serialized(passes.graph, manifest(model, passes))
+
+
+def with_checksum(content: bytes) -> bytes:
+    """Adds a last entry of metadata: the SHA-256 of all before it. Protocol buffers merge what is concatenated."""
+    import onnx
+
+    ending = onnx.ModelProto()
+    ending.metadata_props.add(key="relflow_sha256", value=hashlib.sha256(content).hexdigest())
+    return content + bytes(ending.SerializeToString())
 
 
 def _exports(model: Executor) -> dict[str, ExportBase]:
@@ -91,7 +101,7 @@ def _serialized(graph: Graph, described: str) -> bytes:
         producer_name="relflow",
     )
     helper.set_model_props(file, {"relflow": described})
-    serialized: bytes = file.SerializeToString()
+    serialized = with_checksum(file.SerializeToString())
     try:
         onnx.checker.check_model(serialized, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

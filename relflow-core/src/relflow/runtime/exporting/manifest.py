@@ -3,7 +3,6 @@
 import base64
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,10 @@ from relflow.contracts.exporting import Choices, Entries, Member, Slots
 from relflow.contracts.graph import Symbol
 from relflow.errors import ModelFileError
 from relflow.growth.vocabulary import Vocabulary
+from relflow.runtime.batching.summaries import of_training
 from relflow.runtime.exporting.items import acting
 from relflow.runtime.exporting.passes import Passes
+from relflow.runtime.exporting.privacy import shared_provenance, shared_summary
 from relflow.runtime.inference.executor import Executor
 from relflow.runtime.inference.input_schema import input_schema
 from relflow.runtime.inference.output import Writer
@@ -29,7 +30,7 @@ from relflow.schema.tree import writes
 from relflow.tokens import Tokens
 
 #: Raise it when a scorer of today would misread the file.
-FORMAT = 1
+FORMAT = 2
 
 Json = dict[str, Any]
 
@@ -51,8 +52,8 @@ def manifest(model: Executor, passes: Passes) -> str:
         "batch_size": model.schema.batch_size,
         "schema": json.loads(model.schema.to_json()),
         "description": describe(model.network),
-        "provenance": model.trained_with.provenance,
-        "summary": {address: asdict(each) for address, each in model.trained_with.summary.items()},
+        "provenance": shared_provenance(model.trained_with.provenance),
+        "summary": shared_summary(of_training(model), model.schema),
         "input_schema": _arrow(columns),
         "output_schema": _arrow(Predictions(model, columns.empty_table(), (), None, None, warn=False).table().schema),
     }

@@ -54,9 +54,9 @@ def evaluate(model: Executor, data: sources.Data, feed: Feed, warn: bool) -> Sco
     if not len(split):
         raise DataError("The data has no rows to evaluate. Check the path or the filter that produced it.")
     warn_of_rare_labels(model.network)
-    watch = Watch(model.trained_with.summary if warn else {})
+    watch = Watch(model, warn)
     scores, unseen = _score(model, _batches(model, split, feed, Strata.test, watch=watch))
-    watch.warn(model.schema, Strata.test)
+    watch.warn(Strata.test)
     if not len(unseen):
         raise DataError("The preprocess steps leave no rows to evaluate. Check their filters.")
     if unseen.any():

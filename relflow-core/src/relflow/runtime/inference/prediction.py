@@ -33,7 +33,7 @@ class Predictions:
         self, model: Executor, data: sources.Data, retain: Retain, before: Steps, after: Steps, warn: bool = True
     ) -> None:
         self.model, self.data = model, data
-        self.watch = Watch(model.trained_with.summary if warn else {})
+        self.watch = Watch(model, warn)
         self.after = steps_of(after, "postprocess")
         self.outputs = {name for name, node in model.schema.fields.items() if writes(node)}
         self.outputs |= {"embedding"} if model.schema.embed else set()
@@ -61,7 +61,7 @@ class Predictions:
                     output = step.run(output, offered)
                 yield output
             first += len(table)
-        self.watch.warn(feed.schema, Strata.predict)
+        self.watch.warn(Strata.predict)
 
     def table(self) -> pa.Table:
         tables = list(self)

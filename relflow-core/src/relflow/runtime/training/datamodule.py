@@ -97,7 +97,7 @@ class ArrowDataModule(LightningDataModule):
             mean = check_splits(feed, self._splits[Strata.train], self._splits.get(Strata.validate))
             self._feed = replace(self._feed, mean_weight=mean)
             rows = self._splits[Strata.train]
-            self._summary = summaries.of_split(rows if shuffle else sample(rows), feed, Strata.train)
+            self._summary = summaries.of_split(rows if shuffle else sample(rows), feed, Strata.train, model.network)
             if model.trained_with.lacking(feed.steps):
                 logger.warning(
                     f"The model was trained with the preprocess steps {list(model.trained_with.names)}. This fit has "

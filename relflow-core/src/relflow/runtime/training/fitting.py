@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
 from relflow.errors import ModelFileError, RelflowError, SchemaError, closest, logger
 from relflow.runtime.batching.loader import Loader
+from relflow.runtime.batching.summaries import with_held_out_labels
 from relflow.runtime.inference.evaluation import calibrate
 from relflow.runtime.inference.output_summaries import of_predictions
 from relflow.runtime.storage import saving
@@ -131,7 +132,8 @@ def fit(
     if isinstance(held := data.val_dataloader(), Loader) and (deadline is None or deadline.spare_seconds > 1):
         # Steps may refuse to predict rows that they let the model validate on.
         with suppress(RelflowError):
-            model.trained_with.summary = model.trained_with.summary | of_predictions(model, held.split, held.feed)
+            inputs = with_held_out_labels(model, held.split, held.feed)
+            model.trained_with.summary = inputs | of_predictions(model, held.split, held.feed)
 
 
 def _trainer_options(
