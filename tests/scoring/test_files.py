@@ -81,7 +81,7 @@ def test_a_file_is_refused_whichever_bit_flips(content):
         with pytest.raises(ModelFileError):
             Scorer.load(bytes(damaged))
     for changed in (unchecked(content).SerializeToString(), content.replace(b'"format":2', b'"format":1')):
-        with pytest.raises(ModelFileError, match="damaged.*checksum"):
+        with pytest.raises(ModelFileError, match=r"damaged.*checksum"):
             Scorer.load(changed)
 
 

@@ -25,7 +25,8 @@ class Admission:
             try:
                 job = await read()
                 needed = max(size, job.size)
-                if needed == size or lane.fits(needed, instead_of=size):
+                in_its_lane = lane is self._large or needed <= _CAPACITY
+                if needed == size or (in_its_lane and lane.fits(needed, instead_of=size)):
                     lane.held, size = lane.held + needed - size, needed
                     return await self._answer(job)
                 del job
