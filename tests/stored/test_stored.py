@@ -23,8 +23,8 @@ def test_a_stored_model_predicts_as_it_did(folder):
     assert predicted.to_pylist() == close(stored(folder, "predicted"))
 
 
-def test_a_stored_export_and_its_model_predict_as_they_did():
-    folder = Path(__file__).with_name("exported-1")
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("exported-*")), ids=lambda folder: folder.name)
+def test_a_stored_export_and_its_model_predict_as_they_did(folder):
     rows, expected = stored(folder, "rows"), close(stored(folder, "predicted"))
     assert Scorer.load(folder / "model.onnx").predict(rows) == expected
     assert rf.Model.load(folder / "model.relflow").predict(rows).to_pylist() == expected
