@@ -161,8 +161,9 @@ def _bounds(percentiles: Sequence[float]) -> tuple[float, ...]:
     ends = _rounded(low, high - low, 3, math.floor), _rounded(high, high - low, 3, math.ceil)
     if not len(sizes):
         return ends
-    found = zip(np.quantile(sizes, [0.1, 0.5, 0.9]).tolist(), (math.floor, round, math.ceil), strict=True)
-    return *ends, *(_rounded(size, size, 2, direction) for size, direction in found)
+    small, usual, large = np.quantile(sizes, [0.1, 0.5, 0.9]).tolist()
+    typical = _rounded(usual, usual, 2, round)
+    return *ends, _rounded(small, small, 2, math.floor), typical, _rounded(large, large, 2, math.ceil)
 
 
 def _rounded(value: float, scale: float, digits: int, direction: Callable[[float], int]) -> float:
