@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -17,11 +17,9 @@ from relflow.runtime.batching.label_summaries import as_expected, with_labels
 from relflow.runtime.batching.pipeline import Feed
 from relflow.runtime.data.rows import Rows
 from relflow.runtime.data.stream import Split
+from relflow.runtime.data.trained_with import TrainedWith
 from relflow.runtime.network.network import Network
 from relflow.tokens import Strata
-
-if TYPE_CHECKING:
-    from relflow.runtime.inference.executor import Executor
 
 #: A share is then known to within 1%. Large records end the sample at the bytes instead.
 _ROWS, _BYTES = 4_096, 2**25
@@ -30,15 +28,25 @@ _MOST_BATCHES = 16
 _MOST_WARNINGS = 10
 
 
-def of_training(model: "Executor") -> dict[str, Summary]:
+class Trained(Protocol):
+    """The parts of a model that its summaries need."""
+
+    @property
+    def network(self) -> Network: ...
+
+    @property
+    def trained_with(self) -> TrainedWith: ...
+
+
+def of_training(model: Trained) -> dict[str, Summary]:
     """What later data is compared with."""
     return as_expected(model.trained_with.summary, model.network, len(getattr(model, "history", ())))
 
 
-def with_held_out_labels(model: "Executor", split: Split, feed: Feed) -> dict[str, Summary]:
+def with_held_out_labels(model: Trained, split: Split, feed: Feed) -> dict[str, Summary]:
     """The stored summary, with each field's share of new labels in rows that the model did not learn from."""
     stored = model.trained_with.summary
-    if all(model.network.leaves[leaf.address].vocabulary is None for leaf in model.schema.leaves):
+    if all(model.network.leaves[leaf.address].vocabulary is None for leaf in model.network.schema.leaves):
         return stored
     held = of_split(split, feed, Strata.predict, model.network)
     return {at: replace(each, unknown=held[at].unknown) if at in held else each for at, each in stored.items()}
@@ -58,7 +66,7 @@ def of_split(split: Split, feed: Feed, strata: Strata, network: Network) -> dict
 class Watch:
     """Keeps an even spread of the batches that pass, however many there turn out to be."""
 
-    def __init__(self, model: "Executor", warn: bool) -> None:
+    def __init__(self, model: Trained, warn: bool) -> None:
         self._model, self._watching = model, warn and bool(model.trained_with.summary)
         self._kept: list[Rows] = []
         self._seen, self._stride = 0, 1
