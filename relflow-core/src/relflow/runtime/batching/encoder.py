@@ -156,7 +156,7 @@ class Encoder:
             shape = (len(level) // math.prod(lengths) + 1, *lengths)
             projection = projection.padded(slots, shape)
             references = {address: each.spread(slots, shape) for address, each in references.items()}
-        field = self._tensorize(leaf, projection, references, Strata.predict, draw.salt, draw.salt)
+        field: Any = self._tensorize(leaf, projection, references, Strata.predict, draw.salt, draw.salt)
         if (held := held_by(field)) is None:
             return None
         checks.held(leaf, field, held[0])

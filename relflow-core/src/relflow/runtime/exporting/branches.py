@@ -23,7 +23,8 @@ def _described(items: Items) -> Symbol:
     """`(longest + 1, 8)` features of each count or position."""
     graph, length = items.graph, items.branch.length or 0
     place = graph.arange(items.counts.greatest() + 1) if length > _STORED else graph.constant(np.arange(length + 1))
-    return _features(place) * _FACTORS
+    described: Symbol = _features(place) * _FACTORS
+    return described
 
 
 def _features(counts: Symbol) -> Symbol:

@@ -113,10 +113,10 @@ class Items:
         """`(parents, width)` sums of `(runs, width)` rows."""
         assert self.parent is not None
         assert self.owner is not None
-        if (length := self.branch.length or 0) > _RUN * _RUN:
+        if (self.branch.length or 0) > _RUN * _RUN:
             return runs.added(self.owner[self.members.column(0)], self.parent.count, width)
         counts, starts = self._runs
-        steps = self.graph.constant(np.arange(-(-length // _RUN)), np.int64)
+        steps = self.graph.arange(counts.greatest().clamp(1))
         return rows_or_zeros(runs, (steps < counts.unsqueeze()).where(starts.unsqueeze() + steps, -1), width).sum(1)
 
     def summed(self, rows: Symbol, width: int) -> Symbol:
