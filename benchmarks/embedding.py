@@ -21,7 +21,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.page import measures
-from relflow_embed import evaluate, fit, read_snapshot
+from benchmarks.word_data import outside_pairs, validation_analogies
+from relflow_embed import evaluate, evaluate_analogies, fit, read_snapshot
 
 GENSIM = """
 import json, sys, time
@@ -31,7 +32,7 @@ lines = [line.split() for line in open(sys.argv[1])]
 model.build_vocab(lines)
 start = time.perf_counter()
 model.train(lines, total_examples=len(lines), epochs=5)
-print(json.dumps({"training": time.perf_counter() - start}))
+print(json.dumps({"training": time.perf_counter() - start, "cpu": time.process_time()}))
 model.wv.save(sys.argv[2])
 """
 FIT = """
@@ -39,11 +40,11 @@ import json, sys, time, relflow_embed
 print(json.dumps(relflow_embed.fit(*sys.argv[1:]) | {"cpu": time.process_time()}))
 """
 TRAIN = """
-import json, sys
+import json, sys, time
 from relflow_embed import compile_manifest, run_embed_train
 result = run_embed_train(compile_manifest(sys.argv[1], sys.argv[2:]))
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
-print(json.dumps(result | {"peak_mb": int(peak) * 1024 / 1e6}))
+print(json.dumps(result | {"peak_mb": int(peak) * 1024 / 1e6, "cpu": time.process_time()}))
 """
 
 
@@ -108,6 +109,12 @@ def text(corpus: Path, folder: Path, parts: list[str]) -> dict[str, str]:
         "From text: relflow": f"{ours['seconds']:.1f} s; {described(scores(ours['snapshot']))}",
         "A first run, with nothing compiled": f"{first['cpu'] - ours['cpu']:.1f} CPU s more",
     }
+    outside = timed(TRAIN, outside_pairs(words, folder / "outside"))
+    rows["From pairs made elsewhere: relflow"] = f"{outside['cpu']:.1f} CPU s; {described(scores(outside['snapshot']))}"
+    questions = validation_analogies(words, folder / "validation.txt")
+    rows["Validation analogies, to choose defaults on"] = "{:.3f} from text, {:.3f} from pairs made elsewhere".format(
+        *(evaluate_analogies(run["snapshot"], questions)["accuracy"] for run in (ours, outside))
+    )
     if "gensim" in parts:
         theirs = timed(GENSIM, words, folder / "gensim.kv")
         rows["From text: gensim"] = f"{theirs['seconds']:.1f} s; {described(scores(folder / 'gensim.kv'))}"
@@ -115,6 +122,7 @@ def text(corpus: Path, folder: Path, parts: list[str]) -> dict[str, str]:
             f"{theirs['seconds'] / ours['seconds']:.1f} times as fast "
             f"({theirs['training'] / ours['seconds']:.1f} against gensim's training alone)"
         )
+        rows["From pairs made elsewhere, against gensim"] = f"{theirs['cpu'] / outside['cpu']:.1f} times as fast"
     if "processes" in parts:
         ratios = sorted(train("processes", 1, 1) / train("processes", 2, 2) for _ in range(3))
         rows["`processes`, 2 workers against 1"] = "{1:.2f} times as fast ({0:.2f} to {2:.2f})".format(*ratios)

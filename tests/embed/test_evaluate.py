@@ -115,12 +115,24 @@ def test_every_tokens_neighbours_are_those_of_one_at_a_time_even_among_equals(tm
     ]
 
 
-def test_baselines_that_saw_less_than_the_vectors_say_so(tmp_path, caplog):
-    for seen in (TOKENS, TOKENS[:5]):
-        assert not caplog.text
-        embed.make_pairs([seen], tmp_path, baskets=True, min_count=1)
-        embed.evaluate(snapshot_of(tmp_path), [TOKENS])
+def test_baselines_that_saw_less_than_the_vectors_are_left_out_unless_named(tmp_path, caplog):
+    embed.make_pairs([TOKENS[:5]], tmp_path, baskets=True, min_count=1)
+    assert list(embed.evaluate(snapshot_of(tmp_path), [TOKENS])["scores"]) == ["vectors"]
     assert "lack 15 of the snapshot's 20 tokens" in caplog.text
+    assert "cooccurrence" in embed.evaluate(snapshot_of(tmp_path), [TOKENS], trained_on=tmp_path)["scores"]
+
+
+def test_the_baselines_of_an_update_know_all_its_data_or_are_left_out(tmp_path):
+    random = np.random.default_rng(0)
+    may, june, later = ([random.choice(TOKENS, 4).tolist() for _ in range(size)] for size in (200, 60, 50))
+    first = embed.fit(may, tmp_path / "may", baskets=True, dim=8, epochs=1)["snapshot"]
+    made = embed.make_pairs(june, tmp_path / "june", baskets=True, min_count=1)["manifest"]
+    settings = [f"embed_train.start_from={first}", "compute.embed_dim=8", "compute.embed_epochs=1"]
+    second = embed.run_embed_train(embed.compile_manifest(made, settings))["snapshot"]
+    embed.make_pairs(may + june, tmp_path / "all", baskets=True, min_count=1)
+    assert embed.evaluate(second, later, k=3) == embed.evaluate(second, later, k=3, trained_on=tmp_path / "all")
+    embed.fit(june, tmp_path / "may", baskets=True, min_count=1, epochs=1, start_from=first)
+    assert list(embed.evaluate(first, later)["scores"]) == ["vectors"]
 
 
 def test_descriptions_come_from_mappings_and_frames_and_a_missing_one_is_none(tmp_path):

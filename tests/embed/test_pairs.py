@@ -7,12 +7,13 @@ import lzma
 import random
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
-from relflow_embed import compile_manifest, make_pairs, passages
+from relflow_embed import compile_manifest, fit, make_pairs, passages, read_snapshot
 
 
 def pairs_in(folder):
@@ -127,3 +128,12 @@ def test_a_path_that_leads_to_no_items_is_refused(tmp_path, options, message):
 def test_both_spellings_of_an_accent_are_one_token(tmp_path, monkeypatch):
     monkeypatch.setattr(passages, "CHARACTERS", 4)
     assert from_text(tmp_path, "cafe\u0301 caf\xe9") == {("caf\xe9", "caf\xe9"): 2}
+
+
+def test_a_small_text_needs_no_options(tmp_path):
+    random = np.random.default_rng(1)
+    lines = [[f"{topic}-{word}" for word in random.integers(8, size=6)] for topic in random.integers(10, size=100)]
+    tokens, vectors = read_snapshot(fit(lines, tmp_path)["snapshot"])
+    topics = np.array([token[0] for token in tokens.to_pylist()])
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    assert np.mean(topics[(unit @ unit.T - 2 * np.eye(len(unit))).argmax(1)] == topics) > 0.95

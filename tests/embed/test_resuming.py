@@ -123,3 +123,15 @@ def test_a_checkpoint_that_cannot_be_written_is_one_warning(manifest, tmp_path, 
     train(manifest, "--set", "runtime.checkpoint.path=file/saved")
     assert caplog.text.count("cannot write its checkpoint") == 1
     assert purity(compile_manifest(manifest)) > 0.95
+
+
+def test_a_checkpoint_of_format_1_goes_on_with_the_counts_that_it_began_with(manifest, monkeypatch):
+    thinned = "compute.embed_subsample=1e-3"
+    with monkeypatch.context() as patched:
+        patched.setattr("relflow_embed.engine.checkpoint.FORMAT", 1)
+        whole = train(manifest, "--set", thinned)
+        _, expected = read_snapshot(manifest)
+        stop(manifest, thinned, at=0.3)
+    stop(manifest, thinned, at=0.7, resume=True)
+    assert train(manifest, "--set", thinned, "--resume")["count_scale"] == whole["count_scale"] == 1
+    np.testing.assert_array_equal(read_snapshot(manifest)[1], expected)

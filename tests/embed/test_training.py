@@ -189,10 +189,19 @@ def test_a_run_that_diverges_leaves_the_previous_snapshot(tmp_path):
     assert (tmp_path / "vectors.parquet").read_bytes() == before
 
 
-def test_a_run_that_subsampling_empties_says_so(tmp_path, caplog):
-    run_embed_train(planted_spec(tmp_path))
+def test_subsampling_moves_updates_to_rare_tokens_and_takes_none_away(tmp_path):
+    pairs = pair_table([5, -3], [10**12, 10**12], [3000, 30_000])
+    result = run_embed_train(spec_for(tmp_path, pairs, COUNTS, subsample=1e-3))
+    assert result["pairs_trained"] == pytest.approx(5 * 33_000, abs=10)
+
+
+def test_a_small_table_trains_enough_unless_it_is_told_not_to(tmp_path, caplog):
+    pairs, counts = planted()
+    few = pairs.set_column(2, "count", pa.array(np.full(len(pairs), 0.5)))
+    run_embed_train(spec := spec_for(tmp_path, few, counts, subsample=1e-4))
+    assert purity(spec) == 1
     assert "mostly random" not in caplog.text
-    run_embed_train(planted_spec(tmp_path, subsample=1e-4))
+    run_embed_train(spec_for(tmp_path, few, counts, subsample=1e-4, min_token_updates=0))
     assert "mostly random" in caplog.text
 
 

@@ -31,7 +31,8 @@ Baskets = Annotated[bool, typer.Option("--baskets", help="Text: each line is a b
 MinCount = Annotated[int, typer.Option(help="Leave out rarer tokens.")]
 Window = Annotated[int, typer.Option(help="Text and sequences: the greatest distance within a pair.")]
 Subsample = Annotated[
-    float | None, typer.Option(help="Thin out tokens more frequent than this: 1e-4 in text, and 0 (off) in sequences.")
+    float | None,
+    typer.Option(help="Thin out tokens more frequent than this: 1e-4 in a large text, 0 (off) in sequences."),
 ]
 Passes = Annotated[int, typer.Option(help="The number of subsamples to average.")]
 MaxPartners = Annotated[int, typer.Option(help="Baskets: the most items that one is paired with.")]

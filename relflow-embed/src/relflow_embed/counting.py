@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from relflow_embed.ownership import MARK
 from relflow_embed.passages import BREAK, Numbers
 from relflow_embed.summing import Meetings, summed
 
@@ -115,6 +116,7 @@ def _write(
     worths = np.stack([worth for worth, _ in columns.values()])
     # Without Arrow's schema in the file, readers see plain strings or integers.
     with pq.ParquetWriter(path, schema, store_schema=False, write_statistics=False) as writer:
+        writer.add_key_value_metadata(MARK)
         for low, high, sums in summed(meetings, len(tokens), worths, scratch):
             apart = np.flatnonzero(low != high)
             # A token beside itself has one row, which holds both directions.

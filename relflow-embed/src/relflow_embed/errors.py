@@ -1,16 +1,29 @@
 """The errors of `embed_train`, and its optional dependencies."""
 
 import importlib
+import re
 from typing import Any
 
 import relflow as rf
 
 
-class ManifestError(rf.RelflowError, ValueError):
+def without_passwords(text: str) -> str:
+    """The text with the user and the password taken out of each URL."""
+    return re.sub(r"://\S*@", "://", text)
+
+
+class _Discreet(rf.RelflowError):
+    """An error that may quote a manifest's values, or a client's words about them."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_passwords(message))
+
+
+class ManifestError(_Discreet, ValueError):
     """A manifest breaks a rule. The message gives the key's path and the fix."""
 
 
-class SinkError(rf.RelflowError):
+class SinkError(_Discreet):
     """A snapshot cannot be written or read."""
 
 

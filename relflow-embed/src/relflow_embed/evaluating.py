@@ -1,6 +1,5 @@
 """How well a token's neighbours foretell its partners in data that training did not see."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
@@ -15,7 +14,6 @@ import relflow as rf
 from relflow_embed import baselines, flat
 from relflow_embed.cosines import Space, Vectors, nearest, unit
 from relflow_embed.passages import BREAK, as_tokens
-from relflow_embed.sinks.snapshot import located
 from relflow_embed.sources import Names, Source
 
 MOST = 1000  # neighbours of a token
@@ -122,18 +120,6 @@ def _held_out(data: Any, space: Space, column: Names, group: Names, partner: str
     return _pairs(data, space, column, partner, weight)
 
 
-def _training_folder(snapshot: Vectors) -> Path | None:
-    """Beside the manifest or the snapshot, if the counts are there."""
-    if not isinstance(snapshot, tuple):
-        for path in (snapshot, getattr(located(snapshot), "path", None)):
-            if isinstance(path, str | PathLike):
-                folder = Path(path).parent
-                if (folder / baselines.PAIRS).exists() and (folder / baselines.COUNTS).exists():
-                    return folder
-    logging.getLogger(__name__).warning("For baselines, name the folder of the training pairs with --trained-on.")
-    return None
-
-
 def evaluate(
     snapshot: Vectors,
     data: Any,
@@ -149,7 +135,7 @@ def evaluate(
 
     `data` holds baskets, in any form that `make_pairs` takes. Each weighs the same, spread over its ordered pairs of
     distinct known items. With `partner`, each row is one pair instead. The baselines read the pairs and the counts in
-    `trained_on`, by default the snapshot's folder.
+    `trained_on`, by default the snapshot's folder and those of the runs that it updated.
     """
     if not 1 <= k <= MOST:
         raise rf.DataError(f"k is {k!r}. Give a number from 1 to {MOST:,}.")
@@ -158,8 +144,6 @@ def evaluate(
     asked, top = np.unique(held.tokens), min(k, len(space.ids) - 1)
     lists = np.vstack([rows for rows, _ in nearest(unit(space.vectors), asked[:, None], top)])
     scores = {"vectors": held.score(asked, lists)}
-    if folder := _training_folder(snapshot) if trained_on is None else Path(trained_on):
-        counts = baselines.token_counts(folder, space)
-        scores["cooccurrence"] = held.score(asked, baselines.cooccurring(folder, space, counts, asked, top))
-        scores["popularity"] = held.score(asked, baselines.popular(counts, asked, top))
+    others = baselines.neighbors(snapshot, None if trained_on is None else Path(trained_on), space, asked, top)
+    scores |= {name: held.score(asked, lists) for name, lists in others.items()}
     return {"k": k, **held.sizes, "scores": scores}

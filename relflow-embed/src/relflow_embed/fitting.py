@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import yaml
 
 import relflow as rf
+from relflow_embed import staging
 from relflow_embed.cosines import Space
-from relflow_embed.manifest import compile_manifest, document
-from relflow_embed.manifest.generated import manifest_text
-from relflow_embed.pairs import make_pairs
+from relflow_embed.manifest import compile_manifest, compile_tree, document
+from relflow_embed.manifest.generated import FILES, manifest_text
+from relflow_embed.pairs import check_folder, make_pairs
 from relflow_embed.run import run_embed_train
+from relflow_embed.sinks import check_sink
 from relflow_embed.spec import EmbedTrainModeSpec
 
 
@@ -41,9 +44,20 @@ def prepare(
     given = {"compute.embed_dim": dim, "compute.embed_epochs": epochs, "embed_train.start_from": start}
     settings = [f"{key}={value}" for key, value in given.items() if value is not None]
     settings += overrides or ()
-    # A wrong setting is refused before the counting, which may be long.
-    compile_manifest(yaml.safe_load(manifest_text("word", "string", 1, 0, baskets=False)), settings)
-    manifest = Path(make_pairs(source, out_dir, **counting)["manifest"])
+    # A wrong setting, or a file in the way, is refused before the counting, which may be long.
+    out = Path(out_dir).absolute()
+    check_folder(out, source)
+    check_sink(
+        compile_tree(yaml.safe_load(manifest_text("word", "string", 1, 0, baskets=False)), settings, out / FILES[2])
+    )
+    # An earlier run's files stay as they are until the new vectors are there too.
+    staged = (out / FILES[2]).exists() or (out / "vectors.parquet").exists()
+    try:
+        manifest = Path(make_pairs(source, out / staging.STAGE if staged else out, **counting)["manifest"])
+    except BaseException:
+        with suppress(OSError):
+            (out / staging.STAGE).rmdir()
+        raise
     if settings:
         text = manifest.read_text(encoding="utf-8")
         tree = yaml.safe_load(text)
@@ -51,7 +65,7 @@ def prepare(
             tree = document.overridden(tree, setting)
         with rf.replacing(manifest, rf.DataError) as partial:
             partial.write_text(text[: text.index("drtml:")] + yaml.safe_dump(tree, sort_keys=False), encoding="utf-8")
-    return compile_manifest(manifest)
+    return staging.staged_spec(manifest.parent) if staged else compile_manifest(manifest)
 
 
 def fit(

@@ -18,6 +18,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 import relflow as rf
+from relflow_embed import ownership
 from relflow_embed.cosines import Space, nearest, unit
 from relflow_embed.descriptions import Descriptions, describe
 from relflow_embed.errors import SinkError
@@ -122,6 +123,7 @@ def write_neighbors(
     target = _target(out, snapshot, names)
     if (suffix := target.suffix.lower()) not in (".parquet", ".csv"):
         raise SinkError(f"{target} does not say which format to write. End it in .parquet or .csv.")
+    ownership.check(target, ownership.is_neighbors)
     space, described = _opened(snapshot, top, names, name_columns)
     if (top := min(top, len(space.ids) - 1)) < 1:
         raise rf.DataError("The snapshot has only one token, which has no neighbours. Train on more.")
@@ -158,6 +160,7 @@ def export(snapshot: Source, out: str | PathLike[str], *, binary: bool = False) 
     target = _target(out, snapshot)
     if target.suffix in (".gz", ".bz2", ".xz"):
         raise SinkError(f"{target}: an export is not compressed. Drop {target.suffix}, and compress it afterwards.")
+    ownership.check(target, ownership.is_export)
     ids, vectors = read_snapshot(snapshot)
     escaped, numbers = 0, " ".join(["%.9g"] * vectors.shape[1])
     with _replacing(target) as partial, partial.open("wb") as file:

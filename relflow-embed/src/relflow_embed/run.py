@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from relflow_embed import staging
 from relflow_embed.backends import backend_for
 from relflow_embed.engine.checkpoint import Checkpoint
 from relflow_embed.engine.loop import material_groups, run_train_over_groups
@@ -25,8 +26,18 @@ def run_embed_train(
 
     `progress` is told the fraction that is done. With `resume`, the run goes on from its checkpoint.
     """
+    if isinstance(manifest, EmbedTrainModeSpec):
+        spec = manifest
+    elif resume and isinstance(manifest, str | os.PathLike):
+        spec = staging.to_resume(manifest)
+    else:
+        spec = compile_manifest(manifest)
+    with staging.tidying(spec):
+        return _run(spec, progress, resume)
+
+
+def _run(spec: EmbedTrainModeSpec, progress: Callable[[float], None] | None, resume: bool) -> dict[str, Any]:
     start = time.perf_counter()
-    spec = manifest if isinstance(manifest, EmbedTrainModeSpec) else compile_manifest(manifest)
     backend, compute, runtime = backend_for(spec), spec.compute, spec.runtime
     stats = EmbedTrainStats(
         runtime.run_id, spec.step, backend.label, runtime.workers, compute.epochs, compute.dim, material_groups(spec)
@@ -43,7 +54,8 @@ def run_embed_train(
         with checkpoint:
             with backend:
                 vocabulary, vectors = run_train_over_groups(spec, backend, stats, publish, checkpoint)
-            stats.snapshot = write_snapshot(spec, vocabulary.ids, vectors)
+            with staging.publishing(spec.stage):
+                stats.snapshot = write_snapshot(spec, vocabulary.ids, vectors)
         if not isinstance(spec.output, QdrantOutput):
             stats.metrics |= geometry(vectors, compute.seed)
         telemetry.finish(stats.metrics)

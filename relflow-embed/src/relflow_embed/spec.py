@@ -38,7 +38,7 @@ class QdrantOutput:
     uniq: str
     collection: str
     path: Path | None = None
-    url: str | None = None
+    url: str | None = field(default=None, repr=False)  # It may hold a password.
     api_key_env: str | None = None
 
 
@@ -63,6 +63,7 @@ class Compute:
     max_updates: int | None = None  # None for a budget that follows from the distinct pairs
     score_offset: float = 2.0  # taken from every score. Held-out analogies: .081, against .066 at 3
     negative_power: float = 0.25  # Held-out analogies: .081, against .071 at 0.5
+    min_token_updates: float | None = None  # in an epoch, on average. None for a number that follows from `subsample`
 
 
 @dataclass(frozen=True)
@@ -94,3 +95,4 @@ class EmbedTrainModeSpec:
     runtime: Runtime = field(default_factory=lambda: Runtime("run"))
     observations: ObservationOutput | None = None
     start_from: Path | None = None  # a Parquet snapshot, or the manifest that wrote one
+    stage: Path | None = None  # where `fit` keeps its new counts until the vectors are written

@@ -26,7 +26,7 @@ class EmbedTrainStats:
     observations: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
     token_counts: Any = field(default=None, repr=False)
-    count_scale: float = 1.0  # what the counts were multiplied by, to keep within the budget of updates
+    count_scale: float = 1.0  # what the counts were multiplied by, to make enough updates and not too many
     new_tokens: int = 0  # those that no snapshot gave a starting vector
     start_cosine: float | None = None  # of an update: the old tokens' mean cosine with the vectors that they had
     resumed_pairs: int = 0  # those of `pairs_trained` that came with a checkpoint

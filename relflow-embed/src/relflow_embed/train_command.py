@@ -28,14 +28,20 @@ def train(
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint of a run that stopped.")] = False,
 ) -> None:
     """Train the vectors that a manifest describes, and print the result as JSON."""
+    from relflow_embed.errors import without_passwords
     from relflow_embed.manifest import compile_manifest
 
     overrides = list(overrides or ())
     if start_from is not None:  # JSON's quoting is also YAML's.
         overrides.append(f"embed_train.start_from={json.dumps(str(start_from.absolute()), ensure_ascii=False)}")
-    spec = compile_manifest(manifest, overrides)
+    if resume:
+        from relflow_embed.staging import to_resume
+
+        spec = to_resume(manifest, overrides)
+    else:
+        spec = compile_manifest(manifest, overrides)
     result = {"valid": True, **asdict(spec)} if check else train_with_progress(spec, resume=resume)
-    print(json.dumps(result, indent=2, default=str))
+    print(without_passwords(json.dumps(result, indent=2, default=str)))
 
 
 def train_with_progress(spec: "EmbedTrainModeSpec", *, resume: bool = False) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 import relflow as rf
+from relflow_embed import ownership
 from relflow_embed.engine.sgns import Table, Tally
 from relflow_embed.spec import EmbedTrainModeSpec, QdrantOutput
 
@@ -22,8 +23,8 @@ logger = logging.getLogger("relflow.embed")
 
 Part: TypeAlias = Path | pa.Array | np.ndarray
 
-#: Raised whenever the same inputs and settings would be cut into other blocks.
-FORMAT = 1
+#: Raised whenever the same inputs and settings would be cut into other blocks. Format 1 never scaled counts up.
+FORMAT = 2
 
 _ANEW = "leave out --resume to start anew."
 # The fields of `Compute` whose keys are not their names after `embed_`.
@@ -51,6 +52,22 @@ def place(spec: EmbedTrainModeSpec) -> Path:
     return Path(f"{output.path.resolve()}.checkpoint")
 
 
+def is_staged(spec: EmbedTrainModeSpec) -> bool:
+    """Whether there is a checkpoint, from a `fit` whose counts still wait to replace those of an earlier run."""
+    with suppress(rf.TrainingError), _opened(place(spec)) as saved:
+        return bool(json.loads(saved["state"].tobytes()).get("staged"))
+    return False
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
+            yield saved
+    except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        raise rf.TrainingError(f"{path} cannot be read as a checkpoint ({error}). Restore it, or {_ANEW}") from error
+
+
 def _digest(parts: Iterable[Part]) -> str:
     total = hashlib.sha256()
     for part in parts:
@@ -68,7 +85,7 @@ class Checkpoint:
     """The file, and what it must agree with. As a context, it deletes the file once the work inside has finished."""
 
     def __init__(self, spec: EmbedTrainModeSpec, resume: bool) -> None:
-        self.path, self.position = place(spec), Position()
+        self.path, self.position, self.format = place(spec), Position(), FORMAT
         self._settings = {
             f"params.compute.embed_{_KEYS.get(name, name)}": json.dumps(value)
             for name, value in asdict(spec.compute).items()
@@ -77,9 +94,11 @@ class Checkpoint:
         self._inputs: dict[str, str] = {}
         self._unread: dict[str, Iterable[Part]] = {}
         self._resumed, self._saved, self._warned = resume, False, False
+        self._staged = spec.stage is not None
         if resume:
             self._read()
-        elif self.path.is_file():
+        elif self.path.is_file() and spec.runtime.checkpoint_seconds:
+            ownership.check(self.path, ownership.is_checkpoint)
             logger.warning(
                 f"This run starts anew, although an earlier one left the checkpoint {self.path}. "
                 "To go on from that, stop and run `relflow embed train` with --resume. Otherwise delete it."
@@ -91,10 +110,11 @@ class Checkpoint:
                 f"There is no checkpoint at {self.path}: the run has finished, stopped before its first, or had "
                 f"another output. Give the same output, or {_ANEW}"
             )
-        with self._opened() as saved:
+        with _opened(self.path) as saved:
             state = json.loads(saved["state"].tobytes())
-            if state["format"] != FORMAT:
-                raise ValueError(f"its format is {state['format']}, and this relflow-embed reads {FORMAT}")
+            if state["format"] not in range(1, FORMAT + 1):
+                raise ValueError(f"its format is {state['format']}, and this relflow-embed reads up to {FORMAT}")
+            self.format = state["format"]
             settings, self._inputs = dict(state["settings"]), dict(state["inputs"])
             self.position = Position(state["blocks"], state["pairs"], tuple(Tally(**each) for each in state["recent"]))
         for name, value in settings.items():
@@ -123,13 +143,14 @@ class Checkpoint:
     def restore(self, table: Table) -> None:
         """In a resumed run, fill the table from the file."""
         if self._resumed:
-            with self._opened() as saved:
+            with _opened(self.path) as saved:
                 table[:] = saved["table"]
 
     def save(self, table: Table) -> None:
         """Write the table, as it is at `position`. A checkpoint that cannot be written is no reason to lose the run."""
         self._fingerprint()
-        state = {"format": FORMAT, "settings": self._settings, "inputs": self._inputs, **asdict(self.position)}
+        state = {"format": self.format, "settings": self._settings, "inputs": self._inputs, **asdict(self.position)}
+        state["staged"] = self._staged
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if self.path.is_file() and not (self._resumed or self._saved):
@@ -159,13 +180,3 @@ class Checkpoint:
                 f"Stopped, with a checkpoint in {self.path}. To go on, run `relflow embed train` on this run's "
                 "manifest, with the same settings and --resume."
             )
-
-    @contextmanager
-    def _opened(self) -> Iterator[Any]:
-        try:
-            with self.path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
-                yield saved
-        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
-            raise rf.TrainingError(
-                f"{self.path} cannot be read as a checkpoint ({error}). Restore it, or {_ANEW}"
-            ) from error

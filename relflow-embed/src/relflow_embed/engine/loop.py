@@ -14,7 +14,7 @@ import numpy as np
 
 import relflow as rf
 from relflow_embed.backends.base import Backend, Block, TableLostError
-from relflow_embed.engine import blocks, spool
+from relflow_embed.engine import blocks, budget, spool
 from relflow_embed.engine.checkpoint import Checkpoint, Position
 from relflow_embed.engine.sgns import Table, Tally, initial_table
 from relflow_embed.engine.start import Start
@@ -23,9 +23,6 @@ from relflow_embed.errors import ManifestError
 from relflow_embed.spec import Compute, EmbedTrainModeSpec, Runtime
 from relflow_embed.stats import EmbedTrainStats
 
-#: The budget of updates, unless the manifest gives one. Counted text and baskets ask for far fewer for each distinct
-#: pair, and the smallest budget takes a minute or two, so that only counts from a much larger corpus are scaled.
-_BUDGET_FOR_A_PAIR, _SMALLEST_BUDGET = 500, 2 * 10**9
 _RECENT_REPORTS = 8
 _FEW_UPDATES = 100
 _DIVERGED = "Training diverged: the vectors are no longer finite."
@@ -122,7 +119,12 @@ def run_train_over_groups(
             # The files of any kind but the last are gone before the last checkpoint.
             checkpoint.pin(f"embed_train.train_pairs ({kind})", pairs.files, now=kind != stats.kinds[-1])
             _record(pairs, stats)
-            planned = _budgeted(pairs, compute, stats)
+            # A run that began before counts were ever scaled up goes on as it began.
+            boost = (
+                budget.boost(pairs, compute, len(vocabulary) if start is None else 0) if checkpoint.format > 1 else 1
+            )
+            stats.count_scale = budget.scale(pairs, compute, boost)
+            planned = pairs.weight * compute.epochs * stats.count_scale
             logger.info(
                 f"Training {len(vocabulary):,} tokens of {kind!r} on about {planned:,.0f} pairs ({backend.label})."
             )
@@ -140,7 +142,7 @@ def run_train_over_groups(
     elif (each := stats.metrics["pairs_trained"] / len(vocabulary)) < _FEW_UPDATES:
         logger.warning(
             f"A token was trained on {each:.1f} pairs on average, so the vectors are still mostly random. "
-            "For a small input, pass --subsample 0 (embed_subsample in your own manifest) and raise embed_epochs."
+            "Raise params.compute.embed_min_token_updates or embed_epochs."
         )
     elif stats.metrics["loss"] > _untrained_loss(compute):
         logger.warning(f"The loss ended above that of untrained vectors. {_calmer(spec)}")
@@ -186,21 +188,3 @@ def _record(pairs: spool.Spool, stats: EmbedTrainStats) -> None:
     stats.distinct_pairs += pairs.distinct
     stats.pair_sources |= dict(sorted(pairs.sources.items()))
     stats.metrics["unknown_pair_rate"] = stats.unknown_pairs / stats.pair_rows_selected
-
-
-def _budgeted(pairs: spool.Spool, compute: Compute, stats: EmbedTrainStats) -> float:
-    """How many updates to make. The factor that brings the counts to that goes into `stats`."""
-    asked = pairs.weight * compute.epochs
-    if not 1 <= asked < math.inf:
-        raise rf.DataError(
-            f"After subsampling, the pairs' counts make {asked:.3g} updates, and a run takes a finite number, from 1. "
-            "Scale the counts, or change params.compute.embed_subsample or embed_epochs."
-        )
-    budget = compute.max_updates or max(_SMALLEST_BUDGET, _BUDGET_FOR_A_PAIR * pairs.distinct)
-    stats.count_scale = min(1.0, budget / asked)
-    if asked > budget:
-        logger.warning(
-            f"The pairs' counts make {asked:.3g} updates, so all are multiplied by {stats.count_scale:.3g} to make "
-            f"{budget:.3g}. params.compute.embed_max_updates sets that budget."
-        )
-    return min(asked, budget)

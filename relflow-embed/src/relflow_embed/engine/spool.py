@@ -41,6 +41,7 @@ class Band:
 class Spool:
     bands: list[Band]
     weight: float = 0.0
+    count: float = 0.0  # what `weight` was before subsampling
     rows_read: int = 0
     rows_selected: int = 0
     rows_unknown: int = 0
@@ -97,7 +98,7 @@ def write(spec: EmbedTrainModeSpec, kind: str, vocabulary: Vocabulary, folder: P
     columns = [*filters.wanted, pairs.center_column, pairs.context_column, pairs.count_column, pairs.source_column]
     survival = vocabulary.survival(spec.compute.subsample)
 
-    def dealt(chunk: Chunk, selected: NDArray[np.bool_]) -> tuple[int, dict[str, float], NDArray[Any], NDArray[Any]]:
+    def dealt(chunk: Chunk, selected: NDArray[np.bool_]) -> tuple[Any, ...]:
         counts, sources = chunk.counts(pairs.count_column), {}
         centres, contexts = (
             vocabulary.rows(chunk.tokens(name, needed=selected)) for name in (pairs.center_column, pairs.context_column)
@@ -110,10 +111,13 @@ def write(spec: EmbedTrainModeSpec, kind: str, vocabulary: Vocabulary, folder: P
             sources = {str(name): weight for name, weight in zip(names, sums, strict=True) if weight}
         records, ends = np.empty(len(counts), RECORD), np.zeros(len(files), np.int64)
         deal(centres, contexts, counts, survival, band_of, slices, ends, records)
-        return int(np.count_nonzero(selected != kept)), sources, records[: ends[-1]], ends[:-1]
+        return int(np.count_nonzero(selected != kept)), float(counts.sum()), sources, records[: ends[-1]], ends[:-1]
 
-    def append(unknown: int, sources: dict[str, float], records: NDArray[Any], ends: NDArray[Any]) -> None:
+    def append(
+        unknown: int, count: float, sources: dict[str, float], records: NDArray[Any], ends: NDArray[Any]
+    ) -> None:
         spool.rows_unknown += int(unknown)
+        spool.count += count
         spool.sources.update(sources)
         spool.weight += float(records["weight"].sum())
         for file, part in zip(files, np.split(records, ends), strict=True):

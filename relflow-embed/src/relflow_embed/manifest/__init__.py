@@ -22,10 +22,15 @@ def compile_manifest(
     file = None if isinstance(manifest, Mapping) else Path(manifest).absolute()
     try:
         tree = manifest if isinstance(manifest, Mapping) else document.read(Path(manifest))
-        for override in overrides:
-            tree = document.overridden(tree, override)
-        return contract.build(schema.validate(tree), file)
+        return compile_tree(tree, overrides, file)
     except ManifestError as error:
         if file is None:
             raise
         raise ManifestError(f"{manifest}: {error}") from None
+
+
+def compile_tree(tree: Mapping[str, Any], overrides: Sequence[str], file: Path | None) -> EmbedTrainModeSpec:
+    """Compile a manifest's keys as if they were in `file`."""
+    for override in overrides:
+        tree = document.overridden(tree, override)
+    return contract.build(schema.validate(tree), file)

@@ -223,6 +223,7 @@ def _compute(manifest: schema.Manifest) -> spec.Compute:
         ray_max_inflight=keys.embed_ray_max_inflight,
         update_learning_rate=keys.embed_update_learning_rate,
         max_updates=None if keys.embed_max_updates is None else int(keys.embed_max_updates),
+        min_token_updates=keys.embed_min_token_updates,
         score_offset=keys.embed_score_offset,
         negative_power=keys.embed_negative_power,
     )

@@ -52,7 +52,9 @@ def parse(text: str | bytes) -> Any:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.reader.ReaderError as error:
         raise ManifestError(f"not text at position {error.position}: {error.reason}. Save it as UTF-8.") from None
-    except yaml.YAMLError as error:
+    except yaml.MarkedYAMLError as error:
+        for mark in filter(None, (error.context_mark, error.problem_mark)):
+            mark.buffer = None  # The message then gives the line's number, and not its text, which may hold a password.
         raise ManifestError(f"not valid YAML. Correct it there, and indent with spaces:\n{error}") from None
     except RecursionError:
         raise ManifestError(f"nested deeper than {MAX_DEPTH} levels. Flatten it.") from None

@@ -3,6 +3,7 @@
 import yaml
 
 FILES = ("pairs.parquet", "counts.parquet", "manifest.drtml")
+HEADING = "# Written by relflow embed, which replaces this file when it counts into this folder again.\n"
 
 #: Retail's baskets through September: a hit rate at 10 on October's of .124, against .118 with 5 epochs at 0.012.
 #: Through August and updated with September, the mean cosine with the old vectors and the hit rate on October are
@@ -15,8 +16,8 @@ _FOR_BASKETS = {
     "embed_update_learning_rate": 0.0005,
 }
 
-#: Held-out analogies: .088, against .081 with 5 epochs.
-_FOR_WINDOWS = {"embed_epochs": 8}
+#: Held-out analogies: .088, against .081 with 5 epochs. A small text gets 2,000 updates a token in all.
+_FOR_WINDOWS = {"embed_epochs": 8, "embed_min_token_updates": 250}
 
 
 def manifest_text(kind: str, token: str, min_count: int, seed: int, *, baskets: bool) -> str:
@@ -66,4 +67,4 @@ def manifest_text(kind: str, token: str, min_count: int, seed: int, *, baskets: 
         },
     }
     note = "" if baskets else "# Tokens are subsampled as their pairs are made. Leave embed_subsample at 0.\n"
-    return note + yaml.safe_dump(tree, sort_keys=False)
+    return HEADING + note + yaml.safe_dump(tree, sort_keys=False)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from relflow_embed.errors import ManifestError
+from relflow_embed.errors import ManifestError, without_passwords
 from relflow_embed.spec import Compute, Runtime
 
 
@@ -61,6 +61,7 @@ class ComputeKeys(Section):
     embed_ray_max_inflight: Integer = Field(default=Compute.ray_max_inflight, ge=1, le=1024)
     embed_update_learning_rate: Real = Field(default=Compute.update_learning_rate, gt=0, le=1)
     embed_max_updates: Real | None = Field(default=None, ge=1, le=1e15)
+    embed_min_token_updates: Real | None = Field(default=None, ge=0, le=1e6)
     embed_score_offset: Real = Field(default=Compute.score_offset, ge=0, le=10)
     embed_negative_power: Real = Field(default=Compute.negative_power, ge=-1, le=1)
 
@@ -179,7 +180,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
         "dict_type": "Input should be a mapping of keys",
         "list_type": "Input should be a list, such as [a, b]",
     }.get(problem["type"], str(cause or problem["msg"]))
-    found = "" if isinstance(value, Mapping | list) else f"is {'empty' if value is None else repr(value)[:80]}. "
+    shown = "empty" if value is None else without_passwords(repr(value))[:80]
+    found = "" if isinstance(value, Mapping | list) else f"is {shown}. "
     return f"{'.'.join(path)}: {found}{message.replace('Input should', 'It must')}."
 
 

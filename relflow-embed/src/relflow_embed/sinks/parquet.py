@@ -1,5 +1,6 @@
 """A snapshot as one Parquet file, which a rename replaces."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -8,9 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import relflow as rf
+from relflow_embed import ownership
 from relflow_embed.errors import SinkError
 
 VALUES_PER_GROUP = 1 << 22
+#: In an update's metadata: the path of the snapshot that it started from, relative to its own folder.
+START = b"start_from"
 
 
 def check_writable(folder: Path) -> None:
@@ -30,14 +34,17 @@ def check(path: Path) -> None:
         check_writable(path.resolve().parent)
     if path.is_dir():
         raise SinkError(f"{path} is a folder. Set the output's path to a file, such as {path / 'vectors.parquet'}.")
+    ownership.check(path, ownership.is_snapshot)
 
 
-def write(path: Path, uniq: str, run_id: str, ids: pa.Array, vectors: np.ndarray) -> None:
+def write(path: Path, uniq: str, run_id: str, ids: pa.Array, vectors: np.ndarray, start: Path | None = None) -> None:
+    ownership.check(path, ownership.is_snapshot)
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     dim = vectors.shape[1]
     table = pa.Table.from_arrays(
         [pa.repeat(run_id, len(ids)), ids, pa.FixedSizeListArray.from_arrays(pa.array(vectors.reshape(-1)), dim)],
         names=["run_id", uniq, "vector"],
+        metadata=None if start is None else {START: os.fsencode(_relative(start.resolve(), path.resolve().parent))},
     )
     with rf.replacing(path, SinkError) as partial:
         # Trained floats neither repeat nor compress.
@@ -49,6 +56,16 @@ def write(path: Path, uniq: str, run_id: str, ids: pa.Array, vectors: np.ndarray
             use_dictionary=["run_id"],
             write_statistics=["run_id", uniq],
         )
+
+
+def _relative(path: Path, folder: Path) -> str:
+    return os.path.relpath(path, folder) if path.drive == folder.drive else str(path)
+
+
+def started_from(path: Path) -> Path | None:
+    """What a snapshot was updated from, if it records that."""
+    start = (pq.read_schema(path).metadata or {}).get(START)
+    return None if start is None else (path.resolve().parent / os.fsdecode(start)).resolve()
 
 
 def read(path: Path, uniq: str | None) -> tuple[pa.Array, np.ndarray]:

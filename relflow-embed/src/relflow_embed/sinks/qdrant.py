@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from relflow_embed.errors import SinkError, optional
+from relflow_embed.errors import SinkError, optional, without_passwords
 from relflow_embed.sinks.parquet import check_writable
 from relflow_embed.spec import QdrantOutput
 
@@ -29,7 +29,7 @@ logger = logging.getLogger("relflow")
 
 
 def place(output: QdrantOutput) -> str:
-    where = re.sub(r"//[^/]*@", "//", output.url) if output.url else output.path
+    where = without_passwords(output.url) if output.url else output.path
     return f"Qdrant collection {output.collection!r} at {where}"
 
 
@@ -45,6 +45,7 @@ def check(output: QdrantOutput) -> None:
     try:
         with closing(_connect(output)) as client:
             taken = output.collection in _collections(client)
+            aliased = _aliases(client).get(output.collection)
     except Exception as error:
         remedy = "Close any other client of that folder." if output.path else "Check the url, the key and the server."
         raise SinkError(f"Cannot open the {place(output)}: {error}. {remedy}") from error
@@ -53,6 +54,16 @@ def check(output: QdrantOutput) -> None:
             f"The {place(output)} exists and is not an alias, so it cannot be replaced in one step. "
             "Choose another name for the output's collection, or delete that one."
         )
+    if aliased is not None and not _ours(output, aliased):
+        raise SinkError(
+            f"The {place(output)} is an alias of {aliased!r}, which no run wrote, so it is left as it is. "
+            "Choose another name for the output's collection, or delete that alias."
+        )
+
+
+def _ours(output: QdrantOutput, name: str) -> re.Match[str] | None:
+    """A match, with the time of its making, if a run gave a collection this name."""
+    return re.fullmatch(rf"{re.escape(output.collection)}--(\d+)-[0-9a-f]{{8}}", name)
 
 
 def write(output: QdrantOutput, run_id: str, ids: pa.Array, vectors: np.ndarray) -> None:
@@ -85,7 +96,8 @@ def write(output: QdrantOutput, run_id: str, ids: pa.Array, vectors: np.ndarray)
         try:
             _delete_old(client, output, previous)
         except Exception as error:
-            logger.warning("The %s is written, but older ones remain until a later run: %s", place(output), error)
+            reason = without_passwords(str(error))
+            logger.warning("The %s is written, but older ones remain until a later run: %s", place(output), reason)
 
 
 def read(output: QdrantOutput) -> tuple[pa.Array, np.ndarray]:
@@ -158,8 +170,7 @@ def _batches(payloads: list[dict[str, Any]], dim: int) -> Iterator[tuple[int, in
 
 def _delete_old(client: Any, output: QdrantOutput, previous: str | None) -> None:
     """Delete the replaced snapshot and what killed runs left, but nothing that an alias names or that is not ours."""
-    ours = re.compile(rf"{re.escape(output.collection)}--(\d+)-[0-9a-f]{{8}}")
     for name in set(_collections(client)) - set(_aliases(client).values()):
-        match = ours.fullmatch(name)
+        match = _ours(output, name)
         if match and (name == previous or output.path or time.time() - int(match[1]) > ABANDONED_SECONDS):
             client.delete_collection(name)

@@ -39,7 +39,7 @@ def write_snapshot(spec: EmbedTrainModeSpec, ids: pa.Array, vectors: np.ndarray)
         )
     try:
         if isinstance(output, ParquetOutput):
-            parquet.write(output.path, output.uniq, run_id, ids, vectors)
+            parquet.write(output.path, output.uniq, run_id, ids, vectors, spec.start_from)
         else:
             qdrant.write(output, run_id, ids, vectors)
     except Exception as error:
