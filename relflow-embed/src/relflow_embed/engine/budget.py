@@ -24,7 +24,7 @@ def boost(pairs: Spool, compute: Compute, untrained_tokens: int) -> float:
     """The factor, from 1, that gives back the updates that subsampling took, and gives a small input enough.
 
     word2vec drops frequent words first, so its windows reach further and stay full. Pairs that are counted already can
-    only be lost: two thirds of them in text. Held-out analogies: .039 without them, and .071 with as many again.
+    only be lost: two thirds of them in text. Held-out analogies are solved 1.8 times as often with them made up.
     """
     least = compute.min_token_updates
     if least is None:
