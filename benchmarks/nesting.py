@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from relflow_tools.nesting import nest
+from relflow_tools.nest import nest
 
 SPEC = Path(__file__).parent.parent / "examples" / "retail.yaml"
 SECONDS = 15

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from relflow_tools.reading import open_data
+from relflow_data.reading import open_data
 
 _PART_ROWS = 50_000
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import relflow as rf
-from relflow_types_builtin import choice, membership, scoring
+from relflow_types_builtin.labels import many_labels_target, one_label_target
+from relflow_types_builtin.labels import scores as scoring
 
 LABELS = 600
 
@@ -59,6 +60,6 @@ def test_groups_of_queries_add_up_to_the_whole_loss(datatype, monkeypatch):
     model, rows = prepared(datatype, sample_above=None)
     batch = model.encode(rows, strata="train")
     whole = model.training_step(batch).item()
-    for module in (choice, membership):
+    for module in (one_label_target, many_labels_target):
         monkeypatch.setattr(module, "GROUP", 5)
     assert model.training_step(batch).item() == pytest.approx(whole, rel=1e-5)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import relflow as rf
 from relflow.testing import Conformance
-from relflow_types_builtin import pretrained
+from relflow_types_builtin import text_encoder
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ANIMALS = "dog cat horse cow sheep rabbit lion tiger wolf goat pig monkey bear fox deer zebra".split()  # noqa: SIM905
@@ -31,15 +31,15 @@ def test_meaning_carries_over_to_words_that_training_never_met(model):
 
 
 def test_each_distinct_string_is_encoded_once(model, monkeypatch):
-    read, encode = [], pretrained.Reader._encode
-    monkeypatch.setattr(pretrained.Reader, "_encode", lambda self, *args: read.extend(args[0]) or encode(self, *args))
+    read, encode = [], text_encoder.Reader._encode
+    monkeypatch.setattr(text_encoder.Reader, "_encode", lambda self, *args: read.extend(args[0]) or encode(self, *args))
     rows = [{"note": note, "animal": n % 2} for n, note in enumerate(["first note", "second note", None] * 100)]
     declare().fit(rows, max_epochs=2, enable_progress_bar=False).predict(rows)
     assert sorted(read) == ["first note", "second note"]
 
 
 def test_a_folder_is_an_encoder_and_a_changed_one_is_noticed(tmp_path):
-    reader = pretrained.reader(ENCODER, None, 256)
+    reader = text_encoder.reader(ENCODER, None, 256)
     reader.tokenizer.save_pretrained(tmp_path / "encoder")
     reader.encoder.save_pretrained(tmp_path / "encoder")
     model, rows = declare(tmp_path / "encoder"), sightings(slice(1))
@@ -47,12 +47,12 @@ def test_a_folder_is_an_encoder_and_a_changed_one_is_noticed(tmp_path):
     assert first == pytest.approx(second, abs=1e-5)
     model.save(tmp_path / "model")
     assert (tmp_path / "model").stat().st_size < 1e6
-    local = pretrained.Reader(str(tmp_path / "encoder"), None, 256)
+    local = text_encoder.Reader(str(tmp_path / "encoder"), None, 256)
     local.encoder.embeddings.word_embeddings.weight.data *= -1
     local.encoder.save_pretrained(tmp_path / "changed")
     (tmp_path / "changed" / "model.safetensors").replace(tmp_path / "encoder" / "model.safetensors")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pretrained, "reader", pretrained.Reader)
+        patch.setattr(text_encoder, "reader", text_encoder.Reader)
         with pytest.raises(rf.PluginError, match=r"/note: .* is not the encoder that this field was trained with"):
             rf.Model.load(tmp_path / "model").predict(rows)
 

@@ -10,9 +10,9 @@ from lifelines.utils import concordance_index
 
 import relflow as rf
 from relflow.testing import Conformance
-from relflow_types_builtin import survival_metrics
-from relflow_types_builtin.scale import Scale, observed
-from relflow_types_builtin.survival_curve import PIECES, SUMMARIES, Curve, summarized
+from relflow_types_builtin.numbers.scale import Scale, observed
+from relflow_types_builtin.survival import metrics
+from relflow_types_builtin.survival.curve import PIECES, SUMMARIES, Curve, summarized
 
 
 def planted(rows, seed, never=0.0):
@@ -95,10 +95,8 @@ def test_metrics_tell_a_calibrated_model_from_one_that_is_not(model):
 def test_concordance_and_kaplan_meier_equal_lifelines_with_ties_and_weights(seed):
     durations, events, weights, guesses = np.random.default_rng(seed).integers([0, 0, 1, 0], [9, 2, 4, 5], (80, 4)).T
     repeated = [np.repeat(each, weights) for each in (durations, guesses, events)]
-    assert survival_metrics.concordance(durations, events, weights, guesses) == pytest.approx(
-        concordance_index(*repeated)
-    )
-    assert survival_metrics.kaplan_meier(durations, events, weights, 5) == pytest.approx(
+    assert metrics.concordance(durations, events, weights, guesses) == pytest.approx(concordance_index(*repeated))
+    assert metrics.kaplan_meier(durations, events, weights, 5) == pytest.approx(
         1 - KaplanMeierFitter().fit(repeated[0], repeated[2]).predict(5)
     )
 

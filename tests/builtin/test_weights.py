@@ -9,7 +9,7 @@ import torch
 from sklearn import metrics
 
 import relflow as rf
-from relflow.runtime.scoring.loss import decoded_part
+from relflow_runtime.metrics.loss import decoded_part
 
 DAY = datetime.datetime(2024, 3, 9)
 TARGETS = {

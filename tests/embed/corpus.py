@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from relflow_embed.manifest.spec import Compute, CountsInput, EmbedTrainModeSpec, PairsInput, ParquetOutput
 from relflow_embed.sinks import read_snapshot
-from relflow_embed.spec import Compute, CountsInput, EmbedTrainModeSpec, PairsInput, ParquetOutput
 
 TOPICS, TOKENS = 10, 200
 

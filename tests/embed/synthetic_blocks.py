@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from relflow_embed.engine.sgns import GROUP, SHARED, PairBatch, initial_table
-from relflow_embed.spec import Compute, CountsInput, EmbedTrainModeSpec, PairsInput, ParquetOutput, Runtime
+from relflow_embed.manifest.spec import Compute, CountsInput, EmbedTrainModeSpec, PairsInput, ParquetOutput, Runtime
 
 TOKENS, TOPICS = 203, 7
 

@@ -135,5 +135,6 @@ def test_an_export_cannot_overwrite_its_snapshot(tmp_path):
 
 
 def test_registering_the_commands_imports_nothing_heavy():
-    code = "import sys, relflow_embed.cli; print(*{'numpy', 'pyarrow', 'numba', 'duckdb', 'torch'} & set(sys.modules))"
+    heavy = {"numpy", "pyarrow", "numba", "duckdb", "torch"}
+    code = f"import sys, relflow_embed.cli.commands; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"

@@ -14,7 +14,7 @@ from gensim.models import KeyedVectors
 
 import relflow as rf
 import relflow_embed as embed
-from relflow_embed import cosines
+from relflow_embed.query import cosines
 
 TOKENS = [f"w{number}" for number in range(20)]
 VECTORS = np.random.default_rng(0).normal(size=(20, 4)).astype(np.float32)

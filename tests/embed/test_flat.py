@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
-from relflow_embed import compile_manifest, database, flat, make_pairs, passages
-from relflow_embed.sources import Source
+from relflow_embed import compile_manifest, make_pairs
+from relflow_embed.corpus import duckdb_connection, flat, passages
+from relflow_embed.corpus.sources import Source
 
 ORDERS = 'order,sku,note\n1,007,x\n2,NA,x\n1,7,\n2,"a,\'b",x\n01,é,x\n1,007,x\n'
 BASKETS = [["007", "7"], ["NA", "a,'b"], ["é"]]
@@ -100,7 +101,7 @@ def test_an_unusable_csv_is_refused_and_nothing_is_written(tmp_path, data, optio
 
 
 def test_scattered_rows_give_the_pairs_of_their_baskets_and_sequences(tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "ROWS", 7)
+    monkeypatch.setattr(duckdb_connection, "ROWS", 7)
     monkeypatch.setattr(flat, "ROWS", 7)
     rng = random.Random(0)
     rows = [

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from relflow_embed import ManifestError, compile_manifest
-from relflow_embed.spec import Compute, ObservationOutput, ParquetOutput, QdrantOutput, Runtime
+from relflow_embed.manifest.spec import Compute, ObservationOutput, ParquetOutput, QdrantOutput, Runtime
 
 TEXT = """\
 drtml: 4

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
-from relflow_embed import compile_manifest, fit, make_pairs, passages, read_snapshot
+from relflow_embed import compile_manifest, fit, make_pairs, read_snapshot
+from relflow_embed.corpus import passages
 
 
 def pairs_in(folder):

@@ -16,7 +16,7 @@ import pytest
 import relflow as rf
 from relflow_embed import run_embed_train
 from relflow_embed.backends import backend_for
-from relflow_embed.spec import Runtime
+from relflow_embed.manifest.spec import Runtime
 from tests.embed.corpus import planted_spec, purity
 from tests.embed.synthetic_blocks import Meter, TopicBlock, eventually, fresh_table, running, spec_for, topic_purity
 

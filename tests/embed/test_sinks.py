@@ -18,8 +18,8 @@ from qdrant_client import QdrantClient, models
 import relflow as rf
 from relflow_embed import run_embed_train
 from relflow_embed.errors import SinkError
+from relflow_embed.manifest.spec import ParquetOutput, QdrantOutput, Runtime
 from relflow_embed.sinks import check_sink, qdrant, read_snapshot, write_snapshot
-from relflow_embed.spec import ParquetOutput, QdrantOutput, Runtime
 from tests.embed.corpus import planted_spec, purity
 
 IDS = pa.array([5, 10**12, -3, 2**63 - 1])

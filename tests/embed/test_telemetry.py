@@ -19,7 +19,7 @@ from psycopg import sql
 
 import relflow as rf
 from relflow_embed import run_embed_train
-from relflow_embed.spec import ObservationOutput, Runtime
+from relflow_embed.manifest.spec import ObservationOutput, Runtime
 from relflow_embed.telemetry import CATALOGUE, Telemetry, geometry, postgres
 from tests.embed.corpus import planted_spec, purity
 from tests.postgresql import PASSWORD

@@ -10,7 +10,7 @@ import pytest
 
 from examples import flights as demo
 from relflow_tools import nest
-from tests.tools.test_commands import run
+from tests.tools.cli.test_commands import run
 
 MINUTE = datetime.timedelta(minutes=1)
 

@@ -134,7 +134,7 @@ def test_import_loads_neither_torch_nor_a_datatype():
 def test_help_loads_no_heavy_library():
     program = "import sys; from relflow.cli.main import build; build(); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert "relflow_tools.commands" in loaded
+    assert "relflow_tools.cli" in loaded
     assert not {"torch", "duckdb", "fastapi", "matplotlib", "numba"} & set(loaded)
 
 

@@ -10,7 +10,7 @@ import pytest
 from onnx import external_data_helper, numpy_helper
 
 import relflow as rf
-from relflow.runtime.exporting.file import with_checksum
+from relflow_runtime.onnx.file import with_checksum
 from relflow_scoring import DataError, ModelFileError, Scorer
 from tests.scoring.agreement import taught
 

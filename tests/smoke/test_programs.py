@@ -21,7 +21,7 @@ import typer.main
 import relflow as rf
 from examples import shop
 from relflow.cli.main import build
-from tests.tools.test_commands import run
+from tests.tools.cli.test_commands import run
 
 DOCS = Path(__file__).parents[2] / "docs"
 PROGRAM = Path(sys.executable).with_name("relflow")

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 import relflow as rf
 from relflow_tools import backtest
-from relflow_tools.backtesting import running
-from relflow_tools.commands import relflow_commands
+from relflow_tools.backtest import run as running
+from relflow_tools.cli import relflow_commands
 
 START = datetime(2024, 1, 1)
 SPEC = {

@@ -14,13 +14,13 @@ import pyarrow as pa
 import pytest
 
 import relflow as rf
+from relflow_data.roles import roles_of
 from relflow_scoring import Scorer
 from relflow_tools import Limits, create_app, monitor, nest, score
-from relflow_tools.exported import Exported
-from relflow_tools.provenance import remember
-from relflow_tools.roles import roles_of
-from relflow_tools.serving.admission import Admission
-from relflow_tools.serving.predictor import Job
+from relflow_tools.models.exported import Exported
+from relflow_tools.models.provenance import remember
+from relflow_tools.serve.admission import Admission
+from relflow_tools.serve.predictor import Job
 
 QUICK = {"max_epochs": 2, "enable_progress_bar": False}
 

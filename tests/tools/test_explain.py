@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import relflow as rf
 from relflow_tools import explain
-from relflow_tools.commands import relflow_commands
+from relflow_tools.cli import relflow_commands
 
 
 def customers(count):

@@ -17,10 +17,10 @@ import pytest
 import relflow as rf
 import relflow_tools
 from relflow_scoring import Scorer
-from relflow_tools.exported import Exported
-from relflow_tools.exporting.differences import largest_difference
-from relflow_tools.exporting.made_up import made_up_records
-from tests.tools.test_commands import run
+from relflow_tools.export.differences import largest_difference
+from relflow_tools.export.test_records import made_up_records
+from relflow_tools.models.exported import Exported
+from tests.tools.cli.test_commands import run
 
 ROWS = [
     {

@@ -12,10 +12,11 @@ from typer.testing import CliRunner
 import relflow as rf
 import relflow_tools as tools
 from relflow.cli.main import build
-from relflow_tools import fitting, output_kinds
-from relflow_tools.outputs import is_replaceable
-from relflow_tools.reporting.html import render
-from tests.tools.test_commands import run
+from relflow_data import output_kinds
+from relflow_data.outputs import is_replaceable
+from relflow_tools.fit import run as fitting
+from relflow_tools.report.html import render
+from tests.tools.cli.test_commands import run
 
 ROWS = pa.table({"id": range(60), "x": [n % 7 for n in range(60)], "y": [n % 7 > 3 for n in range(60)]})
 URL = "postgresql://me:hunter2@db.invalid/shop"
@@ -76,7 +77,7 @@ def test_report_stays_off_a_users_page(tmp_path):
 def test_page_is_known_by_its_own_beginning(tmp_path, package, kind):
     template = (Path(tools.__file__).parent / package / "page.html").read_text()
     title = template.partition("{% block title %}")[2].partition("{%")[0]
-    (tmp_path / "page").write_text(render("base.html", "relflow_tools.reporting").replace("<title>", f"<title>{title}"))
+    (tmp_path / "page").write_text(render("base.html", "relflow_tools.report").replace("<title>", f"<title>{title}"))
     assert is_replaceable(tmp_path / "page", kind)
     assert not is_replaceable(tmp_path / "page", output_kinds.MONITORING)
 

@@ -24,8 +24,8 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 import relflow as rf
-from relflow_tools.serving import Limits, create_app, serve
-from relflow_tools.serving.server import server_of
+from relflow_tools.serve import Limits, create_app, serve
+from relflow_tools.serve.server import server_of
 
 JSON = {"content-type": "application/json"}
 ARROW = {"content-type": "application/vnd.apache.arrow.stream"}

@@ -6,57 +6,65 @@ Every name is imported when it is first used, so importing this package loads ne
 import importlib
 from typing import Any
 
-_MODULES = {
-    "address": ("Address",),
-    "arrow.folders": ("check_plain_folder",),
-    "arrow.ragged": ("RaggedField",),
-    "arrow.summary": ("Summary",),
-    "contracts.context": ("Context",),
-    "contracts.decoder": ("DecoderBase",),
-    "contracts.embedder": ("EmbedderBase",),
-    "contracts.exporting": ("Decoded", "Entries", "ExportBase", "Slots", "Source"),
-    "contracts.graph": ("Graph", "Symbol"),
-    "contracts.layers": ("through",),
-    "contracts.groups": ("LinearGroup", "TableGroup"),
-    "contracts.labelled": ("LabelEmbedder", "LabelField"),
-    "contracts.linear": ("LinearDecoder", "LinearEmbedder"),
-    "contracts.model": ("ModelView",),
-    "contracts.pointing": ("Held", "Pointer"),
-    "contracts.tensorfield": ("TensorFieldBase",),
-    "contracts.values": ("ValueEmbedder", "ValueField"),
-    "errors": (
-        "DataError",
-        "ModelFileError",
-        "PluginError",
-        "RelflowError",
-        "RelflowWarning",
-        "SchemaError",
-        "TrainingError",
-    ),
-    "growth.labels": ("Labels",),
-    "growth.ranks": ("gather",),
-    "growth.table": ("Table",),
-    "growth.vocabulary": ("Vocabulary",),
-    "outputs": ("replacing",),
-    "plugins.extension": ("Extension",),
-    "plugins.hookspecs": ("hookimpl",),
-    "plugins.registry": ("datatype", "datatypes"),
-    "plugins.suggestion": ("Suggestion",),
-    "runtime.training.accelerators": ("choose_device",),
-    "runtime.training.datamodule": ("ArrowDataModule",),
-    "runtime.data.holdout": ("Holdout",),
-    "runtime.model": ("Model",),
-    "runtime.data.steps": ("postprocess", "preprocess", "run_steps"),
-    "runtime.storage.header": ("Header", "read_header"),
-    "schema.mask": ("Mask",),
-    "schema.nodes": ("Branch", "RequestBase"),
-    "schema.tree": ("Schema",),
-    "structs.packages": ("Parcel", "Prediction", "TensorInput"),
-    "tokens": ("Strata", "Tokens"),
-}
-_HOMES = {name: f"{__name__}.{module}" for module, names in _MODULES.items() for name in names}
+import lazy_loader
 
-__all__ = sorted(_HOMES)  # noqa: PLE0605
+_load, _, _CONTRACTS = lazy_loader.attach(
+    __name__,
+    submod_attrs={
+        "address": ["Address"],
+        "arrow.folders": ["check_plain_folder"],
+        "arrow.ragged": ["RaggedField"],
+        "arrow.summary": ["Summary"],
+        "datatype": ["datatype"],
+        "datatype.decoder": ["DecoderBase"],
+        "datatype.embedder": ["EmbedderBase"],
+        "datatype.export": ["Decoded", "Entries", "ExportBase", "Slots", "Source"],
+        "datatype.graph": ["Graph", "Symbol"],
+        "datatype.graph_layers": ["through"],
+        "datatype.groups": ["LinearGroup", "TableGroup"],
+        "datatype.labels": ["LabelEmbedder", "LabelField"],
+        "datatype.model_view": ["ModelView"],
+        "datatype.pointing": ["Held", "Pointer"],
+        "datatype.simple": ["LinearDecoder", "LinearEmbedder", "ValueEmbedder", "ValueField"],
+        "datatype.tensorfield": ["Context", "TensorFieldBase"],
+        "errors": [
+            "DataError",
+            "ModelFileError",
+            "PluginError",
+            "RelflowError",
+            "RelflowWarning",
+            "SchemaError",
+            "TrainingError",
+        ],
+        "files": ["replacing"],
+        "growth.labels": ["Labels"],
+        "growth.ranks": ["gather"],
+        "growth.table": ["Table"],
+        "growth.vocabulary": ["Vocabulary"],
+        "plugins.extension": ["Extension"],
+        "plugins.hookspecs": ["hookimpl"],
+        "plugins.registry": ["datatypes"],
+        "plugins.suggestion": ["Suggestion"],
+        "schema.mask": ["Mask"],
+        "schema.nodes": ["Branch", "RequestBase"],
+        "schema.tree": ["Schema"],
+        "structs.packages": ["Parcel", "Prediction", "TensorInput"],
+        "tokens": ["Strata", "Tokens"],
+    },
+)
+_RUNTIME = (
+    "ArrowDataModule",
+    "Header",
+    "Holdout",
+    "Model",
+    "choose_device",
+    "postprocess",
+    "preprocess",
+    "read_header",
+    "run_steps",
+)
+
+__all__ = sorted([*_CONTRACTS, *_RUNTIME])  # noqa: PLE0605
 
 
 def _datatypes() -> dict[str, str]:
@@ -66,9 +74,13 @@ def _datatypes() -> dict[str, str]:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
-        return globals()[name]
+    if name in _CONTRACTS or name in _RUNTIME:
+        from relflow.errors import requiring
+
+        with requiring(f"rf.{name}"):
+            found = _load(name) if name in _CONTRACTS else getattr(importlib.import_module("relflow_runtime"), name)
+        globals()[name] = found
+        return found
     if name == "__version__":
         return importlib.import_module("importlib_metadata").version("relflow-core")
     if not name[:1].isupper():

@@ -4,7 +4,8 @@ import difflib
 import logging
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 #: What comes before a password, as a group, and then the password.
 _PASSWORDS = (
@@ -63,6 +64,34 @@ class ModelFileError(RelflowError):
 
 class RelflowWarning(UserWarning):
     """A result was given, but there is a reason to doubt it."""
+
+
+class NotInstalledError(RelflowError, ModuleNotFoundError):
+    """A part of relflow that is needed here has not been installed."""
+
+
+#: The distribution that brings each optional module.
+_DISTRIBUTIONS = {
+    "relflow_runtime": "relflow-runtime and relflow-types-builtin",
+    "relflow_conformance": "relflow-conformance",
+    "torch": "relflow-core[torch]",
+    "tensordict": "relflow-core[torch]",
+}
+
+
+@contextmanager
+def requiring(what: str) -> Iterator[None]:
+    """Says what to install, if `what` fails to import an optional part of relflow."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if isinstance(error, NotInstalledError) or error.name not in _DISTRIBUTIONS:
+            raise
+        raise NotInstalledError(
+            f"{what} needs {error.name}. Install {_DISTRIBUTIONS[error.name]}, or all of relflow: "
+            "run pip install . in a clone.",
+            name=error.name,
+        ) from None
 
 
 def closest(name: str, known: Iterable[str]) -> str:

@@ -19,9 +19,9 @@ import pyarrow.parquet as pq
 
 import relflow as rf
 from relflow_embed import ownership
-from relflow_embed.cosines import Space, nearest, unit
-from relflow_embed.descriptions import Descriptions, describe
 from relflow_embed.errors import SinkError
+from relflow_embed.query.cosines import Space, nearest, unit
+from relflow_embed.query.descriptions import Descriptions, describe
 from relflow_embed.sinks.snapshot import Source, located, read_snapshot
 
 Tokens = str | int | Iterable[str | int]

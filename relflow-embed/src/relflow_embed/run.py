@@ -10,8 +10,8 @@ from relflow_embed.backends import backend_for
 from relflow_embed.engine.checkpoint import Checkpoint
 from relflow_embed.engine.loop import material_groups, run_train_over_groups
 from relflow_embed.manifest import compile_manifest
+from relflow_embed.manifest.spec import EmbedTrainModeSpec, QdrantOutput
 from relflow_embed.sinks import check_sink, write_snapshot
-from relflow_embed.spec import EmbedTrainModeSpec, QdrantOutput
 from relflow_embed.stats import EmbedTrainStats
 from relflow_embed.telemetry import Telemetry, geometry
 

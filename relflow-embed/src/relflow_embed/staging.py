@@ -14,7 +14,7 @@ from relflow_embed.engine.checkpoint import is_staged
 from relflow_embed.errors import SinkError
 from relflow_embed.manifest import compile_manifest, compile_tree, document
 from relflow_embed.manifest.generated import FILES
-from relflow_embed.spec import EmbedTrainModeSpec
+from relflow_embed.manifest.spec import EmbedTrainModeSpec
 
 STAGE = ".unfinished-fit"
 

@@ -1,7 +1,7 @@
 """One leaf's values in one run, and the inputs that are collected for the graph."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,14 @@ from relflow_scoring.columns import Column, Flags, Indices
 from relflow_scoring.errors import DataError
 from relflow_scoring.vocabularies import Vocabulary
 
-if TYPE_CHECKING:
-    from relflow_scoring.levels import Level
+
+class Items(Protocol):
+    """What a field needs of its branch: how many items it has, and the record that each is in."""
+
+    @property
+    def count(self) -> int: ...
+
+    def row(self, item: int, /) -> int: ...
 
 
 class Field:
@@ -19,7 +25,7 @@ class Field:
 
     __slots__ = ("address", "level", "places", "values")
 
-    def __init__(self, values: Column, places: Indices | None, level: "Level", address: str) -> None:
+    def __init__(self, values: Column, places: Indices | None, level: Items, address: str) -> None:
         self.values, self.places, self.level, self.address = values, places, level, address
 
     def having(self, values: Column, index: Indices | None = None) -> "Field":

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import relflow as rf
-from relflow_types_builtin import yes_or_no
+from relflow_types_builtin import binary_metrics
 
 boolean = rf.Extension(
     name="boolean",
     types=(bool | int | float,),
     packed=True,
     weighted=True,
-    maximized=(*yes_or_no.MAXIMIZED, "accuracy"),
+    maximized=(*binary_metrics.MAXIMIZED, "accuracy"),
 )
 
 _RARE = 0.1
@@ -102,7 +102,7 @@ class Decoder(rf.DecoderBase):
         super().__init__(schema, address)
         self.head = nn.Linear(schema.d_model, 1, bias=False)
         self.head.weight.data *= 0.1
-        self.ranking = yes_or_no.Ranking()
+        self.ranking = binary_metrics.Ranking()
         self.register_buffer("offset", torch.zeros(()))
 
     def decode(self, pooled: Tensor) -> TensorDict:
@@ -115,7 +115,7 @@ class Decoder(rf.DecoderBase):
         if first is None or (first[1].sample_weight is None and counts.min() >= _RARE * counts.sum()):
             return
         parts = [
-            (*_answers(module, each, batch), yes_or_no.weights_of(batch))
+            (*_answers(module, each, batch), binary_metrics.weights_of(batch))
             for each, batch in itertools.chain([first], rest)
         ]
         logits, truths, weights = (torch.cat(part).double() for part in zip(*parts, strict=True))
@@ -149,7 +149,7 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, st
     log_loss, count = batch.weighted_mean(losses)
     module.track((address, strata, "log_loss", "content"), value=log_loss, count=count)
     if strata != rf.Strata.train:
-        yes_or_no.track(module, address, batch, strata, logits, truths)
+        binary_metrics.track(module, address, batch, strata, logits, truths)
         module.track((address, strata, "accuracy", "content"), *batch.weighted_mean(((logits > 0) == truths).double()))
     return log_loss
 
@@ -191,6 +191,6 @@ def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
     probability, actual = output.field("probability").cast(pa.float64()), truth.cast(pa.bool_())
     answers = {"predicted": pc.greater(probability, 0.5), "actual": actual}
     return {
-        **yes_or_no.tables(probability, actual),
+        **binary_metrics.tables(probability, actual),
         "confusion": pa.table({name: column.cast(pa.string()) for name, column in answers.items()}),
     }

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import relflow as rf
-from relflow_types_builtin import choice
-from relflow_types_builtin.labels import RANKING, Count, as_labels
+from relflow_types_builtin.labels import one_label_target
+from relflow_types_builtin.labels.options import RANKING, Count, as_labels
 
 enum = rf.Extension(
     name="enum",
@@ -138,4 +138,4 @@ class Export(rf.ExportBase):
         return {"value": rf.Slots(places.column(0), labels), "probability": chances.column(0), "topk": topk}
 
 
-enum.register(choice.compare)
+enum.register(one_label_target.compare)

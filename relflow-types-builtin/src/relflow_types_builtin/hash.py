@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import relflow as rf
-from relflow_types_builtin import labels
+from relflow_types_builtin.labels import options
 
 hash_ = rf.Extension(name="hash", types=(str, int | float, bytes), packed=True)
 
@@ -35,7 +35,7 @@ def _mix(bits: Any) -> Any:
 class TensorField(rf.ValueField):
     @classmethod
     def encode(cls, field: rf.RaggedField, request: Request, context: rf.Context) -> NDArray[np.int64]:
-        values = labels.as_labels(field).values
+        values = options.as_labels(field).values
         if not len(values):
             return np.zeros(0, dtype=np.int64)
         # An integer is hashed as its digits, so that neither its width nor a trip through a text file matters.

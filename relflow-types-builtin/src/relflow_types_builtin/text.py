@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import relflow as rf
-from relflow_types_builtin import pretrained
+from relflow_types_builtin import text_encoder
 
 text = rf.Extension(
     name="text",
@@ -67,7 +67,7 @@ class Embedder(rf.EmbedderBase):
         try:
             # Loading draws random numbers, and happens only once, so the first model would differ from the next.
             with torch.random.fork_rng(devices=[]):
-                reader = pretrained.reader(self.request.model, self.request.revision, self.request.max_tokens)
+                reader = text_encoder.reader(self.request.model, self.request.revision, self.request.max_tokens)
         except (OSError, ValueError) as error:
             raise rf.PluginError(
                 f"{self.address}: the encoder {self.request.model!r} cannot be loaded ({error!s:.300}). "

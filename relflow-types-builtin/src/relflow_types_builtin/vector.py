@@ -11,8 +11,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 import relflow as rf
-from relflow_types_builtin import numeric
-from relflow_types_builtin.scale import LARGEST, Scale, observed
+from relflow_types_builtin.numbers import quantities
+from relflow_types_builtin.numbers.scale import LARGEST, Scale, observed
 
 vector = rf.Extension(name="vector", types=(int | float,), packed=True, weighted=True, structural={"width": "Embedder"})
 
@@ -75,7 +75,7 @@ class Decoder(rf.DecoderBase):
         super().__init__(schema, address)
         self.head = nn.Linear(schema.d_model, self.request.width, bias=False)
         self.head.weight.data *= 0.1
-        self.rmse = numeric.RootMeanSquare()
+        self.rmse = quantities.RootMeanSquare()
 
     def decode(self, pooled: Tensor) -> TensorDict:
         return TensorDict({"standard": self.head(pooled)}, pooled.shape[:-1])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import relflow as rf
 from relflow.arrow.levels import Level
-from relflow.runtime.data import sources
+from relflow_data import sources
 from tests.core.masking.models import awake, close, quick
 
 

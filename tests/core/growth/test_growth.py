@@ -8,7 +8,7 @@ import torch
 from lightning import Callback
 
 import relflow as rf
-from tests.core.runtime.records import DEVICES, differing, fitted, snapshot
+from tests.runtime.model.records import DEVICES, differing, fitted, snapshot
 
 
 def named(**options):

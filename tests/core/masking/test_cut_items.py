@@ -6,7 +6,7 @@ import pytest
 import relflow as rf
 from relflow_scoring import Scorer
 from relflow_tools import explain
-from tests.core.exporting.test_graph import near, shared, taught
+from tests.runtime.onnx.test_graph import near, shared, taught
 
 SKUS = [*"abcdefgh"]
 HIDE, SKIP = rf.Mask(query="hide"), rf.Mask(query="skip", skip=True)

@@ -5,7 +5,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from relflow.arrow.layouts import flags, is_list, ranks_within, spans, stored
-from relflow.draws import derive, scramble
+from relflow.random_draws import derive, scramble
 
 Hashes = NDArray[np.uint64]
 

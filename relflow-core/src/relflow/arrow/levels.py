@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from relflow.address import Address
 from relflow.arrow.layouts import Flags, Indices, flags, is_list, plain, ranks_within, spans, stored, take
 from relflow.arrow.ordering import SortKey
-from relflow.draws import scramble
 from relflow.errors import DataError, closest
+from relflow.random_draws import scramble
 
 Keys = tuple[str | int, ...]
 Overflow = Literal["tail", "head", "error"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from relflow.draws import uniform
+from relflow.random_draws import uniform
 
 _ROWS_AT_ONCE = 4096
 #: A table with no more values than this has a dense gradient, which is then cheaper than a sparse one.

@@ -15,9 +15,9 @@ from torch import Tensor
 from relflow.arrow.layouts import Indices
 from relflow.errors import DataError
 from relflow.growth import ranks
-from relflow.growth.exposures import Exposures
+from relflow.growth.extra_state import Stored, from_bytes, to_bytes
+from relflow.growth.label_counts import Exposures
 from relflow.growth.labels import Labels
-from relflow.growth.stored import Stored, from_bytes, to_bytes
 from relflow.growth.table import Table
 from relflow.tokens import Strata
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from relflow.arrow.layouts import Flags, Indices
 from relflow.arrow.levels import Level
-from relflow.draws import derive, uniform
+from relflow.random_draws import derive, uniform
 from relflow.schema.nodes import Branch, Node
 from relflow.schema.options import keys_of
 from relflow.tokens import Strata

@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
-from relflow_embed.backends.base import Backend
-from relflow_embed.spec import EmbedTrainModeSpec
+from relflow_embed.engine.backend import Backend
+from relflow_embed.manifest.spec import EmbedTrainModeSpec
 
 
 def backend_for(spec: EmbedTrainModeSpec) -> Backend:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from relflow_embed.backends.base import Backend, Block
+from relflow_embed.engine.backend import Backend, Block
 from relflow_embed.engine.sgns import Table, Tally, step
 
 

@@ -21,7 +21,7 @@ from typing import IO, Self
 import numpy as np
 
 import relflow as rf
-from relflow_embed.backends.base import Backend, Block
+from relflow_embed.engine.backend import Backend, Block
 from relflow_embed.engine.sgns import LINE, SHARED, PairBatch, Table, Tally, aligned, step
 
 _SHARED_MEMORY = Path("/dev/shm")

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from relflow_embed.backends.base import Backend, Block
 from relflow_embed.backends.ray_cluster import actors, connected, ray, train_on
+from relflow_embed.engine.backend import Backend, Block
 from relflow_embed.engine.sgns import PairBatch, Table, Tally, aligned, step
 
 

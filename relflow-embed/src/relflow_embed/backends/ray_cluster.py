@@ -12,10 +12,10 @@ from typing import Any
 
 import relflow as rf
 from relflow_embed.backends import ray_internals
-from relflow_embed.backends.base import TableLostError
+from relflow_embed.engine.backend import TableLostError
 from relflow_embed.engine.sgns import PairBatch, Tally
 from relflow_embed.errors import optional
-from relflow_embed.spec import EmbedTrainModeSpec
+from relflow_embed.manifest.spec import EmbedTrainModeSpec
 
 ray = optional("ray", "ray")
 

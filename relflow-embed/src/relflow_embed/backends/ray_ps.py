@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relflow_embed.backends.base import Backend, Block
 from relflow_embed.backends.ray_cluster import actors, connected, ray, train_on
+from relflow_embed.engine.backend import Backend, Block
 from relflow_embed.engine.sgns import GROUP, SHARED, PairBatch, Rows, Table, Tally, aligned, step
 
 #: A step moves each row that it touches twice, so it takes several pairs for each row of the table to pay for that.

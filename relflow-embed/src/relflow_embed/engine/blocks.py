@@ -12,7 +12,7 @@ from relflow_embed.engine import draws
 from relflow_embed.engine.sgns import GROUP, RUN, SHARED, PairBatch
 from relflow_embed.engine.spool import RECORD, Spool
 from relflow_embed.engine.vocabulary import Vocabulary
-from relflow_embed.spec import Compute
+from relflow_embed.manifest.spec import Compute
 
 _PAIRS_IN_A_BLOCK = 2**22  # in the largest; most are far smaller
 _LAST_RATE = 1e-3

@@ -5,7 +5,7 @@ import math
 
 import relflow as rf
 from relflow_embed.engine.spool import Spool
-from relflow_embed.spec import Compute
+from relflow_embed.manifest.spec import Compute
 
 #: The budget of updates, unless the manifest gives one. Counted text and baskets ask for far fewer for each distinct
 #: pair, and the smallest budget takes a minute or two, so that only counts from a much larger corpus are scaled down.

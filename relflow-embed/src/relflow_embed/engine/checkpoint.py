@@ -17,7 +17,7 @@ import pyarrow as pa
 import relflow as rf
 from relflow_embed import ownership
 from relflow_embed.engine.sgns import Table, Tally
-from relflow_embed.spec import EmbedTrainModeSpec, QdrantOutput
+from relflow_embed.manifest.spec import EmbedTrainModeSpec, QdrantOutput
 
 logger = logging.getLogger("relflow.embed")
 

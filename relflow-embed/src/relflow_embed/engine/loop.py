@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 import relflow as rf
-from relflow_embed.backends.base import Backend, Block, TableLostError
 from relflow_embed.engine import blocks, budget, spool
+from relflow_embed.engine.backend import Backend, Block, TableLostError
 from relflow_embed.engine.checkpoint import Checkpoint, Position
 from relflow_embed.engine.sgns import Table, Tally, initial_table
 from relflow_embed.engine.start import Start
 from relflow_embed.engine.vocabulary import Vocabulary
 from relflow_embed.errors import ManifestError
-from relflow_embed.spec import Compute, EmbedTrainModeSpec, Runtime
+from relflow_embed.manifest.spec import Compute, EmbedTrainModeSpec, Runtime
 from relflow_embed.stats import EmbedTrainStats
 
 _RECENT_REPORTS = 8

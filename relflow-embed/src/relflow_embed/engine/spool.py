@@ -14,7 +14,7 @@ import relflow as rf
 from relflow_embed.engine.draws import deal, merge
 from relflow_embed.engine.inputs import Chunk, Input
 from relflow_embed.engine.vocabulary import Vocabulary
-from relflow_embed.spec import EmbedTrainModeSpec
+from relflow_embed.manifest.spec import EmbedTrainModeSpec
 
 #: The rows of a pair's tokens, and its updates in an epoch.
 RECORD = np.dtype([("centre", "<u4"), ("context", "<u4"), ("weight", "<f8")])

@@ -7,7 +7,7 @@ from typing import Any
 
 from relflow_embed.errors import ManifestError
 from relflow_embed.manifest import contract, document, schema
-from relflow_embed.spec import EmbedTrainModeSpec
+from relflow_embed.manifest.spec import EmbedTrainModeSpec
 
 __all__ = ["compile_manifest"]
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from relflow_embed import spec
 from relflow_embed.errors import ManifestError
-from relflow_embed.manifest import schema
+from relflow_embed.manifest import schema, spec
 
 # For each backend, the keys that it needs and those that it may have.
 OUTPUT_KEYS = {

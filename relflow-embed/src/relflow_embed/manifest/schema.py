@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from relflow_embed.errors import ManifestError, without_passwords
-from relflow_embed.spec import Compute, Runtime
+from relflow_embed.manifest.spec import Compute, Runtime
 
 
 def _no_boolean(value: Any) -> Any:

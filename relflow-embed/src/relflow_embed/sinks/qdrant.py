@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from relflow_embed.errors import SinkError, optional, without_passwords
+from relflow_embed.manifest.spec import QdrantOutput
 from relflow_embed.sinks.parquet import check_writable
-from relflow_embed.spec import QdrantOutput
 
 # A server takes 32 MiB in a request unless it is told otherwise.
 REQUEST_BYTES = 8 << 20

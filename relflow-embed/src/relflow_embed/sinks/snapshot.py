@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from relflow_embed.errors import SinkError
 from relflow_embed.manifest import compile_manifest
+from relflow_embed.manifest.spec import EmbedTrainModeSpec, ParquetOutput, QdrantOutput
 from relflow_embed.sinks import parquet, qdrant
-from relflow_embed.spec import EmbedTrainModeSpec, ParquetOutput, QdrantOutput
 
 Source = str | os.PathLike[str] | ParquetOutput | QdrantOutput
 

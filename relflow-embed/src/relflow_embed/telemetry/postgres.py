@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from relflow_embed.errors import ManifestError, optional
-from relflow_embed.spec import ObservationOutput
+from relflow_embed.manifest.spec import ObservationOutput
 from relflow_embed.telemetry.catalogue import CATALOGUE
 from relflow_embed.telemetry.channel import Channel
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from relflow_embed.spec import EmbedTrainModeSpec
+from relflow_embed.manifest.spec import EmbedTrainModeSpec
 from relflow_embed.telemetry.catalogue import CATALOGUE
 from relflow_embed.telemetry.postgres import Observations, connection_options
 from relflow_embed.telemetry.prometheus import Gauges

@@ -11,7 +11,7 @@ from relflow_tools.live import limits
 from relflow_tools.live.isolation import Isolated
 from relflow_tools.live.recipe import Recipe, as_text
 from relflow_tools.live.rows import Columns, columns_of
-from relflow_tools.nesting.spec import closest, time_or_number
+from relflow_tools.nest.spec import closest, time_or_number
 
 
 class RecordBuilder:

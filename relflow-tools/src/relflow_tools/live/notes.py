@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from relflow_tools.nesting.expressions import quote
-from relflow_tools.nesting.workspace import Note
+from relflow_tools.nest.expressions import quote
+from relflow_tools.nest.workspace import Note
 
 _KEY = b"relflow.notes"
 #: Those of `nest`'s notes that are about the rows given, and not about the spec.

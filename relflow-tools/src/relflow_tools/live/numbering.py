@@ -13,7 +13,7 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_tools.live import limits
-from relflow_tools.nesting.sources import Source
+from relflow_tools.nest.tables.sources import Source
 
 #: Rows are numbered this far apart, which leaves room for all of another table's between any two.
 STEP = limits.ROWS + 1

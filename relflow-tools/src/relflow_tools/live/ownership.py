@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import relflow as rf
-from relflow_tools.nesting.levels import Node
-from relflow_tools.nesting.sources import Source
-from relflow_tools.nesting.spec import Spec
+from relflow_tools.nest.levels import Node
+from relflow_tools.nest.spec import Spec
+from relflow_tools.nest.tables.sources import Source
 
 #: Columns in lower case, in the order of the entity's key.
 Tie = tuple[str, ...]

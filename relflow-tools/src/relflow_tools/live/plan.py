@@ -7,20 +7,20 @@ from datetime import datetime
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data.duckdb_connection import Connection
 from relflow_tools.live.notes import Count, with_notes
 from relflow_tools.live.numbering import STEP, numbered, twin_of
 from relflow_tools.live.ownership import check_one_entity, ownership
 from relflow_tools.live.recipe import Recipe
 from relflow_tools.live.rehearsal import Rehearsal
-from relflow_tools.nesting.expressions import quote
-from relflow_tools.nesting.folding import Folded, flat_columns, fold
-from relflow_tools.nesting.keys import KEPT, lost_digits, rounded_values
-from relflow_tools.nesting.levels import Node
-from relflow_tools.nesting.records import plan_records
-from relflow_tools.nesting.row_times import fact_name
-from relflow_tools.nesting.sources import Column, Read, Source
-from relflow_tools.nesting.workspace import Note, blaming
-from relflow_tools.reading.engine import Connection
+from relflow_tools.nest.expressions import quote
+from relflow_tools.nest.levels import Node
+from relflow_tools.nest.lists import Folded, flat_columns, fold
+from relflow_tools.nest.records import plan_records
+from relflow_tools.nest.rounded_keys import KEPT, lost_digits, rounded_values
+from relflow_tools.nest.tables.row_times import fact_name
+from relflow_tools.nest.tables.sources import Column, Read, Source
+from relflow_tools.nest.workspace import Note, blaming
 
 
 class UnusualRows(Exception):  # noqa: N818 (It is no error.)

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pydantic
 
 import relflow as rf
-from relflow_tools.dialect import Dialect
+from relflow_data.dialect import Dialect
+from relflow_data.roles import EDITION, Roles
 from relflow_tools.live import limits
-from relflow_tools.nesting.spec import Level, Spec, load
-from relflow_tools.roles import EDITION, Roles
+from relflow_tools.nest.spec import Level, Spec, load
 
 #: Where the rows came from, which live scoring never looks at.
 _ORIGIN = {"file", "sheet", "database", "table", "query"}

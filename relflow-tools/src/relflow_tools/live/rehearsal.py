@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import cast
 
+from relflow_data.duckdb_connection import Connection
 from relflow_tools.live.notes import KINDS, Count
 from relflow_tools.live.recipe import Recipe
-from relflow_tools.nesting.clock import Clock
-from relflow_tools.nesting.expressions import quote
-from relflow_tools.nesting.origins import Origin
-from relflow_tools.nesting.parts import Memory, sequenced
-from relflow_tools.nesting.sources import Read, Source, present
-from relflow_tools.nesting.spec import Table
-from relflow_tools.nesting.tables import Database
-from relflow_tools.reading.engine import Connection
+from relflow_tools.nest.clock import Clock
+from relflow_tools.nest.expressions import quote
+from relflow_tools.nest.memory import Memory, sequenced
+from relflow_tools.nest.spec import Table
+from relflow_tools.nest.tables.database import Database
+from relflow_tools.nest.tables.origins import Origin
+from relflow_tools.nest.tables.sources import Read, Source, present
 
 
 class _OpenClock(Clock):

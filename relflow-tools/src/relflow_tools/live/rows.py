@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data.column_names import check_names
+from relflow_data.duckdb_connection import reason
+from relflow_data.misspelling import misspells
 from relflow_tools.live import limits
-from relflow_tools.misspelling import misspells
-from relflow_tools.reading.engine import reason
-from relflow_tools.reading.names import check_names
 
 FAILURES = (pa.ArrowException, TypeError, ValueError, OverflowError)
 

@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
-from relflow_tools.dialect import Dialect
+from relflow_data.dialect import Dialect
+from relflow_data.duckdb_connection import Connection, reason
+from relflow_data.text.columns import DATE, Column
+from relflow_data.text.types import is_text, typed
 from relflow_tools.live.rows import FAILURES, Columns
-from relflow_tools.nesting.keys import lost_digits, rounded
-from relflow_tools.reading.columns import DATE, Column
-from relflow_tools.reading.engine import Connection, reason
-from relflow_tools.reading.types import is_text, typed
+from relflow_tools.nest.rounded_keys import lost_digits, rounded
 
 
 class Reader:

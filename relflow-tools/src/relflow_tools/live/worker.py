@@ -16,15 +16,15 @@ import duckdb
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data.duckdb_connection import reason, sealed
 from relflow_tools.live import limits
 from relflow_tools.live.isolation import EXHAUSTED, RECORDS, REFUSAL, SIMPLIFY, receive, send
 from relflow_tools.live.plan import Plan, UnusualRows
 from relflow_tools.live.recipe import Recipe
 from relflow_tools.live.rows import Columns
 from relflow_tools.live.values import Reader
-from relflow_tools.nesting.clock import Clock
-from relflow_tools.nesting.workspace import blaming
-from relflow_tools.reading.engine import reason, sealed
+from relflow_tools.nest.clock import Clock
+from relflow_tools.nest.workspace import blaming
 
 
 class Worker:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from relflow_tools.explaining.paths import Indices
+from relflow_data.nested_paths import Indices
 from relflow_tools.rivals import memory
 from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place
 

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
-from relflow_tools.explaining.paths import owners, path_to, unnest
+from relflow_data.nested_paths import owners, path_to, unnest
+from relflow_tools.models.opening import target_named
 from relflow_tools.rivals.levels import Flags, Numbers, as_numbers, as_text, is_list, is_number, is_text, plain
 from relflow_tools.rivals.questions import Choice, Quantity, Question, Ranking, Wait, YesOrNo
-from relflow_tools.targets import target_named
 
 _WORDS = {"true": "true", "yes": "true", "false": "false", "no": "false"}
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from relflow_tools.explaining.paths import Indices
+from relflow_data.nested_paths import Indices
 from relflow_tools.rivals.aggregates import Features, Groups, age_of, inherited, item_numbers
 from relflow_tools.rivals.learners import Lesson, trees
 from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place, as_text

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relflow_tools.explaining.paths import Indices
+from relflow_data.nested_paths import Indices
 from relflow_tools.rivals.levels import Flags, Numbers
 
 

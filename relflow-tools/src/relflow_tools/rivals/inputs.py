@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 import relflow as rf
-from relflow_tools.explaining.paths import path_to
+from relflow_data.nested_paths import path_to
+from relflow_data.roles import Roles
+from relflow_tools.models.sample_weights import weights_in
 from relflow_tools.rivals.levels import Layout, Place, flattened
 from relflow_tools.rivals.questions import Incomparable, Material
-from relflow_tools.roles import Roles
-from relflow_tools.sample_weights import weights_in
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
-from relflow_tools.explaining.paths import Indices, owners, unnest
+from relflow_data.nested_paths import Indices, owners, unnest
 from relflow_tools.rivals.aggregates import Features
 from relflow_tools.rivals.boosting import Examples, Settings, boost
 from relflow_tools.rivals.levels import Labels, Level, Numbers

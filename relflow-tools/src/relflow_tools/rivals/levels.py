@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_tools.explaining.paths import Indices, owners, unnest, values_at
+from relflow_data.nested_paths import Indices, owners, unnest, values_at
 
 Numbers: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]

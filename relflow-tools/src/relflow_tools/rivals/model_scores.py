@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
-from relflow_tools.deciding import chance_member
-from relflow_tools.explaining import paths
-from relflow_tools.ranking import ranked_member
+from relflow_data import nested_paths
+from relflow_tools.predict.rankings import ranked_member
+from relflow_tools.predict.threshold import chance_member
 from relflow_tools.rivals.concordance import Waits
 from relflow_tools.rivals.learners import LEAST_CHANCE
 from relflow_tools.rivals.levels import Numbers, as_numbers, as_text
@@ -38,14 +38,14 @@ class Contestant:
     def output(self, leaf: rf.RequestBase, predictions: pa.Array | None = None) -> pa.Array:
         names = (*(branch.name for branch in reversed(leaf.ancestors[:-1])), leaf.name)
         try:
-            return paths.values_at(self._predictions if predictions is None else predictions, names)
+            return nested_paths.values_at(self._predictions if predictions is None else predictions, names)
         except pa.ArrowInvalid:
             raise Incomparable("The model writes no prediction for it.") from None
 
     def scores(self, leaf: rf.RequestBase, question: Question, truth: pa.Array) -> Numbers:
         """NaN where there is no answer, or its weight is 0, or the model was shown it."""
         output = self.output(leaf)
-        hidden = np.asarray(paths.values_at(output, ("inferred",)).fill_null(False))
+        hidden = np.asarray(nested_paths.values_at(output, ("inferred",)).fill_null(False))
         if not hidden.any():
             raise Incomparable("It is not hidden from the model in these rows, so nothing is predicted.")
         match question:
@@ -67,7 +67,7 @@ class Contestant:
         return np.where(hidden if self.weights is None else hidden & (self.weights > 0), scores, np.nan)
 
     def _predicted(self, rows: pa.Table) -> pa.Array:
-        return paths.as_records(self.model.predict(rows, preprocess=self.preprocess, warn=False))
+        return nested_paths.as_records(self.model.predict(rows, preprocess=self.preprocess, warn=False))
 
     def _risks(self, leaf: rf.RequestBase, waits: Waits) -> Numbers:
         """Medians tie where most records never have the event, so the chances rank them, if the datatype has any."""
@@ -78,14 +78,16 @@ class Contestant:
             times = sorted({max(datetime.timedelta(seconds=each), datetime.timedelta.resolution) for each in times})
         with self.model.override(leaf.address, horizons=tuple(times)):
             output = self.output(leaf, self._predicted(self.data))
-        entries, sizes = paths.unnest(pc.struct_field(output, ["horizons"]))
-        return np.bincount(paths.owners(sizes), as_numbers(entries.field("probability")), len(output)) / len(times)
+        entries, sizes = nested_paths.unnest(pc.struct_field(output, ["horizons"]))
+        return np.bincount(nested_paths.owners(sizes), as_numbers(entries.field("probability")), len(output)) / len(
+            times
+        )
 
     def _chances(self, leaf: rf.RequestBase, truth: pa.Array) -> Numbers:
         """Of each true label, however far down the model ranks it. It is 0 if the model cannot name it."""
         chances, width = np.zeros(len(truth)), getattr(leaf, "topk", None) or 1
 
-        def unsettled(rows: paths.Indices, output: pa.Array) -> paths.Indices:
+        def unsettled(rows: nested_paths.Indices, output: pa.Array) -> nested_paths.Indices:
             row, labels, written = _entries(output)
             hits = np.asarray(pc.equal(as_text(labels), truth.take(rows[row])).fill_null(False))
             chances[rows[row[hits]]] = written[hits]
@@ -116,6 +118,6 @@ class Contestant:
             yield
 
 
-def _entries(output: pa.Array) -> tuple[paths.Indices, pa.Array, Numbers]:
-    entries, sizes = paths.unnest(pc.struct_field(output, [ranked_member(output.type)]))
-    return paths.owners(sizes), entries.field("value"), as_numbers(entries.field("probability"))
+def _entries(output: pa.Array) -> tuple[nested_paths.Indices, pa.Array, Numbers]:
+    entries, sizes = nested_paths.unnest(pc.struct_field(output, [ranked_member(output.type)]))
+    return nested_paths.owners(sizes), entries.field("value"), as_numbers(entries.field("probability"))

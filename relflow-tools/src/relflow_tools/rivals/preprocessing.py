@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 import relflow as rf
-from relflow_tools.explaining.paths import Indices, path_to
+from relflow_data.nested_paths import Indices, path_to
 from relflow_tools.rivals.levels import as_text
 
 _ROW = "relflow.row"

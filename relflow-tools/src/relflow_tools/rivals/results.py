@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from scipy import stats
 
 import relflow as rf
-from relflow_tools.contests import Contest, Standing
-from relflow_tools.explaining.paths import Indices
+from relflow_data.nested_paths import Indices
 from relflow_tools.rivals.concordance import Waits
+from relflow_tools.rivals.contests import Contest, Standing
 from relflow_tools.rivals.levels import Flags, Numbers, as_text
 
 _DRAWS, _CELLS = 2_000, 2_000_000

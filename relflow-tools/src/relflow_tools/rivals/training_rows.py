@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
 import relflow as rf
-from relflow_tools.dialect import Dialect
-from relflow_tools.explaining.samples import Rows, drawn
-from relflow_tools.reading import connect
-from relflow_tools.records_folder import split_file, training_file
+from relflow_data.dialect import Dialect
+from relflow_data.reading import connect
+from relflow_data.records_folder import split_file, training_file
+from relflow_data.roles import Roles, roles_of
+from relflow_tools.explain.samples import Rows, drawn
+from relflow_tools.fit.validation import answers_read, holdout_for, purged
 from relflow_tools.rivals import memory
 from relflow_tools.rivals.levels import Flags, as_text
-from relflow_tools.roles import Roles, roles_of
-from relflow_tools.validation import answers_read, holdout_for, purged
 
 _PROBE_ROWS = 500
 #: The rows as they are read, split in two, and as flat arrays.

@@ -1,0 +1,219 @@
+"""How a datatype joins an exported model: what a scorer reads for it, and its arithmetic as a graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from relflow.address import Address
+from relflow.datatype.graph import Graph, Symbol
+from relflow.datatype.model_view import ModelView
+from relflow.datatype.pointing import Pointer
+from relflow.growth.vocabulary import Vocabulary
+from relflow.tokens import Tokens
+
+#: A growing vocabulary, or a fixed tuple of strings or of integers.
+Choices: TypeAlias = Vocabulary | tuple[Any, ...]
+Keys: TypeAlias = str | Sequence[str]
+_LARGEST = float(np.finfo(np.float64).max)
+
+
+class Leaves(Protocol):
+    """What a Source needs of the export as a whole."""
+
+    salt: int
+
+    def vocabulary(self, labels: Choices) -> int: ...
+    def referred(self, source: "Source", address: str) -> "Source": ...
+
+
+class Source:
+    """One field's values in a graph. Each method has the scorer read them in one way, and check them.
+
+    A result has a row for each item of the field's branch, with zeros or the slot -1 where there is no value.
+    `member` names a part of a struct, and `reason` ends the sentence that refuses a value, as for `field.require`.
+
+    Attributes:
+        state: `(items,)` Tokens. Assign to it to give some positions another state.
+        count: The number of items, as a size.
+        salt: What `Context.salt` is outside training.
+        held: The slots that the field holds, and the item of each. Reading labels of its own vocabulary sets it.
+        measures: For an embedder that `binds_measures`, assign `(items,)` slots and a list of `(items,)` numbers.
+    """
+
+    def __init__(
+        self,
+        leaves: Leaves,
+        address: str,
+        state: Symbol,
+        count: Symbol,
+        axis: str,
+        own: Vocabulary | None,
+        hidden: bool,
+    ) -> None:
+        self.address, self.state, self.count, self.salt = address, state, count, leaves.salt
+        self.graph: Graph = state.graph
+        self.held: tuple[Symbol, Symbol] | None = None
+        self.measures: tuple[Symbol, Sequence[Symbol]] | None = None
+        self.readings: list[dict[str, Any]] = []
+        self._leaves, self._axis, self._own, self._hidden = leaves, axis, own, hidden
+        #: For a field above, the place of each item's ancestor among that field's items.
+        self._above: Symbol | None = None
+
+    @property
+    def valued(self) -> Symbol:
+        valued: Symbol = self.state.eq(Tokens.valued.value)
+        return valued
+
+    def reference(self, address: str) -> "Source":
+        """One of the request's `references()`, with a row for each of this field's items."""
+        return self._leaves.referred(self, address)
+
+    def numbers(
+        self,
+        member: Keys = (),
+        *,
+        width: int | None = None,
+        low: float = -_LARGEST,
+        high: float = _LARGEST,
+        durations: bool | None = False,
+        reason: str | None = None,
+    ) -> Symbol:
+        """Doubles: `(items,)`, or `(items, width)` from lists. Durations are seconds, and None takes either."""
+        options = {"width": width, "low": low, "high": high, "durations": durations}
+        return self._read("numbers", member, reason, options, np.float64, shape=() if width is None else (width,))
+
+    def booleans(self, member: Keys = (), *, reason: str | None = None) -> Symbol:
+        """Booleans, from true, false, 1 or 0."""
+        return self._read("booleans", member, reason, {}, np.bool_)
+
+    def labels(self, known: Choices, member: Keys = (), *, reason: str | None = None) -> Symbol:
+        """Slots. A label that a vocabulary lacks has a negative one, and a label that a tuple lacks is refused."""
+        options = {"vocabulary": self._leaves.vocabulary(known), "closed": isinstance(known, tuple)}
+        slots = self._read("labels", member, reason, options, np.int64, fill=-1)
+        if known is self._own and not self._hidden:
+            valued = self.valued
+            self.held = slots.only(valued), self.graph.arange(self.count).only(valued)
+        return slots
+
+    def label_sets(self, known: Vocabulary, member: Keys = (), *, reason: str | None = None) -> tuple[Symbol, Symbol]:
+        """From lists of labels: the slots of each one's distinct labels, flat, and the item of each."""
+        found = self._ragged("label_sets", member, reason, {"vocabulary": self._leaves.vocabulary(known)})
+        if known is self._own and not self._hidden:
+            self.held = found
+        return found
+
+    def times(
+        self,
+        member: Keys = (),
+        *,
+        timezone: str | None = None,
+        clock: bool = False,
+        zoned: bool | None = None,
+        like: "Source | None" = None,
+        reason: str | None = None,
+    ) -> Symbol:
+        """Microseconds from 1970: in UTC, or with `clock` on the wall clock of `timezone`.
+
+        `zoned` says whether values must have a zone. With `like`, they must have one where the times that were last
+        read from that source do.
+        """
+        other = None if like is None or not like.readings else like.readings[-1]["name"]
+        options = {"timezone": timezone, "clock": clock, "zoned": zoned, "like": other}
+        return self._read("times", member, reason, options, np.int64)
+
+    def bytes(self, member: Keys = (), *, reason: str | None = None) -> tuple[Symbol, Symbol]:
+        """The bytes of all values, flat, and the item of each. Text is UTF-8, and an integer is its digits."""
+        return self._ragged("bytes", member, reason, {})
+
+    def _declared(self, kind: str, member: Keys, reason: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+        keys = [member] if isinstance(member, str) else list(member)
+        name = f"{self.address}:{kind}{len(self.readings) or ''}"
+        self.readings.append({"kind": kind, "name": name, "member": keys, "reason": reason, **options})
+        return self.readings[-1]
+
+    def _read(
+        self,
+        kind: str,
+        member: Keys,
+        reason: str | None,
+        options: Mapping[str, Any],
+        dtype: DTypeLike,
+        shape: tuple[int, ...] = (),
+        fill: int = 0,
+    ) -> Symbol:
+        if self._hidden:
+            return self.graph.full([self.count, *shape], fill, dtype)
+        name = self._declared(kind, member, reason, options)["name"]
+        values = self.graph.input(name, dtype, self._axis, *shape)
+        return values if self._above is None else values[self._above]
+
+    def _ragged(self, kind: str, member: Keys, reason: str | None, options: Mapping[str, Any]) -> tuple[Symbol, Symbol]:
+        if self._above is not None:
+            raise TypeError(f"{kind} cannot be read from a field above. Read one value for each item")
+        if self._hidden:
+            return self.graph.full([0], 0, np.int64), self.graph.full([0], 0, np.int64)
+        reading = self._declared(kind, member, reason, options)
+        name, reading["items"] = reading["name"], f"{reading['name']}:item"
+        return self.graph.input(name, np.int64, f"{name}:n"), self.graph.input(reading["items"], np.int64, f"{name}:n")
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Labels to write, by their slots. The slot -1 is written as null."""
+
+    slots: Symbol
+    known: Choices
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A list to write. Its member's symbols are `(items, k)`, and `kept` says which entries count, if not all."""
+
+    member: "Member"
+    kept: Symbol | None = None
+
+
+#: A value or a list of fixed size, labels, a list, a struct, or None for a value that is always null.
+Member: TypeAlias = "Symbol | Slots | Entries | Mapping[str, Member] | None"
+#: From a Pointer, and a function from `(pairs,)` labels to their features, to `(items, most)` held, labels and scores.
+Point: TypeAlias = Callable[[Pointer, Callable[[Symbol], Symbol] | None], tuple[Symbol, Symbol, Symbol]]
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A target's positions in a graph: one for each item of its branch.
+
+    Attributes:
+        pooled: `(items, d_model)`, as `Decoder.decode` is given.
+        counted: `(items,)`, or 0. Add it to the decoder's `score_member`.
+        point: For a field that names a vocabulary, what `Candidates.padded` gives for a Pointer's scores.
+    """
+
+    pooled: Symbol
+    counted: Symbol | float
+    point: Point
+
+
+class ExportBase(ABC):
+    """One field's part of an exported model. Raise a SchemaError in `__init__` to refuse some option."""
+
+    def __init__(self, module: ModelView, address: Address) -> None:
+        self.module, self.address = module, address
+        self.request: Any = module.schema.requests[address]
+        self.embedder: Any = module.embedder(address)
+
+    @property
+    def decoder(self) -> Any:
+        return self.module.decoder(self.address)
+
+    @abstractmethod
+    def embed(self, source: Source) -> Symbol:
+        """`(items, d_model)`: what encoding and the embedder give. Rows without a value are dropped afterwards."""
+
+    def write(self, decoded: Decoded) -> "Mapping[str, Member]":
+        """What decoding and `write` give, by the names of `output`'s members. A target with members needs it."""
+        raise NotImplementedError

@@ -1,1 +1,0 @@
-"""Runs a schema: loading data, fitting, evaluating, predicting and saving."""

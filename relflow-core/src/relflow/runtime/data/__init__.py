@@ -1,1 +1,0 @@
-"""The user's data as rows: sources, files, streams, holdouts and preprocess steps."""

@@ -1,0 +1,1 @@
+"""Tables and queries of PostgreSQL, SQLite and DuckDB."""

@@ -1,0 +1,103 @@
+"""Tells files apart by their suffixes, and opens them."""
+
+import io
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+import pyarrow as pa
+
+import relflow as rf
+from relflow_data.duckdb_connection import reason
+
+MAX_COLUMNS = 4096
+MAX_RECORD_BYTES = 16 * 2**20
+
+_FORMATS = {
+    ".csv": "csv",
+    ".txt": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".xlsx": "xlsx",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "ipc",
+    ".feather": "ipc",
+    ".ipc": "ipc",
+}
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
+COLUMNAR = ("parquet", "ipc")
+
+
+def located(given: str | os.PathLike[str]) -> tuple[Path, str]:
+    """A local path, and its format."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on the name ~$orders.csv.)
+    if not path.exists():
+        if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", str(given)):
+            raise rf.DataError(f"{given} is a URL, and only local files are read. Download it first.")
+        raise rf.DataError(f"{path} does not exist. Check the path; * and ? in it are not patterns.")
+    if path.is_dir():
+        return path, "parquet"
+    compressed = path.suffix.lower() in _CODECS
+    kind = _FORMATS.get((Path(path.stem) if compressed else path).suffix.lower())
+    if kind is None or (compressed and kind in (*COLUMNAR, "xlsx")):
+        raise rf.DataError(
+            f"{path} has no suffix that relflow reads. Unpack it, or save it as .parquet, .csv, .tsv, .xlsx, .json or "
+            f".jsonl. Text may be compressed as {', '.join(_CODECS)}."
+        )
+    return path, kind
+
+
+@contextmanager
+def opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """The file's text, with every line end as \\n."""
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, UnicodeError):
+        raise rf.SchemaError(f"--encoding {encoding} is not known. Name one such as cp1252 or utf-16.") from None
+    try:
+        stream = pa.input_stream(path, compression=_CODECS.get(path.suffix.lower()))
+        with io.TextIOWrapper(stream, encoding=encoding or "utf-8") as text:
+            yield text
+    except UnicodeError:
+        raise _not_text(path, encoding) from None
+    except OSError as error:
+        raise rf.DataError(
+            f"{path} cannot be read ({reason(error)}). Check that it is whole, readable, and what its suffix says."
+        ) from error
+
+
+def beginning(text: TextIO, path: Path, encoding: str | None) -> str:
+    """The first lines, from which a file's layout is told."""
+    head = (text.read(2**18) + text.readline(MAX_RECORD_BYTES)).removeprefix("\ufeff")
+    if "\0" in head:
+        raise _not_text(path, encoding)
+    if not head.strip():
+        raise rf.DataError(f"{path} is empty. Export it again.")
+    return head
+
+
+@contextmanager
+def staged(head: str, rest: TextIO) -> Iterator[Path]:
+    """A plain UTF-8 copy, which is all that DuckDB sees of a file's name, compression and line ends."""
+    with tempfile.TemporaryDirectory(prefix="relflow-") as folder:
+        copy = Path(folder, "text")
+        with copy.open("w", encoding="utf-8", newline="") as out:
+            out.write(head)
+            shutil.copyfileobj(rest, out)
+        yield copy
+
+
+def _not_text(path: Path, encoding: str | None) -> rf.DataError:
+    return rf.DataError(
+        f"{path} is not {encoding or 'UTF-8'} text, or holds NUL bytes. Save it as UTF-8, or name its encoding, "
+        "such as --encoding cp1252 or --encoding utf-16."
+    )

@@ -1,0 +1,101 @@
+"""What each column of `nest`'s records is for. It travels in their Parquet metadata, and then in the model."""
+
+import base64
+import os
+from typing import Any, Self
+
+import pyarrow as pa
+import pydantic
+
+import relflow as rf
+from relflow_data.dialect import Dialect, StoredDialect
+from relflow_data.file_kinds import COLUMNAR, located
+from relflow_data.reading import arrow_dataset
+
+_KEY = b"relflow.roles"
+#: The rules by which `nest` builds records today. In edition 1, only whole rows had a time at which they were known.
+EDITION = 2
+
+
+class SourceTable(pydantic.BaseModel, frozen=True):
+    """How `nest` read one table, so that a few rows of it can be read in the same way.
+
+    Attributes:
+        types: The Arrow schema of the columns that it kept, in Arrow's IPC format and then Base64.
+        rows: A number that is equal for tables that have the same rows.
+        dialect: How its text was written. Only a text file or a workbook has one.
+    """
+
+    types: str
+    rows: int
+    dialect: StoredDialect | None = None
+
+    @classmethod
+    def of(cls, schema: pa.Schema, rows: int, dialect: Dialect | None) -> Self:
+        return cls(types=base64.b64encode(schema.serialize()).decode(), rows=rows, dialect=dialect)
+
+    def arrow_schema(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.types)))
+
+
+class Delay(pydantic.BaseModel, frozen=True):
+    """How long a target's answers take to be known, beyond any `window` in the spec. Times are seconds since 1970.
+
+    Attributes:
+        usual: The seconds within which every answer is known, but for the `slow` ones.
+        slow: The cutoff of each of the few slower answers, and when it was known.
+        unit: For a time to an event, the seconds in one unit of its duration.
+        dated: For a time to an event, whether the events have dates, and so are known only when their day ends.
+    """
+
+    usual: float = 0.0
+    slow: tuple[tuple[float, float], ...] = ()
+    unit: float | None = None
+    dated: bool = False
+
+
+class Roles(pydantic.BaseModel, frozen=True):
+    """Columns are named as they stand in the records, and a nested one as `orders/days_ago`.
+
+    Attributes:
+        targets: The columns that hold answers from after the cutoff.
+        keys: The columns that together identify the entity that a record is about.
+        cutoff: The column of the time at which each record stands.
+        ages: The columns that say how long before the cutoff something happened.
+        spec: The spec that made the records, as JSON that `nest` takes, with no password.
+        sources: How each table of the spec was read.
+        edition: The rules that made the records. Live scoring follows the same.
+        facts: What `nest` found true of whole tables, which a few rows cannot show, such as that a column has dates.
+        delays: When the answers of this file's records were known, by target. A model does not keep them.
+    """
+
+    targets: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    cutoff: str | None = None
+    ages: tuple[str, ...] = ()
+    spec: dict[str, Any] | None = None
+    sources: dict[str, SourceTable] = {}
+    edition: int = 1
+    facts: tuple[str, ...] = ()
+    delays: dict[str, Delay] = {}
+
+    def attached(self, schema: pa.Schema) -> pa.Schema:
+        return schema.with_metadata({**(schema.metadata or {}), _KEY: self.model_dump_json()})
+
+    @classmethod
+    def of(cls, schema: pa.Schema) -> Self | None:
+        if _KEY not in (schema.metadata or {}):
+            return None
+        try:
+            return cls.model_validate_json(schema.metadata[_KEY])
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise rf.DataError(f"The records' list of roles is damaged ({problem}). Run relflow nest again.") from None
+
+
+def roles_of(data: Any) -> Roles | None:
+    """Of a Parquet or Arrow file, a folder of them, a table or a dataset."""
+    if isinstance(data, str | os.PathLike):
+        data = arrow_dataset(data) if located(data)[1] in COLUMNAR else None
+    schema = getattr(data, "schema", None)
+    return Roles.of(schema) if isinstance(schema, pa.Schema) else None

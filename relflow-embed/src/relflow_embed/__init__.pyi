@@ -1,0 +1,14 @@
+from .corpus.pairs import make_pairs as make_pairs
+from .errors import ManifestError as ManifestError
+from .errors import SinkError as SinkError
+from .fit import fit as fit
+from .lookup import neighbors as neighbors
+from .lookup import write_neighbors as write_neighbors
+from .manifest import compile_manifest as compile_manifest
+from .manifest.spec import EmbedTrainModeSpec as EmbedTrainModeSpec
+from .query.evaluation import evaluate as evaluate
+from .query.word_tests import evaluate_analogies as evaluate_analogies
+from .query.word_tests import evaluate_similarity as evaluate_similarity
+from .run import run_embed_train as run_embed_train
+from .sinks import read_snapshot as read_snapshot
+from .stats import EmbedTrainStats as EmbedTrainStats

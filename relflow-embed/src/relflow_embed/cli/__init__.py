@@ -1,0 +1,1 @@
+"""`relflow embed`."""

@@ -1,0 +1,1 @@
+"""From text, sequences and baskets to counted pairs."""

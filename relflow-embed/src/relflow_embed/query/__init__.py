@@ -1,0 +1,1 @@
+"""Using trained vectors: neighbours, baselines and scores."""

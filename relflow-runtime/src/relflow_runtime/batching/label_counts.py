@@ -1,0 +1,77 @@
+"""Counts each record's labels, for the direct path to a target and for the pool by kind."""
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from relflow.arrow.layouts import Indices
+from relflow.growth import ranks
+from relflow.schema.nodes import RequestBase
+from relflow_runtime.batching.batch import Encoded
+from relflow_runtime.batching.label_matches import Holding
+from relflow_runtime.network.direct_path import PLACES, RECORDS, LabelCounts
+from relflow_runtime.network.layout import CountInput, KindInput
+
+#: With the path's gain, this makes a weight the effect of about one standard deviation.
+MEASURE = 0.3
+
+
+def counted(holding: Holding, part: Encoded) -> CountInput:
+    """For each record, one more than the log of each known label's count, scaled to unit length."""
+    known = holding.labels >= 0
+    keys = holding.beneath(holding.leaf.enclosing_scopes[0], part)[known] * PLACES + holding.labels[known] % PLACES
+    distinct, counts = np.unique(keys, return_counts=True)
+    owners, places = np.divmod(distinct, PLACES)
+    values = 1 + np.log(counts)
+    values /= np.sqrt(np.bincount(owners, values**2))[owners]
+    return _sparse(owners, places, values, part)
+
+
+def measured(leaf: RequestBase, measures: tuple[Indices, NDArray[np.float64]], part: Encoded) -> CountInput:
+    """For each record and each kind that it has: the mean and the last of each number."""
+    slots, numbers = measures
+    (places,) = (slots >= 0).nonzero()
+    spread = part.positions[leaf.address].slots
+    items = places if spread is None else spread.numpy().searchsorted(places)
+    records = Holding(leaf, items, slots[places]).beneath(leaf.enclosing_scopes[0], part)
+    bundles, counts, last = _bundled(records, slots[places])
+    means = [np.bincount(bundles, each) / counts for each in numbers[places].T]
+    values = np.column_stack([*means, numbers[places[last]]]) * MEASURE
+    columns = (slots[places[last], None] * values.shape[1] + np.arange(values.shape[1])) % PLACES
+    return _sparse(records[last].repeat(values.shape[1]), columns.ravel(), values.ravel(), part)
+
+
+def _sparse(owners: Indices, places: Indices, values: NDArray[np.float64], part: Encoded) -> CountInput:
+    numbers = torch.from_numpy(values.astype(np.float32))
+    return CountInput(torch.from_numpy(owners), torch.from_numpy(places), numbers, len(part.rows))
+
+
+def _bundled(owners: Indices, labels: Indices) -> tuple[Indices, Indices, Indices]:
+    """A number for each different pair, in the order met; how often each comes, and where it comes last."""
+    bundles = pa.array(owners * (labels.max(initial=0) + 1) + labels).dictionary_encode().indices.to_numpy()
+    counts = np.bincount(bundles)
+    last = np.zeros(len(counts), dtype=np.int64)
+    np.maximum.at(last, bundles, np.arange(len(bundles)))
+    return bundles, counts, last
+
+
+def learn_mean(path: LabelCounts, given: CountInput) -> None:
+    if path.records < RECORDS:
+        sums = np.bincount(given.places.numpy(), given.values.numpy(), minlength=PLACES)
+        for more, records in ranks.gather((sums, given.records)):
+            path.sums += torch.from_numpy(more).to(path.sums)
+            path.records += records
+
+
+def kinds(holding: Holding, part: Encoded) -> KindInput:
+    """Each item's share of the items that have its label in its list, and the last of those."""
+    nesting = part.nesting[holding.leaf.parent.address]
+    known = holding.labels >= 0
+    items, labels = holding.items[known], holding.labels[known]
+    bundles, counts, last = _bundled(nesting.owner[items], labels)
+    weights, last = np.zeros(len(nesting.owner), dtype=np.float32), items[last]
+    weights[items] = (1 / counts)[bundles]
+    parents, owners = np.arange(len(nesting.sizes)), nesting.owner[last]
+    arrays = weights, nesting.owner, nesting.owner.searchsorted(parents), last, owners, owners.searchsorted(parents)
+    return KindInput(holding.leaf.address, *map(torch.from_numpy, arrays))

@@ -1,0 +1,123 @@
+"""Deals a split's rows into batches, as a function of the seed, the epoch and the rank."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from relflow.errors import TrainingError
+from relflow.random_draws import derive
+from relflow.tokens import Strata
+from relflow_runtime.batching.batch import Batch
+from relflow_runtime.batching.encoder import Encoder
+from relflow_runtime.batching.pipeline import Feed
+from relflow_runtime.batching.workers import Epoch, Share, Workers
+from relflow_runtime.network.network import Network
+from relflow_runtime.splits.streamed import Split, Stream
+
+
+@dataclass(frozen=True)
+class Loading:
+    batch_size: int
+    seed: int
+    shuffle: bool
+    num_workers: int
+    multiprocessing_context: str | None
+
+
+class Run(Protocol):
+    """What a loader needs to know of the Trainer that reads it."""
+
+    @property
+    def current_epoch(self) -> int: ...
+    @property
+    def global_rank(self) -> int: ...
+    @property
+    def world_size(self) -> int: ...
+
+
+class Loader:
+    """An iterable for Lightning, which saves its position in checkpoints.
+
+    Every rank deals all the rows in the same order, and takes its share of each step. So ranks have equally many
+    batches, though one may be empty, and no row comes twice, however the files are laid out.
+    """
+
+    def __init__(
+        self, network: Network, split: Split, feed: Feed, strata: Strata, loading: Loading, run: Run | None
+    ) -> None:
+        self.network = network
+        self.split = split
+        self.feed = feed
+        self.strata = strata
+        self.loading = loading
+        self.run = run
+        self.rank, self.world = (run.global_rank, run.world_size) if run else (0, 1)
+        self._epoch, self._consumed, self._resuming = -1, 0, False
+        self._known: dict[str, int] = {}  # how many labels the steps are shown in this epoch
+        self._workers: Workers | None = None
+
+    def __len__(self) -> int:
+        # No rows make one empty batch, which gives a prediction its schema.
+        return max(1, math.ceil(len(self.split) / (self.loading.batch_size * self.world)))
+
+    def __iter__(self) -> Iterator[Batch[Any]]:
+        # A generator: Lightning calls iter() before it has restored the epoch, and next() after.
+        number = self.run.current_epoch if self.run else self._epoch + 1
+        first = self._consumed if self._resuming and number == self._epoch else 0
+        self._epoch, self._consumed, self._resuming = number, first, False
+        feed = self.feed.knowing(self.network, self._known if first else None)
+        self._known = {str(address): len(labels) for address, labels in feed.known.items()}
+        epoch = Epoch(Encoder.of(self.network), feed, self.strata, self.loading.seed, number, self.rank)
+        for batch in self._batches(epoch, self._shares(number, first)):
+            self._consumed += 1
+            yield batch
+
+    def _shares(self, epoch: int, first: int) -> Iterator[Share]:
+        shuffled = self.strata == Strata.train and self.loading.shuffle
+        seed = derive(self.loading.seed, "order", epoch) if shuffled else None
+        steps = enumerate(self.split.dealt(self.loading.batch_size * self.world, seed))
+        for step, rows in itertools.islice(steps, first, None):
+            yield step, rows.only(np.array_split(np.arange(len(rows)), self.world)[self.rank])
+
+    def _batches(self, epoch: Epoch, shares: Iterator[Share]) -> Iterator[Batch[Any]]:
+        if not self.loading.num_workers:
+            return (epoch.batch(*share, Encoder.of(self.network)) for share in shares)
+        if self._workers is None or self._workers.busy:  # Two passes at once cannot share them.
+            self._workers = Workers(self.loading.num_workers, self.loading.multiprocessing_context)
+        return self._workers.batches(epoch, shares)
+
+    def stop_workers(self) -> None:
+        """End the worker processes, which otherwise wait for the next epoch as long as the loader lives."""
+        if self._workers is not None:
+            self._workers.stop()
+
+    def _plan(self) -> dict[str, int]:
+        return {
+            **self.split.fingerprint(),
+            "shuffle": self.loading.shuffle,
+            "batch_size": self.loading.batch_size,
+            "seed": self.loading.seed,
+            "ranks": self.world,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        position = {"epoch": self._epoch, "consumed": self._consumed, "steps": len(self)}
+        return {**position, "plan": self._plan(), "known": self._known}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        inside = state["consumed"] < state["steps"]
+        if inside and isinstance(self.split, Stream) and "buffer" not in state["plan"]:
+            self.split = self.split.whole()  # The epoch began in memory, and has that order.
+        if inside and isinstance(self.split, Stream) and "mixed" in self._plan().keys() - state["plan"].keys():
+            self.split = replace(self.split, mixes=False)  # The epoch began in the order of the files' pieces.
+        if inside and state["plan"] != self._plan():
+            raise TrainingError(
+                f"The checkpoint stopped inside an epoch of {state['plan']}, but this fit has {self._plan()}. "
+                "Resume with the same data and settings, or start a new fit from Model.load_from_checkpoint()."
+            )
+        self._epoch, self._consumed, self._resuming = state["epoch"], state["consumed"], True
+        self._known = state.get("known", {})

@@ -1,0 +1,125 @@
+"""Summarises the inputs of a sample of records, and warns when they are unlike those of training."""
+
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from relflow.arrow.summary import FEWEST_RECORDS, Summary
+from relflow.errors import RelflowWarning
+from relflow.masking.selection import select
+from relflow.tokens import Strata
+from relflow_runtime.batching.label_summaries import as_expected, with_labels
+from relflow_runtime.batching.pipeline import Feed
+from relflow_runtime.network.network import Network
+from relflow_runtime.preprocessing.last_fit import TrainedWith
+from relflow_runtime.splits.in_memory import Rows
+from relflow_runtime.splits.streamed import Split
+
+#: A share is then known to within 1%. Large records end the sample at the bytes instead.
+_ROWS, _BYTES = 4_096, 2**25
+_ROWS_AT_ONCE = 256
+_MOST_BATCHES = 16
+_MOST_WARNINGS = 10
+
+
+class Trained(Protocol):
+    """The parts of a model that its summaries need."""
+
+    @property
+    def network(self) -> Network: ...
+
+    @property
+    def trained_with(self) -> TrainedWith: ...
+
+
+def of_training(model: Trained) -> dict[str, Summary]:
+    """What later data is compared with."""
+    return as_expected(model.trained_with.summary, model.network, len(getattr(model, "history", ())))
+
+
+def with_held_out_labels(model: Trained, split: Split, feed: Feed) -> dict[str, Summary]:
+    """The stored summary, with each field's share of new labels in rows that the model did not learn from."""
+    stored = model.trained_with.summary
+    if all(model.network.leaves[leaf.address].vocabulary is None for leaf in model.network.schema.leaves):
+        return stored
+    held = of_split(split, feed, Strata.predict, model.network)
+    return {at: replace(each, unknown=held[at].unknown) if at in held else each for at, each in stored.items()}
+
+
+def of_split(split: Split, feed: Feed, strata: Strata, network: Network) -> dict[str, Summary]:
+    """By address, from rows drawn at random."""
+    parts, rows, size = [], 0, 0
+    for dealt in split.dealt(feed.schema.batch_size if feed.steps else _ROWS_AT_ONCE, seed=0):
+        parts.append(feed.prepared(dealt, strata).compact())
+        rows, size = rows + len(dealt), size + parts[-1].records.nbytes
+        if rows >= _ROWS or size >= _BYTES:
+            break
+    return _summaries(parts, network, strata)
+
+
+class Watch:
+    """Keeps an even spread of the batches that pass, however many there turn out to be."""
+
+    def __init__(self, model: Trained, warn: bool) -> None:
+        self._model, self._watching = model, warn and bool(model.trained_with.summary)
+        self._kept: list[Rows] = []
+        self._seen, self._stride = 0, 1
+
+    def add(self, prepared: Rows) -> None:
+        if self._watching and not self._seen % self._stride:
+            # A copy holds on to no buffer of a stream. The first batch is often the only one.
+            self._kept.append(prepared.compact() if self._seen else prepared)
+            if len(self._kept) == _MOST_BATCHES:
+                self._kept, self._stride = self._kept[::2], 2 * self._stride
+        self._seen += 1
+
+    def warn(self, strata: Strata) -> None:
+        if sum(map(len, self._kept)) < FEWEST_RECORDS:
+            return
+        found = _summaries([part.compact() for part in self._kept], self._model.network, strata)
+        training = of_training(self._model)
+        notes = [
+            f"{address}: {how}"
+            for address, summary in found.items()
+            if address in training and (how := summary.unlike(training[address]))
+        ]
+        if len(notes) > _MOST_WARNINGS:
+            notes[_MOST_WARNINGS - 1 :] = [f"{len(notes) - _MOST_WARNINGS + 1:,} more fields are unlike training's."]
+        for note in notes:
+            warnings.warn(note, RelflowWarning, stacklevel=2)
+
+
+def _summaries(parts: Sequence[Rows], network: Network, strata: Strata) -> dict[str, Summary]:
+    """`parts` are compact. Hidden values are left out, since data to predict need not have them."""
+    schema = network.schema
+    columns: dict[str, list[pa.Array]] = defaultdict(list)
+    for _, alike in itertools.groupby((part for part in parts if len(part)), lambda part: part.records.type):
+        same = list(alike)
+        numbers = np.concatenate([part.numbers for part in same])
+        rows = Rows(pa.concat_arrays([part.records for part in same]), np.arange(len(numbers)), numbers)
+        for branch, level, selection in select(schema.root, rows.level(), strata, seed=0):
+            if branch.length is not None and not any(mask.always for mask in branch.reaching_masks):
+                columns[branch.address].append(pa.array(level.sizes, mask=level.sizes < 0))
+            for leaf in branch.leaves:
+                if not leaf.always_hidden and (shown := ~selection.masked(leaf, level, strata, seed=0).hidden).any():
+                    columns[leaf.address].append(level.column(leaf.source_keys, leaf.address).filter(shown))
+    records, leaves = sum(map(len, parts)), {str(leaf.address): leaf for leaf in schema.leaves}
+    # Before training, the model does not know its labels yet.
+    leaves, found = {} if strata == Strata.train else leaves, {}
+    for address, arrays in columns.items():
+        summary = Summary.of(values := _joined(arrays), records, lengths=address in schema.branches)
+        found[str(address)] = with_labels(summary, values, leaves[address], network) if address in leaves else summary
+    return found
+
+
+def _joined(arrays: Sequence[pa.Array]) -> pa.Array:
+    """Steps may give a column another type in each batch. Those that do not agree with the first are left out."""
+    kind = next((array.type for array in arrays if array.null_count < len(array)), arrays[0].type)
+    empty = [pa.nulls(len(array), kind) for array in arrays if array.type != kind and array.null_count == len(array)]
+    return pa.concat_arrays([*(array for array in arrays if array.type == kind), *empty])

@@ -1,0 +1,148 @@
+"""`Model.predict` and `Model.prepare`, a batch at a time."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+
+from relflow.errors import DataError, SchemaError, closest
+from relflow.files import replacing
+from relflow.schema.tree import writes
+from relflow.tokens import Strata
+from relflow_data import sources
+from relflow_runtime.batching.encoder import Draw, Encoder
+from relflow_runtime.batching.pipeline import Feed, known_labels
+from relflow_runtime.batching.summaries import Watch
+from relflow_runtime.inference.executor import Executor
+from relflow_runtime.inference.modes import frozen
+from relflow_runtime.inference.output import Writer
+from relflow_runtime.preprocessing.steps import Steps, steps_of
+from relflow_runtime.splits.in_memory import Rows
+
+
+def prepare(data: sources.Data, feed: Feed, strata: Strata) -> pa.Table:
+    """The columns that the schema reads, and any weights. The steps run a batch at a time, as in any other call."""
+    size, wanted, tables = feed.schema.batch_size, {*feed.schema.columns, feed.weight}, []
+    whole = Rows.read(data, feed.columns)
+    for rows in whole.dealt(size) if feed.steps else [whole]:
+        left = feed.prepared(rows, strata)
+        # Selecting keeps the number of rows even if no column is left.
+        table = pa.table({name: left.column(name) for name in left.names})
+        tables.append(table.select([name for name in left.names if name in wanted]))
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise DataError(
+            f"The batches that the preprocess steps return do not make one table ({error}). "
+            "Give each column the same type in all."
+        ) from error
+
+
+Retain = str | Sequence[str] | Mapping[str, str] | None
+
+_ROW_GROUP_BYTES = 2**24
+
+
+class Predictions:
+    """An iterable of output tables. The arguments are checked at once, and the data as it is read."""
+
+    def __init__(
+        self, model: Executor, data: sources.Data, retain: Retain, before: Steps, after: Steps, warn: bool = True
+    ) -> None:
+        self.model, self.data = model, data
+        self.watch = Watch(model, warn)
+        self.after = steps_of(after, "postprocess")
+        self.outputs = {name for name, node in model.schema.fields.items() if writes(node)}
+        self.outputs |= {"embedding"} if model.schema.embed else set()
+        self.retained = self._retained(retain)
+        self.declared = {name for step in self.after for name in step.columns or ()} - self.outputs
+        self.feed = Feed.of(model.schema, before, also={*self.retained.values(), *self.declared})
+        model.trained_with.require(self.feed.steps)
+        self.writer = Writer(model)
+        if warn:
+            model._warn_if_unfitted("its predictions mean nothing")
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        model, size, first = self.model, self.model.schema.batch_size, 0
+        feed, encoder = self.feed.knowing(model.network), Encoder.of(model.network)
+        asked = any("encoding_context" in step.asks for step in self.after)
+        offered = {"strata": Strata.predict, "encoding_context": known_labels(model.network) if asked else {}}
+        for table in sources.tables(self.data, feed.columns, multiple=size):
+            for number, rows in enumerate(Rows.read(table, feed.columns, first).dealt(size)):
+                if model.schema is not feed.schema:
+                    raise SchemaError(
+                        "The model has changed since predict_batches() was called. Read all its batches first."
+                    )
+                output = self._output(table.slice(number * size, len(rows)), rows, feed, encoder)
+                for step in self.after:
+                    output = step.run(output, offered)
+                yield output
+            first += len(table)
+        self.watch.warn(Strata.predict)
+
+    def table(self) -> pa.Table:
+        tables = list(self)
+        if len(tables) == 1:
+            return tables[0].combine_chunks()
+        try:
+            return pa.concat_tables(tables, promote_options="default").combine_chunks()
+        except pa.ArrowException as error:
+            raise _unsteady(error) from error
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        import pyarrow.parquet as pq
+
+        target = Path(path).expanduser().resolve()
+        given = [self.data] if isinstance(self.data, str | os.PathLike) else getattr(self.data, "files", ())
+        if target.exists() and any(target.is_relative_to(Path(each).expanduser().resolve()) for each in given):
+            raise DataError(f"{path} is a part of the data to predict, and would be lost. Write to another file.")
+        groups = sources.gathered(iter(self), lambda rows, size: size >= _ROW_GROUP_BYTES)
+        with replacing(Path(path).expanduser(), DataError) as file:
+            try:
+                first = next(groups)
+                with pq.ParquetWriter(file, first.schema) as writer:
+                    writer.write_table(first)
+                    for group in groups:
+                        writer.write_table(group.cast(first.schema))
+            except pa.ArrowException as error:
+                raise _unsteady(error) from error
+
+    def _output(self, given: pa.Table, rows: Rows, feed: Feed, encoder: Encoder) -> pa.Table:
+        prepared = feed.prepared(rows, Strata.predict, trace=True)
+        batch = feed.encoded(rows, prepared, encoder, Strata.predict, Draw.fixed(feed.schema))
+        self.watch.add(prepared)
+        with frozen(self.model), torch.inference_mode():
+            output = self.model._written(batch, self.writer)
+        if not (self.retained or self.declared):
+            return output
+        kept = {}
+        available = {*given.column_names, *prepared.names}
+        for name, source in ({each: each for each in sorted(self.declared & available)} | self.retained).items():
+            if source in given.column_names:
+                kept[name] = given[source]
+            elif source in prepared.names:
+                kept[name] = prepared.column(source).take(batch.origin.placement)
+            elif len(prepared) or (given.num_columns and not feed.steps):
+                raise DataError(
+                    f"retain= names {source!r}, but the data has no such column.{closest(source, available)}"
+                )
+            else:
+                kept[name] = pa.nulls(len(given))
+        return pa.table({**kept, **dict(zip(output.column_names, output.columns, strict=True))})
+
+    def _retained(self, retain: Retain) -> dict[str, str]:
+        """From each retained column's name in the output to its name in the data."""
+        names = [retain] if isinstance(retain, str) else () if retain is None else retain
+        retained = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
+        for name in retained.keys() & self.outputs:
+            raise SchemaError(
+                f"The retained column {name!r} has the name of an output. "
+                f'Rename it as you retain it: retain={{"actual": "{retained[name]}"}}.'
+            )
+        return retained
+
+
+def _unsteady(error: Exception) -> DataError:
+    return DataError(f"The batches of output do not make one table ({error}). Give each column the same type in all.")

@@ -1,0 +1,107 @@
+"""What the network is given: tensors on its device, with every choice that depends on their values made already."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from relflow.datatype.pointing import Candidates
+from relflow.structs.geometry import Items, Movable
+from relflow.structs.packages import TensorInput
+from relflow_runtime.network.attention import Buckets
+from relflow_runtime.network.segments import Lookup
+
+
+@dataclass(frozen=True, eq=False)
+class LeafInput(Movable):
+    """A leaf that is embedded on its own."""
+
+    address: str
+    inputs: TensorInput
+    state: int | None  # the state of all the inputs, if they have the same
+    shared: bool  # its vectors are rows for the branch's lookup, followed by a row of zeros; otherwise one an item
+
+
+@dataclass(frozen=True, eq=False)
+class ValueInput(Movable):
+    """The fields of a LinearGroup."""
+
+    address: str  # of the first
+    content: Tensor  # (fields, values)
+    states: Tensor  # (fields, states, values) one-hot
+    nulls: bool
+    shared: bool  # the values are each field's distinct ones, and become rows for the lookup, field by field
+
+
+@dataclass(frozen=True, eq=False)
+class LabelInput(Movable):
+    """The fields of a TableGroup. The lookup's rows are the known labels, then each field's states."""
+
+    address: str  # of the first
+    slots: Tensor  # (labels,) the distinct known slots, field by field and ascending
+    sizes: list[int]  # how many each field has
+    fields: Tensor  # (labels,) the field of each
+
+
+@dataclass(frozen=True, eq=False)
+class MatchInput(Movable):
+    """The items in which a field has a label of a field above it. The lookup's rows are a mark, and zeros."""
+
+    address: str
+    above: str
+    items: Tensor  # (matches,) ascending
+    owners: Tensor  # (matches,) the ancestor of each
+    starts: Tensor  # (ancestors,)
+    counts: Tensor  # (ancestors,)
+    last: Tensor  # (ancestors,) a place in `items`, or one past them
+
+
+@dataclass(frozen=True, eq=False)
+class CountInput(Movable):
+    """The counts of one field's labels, as a sparse matrix with a row for each record."""
+
+    owners: Tensor
+    places: Tensor
+    values: Tensor
+    records: int
+
+
+@dataclass(frozen=True, eq=False)
+class KindInput(Movable):
+    """A list's items by the label that says what kind each is. It adds no rows to the lookup."""
+
+    address: str
+    weights: Tensor  # (items,) one over the items of its kind in its list
+    owners: Tensor  # (items,)
+    starts: Tensor  # (parents,)
+    last: Tensor  # (kinds in all lists,) the last item of each
+    last_owners: Tensor
+    last_starts: Tensor  # (parents,)
+
+
+@dataclass(frozen=True, eq=False)
+class HeldInput(Movable):
+    """One field's visible labels."""
+
+    address: str
+    items: Tensor | None  # (n,) None stands for each item once
+    labels: Tensor  # (n,)
+    owners: Tensor  # (n,)
+
+
+@dataclass(frozen=True, eq=False)
+class PointingInput(Movable):
+    """All of a `Held` but the tokens."""
+
+    fields: tuple[HeldInput, ...]
+    records: Tensor
+    candidates: Candidates
+
+
+@dataclass(frozen=True, eq=False)
+class Layout(Movable):
+    """One branch. The lookup's rows are those of the parents and the positions, then those of the shared inputs."""
+
+    items: Items
+    inputs: tuple[LeafInput | ValueInput | LabelInput | MatchInput | KindInput, ...]
+    lookup: Lookup | None
+    buckets: Buckets | None  # if the items attend to each other

@@ -1,0 +1,175 @@
+"""Decides when a fit stops and which weights it ends with, by the one number that compares its validations."""
+
+import math
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from typing import Any, Self
+
+from lightning import Callback, Trainer
+from torch import Tensor
+
+from relflow.errors import ModelFileError, SchemaError, closest
+from relflow.schema.tree import Schema
+from relflow_runtime.metrics.collector import Scores
+from relflow_runtime.training.weight_average import Average
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """One metric of one target."""
+
+    address: str
+    metric: str
+    sign: int  # -1 if more is better
+
+    @classmethod
+    def of(cls, schema: Schema, monitor: str) -> Self:
+        """From a metric's name, which follows its target's address if there are several: "auc" or "/churns/auc"."""
+        address, _, metric = monitor.rpartition("/") if isinstance(monitor, str) else ("", "", "")
+        targets = {str(leaf.address): leaf for leaf in schema.targets}
+        if not metric:
+            raise SchemaError(f"monitor={monitor!r} names no metric. Give one that evaluate reports, such as 'loss'.")
+        if not address and len(targets) > 1:
+            raise SchemaError(f"monitor={monitor!r} could mean any target. Name one: '{next(iter(targets))}/{metric}'.")
+        address = "/" + address.removeprefix("/") if address else next(iter(targets))
+        if address not in targets:
+            raise SchemaError(f"monitor={monitor!r}: {address} is not a target.{closest(address, targets)}")
+        rises = any(fnmatchcase(metric, pattern) for pattern in targets[address].extension.maximized)
+        return cls(address, metric, -1 if rises else 1)
+
+    def __str__(self) -> str:
+        return f"{self.address}/{self.metric}"
+
+    def __call__(self, scores: Scores) -> float:
+        """Lower is better."""
+        named = scores.get(self.address, {})
+        if self.metric not in named:
+            raise SchemaError(
+                f"monitor={self.metric!r}: validation gave {self.address} no such metric. Choose one of: "
+                f"{', '.join(sorted(named.keys() - {'count'}))}; or validate on rows with every kind of answer."
+            )
+        return self.sign * named[self.metric]
+
+
+#: A fit waits this many steps for an improvement, or this share of all its steps so far if that is more.
+PATIENT_STEPS, _PATIENT_SHARE = 120, 0.2
+#: It waits this long while it has gained under 2% and stays within 0.3% of its best: a first plateau can be long.
+_PLATEAU_STEPS, _LEARNED, _FLAT = 500, 0.02, 0.003
+#: It waits as long once the loss has risen and then fallen, each time by this share of the first loss. A few huge
+#: values make it jump so, and hide its trend. On retail's spend, waiting cut the RMSE by 10 to 15% for 3 seeds of 8.
+_JUMP = 0.02
+#: An improvement is worth waiting for if it is this share of the loss, or this much if that is more.
+_WORTHWHILE, _LEAST = 1e-3, 1e-4
+#: It stops at once when so many validations in a row were each worse than the last, and the last was this much worse
+#: than the best. That is overfitting, which more steps do not mend.
+_WORSENING, _OVERFITTED = 4, 0.02
+#: Before this step it is chance: on a hundred rows an epoch is one step, and the model has barely moved.
+_SETTLED = 50
+
+
+class EarlyStopping(Callback):
+    """Validates the averaged weights, keeps the best of them with their vocabularies, and stops early."""
+
+    def __init__(self, patience: int | None, restore_best: bool, decay: float, monitor: str | None = None) -> None:
+        self.patience = patience
+        self.monitor = monitor
+        self.restore_best = restore_best
+        self.average = Average(decay) if decay else None
+        self.best_loss = math.inf
+        self.best_state: dict[str, Tensor] | None = None
+        self.mark = math.inf  # the loss at the last improvement that was worth waiting for
+        self.waited = 0
+        self.losses: list[float] = []  # the first, and the last few
+        self.coverage = 0.0
+        self.erratic = False
+
+    @property
+    def state_key(self) -> str:
+        """Where checkpoints hold this callback's state. It is part of their format."""
+        return "Keeper"
+
+    def _exhausted(self, trainer: Trainer) -> bool:
+        if self.patience is not None:
+            return self.waited >= max(1, self.patience)
+        if self.waited < 2 or not self.losses:
+            return False
+        recent, size = self.losses[1:], abs(self.best_loss)
+        rising = len(recent) > _WORSENING and all(earlier < later for earlier, later in pairwise(recent))
+        rising &= trainer.global_step >= _SETTLED
+        steps = max(PATIENT_STEPS, _PATIENT_SHARE * trainer.global_step)
+        flat = self.losses[0] - self.best_loss < _LEARNED * size and self.losses[-1] - self.best_loss <= _FLAT * size
+        if flat or self.erratic:
+            steps = max(steps, _PLATEAU_STEPS)
+        between = max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
+        return (rising and recent[-1] - self.best_loss > _OVERFITTED * size) or self.waited >= min(steps / between, 100)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.average:
+            self.average.follow(pl_module)
+        trainer.should_stop |= self._exhausted(trainer)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+        if self.average:
+            self.average.before_step()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.average and not trainer.sanity_checking:
+            self.average.swap()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.sanity_checking:
+            return
+        # A patience in validations could run out before the model has met every label, so it starts after one pass.
+        counts = self.patience is None or trainer.current_epoch or trainer.is_last_batch
+        if counts and (loss := pl_module._judged) is not None:
+            coverage = sum(named.get("coverage", 0.0) for named in pl_module._validated["validate"].values())
+            if not trainer.current_epoch and coverage > self.coverage + _WORTHWHILE:
+                # A loss leaves out the answers that the model cannot name yet, so the earlier ones were too kind.
+                self.best_loss, self.mark, self.losses, self.coverage = math.inf, math.inf, [], coverage
+                pl_module._epoch, self.erratic = pl_module._validated, False
+            self._judge(loss, pl_module)
+            trainer.should_stop |= self._exhausted(trainer)
+        if self.average:
+            self.average.swap()
+
+    def _judge(self, loss: float, model: Any) -> None:
+        self.losses = [(self.losses or [loss])[0], *self.losses[1:][-_WORSENING:], loss]
+        if len(self.losses) > 2:
+            size = max(abs(self.losses[0]), abs(self.best_loss))  # A monitored metric may start at 0.
+            self.erratic |= self.losses[-2] - max(self.losses[-3], loss) > _JUMP * size
+        if loss < self.best_loss:
+            self.best_loss = loss
+            if self.restore_best:
+                self.best_state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+        if loss + max(_WORTHWHILE * abs(loss), _LEAST) < self.mark:
+            self.mark, self.waited = loss, 0
+        else:
+            self.waited += 1
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.best_state is not None:
+            pl_module.load_state_dict(self.best_state)
+        elif self.average:
+            self.average.follow(pl_module)
+            self.average.swap()
+        self.best_state = self.average = None
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt) and self.best_state is not None:
+            pl_module.load_state_dict(self.best_state)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = "best_loss", "best_state", "mark", "waited", "losses", "coverage", "erratic", "monitor"
+        state = {name: getattr(self, name) for name in names}
+        return {**state, "average": self.average and self.average.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (earlier := state_dict.get("monitor")) != self.monitor:
+            raise ModelFileError(
+                f"The checkpoint chose its best state by {earlier or 'the loss'}, and this fit by "
+                f"{self.monitor or 'the loss'}. Resume with the same monitor, or start anew."
+            )
+        vars(self).update({name: value for name, value in state_dict.items() if name != "average"})
+        if self.average and state_dict["average"]:
+            self.average.load_state_dict(state_dict["average"])

@@ -1,0 +1,208 @@
+"""`Model.fit`: a Lightning Trainer with defaults that need no tuning."""
+
+import inspect
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+
+from relflow.errors import ModelFileError, RelflowError, SchemaError, closest, logger
+from relflow_runtime.batching.loader import Loader
+from relflow_runtime.batching.summaries import with_held_out_labels
+from relflow_runtime.inference.evaluation import calibrate
+from relflow_runtime.inference.output_summaries import of_predictions
+from relflow_runtime.storage import saving
+from relflow_runtime.training import accelerators, checkpoints
+from relflow_runtime.training.datamodule import ArrowDataModule
+from relflow_runtime.training.deadline import Deadline
+from relflow_runtime.training.distributed import refuse_what_cannot_grow
+from relflow_runtime.training.early_stopping import PATIENT_STEPS, EarlyStopping, Monitor
+from relflow_runtime.training.launch import launching
+from relflow_runtime.training.module import Module
+from relflow_runtime.training.progress import FitProgress
+
+_MOST_EPOCHS = 500
+_UNVALIDATED_EPOCHS = 10
+_UNVALIDATED_STEPS = 300
+_RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "learning_rate": (lambda value: 0 < value < math.inf, "a number above 0"),
+    "weight_decay": (lambda value: 0 <= value < math.inf, "a number from 0 up"),
+    "dropout": (lambda value: 0 <= value < 1, "a share from 0 to below 1"),
+    "minutes": (lambda value: 0 < value < math.inf, "a number above 0"),
+}
+#: The learning rate and the weight decay are logged as the optimizer has them.
+_LOGGED = ("patience", "restore_best", "average", "monitor", "minutes")
+#: Whoever gives one of these has decided when to validate.
+_PACING = {
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "limit_train_batches",
+    "limit_val_batches",
+    "accumulate_grad_batches",
+    "overfit_batches",
+    "fast_dev_run",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The arguments of `fit` that are neither about the data nor for the Trainer."""
+
+    patience: int | None
+    restore_best: bool
+    average: float | None
+    optimizer: Callable[..., Any] | None
+    checkpoint: Path | None
+    checkpoint_steps: int
+    resume: Path | None
+    learning_rate: float | None
+    weight_decay: float | None
+    dropout: float | None
+    monitor: str | None
+    minutes: float | None
+
+    def __post_init__(self) -> None:
+        for name, (fits, wanted) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not fits(value)):
+                raise SchemaError(f"{name}={value!r} is not {wanted}. Pass one, or leave it out.")
+        if self.optimizer is not None and (self.learning_rate, self.weight_decay) != (None, None):
+            raise SchemaError(
+                "learning_rate= and weight_decay= set the default optimizer. With optimizer=, set them there."
+            )
+        if not 0 <= (self.average or 0) < 1:
+            raise SchemaError(f"average={self.average!r} is not a decay. Pass a number from 0 to below 1, or None.")
+        if self.patience is not None and self.patience < 0:
+            raise SchemaError(f"patience={self.patience!r} is negative. Pass how many validations to wait.")
+        if self.optimizer is not None and not callable(self.optimizer):
+            raise SchemaError(
+                "optimizer= takes a factory, such as lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
+            )
+
+
+def fit(
+    model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any], began: float, fed: dict[str, Any]
+) -> None:
+    """`began` is when the call of `Model.fit` did, by `time.time`. `fed` is what loggers are told of the data."""
+    if plan.resume is not None:
+        model._resume_as(saving.from_checkpoint(checkpoints.read(plan.resume)).schema)
+    monitor = None if plan.monitor is None else Monitor.of(model.schema, plan.monitor)
+    if monitor is not None and not data.val_dataloader():
+        raise SchemaError("monitor= compares validations, and there are none. Pass data or a fraction as validate=.")
+    options = _trainer_options(data, plan, given, monitor)
+    deadline = None
+    if plan.minutes is not None:
+        validation = data.val_dataloader()
+        rows = len(validation) * validation.loading.batch_size if isinstance(validation, Loader) else 0
+        deadline = Deadline(began, plan.minutes, rows // model.schema.batch_size)
+        options["callbacks"].insert(0, deadline)
+    settings = {"lr": plan.learning_rate, "weight_decay": plan.weight_decay}
+    model._settings = {name: value for name, value in settings.items() if value is not None}
+    model._optimizer_factory, model._monitor = plan.optimizer, monitor
+    model.network.dropout = plan.dropout
+    model._planned = fed | {name: getattr(plan, name) for name in _LOGGED}
+    model._planned["dropout"] = model.schema.dropout if plan.dropout is None else plan.dropout
+    model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
+    try:
+        with _quietly(), checkpoints.restoring_ctrl_c(), launching(model, options) as completed:
+            trainer = Trainer(**completed)
+            refuse_what_cannot_grow(trainer, model)
+            trainer.fit(model.train(), datamodule=data, ckpt_path=plan.resume, weights_only=True)
+    except SystemExit as stop:
+        # Lightning turns Ctrl-C into an exit, which a program or a notebook cannot tell from any other.
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise stop.__context__ from None
+        raise
+    finally:
+        model._optimizer_factory, model._monitor, model._watched = None, None, True
+        model._settings, model._planned, model.network.dropout = {}, {}, None
+    data.setup("fit")  # Spawned ranks did so for their own copies of the model.
+    data.teardown("fit")
+    loader = data.train_dataloader()
+    calibrate(model, loader.split, loader.feed, None if deadline is None else deadline.spare_seconds)
+    if isinstance(held := data.val_dataloader(), Loader) and (deadline is None or deadline.spare_seconds > 1):
+        # Steps may refuse to predict rows that they let the model validate on.
+        with suppress(RelflowError):
+            inputs = with_held_out_labels(model, held.split, held.feed)
+            model.trained_with.summary = inputs | of_predictions(model, held.split, held.feed)
+
+
+def _trainer_options(
+    data: ArrowDataModule, plan: Plan, given: dict[str, Any], monitor: Monitor | None
+) -> dict[str, Any]:
+    known = inspect.signature(Trainer).parameters
+    for name in given.keys() - known.keys():
+        raise SchemaError(f"{name!r} is an argument of neither fit nor Lightning's Trainer.{closest(name, known)}")
+    if str(given.get("precision")).endswith("16-true"):
+        raise SchemaError("Half-precision weights would round the learned scales. Pass precision='bf16-mixed'.")
+    own = given.get("callbacks") or []
+    callbacks = [
+        EarlyStopping(plan.patience, plan.restore_best, plan.average or 0.0, None if monitor is None else str(monitor)),
+        checkpoints.Bookmark(),
+        *([own] if isinstance(own, Callback) else own),
+    ]
+    if given.get("enable_progress_bar") is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
+        callbacks.append(FitProgress())
+    if plan.checkpoint is not None:
+        try:
+            plan.checkpoint.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ModelFileError(
+                f"checkpoint= names a folder, and {plan.checkpoint} cannot be one: {error}."
+            ) from error
+        callbacks.append(checkpoints.Checkpointer(plan.checkpoint, plan.checkpoint_steps))
+    accelerator = accelerators.for_trainer(given.get("accelerator", "auto"), given.get("devices", 1))
+    defaults: dict[str, Any] = {
+        "devices": 1,
+        "max_epochs": -1 if {"max_steps", "max_time"} & given.keys() else _epochs(data, given.get("limit_val_batches")),
+        "logger": False,
+        "enable_checkpointing": any(isinstance(each, ModelCheckpoint) or plan.checkpoint for each in callbacks),
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    if plan.patience is None and not _PACING & given.keys() and data.val_dataloader():
+        ranks = _ranks(given)
+        if steps := ranks and data._pace(ranks):
+            defaults["val_check_interval"] = steps
+        logger.info(
+            f"Validating every {f'{steps:,} steps' if steps else 'epoch'}, and stopping once {PATIENT_STEPS} steps "
+            f"or more bring no improvement in {monitor or 'the loss'}."
+        )
+    return {**defaults, **given, "accelerator": accelerator, "callbacks": callbacks}
+
+
+def _ranks(given: dict[str, Any]) -> int | None:
+    """How many ranks will train, unless Lightning is left to decide."""
+    devices = given.get("devices", 1)
+    count = len(devices) if isinstance(devices, list) else devices
+    return count * int(given.get("num_nodes", 1)) if isinstance(count, int) and count > 0 else None
+
+
+def _epochs(data: ArrowDataModule, validated_batches: float | None) -> int:
+    if data.val_dataloader() and validated_batches != 0:
+        return _MOST_EPOCHS
+    return max(_UNVALIDATED_EPOCHS, math.ceil(_UNVALIDATED_STEPS / len(data.train_dataloader())))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without Lightning's notes on hardware, its tips, and its advice on what `fit` has chosen on purpose."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [each.level for each in loggers]
+    try:
+        for each in loggers:
+            each.setLevel(max(each.level, logging.WARNING))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(LeafSpec|GPU available but not used|Total length of `list`).*")
+            yield
+    finally:
+        for each, level in zip(loggers, levels, strict=True):
+            each.setLevel(level)

@@ -1,0 +1,1 @@
+"""Opening a saved or exported model, and what it remembers of its training files."""

@@ -1,0 +1,6 @@
+"""`predict`: a model's predictions on a file or a frame."""
+
+import lazy_loader
+
+# __init__.pyi lists the names. Each is imported when it is first used.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

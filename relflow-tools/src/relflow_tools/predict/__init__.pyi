@@ -1,0 +1,2 @@
+from .frames import predict_frame as predict_frame
+from .run import predict as predict

@@ -1,0 +1,1 @@
+"""TimeToEvent: waits that may have been cut short."""

@@ -1,0 +1,1 @@
+"""DateParts and Elapsed: points in time."""
