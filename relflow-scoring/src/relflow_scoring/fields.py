@@ -12,12 +12,18 @@ from relflow_scoring.vocabularies import Vocabulary
 
 
 class Items(Protocol):
-    """What a field needs of its branch: how many items it has, and the record that each is in."""
+    """What a field needs of its branch's `Level`, which is built from the fields' readers."""
 
     @property
     def count(self) -> int: ...
 
     def row(self, item: int, /) -> int: ...
+
+    def owners(self, above: Any = None, /) -> Indices: ...
+
+    def follow(
+        self, column: Column, keys: tuple[str, ...], address: str, row: Callable[[int], int], option: str, /
+    ) -> Column: ...
 
 
 class Field:
