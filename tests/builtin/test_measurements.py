@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import relflow as rf
 from relflow.testing import Conformance
 from tests.core.masking.models import awake, close
-from tests.runtime.model.records import fitted
-from tests.runtime.model.stays import LEVELS, stays, ward
+from tests.runtime.records import fitted
+from tests.runtime.stays import LEVELS, stays, ward
 
 
 def declared(kind=None, **options):

@@ -11,7 +11,7 @@ import torch
 from lightning import Callback
 
 import relflow as rf
-from tests.runtime.model.records import differing, fitted, snapshot, trainer
+from tests.runtime.records import differing, fitted, snapshot, trainer
 
 pytestmark = pytest.mark.parametrize("kind", [rf.Category, rf.Set, rf.Cluster], ids=["category", "set", "cluster"])
 

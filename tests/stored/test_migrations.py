@@ -10,7 +10,7 @@ import torch
 
 import relflow as rf
 from tests.core.masking.models import close
-from tests.runtime.model.records import differing, fitted
+from tests.runtime.records import differing, fitted
 
 STORED = Path(__file__).parent
 #: Written in format 2, with /orders/price and /q inactive, and the decoder of /spend shelved.

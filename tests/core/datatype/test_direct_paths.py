@@ -9,7 +9,7 @@ from torch import nn
 
 import relflow as rf
 from relflow.plugins.registry import registry
-from tests.runtime.model.records import fitted
+from tests.runtime.records import fitted
 
 ROWS = [{"lines": [{"tag": "ab"[number % 2]}] * (1 + number % 3), "y": "ab"[number % 2]} for number in range(8)]
 

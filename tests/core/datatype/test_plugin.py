@@ -10,7 +10,7 @@ from torchmetrics import CatMetric
 from torchmetrics.classification import BinaryAUROC
 
 import relflow as rf
-from tests.runtime.model.records import DEVICES, customers, fitted, tiny, trainer
+from tests.runtime.records import DEVICES, customers, fitted, tiny, trainer
 
 PRICE = "/orders/price"
 

@@ -8,7 +8,7 @@ import torch
 from lightning import Callback
 
 import relflow as rf
-from tests.runtime.model.records import DEVICES, differing, fitted, snapshot
+from tests.runtime.records import DEVICES, differing, fitted, snapshot
 
 
 def named(**options):

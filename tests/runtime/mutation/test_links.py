@@ -4,8 +4,8 @@ import pytest
 
 import relflow as rf
 from tests.core.masking.models import awake, close
-from tests.runtime.model.records import differing, fitted, snapshot
-from tests.runtime.model.stays import knowing, stays
+from tests.runtime.records import differing, fitted, snapshot
+from tests.runtime.stays import knowing, stays
 
 ROWS = stays()
 

@@ -14,8 +14,8 @@ import pytest
 from torch.testing import assert_close
 
 import relflow as rf
-from tests.runtime.model.records import fitted, trainer
 from tests.runtime.processes.visits import Witness, learned, small, visits
+from tests.runtime.records import fitted, trainer
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 IMPORTS = "import torch\nfrom tests.runtime.processes.visits import small, visits\n"

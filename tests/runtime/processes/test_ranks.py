@@ -12,8 +12,8 @@ from lightning import Callback
 from torch.testing import assert_close
 
 import relflow as rf
-from tests.runtime.model.records import fitted
 from tests.runtime.processes.visits import Witness, learned, momentum, small, visits
+from tests.runtime.records import fitted
 
 OPTIMIZERS = {"lazy": None, "dense": lambda parameters: torch.optim.AdamW(parameters, lr=0.002)}
 

@@ -7,8 +7,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel.distributed import _MixedPrecision
 
 import relflow as rf
-from tests.runtime.model.records import fitted, trainer
 from tests.runtime.processes.visits import small, visits
+from tests.runtime.records import fitted, trainer
 
 
 def ddp(**options):

@@ -13,8 +13,8 @@ from lightning import Callback
 from torch.testing import assert_close
 
 import relflow as rf
-from tests.runtime.model.records import fitted, trainer
 from tests.runtime.processes.visits import familiar, learned, small, visits
+from tests.runtime.records import fitted, trainer
 
 
 def children():

@@ -3,7 +3,7 @@
 import pytest
 
 import relflow as rf
-from tests.runtime.model.records import differing, fitted, snapshot
+from tests.runtime.records import differing, fitted, snapshot
 from tests.runtime.sharing.baskets import FIELDS, SKU, assert_shared, baskets, knowing, labels_of, met, rows_of
 
 ROWS, NEW = baskets(), baskets(prefix="t")

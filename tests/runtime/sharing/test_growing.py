@@ -10,9 +10,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
 
 import relflow as rf
-from tests.runtime.model.records import DEVICES, differing, fitted, snapshot, trainer
 from tests.runtime.processes.conftest import deadline  # noqa: F401
 from tests.runtime.processes.visits import Witness, learned
+from tests.runtime.records import DEVICES, differing, fitted, snapshot, trainer
 from tests.runtime.sharing.baskets import SKU, assert_shared, baskets, declared, knowing, labels_of, met, rows_of
 
 ROWS, NEW = baskets(), baskets(prefix="t")

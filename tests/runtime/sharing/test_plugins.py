@@ -11,7 +11,7 @@ from tensordict import TensorDict
 import relflow as rf
 from relflow.plugins.registry import registry
 from tests.core.masking.models import awake, close
-from tests.runtime.model.records import fitted
+from tests.runtime.records import fitted
 from tests.runtime.sharing.baskets import SKU, assert_shared
 
 

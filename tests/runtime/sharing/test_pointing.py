@@ -10,7 +10,7 @@ import torch
 import relflow as rf
 from relflow_types_builtin.labels.scores import Best
 from tests.core.masking.models import awake
-from tests.runtime.model.records import fitted
+from tests.runtime.records import fitted
 from tests.runtime.sharing.baskets import SKU, baskets, declared, held, knowing, met
 
 ROWS = baskets()

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import relflow as rf
-from tests.runtime.model.records import fitted
+from tests.runtime.records import fitted
 
 RANDOM = np.random.default_rng(0)
 DAYS = RANDOM.integers(0, 20, 400)

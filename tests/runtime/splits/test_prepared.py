@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import pytest
 
 import relflow as rf
-from tests.runtime.model.records import fitted
+from tests.runtime.records import fitted
 
 RAW = pa.table({"id": range(40), "Name": ["A", "a", "b", "C"] * 10, "y": [True, False] * 20})
 CLEAN = pa.table({"y": RAW["y"], "name": pc.utf8_lower(RAW["Name"])})

@@ -12,7 +12,7 @@ from lightning import Trainer
 
 import relflow as rf
 from tests.core.masking.models import awake, close
-from tests.runtime.model.records import differing, fitted, snapshot
+from tests.runtime.records import differing, fitted, snapshot
 
 RAW = pa.table({"id": range(40), "Name": ["A", "a", "b", "C"] * 10, "x": np.arange(40.0), "y": [True, False] * 20})
 CLEAN = RAW.append_column("name", pc.utf8_lower(RAW["Name"]))

@@ -14,9 +14,9 @@ import relflow as rf
 from relflow_runtime.batching import encoder
 from relflow_runtime.splits import streamed as stream
 from tests.core.masking.models import awake, close, quick
-from tests.runtime.model.records import differing, fitted, snapshot
 from tests.runtime.processes.conftest import deadline  # noqa: F401
 from tests.runtime.processes.visits import learned, momentum
+from tests.runtime.records import differing, fitted, snapshot
 
 TINY = 0.002  # megabytes
 TABLE = pa.Table.from_pylist(

@@ -17,7 +17,7 @@ import relflow as rf
 import relflow_tools
 from relflow.cli.main import build
 from tests.core.masking.models import close
-from tests.runtime.model.records import DEVICES, differing, snapshot
+from tests.runtime.records import DEVICES, differing, snapshot
 
 ROWS = [
     {"id": f"{n:04}", "zip": ["007", "12", "=A1"][n % 3], "visits": n * 7 % 11, "buys": (n * 7 % 11 + n % 7) > 8}

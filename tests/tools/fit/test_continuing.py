@@ -11,8 +11,8 @@ import pytest
 
 import relflow as rf
 import relflow_tools as tools
-from tests.runtime.model.records import differing, snapshot
-from tests.runtime.model.test_resume import at
+from tests.runtime.records import differing, snapshot
+from tests.runtime.training.test_resume import at
 from tests.tools.cli.test_commands import run
 
 STORED = sorted((Path(__file__).parents[2] / "stored").glob("format-*"))

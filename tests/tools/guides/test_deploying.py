@@ -23,7 +23,7 @@ from relflow_tools import Limits, export
 from tests.tools import test_serving as serving
 from tests.tools.cli.test_commands import run
 from tests.tools.guides.test_tutorial import PAGE as TUTORIAL
-from tests.tools.test_serving import GOOD, HEAD, RECORDS, ROWS, chances, connect, expected, metric, running
+from tests.tools.serve.test_serving import GOOD, HEAD, RECORDS, ROWS, chances, connect, expected, metric, running
 
 model = serving.model
 PAGE = (Path(__file__).parents[3] / "docs" / "deploying.md").read_text(encoding="utf-8")

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 
 import relflow as rf
-from tests.runtime.model.records import customers, differing, fitted, snapshot, tiny
+from tests.runtime.records import customers, differing, fitted, snapshot, tiny
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ import relflow as rf
 from relflow_runtime.inference import evaluation
 from relflow_runtime.training import datamodule, deadline, early_stopping, module
 from relflow_runtime.training.early_stopping import Monitor
-from tests.runtime.model.records import customers, differing, fitted, snapshot, tiny
-from tests.runtime.model.test_resume import PowerCutError, at
+from tests.runtime.records import customers, differing, fitted, snapshot, tiny
+from tests.runtime.training.test_resume import PowerCutError, at
 
 TRAIN, VALIDATE = customers(96), customers(8, 1)
 

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 import relflow as rf
 from relflow_runtime.batching import grouped_fields
 from relflow_runtime.network import gradients
-from tests.runtime.model.records import fitted
 from tests.runtime.processes.visits import learned
+from tests.runtime.records import fitted
 
 NEVER = rf.Mask(rate=0.0)
 

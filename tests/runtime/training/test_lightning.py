@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import relflow as rf
-from tests.runtime.model.records import (
+from tests.runtime.records import (
     DEVICES,
     customers,
     differing,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import relflow as rf
-from tests.runtime.model.records import fitted
+from tests.runtime.records import fitted
 
 ROWS = [{"x": number % 10, "y": number % 10} for number in range(40)]
 

@@ -12,10 +12,10 @@ from torch.testing import assert_close
 import relflow as rf
 from relflow_runtime.network import direct_path
 from tests.core.masking.models import close
-from tests.runtime.model.records import differing, fitted, snapshot, trainer
-from tests.runtime.model.stays import knowing, stays, ward
 from tests.runtime.processes.conftest import deadline  # noqa: F401
 from tests.runtime.processes.visits import Witness, learned
+from tests.runtime.records import differing, fitted, snapshot, trainer
+from tests.runtime.stays import knowing, stays, ward
 
 ROWS = stays()
 

@@ -9,7 +9,7 @@ import torch
 from lightning import Callback
 
 import relflow as rf
-from tests.runtime.model.records import customers, differing, fitted, no_rows, snapshot, tiny
+from tests.runtime.records import customers, differing, fitted, no_rows, snapshot, tiny
 
 
 class Spy(Callback):

@@ -8,7 +8,7 @@ import torch
 from lightning.fabric.accelerators import MPSAccelerator
 
 import relflow as rf
-from tests.runtime.model.records import DEVICES, customers, fitted, tiny, trainer
+from tests.runtime.records import DEVICES, customers, fitted, tiny, trainer
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 import relflow as rf
 from relflow_runtime.training import lightning_internals as internals
-from tests.runtime.model.records import customers, tiny, trainer
+from tests.runtime.records import customers, tiny, trainer
 
 
 def train(model, *callbacks, **options):

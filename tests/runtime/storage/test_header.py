@@ -10,8 +10,8 @@ import pytest
 
 import relflow as rf
 import relflow_tools
-from tests.runtime.model.records import customers, fitted, tiny
-from tests.runtime.model.test_saving import rewrite
+from tests.runtime.records import customers, fitted, tiny
+from tests.runtime.storage.test_saving import rewrite
 
 STORED = sorted((Path(__file__).parents[2] / "stored").glob("*/model.relflow"))
 

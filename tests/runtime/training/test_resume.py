@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim import lr_scheduler
 
 import relflow as rf
-from tests.runtime.model.records import differing, fitted, snapshot
+from tests.runtime.records import differing, fitted, snapshot
 
 STEPS = 5  # in each epoch
 ROWS = [
@@ -194,7 +194,7 @@ def test_a_fit_that_a_limit_ends_resumes_exactly(plan, limits, tmp_path):
 
 def test_a_killed_process_resumes_exactly(tmp_path):
     script = (
-        "import signal, sys, torch; from tests.runtime.model.test_resume import at, run; torch.set_num_threads(1); "
+        "import signal, sys, torch; from tests.runtime.training.test_resume import at, run; torch.set_num_threads(1); "
         "kill = at('on_after_backward', 8, lambda: signal.raise_signal(signal.SIGKILL)); "
         "run(checkpoint=sys.argv[1], checkpoint_steps=1, callbacks=kill)"
     )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import relflow as rf
-from tests.runtime.model.records import DEVICES, customers, fitted, predicted, tiny
+from tests.runtime.records import DEVICES, customers, fitted, predicted, tiny
 
 pytestmark = [
     pytest.mark.parametrize("device", DEVICES),

@@ -98,7 +98,7 @@ def test_the_command_has_an_exit_code_and_writes_a_page_or_json(model, tmp_path)
 
 
 def test_a_model_without_a_summary_is_compared_with_a_file():
-    folder = Path(__file__).parents[1] / "stored" / "format-2"
+    folder = Path(__file__).parents[2] / "stored" / "format-2"
     rows = json.loads((folder / "rows.json").read_text()) * 4
     with pytest.raises(rf.SchemaError, match="--train"):
         monitor(folder / "model.relflow", rows)

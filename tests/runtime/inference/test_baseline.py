@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import relflow as rf
-from tests.runtime.model.records import customers, differing, fitted, no_rows, snapshot, tiny
+from tests.runtime.records import customers, differing, fitted, no_rows, snapshot, tiny
 
 
 @pytest.fixture(scope="module")

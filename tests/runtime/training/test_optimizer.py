@@ -5,7 +5,7 @@ from torch import nn
 
 import relflow as rf
 from relflow_runtime.training.optimizer import LazyAdamW, clip_gradients
-from tests.runtime.model.records import customers, fitted, tiny
+from tests.runtime.records import customers, fitted, tiny
 
 
 def random(*shape, seed):

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import relflow as rf
-from tests.runtime.model.records import customers, differing, fitted, no_rows, predicted, snapshot, tiny
+from tests.runtime.records import customers, differing, fitted, no_rows, predicted, snapshot, tiny
 
 
 def deep(length=8, **options):
