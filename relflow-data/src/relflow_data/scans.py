@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from relflow.arrow.folders import check_plain_folder
 from relflow.errors import DataError, logger
@@ -94,6 +96,20 @@ class Scan:
             yield self._conformed(self.schema.empty_table(), {})
         for piece in self.pieces:
             yield from self.read(piece)
+
+    def take(self, numbers: NDArray[np.int64]) -> pa.Table:
+        """The rows with these numbers, in this order. Only their pieces are read."""
+        ascending, places = np.unique(numbers, return_inverse=True)
+        parts = [self._conformed(self.schema.empty_table(), {})]
+        for piece in self.pieces:
+            first, chunks = piece.first, self.read(piece)
+            done, last = np.searchsorted(ascending, [first, first + piece.rows])
+            while done < last:
+                table = next(chunks)
+                end = np.searchsorted(ascending, first + len(table))
+                parts.append(table.take(ascending[done:end] - first))
+                first, done = first + len(table), end
+        return pa.concat_tables(parts).take(places)
 
     def read(self, piece: Piece) -> Iterator[pa.Table]:
         """A piece's rows, in order, as small tables. A column that is not read is there, and all null."""

@@ -29,6 +29,8 @@ EVERYTHING = _Everything()
 
 def scan(data: Data, wanted: Container[str]) -> "Scan | None":
     """The data as something to read piece by piece, if it is a Parquet or Arrow file, a folder or a dataset."""
+    if hasattr(data, "select") and hasattr(data, "roles"):
+        return scan(data.data, wanted)
     kind = arrow_files.columnar(Path(data).expanduser()) if isinstance(data, str | os.PathLike) else None
     if kind is None and not (hasattr(data, "scanner") and hasattr(data, "to_table")):
         return None
@@ -104,6 +106,8 @@ def _whole(column: pa.ChunkedArray) -> pa.Array:
 
 def _select(data: Data, wanted: Container[str]) -> tuple[pa.Table, list[str]]:
     """A table with at least the wanted columns that exist, and the names of all columns."""
+    if hasattr(data, "select") and hasattr(data, "roles"):
+        data = data.data
     if isinstance(data, pa.Table | pa.RecordBatch):
         return data if isinstance(data, pa.Table) else pa.table(data), data.schema.names
     if (pieces := scan(data, wanted)) is not None:
