@@ -52,19 +52,15 @@ _load, _, _CONTRACTS = lazy_loader.attach(
         "tokens": ["Strata", "Tokens"],
     },
 )
-_RUNTIME = (
-    "ArrowDataModule",
-    "Header",
-    "Holdout",
-    "Model",
-    "choose_device",
-    "postprocess",
-    "preprocess",
-    "read_header",
-    "run_steps",
-)
+#: The module of each name that another distribution brings.
+_ELSEWHERE = {
+    **dict.fromkeys(("postprocess", "preprocess", "run_steps"), "relflow_data.steps"),
+    **dict.fromkeys(
+        ("ArrowDataModule", "Header", "Holdout", "Model", "choose_device", "read_header"), "relflow_runtime"
+    ),
+}
 
-__all__ = sorted([*_CONTRACTS, *_RUNTIME])  # noqa: PLE0605
+__all__ = sorted([*_CONTRACTS, *_ELSEWHERE])  # noqa: PLE0605
 
 
 def _datatypes() -> dict[str, str]:
@@ -74,11 +70,11 @@ def _datatypes() -> dict[str, str]:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _CONTRACTS or name in _RUNTIME:
+    if name in _CONTRACTS or name in _ELSEWHERE:
         from relflow.errors import requiring
 
         with requiring(f"rf.{name}"):
-            found = _load(name) if name in _CONTRACTS else getattr(importlib.import_module("relflow_runtime"), name)
+            found = _load(name) if name in _CONTRACTS else getattr(importlib.import_module(_ELSEWHERE[name]), name)
         globals()[name] = found
         return found
     if name == "__version__":

@@ -54,15 +54,15 @@ from relflow.structs.packages import Prediction as Prediction
 from relflow.structs.packages import TensorInput as TensorInput
 from relflow.tokens import Strata as Strata
 from relflow.tokens import Tokens as Tokens
+from relflow_data.steps import postprocess as postprocess
+from relflow_data.steps import preprocess as preprocess
+from relflow_data.steps import run_steps as run_steps
 from relflow_runtime import ArrowDataModule as ArrowDataModule
 from relflow_runtime import Header as Header
 from relflow_runtime import Holdout as Holdout
 from relflow_runtime import Model as Model
 from relflow_runtime import choose_device as choose_device
-from relflow_runtime import postprocess as postprocess
-from relflow_runtime import preprocess as preprocess
 from relflow_runtime import read_header as read_header
-from relflow_runtime import run_steps as run_steps
 
 Boolean: Any
 Category: Any

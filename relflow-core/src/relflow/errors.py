@@ -74,6 +74,7 @@ class NotInstalledError(RelflowError, ModuleNotFoundError):
 _DISTRIBUTIONS = {
     "relflow_runtime": "relflow-runtime and relflow-types-builtin",
     "relflow_conformance": "relflow-conformance",
+    "relflow_data": "relflow-data",
     "torch": "relflow-core[torch]",
     "tensordict": "relflow-core[torch]",
 }

@@ -1,7 +1,4 @@
 from .model import Model as Model
-from .preprocessing.steps import postprocess as postprocess
-from .preprocessing.steps import preprocess as preprocess
-from .preprocessing.steps import run_steps as run_steps
 from .splits.holdout import Holdout as Holdout
 from .storage.header import Header as Header
 from .storage.header import read_header as read_header

@@ -16,6 +16,7 @@ from relflow.schema.selection import Selector
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
 from relflow_data.sources import Data
+from relflow_data.steps import Steps, StepsOrDone, stage
 from relflow_runtime.batching import summaries
 from relflow_runtime.batching.batch import Batch
 from relflow_runtime.batching.encoder import Draw, Encoder
@@ -30,7 +31,6 @@ from relflow_runtime.mutation.side_state import Shelf
 from relflow_runtime.mutation.transplant import open_gates
 from relflow_runtime.network.description import as_html, describe
 from relflow_runtime.onnx.file import to_onnx
-from relflow_runtime.preprocessing.steps import Steps, StepsOrDone, stage
 from relflow_runtime.splits.holdout import Holdout
 from relflow_runtime.splits.in_memory import Rows
 from relflow_runtime.splits.streamed import BUFFER_MB, open_split, sample

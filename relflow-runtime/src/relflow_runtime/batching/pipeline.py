@@ -17,12 +17,12 @@ from relflow.growth.vocabulary import Vocabulary
 from relflow.schema.tree import Schema
 from relflow.tokens import Strata
 from relflow_data import sources
+from relflow_data.steps import Step, Steps, steps_of
 from relflow_runtime.batching.batch import Batch, Encoded, Origin
 from relflow_runtime.batching.encoder import Draw, Encoder
 from relflow_runtime.batching.grouped_fields import Kept
 from relflow_runtime.network.network import Network
 from relflow_runtime.preprocessing.row_origins import traced
-from relflow_runtime.preprocessing.steps import Step, Steps, steps_of
 from relflow_runtime.splits.in_memory import Rows
 
 Known = Mapping[str, tuple[Any, ...]]

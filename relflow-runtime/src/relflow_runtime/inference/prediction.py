@@ -12,13 +12,13 @@ from relflow.files import replacing
 from relflow.schema.tree import writes
 from relflow.tokens import Strata
 from relflow_data import sources
+from relflow_data.steps import Steps, steps_of
 from relflow_runtime.batching.encoder import Draw, Encoder
 from relflow_runtime.batching.pipeline import Feed, known_labels
 from relflow_runtime.batching.summaries import Watch
 from relflow_runtime.inference.executor import Executor
 from relflow_runtime.inference.modes import frozen
 from relflow_runtime.inference.output import Writer
-from relflow_runtime.preprocessing.steps import Steps, steps_of
 from relflow_runtime.splits.in_memory import Rows
 
 

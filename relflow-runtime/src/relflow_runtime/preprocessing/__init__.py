@@ -1,1 +1,1 @@
-"""The user's own functions from table to table."""
+"""What the runtime keeps of preprocess steps: which ones a model was fitted with, and where their rows came from."""

@@ -11,7 +11,7 @@ from relflow.arrow.layouts import plain
 from relflow.arrow.summary import Summary
 from relflow.errors import SchemaError
 from relflow.growth.extra_state import from_bytes, to_bytes
-from relflow_runtime.preprocessing.steps import Step, Steps, StepsOrDone
+from relflow_data.steps import Step, Steps, StepsOrDone
 
 
 def _as_it_is(table: pa.Table) -> pa.Table:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from relflow.arrow.layouts import Indices
 from relflow.errors import DataError
-from relflow_runtime.preprocessing.steps import Step
+from relflow_data.steps import Step
 
 _MARKER = "__relflow_row__"
 

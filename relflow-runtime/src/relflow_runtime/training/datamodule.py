@@ -16,11 +16,11 @@ from relflow.errors import DataError, SchemaError, logger
 from relflow.schema.nodes import source_path
 from relflow.tokens import Strata
 from relflow_data.sources import Data
+from relflow_data.steps import Steps
 from relflow_runtime.batching import summaries
 from relflow_runtime.batching.checks import check_splits
 from relflow_runtime.batching.loader import Loader, Loading
 from relflow_runtime.batching.pipeline import Feed
-from relflow_runtime.preprocessing.steps import Steps
 from relflow_runtime.splits.entities import groups_of
 from relflow_runtime.splits.holdout import Holdout
 from relflow_runtime.splits.streamed import BUFFER_MB, Stream, open_split, sample
