@@ -20,9 +20,9 @@ import pytest
 import relflow as rf
 from examples import shop
 from relflow_tools import Limits, export
-from tests.tools import test_serving as serving
 from tests.tools.cli.test_commands import run
 from tests.tools.guides.test_tutorial import PAGE as TUTORIAL
+from tests.tools.serve import test_serving as serving
 from tests.tools.serve.test_serving import GOOD, HEAD, RECORDS, ROWS, chances, connect, expected, metric, running
 
 model = serving.model
