@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relflow_scoring.columns import Column, Flags, Indices
+from relflow_scoring.documents import Keys
 from relflow_scoring.errors import DataError
 from relflow_scoring.vocabularies import Vocabulary
 
@@ -21,9 +22,7 @@ class Items(Protocol):
 
     def owners(self, above: Any = None, /) -> Indices: ...
 
-    def follow(
-        self, column: Column, keys: tuple[str, ...], address: str, row: Callable[[int], int], option: str, /
-    ) -> Column: ...
+    def follow(self, column: Column, keys: Keys, address: str, row: Callable[[int], int], option: str, /) -> Column: ...
 
 
 class Field:

@@ -117,7 +117,7 @@ def test_screening_finds_a_planted_ranking_beyond_the_fields_that_are_measured(t
     before = model.schema, model.predict(table[:50])
     monkeypatch.setattr(page, "_MANY_FIELDS", 10)
     monkeypatch.setattr(importance, "MOST_FIELDS", 10)
-    monkeypatch.setattr(importance, "_CHOSEN", 8)
+    monkeypatch.setattr(importance, "_MEASURED_FIELDS", 8)
     figures = report(model, table[2500:], tmp_path / "r.html", progress=lambda *step: steps.append(step)).figures
     amount, kind = (target.importance for target in figures.targets)
     first = [each.address for each in amount[:4]]

@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss, precision_score, recall_score, roc_auc_sco
 import relflow as rf
 from relflow_data.roles import Roles
 from relflow_tools import report
-from relflow_tools.report import thresholds
+from relflow_tools.report import chances as thresholds
 from tests.tools.cli.test_commands import run
 
 

@@ -15,7 +15,7 @@ TRIALS = 150
 
 @pytest.fixture(autouse=True)
 def fewer_draws(monkeypatch):
-    monkeypatch.setattr(results, "_DRAWS", 400)
+    monkeypatch.setattr(results, "_BOOTSTRAP_DRAWS", 400)
 
 
 def outcomes(question, sizes, *, noise=(1, 1), named=True):

@@ -10,7 +10,7 @@ from relflow_tools.report.html import BLUE, GREY, ORANGE, drawing, image, render
 
 _RIVAL_COLOURS = (ORANGE, "#0d9488", "#9333ea", "#64748b", "#be185d")
 _OUTCOME_COLOURS = {"ahead": "#15803d", "level": "#64748b", "behind": "#b91c1c"}
-_MOST_TICKS = 6
+_MAX_TICKS = 6
 
 
 def page(backtest: Backtest, name: str | None) -> str:
@@ -44,6 +44,6 @@ def _leads(series: Series) -> str:
 
 def _label(axes: Axes, series: Series, measure: str) -> None:
     labels = [fold.label for fold, _ in series.rounds]
-    step = math.ceil(len(labels) / _MOST_TICKS)
+    step = math.ceil(len(labels) / _MAX_TICKS)
     axes.set_xticks(range(0, len(labels), step), labels[::step], rotation=25, ha="right", rotation_mode="anchor")
     axes.set(xlim=(-0.4, len(labels) - 0.6), ylabel=measure)

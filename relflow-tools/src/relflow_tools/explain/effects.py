@@ -27,7 +27,7 @@ from relflow_tools.explain.samples import (
 from relflow_tools.models.opening import target_named
 
 _TYPICAL_ROWS, _FEW_ROWS = 512, 20
-_MOST_DRAWS, _MOST_FIELDS, _MOST_LEFT_OUT = 64, 300, 512
+_MAX_DRAWS, _MAX_FIELDS, _MAX_LEFT_OUT = 64, 300, 512
 #: The items to predict on for the fields, and for each branch.
 _BUDGET = 300_000
 _SHOWN_VALUES = 5
@@ -159,14 +159,14 @@ def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str], tall
         and node.address != record.target.address
         and all(len(nested_paths.values_at(each, path)) for path in places for each in (record.values, typical))
     ]
-    if len(nodes) > _MOST_FIELDS:
-        notes.append(f"Only the first {_MOST_FIELDS} of {len(nodes):,} fields were tried.")
-    if not (nodes := nodes[:_MOST_FIELDS]):
+    if len(nodes) > _MAX_FIELDS:
+        notes.append(f"Only the first {_MAX_FIELDS} of {len(nodes):,} fields were tried.")
+    if not (nodes := nodes[:_MAX_FIELDS]):
         return []
     wholes = {node.address: kind for node in nodes if (kind := Kind.of(record.model, node))}
     parts = commonest(list(wholes.values()), record.values)
     count = len(nodes) + len(parts)
-    draws = int(np.clip(_BUDGET // (count * (record.size + len(nodes) // 10)), 2, _MOST_DRAWS))
+    draws = int(np.clip(_BUDGET // (count * (record.size + len(nodes) // 10)), 2, _MAX_DRAWS))
     copies = []
     for node in nodes:
         changed = record.copies(draws)
@@ -211,7 +211,7 @@ def _value(record: Record, node: Any) -> Any:
 def _items(record: Record, held: Mapping[str, Indices], notes: list[str], tally: Tally) -> list[Effect]:
     """Each item left out in turn. Of too many, the `held` come first, then those in weighty parents, then the last."""
     effects: list[Effect] = []
-    weights, most = {"/": np.zeros(1)}, int(np.clip(_BUDGET // record.size, 4, _MOST_LEFT_OUT))
+    weights, most = {"/": np.zeros(1)}, int(np.clip(_BUDGET // record.size, 4, _MAX_LEFT_OUT))
     for address in list(record.owner)[1:]:
         branch = record.model.schema.branches[address]
         weight = weights[address] = weights[branch.parent.address][record.owner[address]]

@@ -12,7 +12,7 @@ import relflow as rf
 from relflow_data import nested_paths
 
 #: The labels that are named, for one field and for all fields together.
-_MOST_OF_A_FIELD, _MOST = 16, 32
+_MAX_KINDS_OF_A_FIELD, _MAX_KINDS = 16, 32
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,6 @@ def commonest(wholes: list[Kind], records: pa.Array) -> list[Kind]:
     for whole in wholes:
         counted = pc.value_counts(whole.labels(records).filter(whole.values(records).is_valid()).drop_null())
         order = np.argsort(-np.asarray(counted.field("counts")), kind="stable")
-        labels = counted.field("values").take(order[: min(_MOST_OF_A_FIELD, _MOST // len(wholes))])
+        labels = counted.field("values").take(order[: min(_MAX_KINDS_OF_A_FIELD, _MAX_KINDS // len(wholes))])
         found += [Kind(whole.leaf, whole.sibling, label) for label in labels]
     return found

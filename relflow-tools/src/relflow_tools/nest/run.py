@@ -1,8 +1,8 @@
-"""`nest` itself: from a spec to Parquet files."""
+"""`nest` itself: from a spec to Parquet files. A folder of splits holds those of one run."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -16,17 +16,46 @@ import relflow as rf
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import interruptible
 from relflow_data.output_kinds import RECORDS
-from relflow_data.outputs import replacing
+from relflow_data.outputs import check_writable, replacing
 from relflow_data.reading import connect
 from relflow_data.roles import Roles
 from relflow_tools.nest.lists import Folder
 from relflow_tools.nest.memory import Memory
-from relflow_tools.nest.output_folder import destinations, stale_splits
 from relflow_tools.nest.records import Records, plan_records
 from relflow_tools.nest.spec import Spec, load, time_or_number
 from relflow_tools.nest.tables.database import Database
 from relflow_tools.nest.tables.origins import Origin, origins
 from relflow_tools.nest.workspace import Note, blaming
+
+_SPLITS = ("train", "validate", "test")
+
+
+@contextlib.contextmanager
+def destinations(out: Path, splits: list[str]) -> Iterator[dict[str, Path]]:
+    is_file = out.suffix.lower() == ".parquet"
+    if not splits:
+        if not is_file:
+            raise rf.SchemaError(f"{out}: these records go into one Parquet file. End its name with .parquet.")
+        yield {"train": out}
+        return
+    if is_file or out.is_file() or not out.parent.is_dir():
+        raise rf.SchemaError(f"{out}: splits go into a folder. Name one that exists or whose parent does.")
+    new = not out.exists()
+    try:
+        out.mkdir(exist_ok=True)
+        yield {name: out / f"{name}.parquet" for name in ("train", *splits)}
+    finally:
+        if new and out.is_dir() and not any(out.iterdir()):
+            out.rmdir()
+
+
+def stale_splits(folder: Path, written: Collection[str], inputs: Collection[object]) -> list[Path]:
+    """An earlier run's splits that this one will not replace. Another's file would be taken for one, and is refused."""
+    stale = [path for name in _SPLITS if name not in written and (path := folder / f"{name}.parquet").exists()]
+    for path in stale:
+        check_writable(path, RECORDS, *inputs)
+    return stale
+
 
 _ROW_GROUP = 4_096
 

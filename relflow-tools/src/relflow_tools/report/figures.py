@@ -17,16 +17,15 @@ from relflow_tools.evaluate.segments import Segments, scores_in
 from relflow_tools.explain.samples import Progress, Rows, drawn, encoded
 from relflow_tools.models.provenance import weight_column
 from relflow_tools.models.sample_weights import weights_in
+from relflow_tools.report import chances as cutting
 from relflow_tools.report import survival
-from relflow_tools.report import thresholds as cutting
-from relflow_tools.report.calibration import Bin, binned
+from relflow_tools.report.chances import Bin, Threshold, binned
 from relflow_tools.report.guess import Shift, guessed, shift_of
 from relflow_tools.report.importance import Importance, shuffles
-from relflow_tools.report.thresholds import Threshold
 from relflow_tools.rivals.contests import Contest, Outcome
 
 #: Plots and thresholds count a weighted row as copies of it, with about this many copies in all at most.
-_MOST_COPIES = 100_000
+_MAX_COPIES = 100_000
 
 
 @dataclass(frozen=True)
@@ -230,7 +229,7 @@ def _copies(table: pa.Table, weight: str | None, seed: int) -> tuple[nested_path
     if weight is None:
         return None, 1.0
     weights = weights_in(table, weight)
-    count = min(weights.sum() / weights[weights > 0].min(), max(len(table), _MOST_COPIES))
+    count = min(weights.sum() / weights[weights > 0].min(), max(len(table), _MAX_COPIES))
     # Rounding the running total gives each row its due, to within one copy.
     ends = np.floor(np.append(0, weights.cumsum()) * count / weights.sum() + np.random.default_rng(seed).random())
     worth = weights.sum() ** 2 / np.square(weights).sum()

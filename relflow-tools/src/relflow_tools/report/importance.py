@@ -15,9 +15,9 @@ from relflow_tools.report import important_fields
 
 MOST_FIELDS = 100
 #: Of more fields than that, so many are screened, and so many of those are measured. The page shows 12 at first.
-_SCREENED, _CHOSEN = 1000, 24
+_SCREENED_FIELDS, _MEASURED_FIELDS = 1000, 24
 #: The rows to evaluate for all fields together, and the bounds for one.
-_BUDGET, _FEWEST_ROWS, _MOST_ROWS = 16_000, 500, 4_000
+_BUDGET, _MIN_ROWS, _MAX_ROWS = 16_000, 500, 4_000
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ def shuffles(
     A field whose kind a label names is shuffled within each label, and then for each common label alone.
     """
     nodes = [node for node in model.select()[1:] if nested_paths.inputs_of(node)]
-    outermost = sorted(nodes, key=lambda node: len(node.ancestors))[:_SCREENED]
+    outermost = sorted(nodes, key=lambda node: len(node.ancestors))[:_SCREENED_FIELDS]
     wholes = {node.address: kind for node in outermost if (kind := Kind.of(model, node))}
     parts = commonest(list(wholes.values())[:MOST_FIELDS], nested_paths.as_records(table)) if wholes else []
-    most = int(np.clip(_BUDGET // (len(nodes) + len(parts) + 1), _FEWEST_ROWS, _MOST_ROWS))
+    most = int(np.clip(_BUDGET // (len(nodes) + len(parts) + 1), _MIN_ROWS, _MAX_ROWS))
     records = nested_paths.as_records(table.take(drawn(len(table), most, seed)))
 
     def shuffled(node: Any, kind: Kind | None = None) -> pa.Array:
@@ -64,9 +64,9 @@ def shuffles(
 
     tried, screened, tally = outermost[:MOST_FIELDS], 0, Tally(progress, 0)
     if len(nodes) > MOST_FIELDS:
-        tally.total = -(-len(outermost) // important_fields.FIELDS_A_CALL) + _CHOSEN + len(parts)
+        tally.total = -(-len(outermost) // important_fields.FIELDS_A_CALL) + _MEASURED_FIELDS + len(parts)
         if ordered := important_fields.by_influence(model, records, outermost, shuffled, tally):
-            tried, screened = ordered[:_CHOSEN], len(ordered) - _CHOSEN
+            tried, screened = ordered[:_MEASURED_FIELDS], len(ordered) - _MEASURED_FIELDS
     tally.total = tally.done + len(tried) + len(parts)
 
     def losses(records: pa.Array) -> dict[str, float]:

@@ -13,12 +13,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from relflow_tools.explain.samples import drawn
-from relflow_tools.report import thresholds
-from relflow_tools.report.calibration import Bin
+from relflow_tools.report import chances
+from relflow_tools.report.chances import Bin
 from relflow_tools.report.figures import Epoch, Target
 from relflow_tools.report.html import BLUE, GREY, ORANGE, drawing, image
 
-_MOST_LABELS, _LABEL_WIDTH, _MOST_POINTS = 8, 14, 1000
+_MAX_LABELS, _LABEL_WIDTH, _MAX_POINTS = 8, 14, 1000
 #: Each point flags a further half percent. Fewer answers than that share make precision mere noise.
 _CURVE_POINTS = 200
 
@@ -32,7 +32,7 @@ class Plot:
 
 def of_target(target: Target, tables: Mapping[str, pa.Table]) -> Iterator[Plot]:
     if target.thresholds:
-        curve = thresholds.curve(tables["ranking"], _CURVE_POINTS)
+        curve = chances.curve(tables["ranking"], _CURVE_POINTS)
         caption = "A lower threshold finds more true cases, and is right less often. The dashed line is chance."
         yield Plot("Precision and recall", caption, picture(_precision, curve))
         caption = "How many times more true cases the likeliest answers hold than as many picked at random."
@@ -44,7 +44,7 @@ def of_target(target: Target, tables: Mapping[str, pa.Table]) -> Iterator[Plot]:
         caption = "Counts of answers. Those on the diagonal are right; darker cells hold more of their row."
         yield Plot("Confusion", caption, picture(_confusion, pairs))
     if len(pairs := tables.get("residuals", ())):
-        caption = f"Up to {_MOST_POINTS:,} answers. The nearer to the dashed line, the better."
+        caption = f"Up to {_MAX_POINTS:,} answers. The nearer to the dashed line, the better."
         yield Plot("Predicted and actual", caption, picture(_scatter, pairs))
         caption = "Best when narrow and centred on zero. The outer bars also hold the most extreme 1%."
         yield Plot("Residuals", caption, picture(_residuals, pairs))
@@ -85,7 +85,7 @@ def _calibration(axes: Axes, bins: Sequence[Bin]) -> None:
         axis.set_major_formatter(PercentFormatter(1))
 
 
-def _precision(axes: Axes, curve: Sequence[thresholds.Threshold]) -> None:
+def _precision(axes: Axes, curve: Sequence[chances.Threshold]) -> None:
     axes.plot([each.recall for each in curve], [each.precision for each in curve], color=BLUE, clip_on=False)
     axes.axhline(curve[-1].precision, linestyle="--", color=GREY)
     top = min(1.0, 1.15 * max(each.precision for each in curve))
@@ -94,7 +94,7 @@ def _precision(axes: Axes, curve: Sequence[thresholds.Threshold]) -> None:
         axis.set_major_formatter(PercentFormatter(1))
 
 
-def _lift(axes: Axes, curve: Sequence[thresholds.Threshold]) -> None:
+def _lift(axes: Axes, curve: Sequence[chances.Threshold]) -> None:
     axes.plot([each.flagged for each in curve], [each.lift for each in curve], color=BLUE)
     axes.axhline(1, linestyle="--", color=GREY)
     axes.set(xlabel="Share flagged, likeliest first", ylabel="Lift", xlim=(0, 1), ylim=(0, None))
@@ -104,7 +104,7 @@ def _lift(axes: Axes, curve: Sequence[thresholds.Threshold]) -> None:
 def _confusion(axes: Axes, pairs: pa.Table) -> None:
     actual, predicted = pairs["actual"].to_pylist(), pairs["predicted"].to_pylist()
     labels = list(dict.fromkeys(label for each in (actual, predicted) for label, _ in Counter(each).most_common()))
-    places = {label: place for place, label in enumerate(labels[:_MOST_LABELS])}
+    places = {label: place for place, label in enumerate(labels[:_MAX_LABELS])}
     names = [*map(_short, places), *["(others)"] * (len(labels) > len(places))]
     counts = np.zeros((len(names), len(names)), dtype=np.int64)
     np.add.at(counts, tuple([places.get(label, len(places)) for label in each] for each in (actual, predicted)), 1)
@@ -130,7 +130,7 @@ def _short(label: object) -> str:
 
 
 def _scatter(axes: Axes, pairs: pa.Table) -> None:
-    shown = pairs.take(drawn(len(pairs), _MOST_POINTS, 0))
+    shown = pairs.take(drawn(len(pairs), _MAX_POINTS, 0))
     predicted, actual = shown["predicted"].to_numpy(), shown["actual"].to_numpy()
     axes.scatter(predicted, actual, s=12, alpha=0.35, color=BLUE, linewidths=0)
     axes.axline((predicted[0], predicted[0]), slope=1, linestyle="--", color="#475569")

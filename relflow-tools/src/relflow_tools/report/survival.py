@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from relflow_tools.report.calibration import Bin, groups
+from relflow_tools.report.chances import Bin, groups
 
 _GROUPS, _POINTS = 4, 100
 #: More lines than this cannot be told apart in one plot.
-_MOST_HORIZONS = 5
+_MAX_HORIZONS = 5
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def horizons(chances: pa.Table | None) -> list[Horizon]:
         return []
     column = chances["horizon"].to_numpy()
     every = np.unique(column)
-    chosen = every[np.linspace(0, len(every) - 1, min(len(every), _MOST_HORIZONS)).round().astype(np.int64)]
+    chosen = every[np.linspace(0, len(every) - 1, min(len(every), _MAX_HORIZONS)).round().astype(np.int64)]
     return [Horizon(float(each), _binned(chances.filter(column == each), each)) for each in chosen]
 
 

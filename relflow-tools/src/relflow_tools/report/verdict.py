@@ -11,14 +11,14 @@ from relflow_tools.report.guess import Shift
 from relflow_tools.report.html import number, signed
 from relflow_tools.rivals.contests import Contest, Standing
 
-_LEAST_GAIN = 0.02
+_MIN_GAIN = 0.02
 _FEW_ANSWERS = 200
-_MISCALIBRATED = 0.05
-_OVERFITTED = 0.2
-_DOMINANT, _FIELDS_TO_DOMINATE = 0.9, 3
-_UNKNOWN = 0.1
-_MOSTLY_UNKNOWN = 0.5
-_DROPPED = 0.2
+_MAX_CALIBRATION_ERROR = 0.05
+_MAX_OVERFIT_GAP = 0.2
+_DOMINANT_SHARE, _FIELDS_TO_DOMINATE = 0.9, 3
+_MAX_UNKNOWN_SHARE = 0.1
+_MOSTLY_UNKNOWN_SHARE = 0.5
+_MAX_DROPPED_SHARE = 0.2
 #: Sound rivals that find no pattern may trail the guess a little by luck.
 _WORSE_THAN_A_GUESS = 0.1
 #: The words by which `compete` notes that some judged rows were trained on.
@@ -54,11 +54,11 @@ def judge(figures: Figures) -> Verdict:
         f"{'lower' if target.gain >= 0 else 'higher'} than that of a constant guess, "
         f"over {target.metrics['count']:,.0f} answers."
         for target in figures.targets
-        if target.gain is not None and _unknown(target) < _MOSTLY_UNKNOWN
+        if target.gain is not None and _unknown(target) < _MOSTLY_UNKNOWN_SHARE
     ]
     summary += [_in_segments(target, figures.by) for target in figures.targets if target.contest and target.segments]
     summary += [note for note in figures.rival_notes if _OVERLAP not in note]
-    if unjudged := [target.address for target in figures.targets if _unknown(target) >= _MOSTLY_UNKNOWN]:
+    if unjudged := [target.address for target in figures.targets if _unknown(target) >= _MOSTLY_UNKNOWN_SHARE]:
         headline = f"This data cannot judge the model: training never met most answers of {', '.join(unjudged)}."
         concerns.sort(key=lambda concern: concern.kind != "unknown_labels")
         return Verdict("poor", headline, summary, concerns)
@@ -77,7 +77,7 @@ def judge(figures: Figures) -> Verdict:
 
 def _beats_a_guess(target: Target) -> bool:
     """A shift in base rate adds to both losses and hides the gain, but a model can still put the rows in order."""
-    if (target.gain or 0) >= _LEAST_GAIN:
+    if (target.gain or 0) >= _MIN_GAIN:
         return True
     rate, count = target.metrics.get("base_rate", 0), target.metrics["count"]
     if target.shift is None or not 0 < rate < 1:
@@ -186,13 +186,13 @@ def _unknown(target: Target) -> float:
 
 def _of_target(target: Target, copies: float) -> Iterator[Concern]:
     name, count = target.address, target.metrics["count"]
-    if (unknown := _unknown(target)) > _UNKNOWN:
+    if (unknown := _unknown(target)) > _MAX_UNKNOWN_SHARE:
         text = (
             f"{unknown:.0%} of the answers of {name} are labels that training never met. The loss leaves them out. "
             "Check their spelling and letter case."
         )
         yield Concern("unknown_labels", "Many unknown answers", text)
-    if unknown >= _MOSTLY_UNKNOWN:
+    if unknown >= _MOSTLY_UNKNOWN_SHARE:
         return
     if target.shift:
         yield _of_shift(target, target.shift)
@@ -210,17 +210,17 @@ def _of_target(target: Target, copies: float) -> Iterator[Concern]:
     if total := sum(each.count for each in bins):
         gap = sum(each.count * abs(each.predicted - each.actual) for each in bins) / total
         chance = sum(math.sqrt(copies * each.count * each.predicted * (1 - each.predicted)) for each in bins)
-        if gap > max(_MISCALIBRATED, 1.5 * chance / total):
+        if gap > max(_MAX_CALIBRATION_ERROR, 1.5 * chance / total):
             text = (
                 f"The probabilities of {name} are off by {100 * gap:.0f} percentage points on average. "
                 "Use them to rank, not as chances, or train on rows more like these."
             )
             yield Concern("calibration", "Miscalibrated", text)
     fields = [each for each in target.importance if not each.branch and not each.part]
-    if len(fields) >= _FIELDS_TO_DOMINATE and (target.gain or 0) >= _LEAST_GAIN:
+    if len(fields) >= _FIELDS_TO_DOMINATE and (target.gain or 0) >= _MIN_GAIN:
         first, whole = fields[0], sum(max(each.rise, 0) for each in fields)
         # A branch may matter by its number of items, while all of its fields are noise.
-        if first.rise > _DOMINANT * whole > 0 and first.rise > target.importance[0].rise / 2:
+        if first.rise > _DOMINANT_SHARE * whole > 0 and first.rise > target.importance[0].rise / 2:
             text = (
                 f"{first.address} has {first.rise / whole:.0%} of the importance for {name}. "
                 "Check that it is known before the answer is, and does not give it away."
@@ -235,7 +235,7 @@ def _of_training(figures: Figures) -> Iterator[Concern]:
         # A gap that was there from the first epoch is the luck of the split, as when one outlier is held out.
         gap = validate - train - max(0, epochs[0][0] - epochs[0][1])
         # Against the loss at the start as well, since the ratio of two tiny losses means little.
-        if gap > _OVERFITTED * max(abs(validate), abs(epochs[0][1]) / 2):
+        if gap > _MAX_OVERFIT_GAP * max(abs(validate), abs(epochs[0][1]) / 2):
             text = (
                 f"At its best epoch the loss was {train:.3g} on training rows and {validate:.3g} on held-out ones. "
                 "It has partly memorised them: add rows, or drop fields that identify a row."
@@ -248,7 +248,7 @@ def _of_data(figures: Figures) -> Iterator[Concern]:
         if _OVERLAP in note:
             yield Concern("overlap", "Judged on training rows", note)
     for field in figures.labels:
-        if field.unknown > _UNKNOWN * field.count:
+        if field.unknown > _MAX_UNKNOWN_SHARE * field.count:
             cost = "the model can only compare them within a record" if field.shared else "they tell the model nothing"
             text = (
                 f"{field.unknown / field.count:.0%} of the values of {field.address} never came up in training, "
@@ -256,7 +256,7 @@ def _of_data(figures: Figures) -> Iterator[Concern]:
             )
             yield Concern("unknown_labels", "Many unknown labels", text)
     for branch in figures.overflow:
-        if branch.dropped > _DROPPED * branch.total:
+        if branch.dropped > _MAX_DROPPED_SHARE * branch.total:
             text = (
                 f"{branch.dropped / branch.total:.0%} of the items of {branch.address} are not read, since it keeps "
                 f"{branch.length:,} of each list. A greater length may help."

@@ -14,14 +14,14 @@ from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place
 #: How many of a column's commonest labels get a share, in a record's own lists and in lists within those.
 _OUTER_LABELS, _INNER_LABELS = 30, 10
 #: A label with at most this many values may say what kind of thing an item's few numbers measure.
-_KINDS, _NUMBERS_OF_A_KIND = 50, 4
+_MAX_KINDS, _MAX_NUMBERS_BY_KIND = 50, 4
 #: Trees tell this many of a column's commonest labels apart. An identifier would otherwise cost a bin a row.
-_CODES = 1_000
+_MAX_LABEL_CODES = 1_000
 _LAST_ITEMS = (3, 10)
 #: Windows of time hold these shares of training's items.
-_WINDOWS = (0.1, 0.3, 0.6)
+_AGE_QUANTILES = (0.1, 0.3, 0.6)
 #: Bounds memory. The plainest aggregates come first.
-_FEATURES_OF_A_LIST = 1_500
+_MAX_LIST_FEATURES = 1_500
 #: The matrix, the rows that are taken from it for a fit, and the trees' own copy.
 _COPIES = 3
 
@@ -88,7 +88,7 @@ def features(records: Level, ages: Collection[Place] = ()) -> Features:
     others = itertools.chain(
         records.numbers.values(),
         _matches(records),
-        *(itertools.islice(_outer(items, len(records), ages), _FEATURES_OF_A_LIST) for items in records.lists),
+        *(itertools.islice(_outer(items, len(records), ages), _MAX_LIST_FEATURES) for items in records.lists),
     )
     columns = []
     with np.errstate(over="ignore", invalid="ignore"):
@@ -101,12 +101,12 @@ def features(records: Level, ages: Collection[Place] = ()) -> Features:
 
 
 def _codes(labels: Labels) -> Numbers:
-    return np.where((labels.codes >= 0) & (labels.codes < min(labels.known, _CODES)), labels.codes, np.nan)
+    return np.where((labels.codes >= 0) & (labels.codes < min(labels.known, _MAX_LABEL_CODES)), labels.codes, np.nan)
 
 
 def _numbers(items: Level) -> list[Numbers]:
     """Each item's own numbers, and the aggregates of the lists in it."""
-    inner = (itertools.islice(_inner(each, len(items)), _FEATURES_OF_A_LIST // 10) for each in items.lists)
+    inner = (itertools.islice(_inner(each, len(items)), _MAX_LIST_FEATURES // 10) for each in items.lists)
     return [*items.numbers.values(), *itertools.chain(*inner)]
 
 
@@ -132,7 +132,7 @@ def _outer(items: Level, count: int, ages: Collection[Place]) -> Iterator[Number
         yield _distinct(items, labels, count)
         for tally in _tallies(items, labels, count, _OUTER_LABELS):
             yield from (tally, _ratio(tally, sizes))
-        if labels.known <= _KINDS and len(numbers) <= _NUMBERS_OF_A_KIND:
+        if labels.known <= _MAX_KINDS and len(numbers) <= _MAX_NUMBERS_BY_KIND:
             for values in numbers:
                 yield from _by_kind(items, labels, count, values)
     for recent in (items.back < most for most in _LAST_ITEMS):
@@ -173,7 +173,7 @@ def age_of(items: Level, ages: Collection[Place]) -> Numbers | None:
 def _windows(items: Level, ages: Collection[Place]) -> Iterator[Flags]:
     age = age_of(items, ages)
     if age is not None and len(trained := age[items.trained & ~np.isnan(age)]):
-        yield from (age <= limit for limit in np.quantile(trained, _WINDOWS))
+        yield from (age <= limit for limit in np.quantile(trained, _AGE_QUANTILES))
 
 
 def inherited(chain: Sequence[Level]) -> Iterator[tuple[Level, Indices]]:

@@ -15,9 +15,9 @@ from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place, as
 #: An item's weight halves at these quantiles of the items' ages.
 _HALF_LIVES = (0.1, 0.4, 0.9)
 #: Pairs are judged apart, so their chances can add up to more than 1. Other labels always keep about this much.
-_LEAST_LEFT = 0.02
+_MIN_LEFT = 0.02
 #: Whole numbers up to this are exact as floats.
-_EXACT = 2**53
+_MAX_EXACT_FLOAT = 2**53
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Baskets:
         rows, count = self.lesson.judged, len(self.records)
         offered = np.bincount(pairs.record, chances, count)[rows]
         others = self.popularity.sum() - np.bincount(pairs.record, self.popularity[pairs.label], count)[rows]
-        keys, left = rows * self.width + labels, (1 - offered).clip(_LEAST_LEFT)
+        keys, left = rows * self.width + labels, (1 - offered).clip(_MIN_LEFT)
         at = np.searchsorted(pairs.keys, keys).clip(max=len(chances) - 1)
         own = np.where(pairs.keys[at] == keys, chances[at], left * self.popularity[labels] / others.clip(1))
         return np.asarray(own / (offered + left))
@@ -148,7 +148,7 @@ def _labels_in(items: Level, answers: pa.Array) -> Iterator[Labels]:
     yield from items.labels.values()
     if pc.all(pc.ascii_is_decimal(answers)).as_py():
         for numbers in items.numbers.values():
-            if not np.nansum(numbers % 1) and not (np.abs(numbers) > _EXACT).any():
+            if not np.nansum(numbers % 1) and not (np.abs(numbers) > _MAX_EXACT_FLOAT).any():
                 yield Labels.of(as_text(pa.array(numbers, from_pandas=True).cast(pa.int64())), items.trained)
 
 

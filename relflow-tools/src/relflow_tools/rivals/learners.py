@@ -21,9 +21,9 @@ LEAST_CHANCE = 1e-6
 
 _RATE, _ROUNDS, _PATIENCE = 0.03, 2_000, 50
 #: From this many rows times classes, a faster rate takes a fraction of the time for nearly the same loss.
-_LARGE, _LARGE_RATE, _LARGE_PATIENCE = 150_000, 0.08, 20
+_LARGE_ROWS, _LARGE_RATE, _LARGE_PATIENCE = 150_000, 0.08, 20
 #: The inverse strengths of the linear model's penalty, strongest first.
-_LOOSENESS = (0.1, 0.3, 1, 3, 10, 30, 100)
+_INVERSE_PENALTIES = (0.1, 0.3, 1, 3, 10, 30, 100)
 _WORDS_OF_PROSE = 4
 
 
@@ -63,7 +63,7 @@ class Lesson:
 def trees(features: Features, lesson: Lesson, seed: int) -> Numbers:
     """For each judged row, a number or the chance of each class."""
     classes = lesson.classes or 0
-    large = len(lesson.train) * (classes if classes > 2 else 1) >= _LARGE
+    large = len(lesson.train) * (classes if classes > 2 else 1) >= _LARGE_ROWS
     settings = Settings(
         "multiclass" if classes > 2 else "binary" if classes else "poisson" if lesson.rates else "regression",
         classes,
@@ -139,8 +139,8 @@ def linear(counts: Any, lesson: Lesson) -> Numbers:
             return np.asarray(model.predict(counts[rows]), np.float64)
         return np.asarray(model.predict_proba(counts[rows]), np.float64)
 
-    least, best = np.inf, _LOOSENESS[0]
-    for looseness in _LOOSENESS:
+    least, best = np.inf, _INVERSE_PENALTIES[0]
+    for looseness in _INVERSE_PENALTIES:
         fit(lesson.train, looseness)
         if (loss := lesson.loss(predicted(lesson.validate))) >= least:
             break

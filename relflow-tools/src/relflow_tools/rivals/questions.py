@@ -20,7 +20,7 @@ from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place, as
 from relflow_tools.rivals.results import Metric
 
 #: Each class costs a tree a round. Rarer ones are learned as one, whose chance is shared out by their counts.
-_MOST_CLASSES = 40
+_MAX_CLASSES = 40
 _USUAL_K = 10
 
 Scores = Iterator[tuple[str, Numbers]]
@@ -106,7 +106,7 @@ class Choice:
         labels = Labels.of(pa.concat_arrays([as_text(each) for each in truths]), material.records.trained)
         if labels.known < 2:
             raise Incomparable("The training rows all have one answer, or none, so no rival can be fitted.")
-        known, classes = (labels.codes >= 0) & (labels.codes < labels.known), min(labels.known, _MOST_CLASSES)
+        known, classes = (labels.codes >= 0) & (labels.codes < labels.known), min(labels.known, _MAX_CLASSES)
         lesson = material.lesson(labels.codes.clip(0, classes - 1), classes, known)
         counts = np.bincount(labels.codes[lesson.taught], lesson.weights_of(lesson.taught), len(labels.values)).astype(
             np.float64
@@ -116,7 +116,7 @@ class Choice:
         for name, chances in material.predictions(lesson):
             yield name, self.scores(truths[-1], chances[np.arange(len(share)), lesson.answers[lesson.judged]] * share)
         # With very many labels, as for the next product, what tells most is whether the record holds one already.
-        if labels.known > _MOST_CLASSES:
+        if labels.known > _MAX_CLASSES:
             record = np.flatnonzero(labels.codes >= 0)
             baskets = Baskets(material.records, record, replace(labels, codes=labels.codes[record]), lesson)
             if baskets.chain:

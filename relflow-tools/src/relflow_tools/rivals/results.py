@@ -15,9 +15,9 @@ from relflow_tools.rivals.concordance import Waits
 from relflow_tools.rivals.contests import Contest, Standing
 from relflow_tools.rivals.levels import Flags, Numbers, as_text
 
-_DRAWS, _CELLS = 2_000, 2_000_000
+_BOOTSTRAP_DRAWS, _CELLS = 2_000, 2_000_000
 #: Fewer entities than this can all agree by luck, so their interval is stretched to hold zero.
-_FEWEST_ENTITIES = 10
+_MIN_ENTITIES = 10
 #: A key with fewer values than this, such as a region, is too coarse to draw by itself.
 _ENOUGH_ENTITIES = 30
 #: Models write single precision, so a smaller lead, relative to the score, is rounding.
@@ -85,12 +85,12 @@ class Scorecard:
         leads = sign * (scores[0] - scores[1:])
         bounds = np.quantile(sign * (drawn[:, :1] - drawn[:, 1:]), [0.025, 0.975], axis=0)
         low, high = leads + (bounds - leads) * _widening(sizes)
-        unsure = (len(sizes) < _FEWEST_ENTITIES) | (np.abs(leads) <= _ROUNDING * scores[0])
+        unsure = (len(sizes) < _MIN_ENTITIES) | (np.abs(leads) <= _ROUNDING * scores[0])
         low, high = np.where(unsure, low.clip(max=0), low), np.where(unsure, high.clip(min=0), high)
         figures = np.stack([scores[1:], leads, low, high], 1).tolist()
         standings = sorted(map(Standing, self.rivals, *zip(*figures, strict=True)), key=lambda each: each.lead)
         name, higher = self.metric.name, self.metric.higher_is_better
-        few = bool(entities.columns) and _effective(sizes) < _FEWEST_ENTITIES
+        few = bool(entities.columns) and _effective(sizes) < _MIN_ENTITIES
         score = float(scores[0])
         return Contest(self.address, name, higher, score, tuple(standings), len(groups), entities.columns, few)
 
@@ -99,8 +99,8 @@ def _resampled(totals: np.ndarray, sizes: np.ndarray, seed: int) -> Numbers:
     """Each contestant's mean score in each draw of entities. All get the same draws, which makes them paired."""
     random, count, means = np.random.default_rng(seed), len(sizes), []
     step = max(1, _CELLS // count)
-    for start in range(0, _DRAWS, step):
-        draws = min(step, _DRAWS - start)
+    for start in range(0, _BOOTSTRAP_DRAWS, step):
+        draws = min(step, _BOOTSTRAP_DRAWS - start)
         picks = random.integers(count, size=(draws, count)) + count * np.arange(draws)[:, None]
         times = np.bincount(picks.ravel(), minlength=draws * count).reshape(draws, count).astype(np.float64)
         means.append(times @ totals / (times @ sizes)[:, None])

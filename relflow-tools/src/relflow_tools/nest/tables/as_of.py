@@ -215,8 +215,7 @@ class AsOf:
             until = f"(CASE WHEN {next(iter(keys))} IS NOT NULL THEN {until} END)"
             self._joins[same] = (
                 f" ASOF LEFT JOIN (SELECT _rf_whole AS {name}, {since} AS {name}_since{picked} FROM {table} _rf_whole) "
-                # DuckDB wants the moment to come from the row, even where it is the same for all.
-                f"ON {equal}CASE WHEN _rf_row IS NOT NULL THEN {until} END > {name}_since"
+                f"ON {equal}{until} > {name}_since"
             )
             self._versions[same] = name
             self.tables.add(table)
