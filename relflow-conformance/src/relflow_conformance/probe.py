@@ -10,9 +10,8 @@ from torch.nn import functional
 from relflow.address import Address
 from relflow.arrow.ragged import RaggedField
 from relflow.datatype.decoder import DecoderBase
-from relflow.datatype.export import ExportBase, Source
+from relflow.datatype.export import ExportBase, Source, through
 from relflow.datatype.graph import Symbol
-from relflow.datatype.graph_layers import through
 from relflow.datatype.simple import ValueEmbedder, ValueField
 from relflow.datatype.tensorfield import Context, TensorFieldBase
 from relflow.plugins.extension import Extension

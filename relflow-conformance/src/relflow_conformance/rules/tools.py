@@ -6,8 +6,8 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from relflow.plugins.advice import Suggestion
 from relflow.plugins.registry import datatype
-from relflow.plugins.suggestion import Suggestion
 from relflow.schema.tree import Schema
 from relflow_conformance import probe
 from relflow_conformance.cases import Case, Item

@@ -9,8 +9,7 @@ from torch import Tensor
 from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.errors import DataError, PluginError, RelflowError
 from relflow.schema.nodes import RequestBase
-from relflow.structs.packages import Parcel
-from relflow.structs.trees import tensors_in
+from relflow.structs.packages import Parcel, tensors_in
 from relflow.tokens import Tokens
 
 

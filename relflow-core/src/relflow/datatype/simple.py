@@ -15,8 +15,7 @@ from relflow.datatype.decoder import DecoderBase
 from relflow.datatype.embedder import EmbedderBase
 from relflow.datatype.tensorfield import Context, TensorFieldBase
 from relflow.schema.tree import Schema
-from relflow.structs.packages import Parcel, TensorInput
-from relflow.structs.trees import mapped, taken
+from relflow.structs.packages import Parcel, TensorInput, mapped, taken
 from relflow.tokens import Strata, Tokens
 
 

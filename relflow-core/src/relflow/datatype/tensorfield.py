@@ -18,8 +18,7 @@ from relflow.address import Address
 from relflow.arrow.layouts import Indices
 from relflow.arrow.ragged import RaggedField
 from relflow.schema.tree import Schema
-from relflow.structs.packages import TensorInput
-from relflow.structs.trees import taken
+from relflow.structs.packages import TensorInput, taken
 from relflow.tokens import Strata, Tokens
 
 

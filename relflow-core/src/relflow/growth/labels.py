@@ -23,7 +23,7 @@ class Labels:
     exposures: Indices  # (len(dictionary),) how often training met each
     row: int | None  # a row of the user's data that has the first label
     #: While a shared vocabulary is bound: the number of each unknown label that the batch's fields have.
-    strangers: dict[Any, int] | None = None
+    unknown_numbers: dict[Any, int] | None = None
 
     @classmethod
     def collect(cls, *fields: RaggedField, exposed: RaggedField | None = None) -> Self:
@@ -51,15 +51,15 @@ class Labels:
             return np.asarray(self.dictionary.to_numpy(zero_copy_only=False), dtype=object)
         return np.fromiter(self.dictionary.to_pylist(), dtype=object)
 
-    def among(self, strangers: dict[Any, int]) -> Self:
+    def with_unknown_numbers(self, unknown_numbers: dict[Any, int]) -> Self:
         """These labels, to be numbered alike with those of other fields where they are unknown."""
         labels = object.__new__(type(self))
-        vars(labels).update(vars(self), strangers=strangers)
+        vars(labels).update(vars(self), unknown_numbers=unknown_numbers)
         return labels
 
     def some(self, places: Indices, row: int | None) -> "Labels":
         """The labels at `places`, as those of one batch, with no exposures yet."""
-        return _Some(self, places, row)
+        return _Subset(self, places, row)
 
     def ids(self, values: pa.Array) -> Indices:
         """The place of each value in the dictionary."""
@@ -70,7 +70,7 @@ class Labels:
         return np.array(ids if values is collected else pc.index_in(_hashable(values), self.dictionary), np.int64)
 
 
-class _Some(Labels):
+class _Subset(Labels):
     """Looking labels up needs only their objects, so the Arrow array is made when one of them is new."""
 
     def __init__(self, whole: Labels, places: Indices, row: int | None) -> None:

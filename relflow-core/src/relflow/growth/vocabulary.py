@@ -10,20 +10,53 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from relflow.arrow.layouts import Indices
 from relflow.errors import DataError
 from relflow.growth import ranks
 from relflow.growth.extra_state import Stored, from_bytes, to_bytes
-from relflow.growth.label_counts import Exposures
 from relflow.growth.labels import Labels
 from relflow.growth.table import Table
 from relflow.tokens import Strata
 
 _FIRST_CAPACITY = 16
+#: Exposures are also summed in blocks of this many slots, so that sampling need not read every count.
+_BLOCK = 64
 _KINDS = {str: "string", int: "integer", bool: "Boolean"}
 _SHARED_REMEDY = "Cast the columns to one type, or give the fields different vocabularies."
+
+
+class Exposures:
+    """How often training has met each label."""
+
+    def __init__(self) -> None:
+        self.counts: Indices = np.zeros(0, dtype=np.int64)  # a whole number of blocks
+        self._blocks: Indices = np.zeros(0, dtype=np.int64)
+        self.total = 0
+
+    def reserve(self, capacity: int) -> None:
+        more = -(-capacity // _BLOCK) - len(self._blocks)
+        if more > 0:
+            self.counts = np.pad(self.counts, (0, more * _BLOCK))
+            self._blocks = np.pad(self._blocks, (0, more))
+
+    def add(self, slots: Indices, exposures: Indices) -> None:
+        """`slots` are distinct."""
+        self.counts[slots] += exposures
+        np.add.at(self._blocks, slots // _BLOCK, exposures)
+        self.total += int(exposures.sum())
+
+    def quantiles(self, fractions: NDArray[np.float64]) -> Indices:
+        """The slot at each fraction of all exposures, so uniform fractions give slots by frequency."""
+        wanted = (fractions * self.total).astype(np.int64)
+        ends = np.cumsum(self._blocks)
+        block = np.searchsorted(ends, wanted, side="right")
+        left = wanted - (ends[block] - self._blocks[block])
+        within = (np.cumsum(self.counts.reshape(-1, _BLOCK)[block], axis=1) <= left[:, None]).sum(axis=1)
+        slots: Indices = block * _BLOCK + within
+        return slots
 
 
 class _Store:
@@ -123,13 +156,13 @@ class Vocabulary(Stored):
         """Every label's slot, which is negative if it is unknown."""
         values = labels.objects.tolist()
         slots = self._find(labels, values)
-        if (strangers := labels.strangers) is not None:
+        if (unknown_numbers := labels.unknown_numbers) is not None:
             for at in (slots < 0).nonzero()[0].tolist():
-                slots[at] = -2 - strangers.setdefault(values[at], len(strangers))
+                slots[at] = -2 - unknown_numbers.setdefault(values[at], len(unknown_numbers))
         return slots
 
-    def strangers(self, fields: Iterable[Labels]) -> dict[Any, int]:
-        """A number for each unknown label of a batch's fields, for `Labels.among`.
+    def number_unknown(self, fields: Iterable[Labels]) -> dict[Any, int]:
+        """A number for each unknown label of a batch's fields, for `Labels.with_unknown_numbers`.
 
         Their order follows from the labels alone. It breaks ties, so it must not tell which of them are answers.
         """

@@ -1,15 +1,14 @@
 """What an embedder is given and returns, and what a decoder's result travels in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from relflow.address import Address
 from relflow.structs.geometry import Movable
-
-__all__ = ["Parcel", "Prediction", "TensorInput"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,3 +40,26 @@ class Prediction:
     state: Tensor | None = None  # (..., len(Tokens)) logits, owned by the runtime
     embedding: Tensor | None = None  # (..., d_model) of unit length, if the leaf has embed=True
     new_labels: Sequence[Any] = ()  # in a shared vocabulary, the batch's unknown labels that -2, -3, ... stand for
+
+
+def tensors_in(content: Any) -> Iterator[Tensor]:
+    """The tensors of some content, which is a Tensor or a TensorDict of them."""
+    if isinstance(content, Tensor):
+        yield content
+    elif isinstance(content, Mapping | TensorDictBase):
+        for member in content.values():
+            yield from tensors_in(member)
+    else:
+        yield content
+
+
+def mapped(content: Any, change: Callable[[Tensor], Tensor], leading: tuple[int, ...]) -> Any:
+    """`content` with every tensor changed, which leaves each with the `leading` shape."""
+    if isinstance(content, Tensor):
+        return change(content)
+    return TensorDict({name: mapped(member, change, leading) for name, member in content.items()}, batch_size=leading)
+
+
+def taken(content: Any, index: Tensor, axes: int) -> Any:
+    """The positions at `index`, counted flat through the first `axes` axes."""
+    return mapped(content, lambda tensor: tensor.flatten(0, axes - 1).index_select(0, index), (len(index),))

@@ -22,10 +22,10 @@ from relflow_runtime.batching.label_matches import (
     Holding,
     held_by,
     nameable,
+    number_unknown,
     place_match,
     pointing,
     seen_keys,
-    strangers,
 )
 from relflow_runtime.network.direct_path import LabelCounts
 from relflow_runtime.network.layout import CountInput, PointingInput
@@ -65,7 +65,7 @@ def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
         },
         "counts": counts,
         "pointing": {leaf.address: binding.pointing(leaf) for leaf in decoded},
-        "new_labels": {leaf.address: list(binding.strangers[leaf.vocabulary_name]) for leaf in decoded},
+        "new_labels": {leaf.address: list(binding.unknown_numbers[leaf.vocabulary_name]) for leaf in decoded},
     }
     bound: Bound = binding.moved(Bound(**vars(part) | changed))
     return bound
@@ -78,7 +78,7 @@ class _Binding:
         self.network, self.part, self.device = network, part, network.device
         self.placed: defaultdict[str, list[layouts.Placed]] = defaultdict(list)
         self.holdings: dict[str, Holding] = {}
-        self.strangers: defaultdict[str | None, dict[Any, int]] = defaultdict(dict, strangers(network, part))
+        self.unknown_numbers: defaultdict[str | None, dict[Any, int]] = defaultdict(dict, number_unknown(network, part))
 
     def moved(self, value: Any) -> Any:
         return value if self.device.type == "cpu" else value.to(self.device)
@@ -100,7 +100,7 @@ class _Binding:
         )
         for at, leaf in sharing:
             if leaf.vocabulary_name is not None:
-                labels[at] = labels[at].among(self.strangers[leaf.vocabulary_name])
+                labels[at] = labels[at].with_unknown_numbers(self.unknown_numbers[leaf.vocabulary_name])
         with checks.calling(together.first, "Group.bind"):
             slots = together.group.bind(labels, strata)
         for at, leaf in sharing:
@@ -115,7 +115,7 @@ class _Binding:
         node, positions = self.network.leaves[address], self.part.positions[address]
         leaf, given = node.leaf, self.moved(self.part.fields[address])
         if leaf.vocabulary_name is not None and isinstance(getattr(given, "labels", None), Labels):
-            given = given.replace(labels=given.labels.among(self.strangers[leaf.vocabulary_name]))
+            given = given.replace(labels=given.labels.with_unknown_numbers(self.unknown_numbers[leaf.vocabulary_name]))
         with checks.calling(leaf, "Embedder.bind"):
             field = node.embedder.bind(given, self.part.strata)
         if field is not given:
@@ -139,7 +139,7 @@ class _Binding:
                     self.placed[own.leaf.parent.address].append(match)
 
     def pointing(self, target: RequestBase) -> PointingInput:
-        seen = seen_keys(self.network, target, self.strangers[target.vocabulary_name], self.part)
+        seen = seen_keys(self.network, target, self.unknown_numbers[target.vocabulary_name], self.part)
         return pointing(target, nameable(self.network, target, self.holdings), seen, self.part)
 
     def counts(self, fields: Mapping[str, TensorFieldBase]) -> dict[str, CountInput]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from relflow.arrow.layouts import Indices, ranks_within
-from relflow.datatype.pointing import COUNT_FEATURES, SUMMARIES, Candidates, Tally
+from relflow.datatype.pointer import COUNT_FEATURES, SUMMARIES, Candidates, Tally
 from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.errors import DataError
 from relflow.growth.labels import Labels
@@ -48,7 +48,7 @@ def held_by(field: TensorFieldBase) -> tuple[Indices, Indices] | None:
     return held if paired and isinstance(getattr(field, "labels", None), Labels) else None
 
 
-def strangers(network: Network, part: Encoded) -> dict[str | None, dict[Any, int]]:
+def number_unknown(network: Network, part: Encoded) -> dict[str | None, dict[Any, int]]:
     """For each shared vocabulary, the number of each label of the microbatch that it lacks. Training lacks none."""
     if part.strata == Strata.train or not network.schema.vocabularies:
         return {}
@@ -56,7 +56,7 @@ def strangers(network: Network, part: Encoded) -> dict[str | None, dict[Any, int
     for group in part.groups:
         found.update(zip(group.addresses, group.labels or (), strict=False))
     return {
-        name: vocabulary.strangers(each for leaf in leaves if isinstance(each := found.get(leaf.address), Labels))
+        name: vocabulary.number_unknown(each for leaf in leaves if isinstance(each := found.get(leaf.address), Labels))
         for name, leaves in network.schema.vocabularies.items()
         if (vocabulary := network.leaves[leaves[0].address].vocabulary) is not None
     }
@@ -82,7 +82,7 @@ def seen_keys(network: Network, target: RequestBase, unknown: dict[Any, int], pa
     for leaf in network.schema.uncut_holders(target):
         node, seen = network.leaves[leaf.address], part.seen.get(leaf.address)
         if seen is not None and node.vocabulary and node.gate.any():
-            labels = node.vocabulary.find(seen.labels.among(dict(unknown)))[seen.ids]
+            labels = node.vocabulary.find(seen.labels.with_unknown_numbers(dict(unknown)))[seen.ids]
             keys.append(_keys(seen.records, labels)[labels >= -1 - len(unknown)])
     return np.concatenate(keys)
 

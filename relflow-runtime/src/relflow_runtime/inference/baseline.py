@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from relflow.datatype.pointing import Held, Pointer
+from relflow.datatype.pointer import Held, Pointer
 from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Batch, Bound
 from relflow_runtime.batching.encoder import Draw, Encoder

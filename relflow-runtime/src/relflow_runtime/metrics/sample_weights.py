@@ -9,8 +9,7 @@ from torch import Tensor
 
 from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.schema.nodes import RequestBase
-from relflow.structs.packages import Prediction
-from relflow.structs.trees import taken
+from relflow.structs.packages import Prediction, taken
 from relflow.tokens import Tokens
 from relflow_runtime.batching.batch import Bound
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from relflow.datatype.pointing import Candidates
+from relflow.datatype.pointer import Candidates
 from relflow.structs.geometry import Items, Movable
 from relflow.structs.packages import TensorInput
 from relflow_runtime.network.attention import Buckets

@@ -12,7 +12,7 @@ from torch.nn import functional
 from relflow.datatype import checks
 from relflow.datatype.decoder import DecoderBase
 from relflow.datatype.embedder import EmbedderBase
-from relflow.datatype.pointing import Held
+from relflow.datatype.pointer import Held
 from relflow.errors import SchemaError
 from relflow.growth.extra_state import Stored, from_bytes, to_bytes
 from relflow.growth.vocabulary import Vocabulary
@@ -20,8 +20,7 @@ from relflow.random_draws import derive
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Positions
-from relflow.structs.packages import Parcel, Prediction
-from relflow.structs.trees import mapped
+from relflow.structs.packages import Parcel, Prediction, mapped
 from relflow.tokens import Tokens
 from relflow_runtime.network.direct_path import LabelCounts
 from relflow_runtime.network.layout import LeafInput

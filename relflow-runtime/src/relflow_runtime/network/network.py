@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from relflow.datatype.pointing import Held, HeldItems
+from relflow.datatype.pointer import Held, HeldItems
 from relflow.random_draws import derive
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Items, Positions

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from relflow.datatype.export import through
 from relflow.datatype.graph import Symbol
-from relflow.datatype.graph_layers import through
 from relflow_runtime.network.attention import ItemAttention
 from relflow_runtime.network.branch import POSITION_FEATURES, POSITION_SCALES, BranchNetwork, ItemPool
 from relflow_runtime.network.gradients import SCORE_BOUND

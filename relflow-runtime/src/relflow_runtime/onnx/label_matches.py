@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from relflow.datatype.export import through
 from relflow.datatype.graph import Graph, Symbol
-from relflow.datatype.graph_layers import through
-from relflow.datatype.pointing import SUMMARIES, Pointer
+from relflow.datatype.pointer import SUMMARIES, Pointer
 from relflow.schema.nodes import RequestBase
 from relflow_runtime.batching.label_counts import MEASURE
 from relflow_runtime.batching.label_matches import LABELS

@@ -10,9 +10,8 @@ import torch
 
 from relflow.datatype import checks
 from relflow.datatype.decoder import UNNORMALIZED_SCALE
-from relflow.datatype.export import Choices, Decoded, ExportBase, Source
+from relflow.datatype.export import Choices, Decoded, ExportBase, Source, through
 from relflow.datatype.graph import Graph, Symbol
-from relflow.datatype.graph_layers import through
 from relflow.growth.vocabulary import Vocabulary
 from relflow.schema.nodes import Branch, RequestBase
 from relflow.tokens import Tokens

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import relflow as rf
 from relflow_types_builtin.labels import one_label_target, options
-from relflow_types_builtin.labels.pointing import PointingDecoder
+from relflow_types_builtin.labels.held_labels import PointingDecoder
 
 cluster = rf.Extension(
     name="cluster",

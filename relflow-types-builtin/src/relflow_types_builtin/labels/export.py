@@ -1,4 +1,4 @@
-"""The graph of a target of labels: what `scoring` and `pointing` compute, for all labels at once."""
+"""The graph of a target of labels: what `scores` and `held_labels` compute, for all labels at once."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import relflow as rf
-from relflow_types_builtin.labels.pointing import START
+from relflow_types_builtin.labels.held_labels import START
 from relflow_types_builtin.labels.scores import Scorer
 
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import relflow as rf
 from relflow_types_builtin.labels.export import Logits
-from relflow_types_builtin.labels.pointing import Pointed
+from relflow_types_builtin.labels.held_labels import Pointed
 from relflow_types_builtin.labels.scores import GROUP, Best, Scorer, entries, entry_type, ranking_metrics
 
 

@@ -17,7 +17,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 import relflow as rf
-from relflow_types_builtin.labels.pointing import PointingDecoder
+from relflow_types_builtin.labels.held_labels import PointingDecoder
 
 TYPES = (str, int | float, bytes, bool, datetime.date, Decimal)
 MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import relflow as rf
+from relflow_types_builtin.labels.held_labels import Pointed
 from relflow_types_builtin.labels.options import LabelRequest
-from relflow_types_builtin.labels.pointing import Pointed
 
 _SCORES_AT_ONCE = 2**22
 #: Queries that share their candidates. All their answers are among those, so the cost of a group is quadratic.
