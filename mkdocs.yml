@@ -1,15 +1,14 @@
 # The manual as a site: python noxfile.py -s docs
+# Zensical builds it, and reads this file under MkDocs' name. docs/assemble.py first fills docs_dir.
 site_name: relflow
 site_description: Neural models trained directly on nested records
+docs_dir: build/manual
 strict: true
 use_directory_urls: false
-hooks: [docs/hooks/outside_links.py, docs/hooks/public_names.py]
-exclude_docs: /hooks/
-not_in_nav: /repository/**
 
 # The site loads nothing from elsewhere. A font, a repo_url, Mermaid or the offline plugin each would.
 theme:
-  name: material
+  variant: classic
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight]
   palette:
@@ -23,11 +22,7 @@ extra:
   generator: false
 extra_css: [style.css]
 
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
+validation: {invalid_links: true, invalid_link_anchors: true}
 
 markdown_extensions:
   - pymdownx.highlight
@@ -47,6 +42,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            preload_modules: [relflow_conformance, relflow_data, relflow_runtime]
             show_bases: false
             show_root_heading: true
             show_signature_annotations: true

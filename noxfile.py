@@ -100,7 +100,8 @@ def docs(session: nox.Session) -> None:
 
 
 def build_manual(session: nox.Session) -> None:
-    session.run(PYTHON, "-m", "mkdocs", "build", "--strict", "--site-dir", str(ROOT / "site"))
+    session.run(PYTHON, "docs/assemble.py")
+    session.run(PYTHON, "-m", "zensical", "build", "--strict", "--clean")
 
 
 @nox.session

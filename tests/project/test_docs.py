@@ -39,3 +39,8 @@ def test_every_python_block_of_a_page_runs(page, tmp_path, monkeypatch):
 def test_every_relative_link_leads_to_a_file():
     links = [(page, link) for page in PAGES for link in LINK.findall(text_of(page))]
     assert [(name_of(page), link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_sites_navigation_lists_every_page_and_no_other():
+    listed = re.findall(r" (?!repository/)([\w/]+\.md)$", text_of(ROOT / "mkdocs.yml"), re.MULTILINE)
+    assert sorted(listed) == sorted(name_of(page).removeprefix("docs/") for page in (ROOT / "docs").rglob("*.md"))
