@@ -1,4 +1,4 @@
-"""Arrow's values, as the columns that the rules read."""
+"""Arrow's values, as the columns that scoring reads."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the rules need of a column of values. `objects` has it for Python's values, `arrow_columns` for Arrow's."""
+"""What scoring needs of a column of values. `python_columns` and `arrow_columns` implement it."""
 
 import re
 from abc import ABC, abstractmethod

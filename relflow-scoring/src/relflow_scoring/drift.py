@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from relflow_scoring.columns import Column, Flags, Numbers, UnfitError
-from relflow_scoring.documents import Entry
 from relflow_scoring.errors import DriftWarning
+from relflow_scoring.manifest_entry import Entry
 from relflow_scoring.vocabularies import Vocabulary
 
 #: With fewer records than this, chance explains too much.

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relflow_scoring.columns import Column, Flags, Indices
-from relflow_scoring.documents import Keys
 from relflow_scoring.errors import DataError
+from relflow_scoring.manifest_entry import Keys
 from relflow_scoring.vocabularies import Vocabulary
 
 

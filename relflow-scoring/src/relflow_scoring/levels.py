@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relflow_scoring import ordering
 from relflow_scoring.columns import AbsentError, Column, Flags, Indices, UnfitError, ranks_within
-from relflow_scoring.documents import Keys
 from relflow_scoring.errors import DataError, closest
 from relflow_scoring.manifest import Branch, Node
+from relflow_scoring.manifest_entry import Keys
+from relflow_scoring.sort_keys import SortKey
 
 
 class Selection(NamedTuple):
@@ -220,7 +220,7 @@ def _sort(level: Level, keys: Keys) -> None:
         return
     column = level.column(keys, branch.address, "order_by")
     title = f"{branch.address}: order_by={keys[0] if len(keys) == 1 else keys!r}"
-    key = ordering.SortKey(column, unread, level.owner, level.row, title)
+    key = SortKey(column, unread, level.owner, level.row, title)
     if (order := key.order(descending=branch.descending, missing_first=branch.overflow != "head")) is not None:
         level.keep(order)
 

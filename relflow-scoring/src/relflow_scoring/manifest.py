@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from relflow_scoring.documents import DamagedError, Entry, Keys
 from relflow_scoring.drift import Training
 from relflow_scoring.errors import ModelFileError
 from relflow_scoring.graph import Graph
-from relflow_scoring.members import Member, member_of
+from relflow_scoring.manifest_entry import DamagedError, Entry, Keys
+from relflow_scoring.outputs import Member, member_of
 from relflow_scoring.readers import Reader, Times, reader_of
 from relflow_scoring.vocabularies import Vocabulary
 

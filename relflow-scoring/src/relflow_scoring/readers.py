@@ -7,11 +7,11 @@ from zoneinfo import ZoneInfoNotFoundError
 
 import numpy as np
 
-from relflow_scoring import instants, zones
+from relflow_scoring import times
 from relflow_scoring.columns import Column, Flags, Indices, UnfitError
-from relflow_scoring.documents import DamagedError, Entry
 from relflow_scoring.errors import DataError
 from relflow_scoring.fields import Field, Inputs
+from relflow_scoring.manifest_entry import DamagedError, Entry
 from relflow_scoring.vocabularies import Vocabulary, vocabulary_of
 
 _LABELS = "str or int | float or bytes or bool or date or Decimal"
@@ -249,7 +249,7 @@ class Times(Reader):
         self.like: str | None = entry.get("like", str, None)
         try:
             if self.timezone is not None:
-                zones.zone_named(self.timezone)
+                times.zone_named(self.timezone)
         except (ZoneInfoNotFoundError, OSError):
             raise DamagedError(
                 f"the time zone {self.timezone!r:.80} is not known here, or tzdata is not installed"
@@ -288,12 +288,12 @@ class Times(Reader):
         return ticks if rate == 10**6 else seconds * 10**6 + rest * 10**6 // rate, np.full(len(ticks), zoned)
 
     def _parsed(self, field: Field) -> tuple[Indices, Flags]:
-        instant, zoned = field.values.matches(instants.INSTANT), field.values.matches(instants.ZONED)
+        instant, zoned = field.values.matches(times.INSTANT), field.values.matches(times.ZONED)
         field.require(
             instant,
             "but text must be ISO 8601, such as 2024-03-09 or 2024-03-09T14:30:00Z. Parse other spellings first.",
         )
-        return instants.parse(field.values, instant, zoned, field.refuse), zoned
+        return times.parse_instants(field.values, instant, zoned, field.refuse), zoned
 
 
 def _check_alike(field: Field, zoned: Flags, like: str, read: dict[str, tuple[Field, Flags]]) -> None:

@@ -8,22 +8,22 @@ from functools import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from relflow_scoring import budget, objects
+from relflow_scoring import python_columns
 from relflow_scoring.columns import Column
 from relflow_scoring.drift import FEWEST_RECORDS, Watch
 from relflow_scoring.errors import DataError, ModelFileError, ScoringError
 from relflow_scoring.graph import Graph
 from relflow_scoring.levels import select
 from relflow_scoring.manifest import Manifest, damaged
-from relflow_scoring.members import Builder
-from relflow_scoring.runs import Run
+from relflow_scoring.outputs import Builder
+from relflow_scoring.runs import RECORDS_AT_ONCE, Run, split_into_runs
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Record = Mapping[str, Any]
 
-_OBJECTS = objects.Builder()
+_OBJECTS = python_columns.Builder()
 
 
 class Scorer:
@@ -62,7 +62,7 @@ class Scorer:
 
     def predict_one(self, record: Record) -> dict[str, Any]:
         """The prediction for one record."""
-        (levels,) = budget.bounded(select(self._model.root, _records([record]), 0), self._model)
+        (levels,) = split_into_runs(select(self._model.root, _records([record]), 0), self._model)
         prediction: dict[str, Any] = self._run(Run(levels), _OBJECTS)[0]
         return prediction
 
@@ -143,9 +143,9 @@ class Scorer:
     ) -> list[Any]:
         """Each run's predictions. `part` gives so many records from a row on."""
         found = []
-        for first in range(0, total, budget.RECORDS_AT_ONCE):
-            whole = select(self._model.root, part(first, budget.RECORDS_AT_ONCE), first)
-            found += [self._run(Run(levels, watch), builder) for levels in budget.bounded(whole, self._model)]
+        for first in range(0, total, RECORDS_AT_ONCE):
+            whole = select(self._model.root, part(first, RECORDS_AT_ONCE), first)
+            found += [self._run(Run(levels, watch), builder) for levels in split_into_runs(whole, self._model)]
         return found
 
     def _run(self, run: Run, builder: Builder) -> Any:
@@ -176,4 +176,4 @@ def _records(rows: list[Any], first: int = 0, whole: Sequence[Any] = ()) -> Colu
             rows[number - first] = dict(row)  # A defaultdict would invent the keys that it lacks.
     if not any(isinstance(key, str) for row in whole or rows if isinstance(row, Mapping) for key in row):
         raise DataError("No record has a named value. Each record must be a dict whose keys are strings.")
-    return objects.Objects(rows, "dict", False, lambda: whole)
+    return python_columns.Objects(rows, "dict", False, lambda: whole)

@@ -15,7 +15,7 @@ from relflow_scoring.arrow_columns import Arrow, nullable
 from relflow_scoring.columns import Column, Indices
 from relflow_scoring.errors import DataError
 from relflow_scoring.levels import Level
-from relflow_scoring.members import Scalar
+from relflow_scoring.outputs import Scalar
 from relflow_scoring.vocabularies import Vocabulary
 
 

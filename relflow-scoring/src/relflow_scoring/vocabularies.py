@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from relflow_scoring.columns import Indices, kind_named
-from relflow_scoring.documents import Entry
+from relflow_scoring.manifest_entry import Entry
 
 #: For each kind of label, its type in JSON, and what turns that into the label.
 _STORED: dict[str, tuple[type, Callable[[Any], Any] | None]] = {

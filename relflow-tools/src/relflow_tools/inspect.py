@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import relflow as rf
-from relflow_tools.models.opening import AnyModel, is_exported, is_scorer, predicting_model
+from relflow_tools.models.load import AnyModel, is_exported, is_scorer, predicting_model
 
 
 def inspect(model: AnyModel) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import relflow as rf
 import relflow_tools
 from relflow_scoring import Scorer
 from relflow_tools.export.differences import largest_difference
-from relflow_tools.export.test_records import made_up_records
+from relflow_tools.export.made_up_records import made_up_records
 from relflow_tools.models.exported import Exported
 from tests.tools.cli.test_commands import run
 

@@ -12,7 +12,7 @@ import relflow_tools as tools
 from relflow_data.dialect import Dialect
 from relflow_tools.cli.evaluate import Weight, print_scores
 from relflow_tools.cli.options import Accelerator, DataFile, Json, PredictingFile, Preprocess, print_json, steps
-from relflow_tools.models.opening import refuse_exported
+from relflow_tools.models.load import refuse_exported
 
 Columns = list[str] | None
 

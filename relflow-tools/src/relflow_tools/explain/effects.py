@@ -24,7 +24,7 @@ from relflow_tools.explain.samples import (
     loaded,
     without_repeats,
 )
-from relflow_tools.models.opening import target_named
+from relflow_tools.models.load import target_named
 
 _TYPICAL_ROWS, _FEW_ROWS = 512, 20
 _MAX_DRAWS, _MAX_FIELDS, _MAX_LEFT_OUT = 64, 300, 512

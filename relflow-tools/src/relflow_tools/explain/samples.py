@@ -16,7 +16,7 @@ import relflow as rf
 from relflow_data.dialect import Dialect
 from relflow_data.nested_paths import Indices
 from relflow_data.reading import arrow_dataset, dialect_of
-from relflow_tools.models.opening import opened
+from relflow_tools.models.load import opened
 from relflow_tools.models.provenance import data_for
 
 #: It is told the steps that are done, and how many there are, if that is known yet.

@@ -25,7 +25,7 @@ from relflow_data.text.types import is_text
 from relflow_tools.fit.checkpoint_folder import CHECKPOINT, checkpointing, written
 from relflow_tools.fit.validation import answers_read, holdout_for, purged, refuse_overlap
 from relflow_tools.infer import infer, load_schema
-from relflow_tools.models.opening import opened
+from relflow_tools.models.load import opened
 from relflow_tools.models.provenance import remember, remembered_dialect, source_name
 
 logger = logging.getLogger("relflow")

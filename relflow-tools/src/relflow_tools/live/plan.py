@@ -9,10 +9,10 @@ import pyarrow as pa
 import relflow as rf
 from relflow_data.duckdb_connection import Connection
 from relflow_tools.live.notes import Count, with_notes
-from relflow_tools.live.numbering import STEP, numbered, twin_of
-from relflow_tools.live.ownership import check_one_entity, ownership
+from relflow_tools.live.own_rows import check_one_entity, ownership
 from relflow_tools.live.recipe import Recipe
-from relflow_tools.live.rehearsal import Rehearsal
+from relflow_tools.live.row_numbers import STEP, numbered, twin_of
+from relflow_tools.live.step_recorder import StepRecorder
 from relflow_tools.nest.expressions import quote
 from relflow_tools.nest.levels import Node
 from relflow_tools.nest.lists import Folded, flat_columns, fold
@@ -44,7 +44,7 @@ class Plan:
             connection.register("_rf_empty", schema.append(pa.field("_rf_row", pa.int64())).empty_table())
             connection.execute(f"CREATE TEMP TABLE {self._inputs[name]} AS FROM _rf_empty")
             connection.unregister("_rf_empty")
-        database = self._rehearsal = Rehearsal(connection, recipe, self._inputs, general)
+        database = self._recorder = StepRecorder(connection, recipe, self._inputs, general)
         self._records = plan_records(database, 0 if recipe.spec.cutoffs else None)
         root, self.clock = self._records.root, database.clock
         self._levels = [(root, self._records.table)]
@@ -91,10 +91,10 @@ class Plan:
         for number, rows in enumerate(self._keyless.values()):
             parts.append(f"SELECT _rf_row AS keyless{number} FROM {rows}")
         parts += [f"SELECT * FROM ({each.query}) t(note{number})" for number, each in enumerate(self._counts)]
-        for number, query in enumerate(self._rehearsal.refusals):
+        for number, query in enumerate(self._recorder.refusals):
             parts.append(f"SELECT v AS refused{number} FROM ({query}) t(v)")
-        parts += [f"SELECT true AS unusual FROM ({query})" for query in self._rehearsal.assumed_empty]
-        named = ", ".join(f"{name} AS ({query})" for name, query in self._rehearsal.steps.items())
+        parts += [f"SELECT true AS unusual FROM ({query})" for query in self._recorder.assumed_empty]
+        named = ", ".join(f"{name} AS ({query})" for name, query in self._recorder.steps.items())
         return f"WITH {named} {' UNION ALL BY NAME '.join(parts)}"
 
     def records(self, tables: Mapping[str, pa.Table], moment: str) -> pa.Table:
@@ -113,7 +113,7 @@ class Plan:
                     f"tables.{name}: row {min(rows) // STEP:,} has no {key}, so it would not count. "
                     "Give each row a key of its own, or leave the row out."
                 )
-        for number, error in enumerate(self._rehearsal.refusals.values()):
+        for number, error in enumerate(self._recorder.refusals.values()):
             if values := found[f"refused{number}"].to_pylist():
                 # The fault is in these rows, since the spec took those of training.
                 raise rf.DataError(str(error(min(values)[:100])))
@@ -181,7 +181,7 @@ def _telling(counts: list[Count], nodes: list[Node], shared: set[str]) -> list[C
     return list(once.values())
 
 
-def _times_of_day(database: Rehearsal, nodes: list[Node], sources: Iterable[Source]) -> set[Read]:
+def _times_of_day(database: StepRecorder, nodes: list[Node], sources: Iterable[Source]) -> set[Read]:
     """The columns that say when something is known, and in which training had no bare dates."""
     placing = {(node.line.source.name, (node.line.link.time or "").lower()) for node in nodes}
     timed, dated = set[Read](), set[Read]()

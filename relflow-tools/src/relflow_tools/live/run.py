@@ -12,7 +12,7 @@ from relflow_tools.live.builder import RecordBuilder
 from relflow_tools.live.notes import as_json, notes_of
 from relflow_tools.live.recipe import as_text
 from relflow_tools.models.exported import as_model
-from relflow_tools.models.opening import AnyModel, predicting_model
+from relflow_tools.models.load import AnyModel, predicting_model
 
 #: How many model files stay open, and how many specs keep their process.
 _KEPT = 4

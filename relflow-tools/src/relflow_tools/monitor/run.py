@@ -16,7 +16,7 @@ from relflow_data.dialect import Dialect
 from relflow_data.output_kinds import MONITORING
 from relflow_data.outputs import check_writable, replacing
 from relflow_data.records_folder import training_file
-from relflow_tools.models.opening import opened
+from relflow_tools.models.load import opened
 from relflow_tools.models.provenance import data_for
 from relflow_tools.monitor.page import page
 from relflow_tools.monitor.shifts import Sample, Shift, shift

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from sklearn.utils import check_array
 
 import relflow as rf
-from relflow_tools.models.opening import opened
+from relflow_tools.models.load import opened
 from relflow_tools.models.provenance import data_for
 from relflow_tools.predict.run import Steps
 

@@ -15,8 +15,7 @@ from relflow_data import nested_paths
 from relflow_data.dialect import Dialect
 from relflow_tools.evaluate.segments import Segments, scores_in
 from relflow_tools.explain.samples import Progress, Rows, drawn, encoded
-from relflow_tools.models.provenance import weight_column
-from relflow_tools.models.sample_weights import weights_in
+from relflow_tools.models.provenance import weight_column, weights_in
 from relflow_tools.report import chances as cutting
 from relflow_tools.report import survival
 from relflow_tools.report.chances import Bin, Threshold, binned

@@ -14,7 +14,7 @@ from relflow_data.outputs import check_writable, replacing
 from relflow_data.records_folder import split_file, training_file
 from relflow_tools.evaluate import metric_names
 from relflow_tools.explain.samples import Progress, Rows, loaded, without_repeats
-from relflow_tools.models.opening import opened
+from relflow_tools.models.load import opened
 from relflow_tools.report import html, plots
 from relflow_tools.report.figures import Figures, Rivalry, measure
 from relflow_tools.report.survival_plots import of_waits

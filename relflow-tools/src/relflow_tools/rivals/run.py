@@ -14,8 +14,7 @@ from relflow_data.dialect import Dialect
 from relflow_data.records_folder import training_file
 from relflow_data.roles import Roles, roles_of
 from relflow_tools.explain.samples import Progress, Tally, drawn, without_repeats
-from relflow_tools.models.provenance import remembered_roles, weight_column
-from relflow_tools.models.sample_weights import weights_in
+from relflow_tools.models.provenance import remembered_roles, weight_column, weights_in
 from relflow_tools.rivals import inputs
 from relflow_tools.rivals.baselines import Baseline, assigned
 from relflow_tools.rivals.levels import plain

@@ -14,14 +14,13 @@ from fastapi import FastAPI, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 import relflow as rf
-from relflow_tools.models.opening import AnyModel
+from relflow_tools.models.load import AnyModel
 from relflow_tools.serve import ipc
 from relflow_tools.serve.admission import Admission
-from relflow_tools.serve.batching import Batcher
-from relflow_tools.serve.drift import Drift
+from relflow_tools.serve.batcher import Batcher
 from relflow_tools.serve.identity import HEADER, identified
 from relflow_tools.serve.limits import Limits, RequestError
-from relflow_tools.serve.metrics import Families, Metrics, exposition
+from relflow_tools.serve.metrics import Drift, Families, Metrics, exposition
 from relflow_tools.serve.openapi import describe
 from relflow_tools.serve.predictor import JSON, SMALL, Job, Predictor, Steps
 from relflow_tools.serve.raw_rows import RawRows

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import relflow as rf
-from relflow_tools.models.opening import AnyModel, is_scorer, predicting_model
+from relflow_tools.models.load import AnyModel, is_scorer, predicting_model
 
 if TYPE_CHECKING:
     from relflow_scoring import Scorer

@@ -1,15 +1,29 @@
-"""What /metrics shows, for one process or added up over several."""
+"""What /metrics shows, for one process or added up over several: requests, batches and drift."""
 
+import contextlib
 import copy
+import logging
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import prometheus_client as prometheus
+import pyarrow as pa
+
+import relflow as rf
+from relflow_tools.serve.records import Rows
 
 Families = list[prometheus.Metric]
 
 #: Of these times the earliest stands for all workers. Every other figure is a sum.
 _STARTS = ("_created", "process_start_time_seconds")
+
+logger = logging.getLogger("relflow.serve")
+
+#: One record shows nothing, so they are judged this many at a time, or whenever the metrics are read.
+_WINDOW, _FEWEST = 256, 20
+#: A window also ends at this size, since it holds its requests decoded. If they are too few to judge, they are dropped.
+_WINDOW_BYTES = 2**21
 
 
 class Metrics:
@@ -70,3 +84,47 @@ class _Collected:
 
     def collect(self) -> Families:
         return self.families
+
+
+class Drift:
+    """Counts the served records whose fields are grossly unlike those of training.
+
+    `count` is told each such field in a window of records, and how many records the window had.
+    """
+
+    def __init__(
+        self,
+        training: dict[str, rf.Summary],
+        summarize: Callable[[list[Rows]], dict[str, rf.Summary]],
+        count: Callable[[str, int], None],
+    ) -> None:
+        self._training, self._summarize, self._count = training, summarize, count
+        self._window: list[Rows] = []
+        self._records, self._size, self._lock = 0, 0, threading.Lock()
+        self._told: set[str] = set()
+
+    def add(self, rows: Rows, size: int) -> None:
+        if self._training and len(rows):
+            with self._lock:
+                self._window.append(rows)
+                self._records, self._size = self._records + len(rows), self._size + size
+            self.judge(1 if self._size >= _WINDOW_BYTES else _WINDOW)
+
+    def due(self, fewest: int = _FEWEST) -> bool:
+        return self._records >= fewest
+
+    def judge(self, fewest: int = _FEWEST) -> None:
+        with self._lock:
+            if not self.due(fewest):
+                return
+            window, records, self._window, self._records, self._size = self._window, self._records, [], 0, 0
+        if records < _FEWEST:
+            return
+        # Requests that each suit the model may still not make one table.
+        with contextlib.suppress(pa.ArrowException, rf.RelflowError):
+            for address, summary in self._summarize(window).items():
+                if address in self._training and (how := summary.unlike(self._training[address])):
+                    self._count(address, records)
+                    if address not in self._told:
+                        self._told.add(address)
+                        logger.warning(f"{address}: in {records:,} recent records, {how}")

@@ -7,7 +7,7 @@ import os
 import socket
 
 import relflow as rf
-from relflow_tools.models.opening import AnyModel
+from relflow_tools.models.load import AnyModel
 from relflow_tools.serve.app import application, check_token
 from relflow_tools.serve.connections import server_of
 from relflow_tools.serve.limits import Limits

@@ -1,4 +1,9 @@
-"""Several processes that answer on one socket, and the parent that runs them and adds up their metrics."""
+"""Several processes that answer on one socket, and the parent that runs them and adds up their metrics.
+
+uvicorn's own workers fall short in four ways. They restart a dead worker, which loads whatever file has the model's
+path by then, so that one port could answer with two models. Each answers as soon as it has loaded, before the others
+are known to have the same file. They outlive a parent that is killed. And they have no channel to add up metrics over.
+"""
 
 import multiprocessing
 import os

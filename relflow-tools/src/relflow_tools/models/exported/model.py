@@ -12,7 +12,7 @@ import relflow as rf
 from relflow_tools.models.exported import summaries
 from relflow_tools.models.exported.outline import Outline
 from relflow_tools.models.exported.pieces import pieces
-from relflow_tools.models.opening import as_relflow_errors, is_scorer
+from relflow_tools.models.load import as_relflow_errors, is_scorer
 
 if TYPE_CHECKING:
     from relflow_scoring import Scorer

@@ -10,7 +10,7 @@ import relflow as rf
 from relflow_data import nested_paths
 from relflow_data.writer import jsonable
 from relflow_tools.models.exported.outline import Outline
-from relflow_tools.models.opening import as_relflow_errors
+from relflow_tools.models.load import as_relflow_errors
 
 if TYPE_CHECKING:
     from relflow_scoring import Scorer

@@ -23,7 +23,7 @@ class _OpenClock(Clock):
         return "(SELECT moment FROM _rf_moment)" if place == "--at" else super().moment(given, place)
 
 
-class Rehearsal(Database):
+class StepRecorder(Database):
     """A request is small, so no step is done in parts. Unless `general`, the steps assume that nothing rare occurs."""
 
     advises = False

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relflow_scoring.columns import PER_SECOND, Indices
-from relflow_scoring.documents import DamagedError, Entry
+from relflow_scoring.manifest_entry import DamagedError, Entry
 from relflow_scoring.vocabularies import Vocabulary, vocabulary_of
 
 _DTYPES = {"float": "float32", "double": "float64", "halffloat": "float16", "bool": "bool"} | {

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from relflow_scoring import instants
+from relflow_scoring import times
 from relflow_scoring.columns import Column, Flags, Indices
 from relflow_scoring.errors import DataError
 
@@ -58,8 +58,8 @@ class SortKey:
     def _text(self) -> NDArray[Any]:
         """ISO 8601 as microseconds, and other text as its rank. Each verdict rests on one list alone."""
         text = self.values
-        instant = text.matches(instants.INSTANT)
-        zoned, other = instant & text.matches(instants.ZONED), (~instant).nonzero()[0]
+        instant = text.matches(times.INSTANT)
+        zoned, other = instant & text.matches(times.ZONED), (~instant).nonzero()[0]
         words = text.take(other)
         if len(other):
             unsafe = words.matches(_ONLY_FILLER) & words.matches(_DIGIT) | words.matches(_DATE_OR_TIME)
@@ -77,7 +77,7 @@ class SortKey:
                 f"which has no order with {text.value(mixed[0] + 1)!r:.80} in the same list. "
                 "Write all as times with a zone or all without, and make an unknown one null.",
             )
-        keys = instants.parse(text, instant, zoned, self._refuse)
+        keys = times.parse_instants(text, instant, zoned, self._refuse)
         if len(other) and (ranks := words.ranks()) is not None:
             keys[other] = ranks
         return keys

@@ -1,4 +1,4 @@
-"""Typed access to JSON that nobody has vouched for."""
+"""One JSON object of the manifest. The file may be damaged, so each value is checked as it is read."""
 
 from typing import Any
 

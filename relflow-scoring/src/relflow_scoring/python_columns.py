@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from relflow_scoring import zones
+from relflow_scoring import times
 from relflow_scoring.columns import PER_SECOND, AbsentError, Column, Flags, Indices, Numbers, UnfitError, quotable
-from relflow_scoring.members import Scalar
+from relflow_scoring.outputs import Scalar
 from relflow_scoring.vocabularies import Vocabulary
 
 #: A subclass comes before its base.
@@ -143,10 +143,10 @@ class Objects(Column):
 
     def ticks(self) -> tuple[Indices, int, bool]:
         if self.kind == "date":
-            days = np.array([value.toordinal() for value in self.values], np.int64) - zones.EPOCH.toordinal()
+            days = np.array([value.toordinal() for value in self.values], np.int64) - times.EPOCH.toordinal()
             return days * 86_400, 1, False
         zoned = self.values[0].tzinfo is not None
-        epoch, unit = zones.EPOCH_UTC if zoned else zones.EPOCH, zones.MICROSECOND
+        epoch, unit = times.EPOCH_UTC if zoned else times.EPOCH, times.MICROSECOND
         return np.array([(value - epoch) // unit for value in self.values], np.int64), PER_SECOND["us"], zoned
 
     def matches(self, pattern: str) -> Flags:
@@ -155,25 +155,25 @@ class Objects(Column):
         return np.array([search(text) is not None for text in self.values], np.bool_)
 
     def parsed(self, zoned: bool) -> Indices:
-        times = []
+        moments = []
         for at, text in enumerate(self.values):
             try:
                 # Python has no year 0, which is like the year 400.
-                times.append(datetime.datetime.fromisoformat(f"0400{text[4:]}" if text < "0001" else text))
+                moments.append(datetime.datetime.fromisoformat(f"0400{text[4:]}" if text < "0001" else text))
             except ValueError:
                 raise UnfitError(at, text, "") from None
             if zoned and _LONG_OFFSET.search(text, 16):
                 raise UnfitError(at, text, "")
         early: Indices = np.array([text < "0001" for text in self.values], np.int64)
-        return Objects(times, "datetime", False, tuple).ticks()[0] - early * _FOUR_CENTURIES
+        return Objects(moments, "datetime", False, tuple).ticks()[0] - early * _FOUR_CENTURIES
 
     def to_utc(self, micros: Indices, zone: str) -> Indices:
-        found = zones.zone_named(zone)
-        return np.array([zones.to_utc(each, found) for each in micros.tolist()], np.int64)
+        found = times.zone_named(zone)
+        return np.array([times.to_utc(each, found) for each in micros.tolist()], np.int64)
 
     def to_clock(self, micros: Indices, zone: str) -> Indices:
-        found = zones.zone_named(zone)
-        return np.array([zones.to_clock(each, found) for each in micros.tolist()], np.int64)
+        found = times.zone_named(zone)
+        return np.array([times.to_clock(each, found) for each in micros.tolist()], np.int64)
 
 
 def column_of(values: list[Any], everything: Everything = tuple) -> Objects:
@@ -282,7 +282,7 @@ class Builder:
         return found
 
     def durations(self, ticks: Indices, unit: str) -> list[Any]:
-        return [zones.MICROSECOND * (each * PER_SECOND["us"] // PER_SECOND[unit]) for each in ticks.tolist()]
+        return [times.MICROSECOND * (each * PER_SECOND["us"] // PER_SECOND[unit]) for each in ticks.tolist()]
 
     def labels(self, slots: Indices, vocabulary: Vocabulary, unknown: Sequence[Any]) -> list[Any]:
         known = vocabulary.labels
