@@ -136,5 +136,5 @@ def test_an_export_cannot_overwrite_its_snapshot(tmp_path):
 
 def test_registering_the_commands_imports_nothing_heavy():
     heavy = {"numpy", "pyarrow", "numba", "duckdb", "torch"}
-    code = f"import sys, relflow_embed.cli.commands; print(*{heavy} & set(sys.modules))"
+    code = f"import sys, relflow_embed.cli; print(*{heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"

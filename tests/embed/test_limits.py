@@ -18,7 +18,7 @@ UNCACHED = """
 import sys
 import pyarrow as pa
 import relflow_embed.run
-from relflow_embed.engine.texts import TextIndex
+from relflow_embed.engine.text_index import TextIndex
 
 assert relflow_embed.__file__.startswith(sys.argv[1])
 texts = pa.array(["a", "b"], pa.large_string())

@@ -182,11 +182,14 @@ def test_a_broken_rule_names_its_key(path, override, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (TEXT + "step: again", r"step \(line 29\): is repeated"),
-        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)), "nested aliases"),
-        ("a: &a [*a]", "nested aliases"),
-        ("a: " + "[" * 600, "nested deeper"),
-        ("a: !!python/object/apply:os.getcwd []", "is not allowed"),
+        (TEXT + "step: again", "line 29: 'step' appears twice"),
+        (
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
+            "aliases for up to 20,000 values",
+        ),
+        ("a: &a [*a]", "aliases for up to 20,000 values"),
+        ("a: " + "[" * 600, "at most 16 levels"),
+        ("a: !!python/object/apply:os.getcwd []", "no tags.*python/object"),
         ("a:\n\tb: 1", "line 2"),
         ("a: caf\xe9", "Save it as UTF-8"),
         ("", "not a mapping"),
@@ -197,6 +200,11 @@ def test_a_file_that_is_not_plain_yaml_is_refused(path, text, message):
     path.write_text(text, encoding="latin-1")
     with pytest.raises(ManifestError, match=rf"(?s)m\.drtml: .*{message}"):
         compile_manifest(path)
+
+
+def test_an_alias_stands_for_its_anchor(path):
+    path.write_text(TEXT.replace("sum_columns: [n]\n", "sum_columns: &n [n]\n").replace("[n]}", "*n}"))
+    assert compile_manifest(path).counts.count_column == "n"
 
 
 def test_the_example_in_the_reference_compiles():

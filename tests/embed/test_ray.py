@@ -19,7 +19,7 @@ import relflow as rf
 from relflow_embed import read_snapshot, run_embed_train
 from relflow_embed.backends import backend_for
 from relflow_embed.backends.ray_cluster import connected
-from relflow_embed.backends.ray_ps import Shard
+from relflow_embed.backends.ray_parameter_server import Shard
 from relflow_embed.manifest.spec import Runtime
 from tests.embed.corpus import planted_spec, purity
 from tests.embed.manifests import check_an_update_in_place

@@ -7,23 +7,23 @@ from typing import Any
 import relflow as rf
 
 
-def without_passwords(text: str) -> str:
-    """The text with the user and the password taken out of each URL."""
+def without_credentials(text: str) -> str:
+    """The text without each URL's user and password. Core hides only a password, and a user may be an API key."""
     return re.sub(r"://\S*@", "://", text)
 
 
-class _Discreet(rf.RelflowError):
+class _RedactedError(rf.RelflowError):
     """An error that may quote a manifest's values, or a client's words about them."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(without_passwords(message))
+        super().__init__(without_credentials(message))
 
 
-class ManifestError(_Discreet, ValueError):
+class ManifestError(_RedactedError, ValueError):
     """A manifest breaks a rule. The message gives the key's path and the fix."""
 
 
-class SinkError(_Discreet):
+class SinkError(_RedactedError):
     """A snapshot cannot be written or read."""
 
 

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from relflow_embed import staging
 from relflow_embed.backends import backend_for
+from relflow_embed.engine import staging
 from relflow_embed.engine.checkpoint import Checkpoint
 from relflow_embed.engine.loop import material_groups, run_train_over_groups
+from relflow_embed.engine.stats import EmbedTrainStats
 from relflow_embed.manifest import compile_manifest
 from relflow_embed.manifest.spec import EmbedTrainModeSpec, QdrantOutput
 from relflow_embed.sinks import check_sink, write_snapshot
-from relflow_embed.stats import EmbedTrainStats
 from relflow_embed.telemetry import Telemetry, geometry
 
 

@@ -1,6 +1,12 @@
 """Training by several processes at once, without locks, on one table in shared memory.
 
-The shared block is a file without a name, so it ends with the last process that holds it, however that one ends.
+The workers are plain subprocesses, since the pools of libraries fall short:
+
+- `multiprocessing` and `concurrent.futures` either run the user's script again in each worker, or fork held locks.
+- loky does neither, but when the parent is killed its workers live on until their tasks and an idle timeout end.
+
+The table is a mapped file without a name, so it ends with the last process that holds it, however that one ends.
+`SharedMemory` has a name that can outlive them, and claims no pages, so a small /dev/shm kills a worker with SIGBUS.
 """
 
 import mmap
@@ -119,7 +125,6 @@ class _Worker:
         self.number = number
         self.thread: threading.Thread | None = None
         self.pipe, theirs = Pipe()
-        # A fresh interpreter: `multiprocessing` would run the user's script again, and a fork inherits held locks.
         program = f"from {__name__} import serve; serve({theirs.fileno()}, {memory.fileno()})"
         with theirs:
             self.process = subprocess.Popen(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from relflow_embed.corpus.pair_sums import Meetings, summed
 from relflow_embed.corpus.passages import BREAK, Numbers
-from relflow_embed.ownership import MARK
+from relflow_embed.sinks.output_kinds import MARK
 
 #: A basket's weights give an item about this many updates in an epoch, within these bounds for each time it is bought.
 #: On retail's October, hit rates stopped rising at about 3,000.

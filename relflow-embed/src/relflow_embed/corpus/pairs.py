@@ -12,17 +12,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import relflow as rf
-from relflow_embed import ownership
+from relflow_embed.corpus import MAX_PARTNERS, MIN_COUNT, PASSES, SUBSAMPLE, WINDOW
 from relflow_embed.corpus.counts import Corpus, count_baskets, count_windows
 from relflow_embed.corpus.passages import BREAK, Numbers, respelled
 from relflow_embed.corpus.sources import Names, Source
 from relflow_embed.manifest.generated import FILES, manifest_text
-
-WINDOW, SUBSAMPLE, PASSES, PARTNERS = 5, 1e-4, 2, 100
+from relflow_embed.sinks import output_kinds
 
 #: The default subsample thins out no token for being more frequent than this count, which is 1e-4 of 300,000 words.
 #: In 30,000 words, the mean log rank of a word's inflection is 4.7 at 1e-4, and 4.5 at counts of 30 and 100.
-_FREQUENT = 30
+_MIN_COUNT_TO_SUBSAMPLE = 30
 
 
 def _replay(spool: IO[bytes], sizes: list[int]) -> Iterator[Numbers]:
@@ -41,7 +40,8 @@ def check_folder(out: Path, source: Any) -> None:
     written = ((out / file).resolve() for file in (*FILES, "vectors.parquet"))
     if isinstance(source, str | PathLike) and any(path.is_relative_to(Path(source).resolve()) for path in written):
         raise rf.DataError(f"{out}: writing there would change the source {source}. Choose another folder.")
-    ownership.check_counted(out)
+    for name, kind in zip(FILES, (output_kinds.COUNTS, output_kinds.COUNTS, output_kinds.MANIFEST), strict=True):
+        output_kinds.check(out / name, kind, rf.DataError)
 
 
 def make_pairs(
@@ -53,11 +53,11 @@ def make_pairs(
     order_by: Names = None,
     date_format: str | None = None,
     baskets: bool = False,
-    min_count: int = 5,
+    min_count: int = MIN_COUNT,
     window: int = WINDOW,
     subsample: float | None = None,
     passes: int = PASSES,
-    max_partners: int = PARTNERS,
+    max_partners: int = MAX_PARTNERS,
     seed: int = 0,
     id_type: pa.DataType | None = None,
 ) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def make_pairs(
     _within("seed", seed, 0, 2**63 - 1)
     check_folder(out := Path(out_dir).absolute(), source)
     given = Source.of(source, column=column, group=group, order_by=order_by, date_format=date_format, baskets=baskets)
-    if not given.baskets and max_partners != PARTNERS:
+    if not given.baskets and max_partners != MAX_PARTNERS:
         raise rf.DataError("max_partners is for baskets. Leave it out for text and sequences.")
     if given.baskets and ((window, passes) != (WINDOW, PASSES) or subsample not in (None, SUBSAMPLE)):
         raise rf.DataError("window, subsample and passes are for text and sequences. Leave them out for baskets.")
@@ -112,7 +112,7 @@ def make_pairs(
             tokens = lexicon.tokens() if id_type is None else respelled(lexicon.tokens(), id_type, name)
             corpus = Corpus(kind, lambda: _replay(spool, sizes), tokens, counts, min_count)
             if subsample is None or given.baskets:
-                frequent = _FREQUENT / counts[counts >= min_count].sum()
+                frequent = _MIN_COUNT_TO_SUBSAMPLE / counts[counts >= min_count].sum()
                 subsample = max(SUBSAMPLE, frequent) if kind == "word" else 0
             if not given.baskets:
                 rows = count_windows(
@@ -123,7 +123,7 @@ def make_pairs(
             if not rows:
                 fix = "min_count, or set subsample to 0" if subsample else "min_count"
                 raise rf.DataError(f"{name}: no line or basket keeps two tokens, so there are no pairs. Lower {fix}.")
-            pq.write_table(pa.table({"token_id": tokens, "count": counts}, metadata=ownership.MARK), partials[1])
+            pq.write_table(pa.table({"token_id": tokens, "count": counts}, metadata=output_kinds.MARK), partials[1])
             manifest = manifest_text(kind, str(tokens.type), min_count, seed, baskets=given.baskets)
             partials[2].write_text(manifest, encoding="utf-8")
     except OSError as error:

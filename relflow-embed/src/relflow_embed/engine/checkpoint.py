@@ -7,7 +7,7 @@ import logging
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 import relflow as rf
-from relflow_embed import ownership
 from relflow_embed.engine.sgns import Table, Tally
 from relflow_embed.manifest.spec import EmbedTrainModeSpec, QdrantOutput
+from relflow_embed.sinks import output_kinds
 
 logger = logging.getLogger("relflow.embed")
 
@@ -27,8 +27,6 @@ Part: TypeAlias = Path | pa.Array | np.ndarray
 FORMAT = 2
 
 _ANEW = "leave out --resume to start anew."
-# The fields of `Compute` whose keys are not their names after `embed_`.
-_KEYS = {"negatives": "negative_samples"}
 
 
 @dataclass(frozen=True)
@@ -87,9 +85,9 @@ class Checkpoint:
     def __init__(self, spec: EmbedTrainModeSpec, resume: bool) -> None:
         self.path, self.position, self.format = place(spec), Position(), FORMAT
         self._settings = {
-            f"params.compute.embed_{_KEYS.get(name, name)}": json.dumps(value)
-            for name, value in asdict(spec.compute).items()
-            if name != "ray_max_inflight"
+            f"params.compute.{each.metadata['key']}": json.dumps(getattr(spec.compute, each.name))
+            for each in fields(spec.compute)
+            if each.name != "ray_max_inflight"
         }
         self._inputs: dict[str, str] = {}
         self._unread: dict[str, Iterable[Part]] = {}
@@ -98,7 +96,7 @@ class Checkpoint:
         if resume:
             self._read()
         elif self.path.is_file() and spec.runtime.checkpoint_seconds:
-            ownership.check(self.path, ownership.is_checkpoint)
+            output_kinds.check(self.path, output_kinds.CHECKPOINT)
             logger.warning(
                 f"This run starts anew, although an earlier one left the checkpoint {self.path}. "
                 "To go on from that, stop and run `relflow embed train` with --resume. Otherwise delete it."

@@ -8,7 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from relflow_embed.engine.compiling import compiled
+from relflow_embed.engine.jit import compiled
 
 
 @numba.njit(inline="always")

@@ -17,11 +17,11 @@ from relflow_embed.engine import blocks, budget, spool
 from relflow_embed.engine.backend import Backend, Block, TableLostError
 from relflow_embed.engine.checkpoint import Checkpoint, Position
 from relflow_embed.engine.sgns import Table, Tally, initial_table
-from relflow_embed.engine.start import Start
+from relflow_embed.engine.stats import EmbedTrainStats
 from relflow_embed.engine.vocabulary import Vocabulary
+from relflow_embed.engine.warm_start import Start
 from relflow_embed.errors import ManifestError
 from relflow_embed.manifest.spec import Compute, EmbedTrainModeSpec, Runtime
-from relflow_embed.stats import EmbedTrainStats
 
 _RECENT_REPORTS = 8
 _FEW_UPDATES = 100

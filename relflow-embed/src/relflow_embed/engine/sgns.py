@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relflow_embed.engine import simd
-from relflow_embed.engine.compiling import compiled
+from relflow_embed.engine.jit import compiled
 from relflow_embed.engine.simd import EACH, LANES, fma, load, prefetch, splat, store
 
 #: A run is up to this many pairs in a row with one centre, which is scored and moved once for them all.

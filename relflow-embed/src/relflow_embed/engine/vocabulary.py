@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import relflow as rf
 from relflow_embed.engine.inputs import Input
-from relflow_embed.engine.texts import TextIndex
+from relflow_embed.engine.text_index import TextIndex
 from relflow_embed.manifest.spec import CountsInput
 
 

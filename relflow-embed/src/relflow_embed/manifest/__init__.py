@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from relflow_embed.errors import ManifestError
-from relflow_embed.manifest import contract, document, schema
+from relflow_embed.manifest import document, rules, schema
 from relflow_embed.manifest.spec import EmbedTrainModeSpec
 
 __all__ = ["compile_manifest"]
@@ -33,4 +33,4 @@ def compile_tree(tree: Mapping[str, Any], overrides: Sequence[str], file: Path |
     """Compile a manifest's keys as if they were in `file`."""
     for override in overrides:
         tree = document.overridden(tree, override)
-    return contract.build(schema.validate(tree), file)
+    return rules.build(schema.validate(tree), file)

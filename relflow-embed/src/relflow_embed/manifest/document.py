@@ -3,62 +3,37 @@
 The schema, not YAML, gives each scalar its type, so `no`, `1.10` and `007` stay names and `1e-4` is a number.
 """
 
+import json
 from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+import relflow as rf
+from relflow_data.strict_yaml import read_yaml
 from relflow_embed.errors import ManifestError
 
 MAX_BYTES = 2**20
-MAX_NODES = 20_000
+MAX_ALIASED = 20_000
 MAX_DEPTH = 16
-TAGS = {
-    f"tag:yaml.org,2002:{name}"
-    for name in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value", "merge")
-}
 SYNONYMS = {"min_token_count": "embed_min_token_count", "embed_min_token_count": "min_token_count"}
 
 
 def parse(text: str | bytes) -> Any:
-    left = MAX_NODES
-
-    def plain(node: yaml.Node, path: tuple[str, ...]) -> Any:
-        nonlocal left
-        left -= 1
-        where = f"{'.'.join(path) or 'the document'} (line {node.start_mark.line + 1})"
-        if left < 0 or len(path) > MAX_DEPTH:
-            raise ManifestError(
-                f"{where}: expands to over {MAX_NODES:,} values or {MAX_DEPTH} levels. Remove the nested aliases."
-            )
-        if node.tag not in TAGS:
-            raise ManifestError(f"{where}: the tag {node.tag!r} is not allowed. Write a plain value.")
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(item, (*path, str(index))) for index, item in enumerate(node.value)]
-        if not isinstance(node, yaml.MappingNode):
-            return None if node.tag.endswith(":null") else node.value
-        mapping: dict[str, Any] = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.tag.endswith(":merge"):
-                raise ManifestError(f"{where}: has a key that is not a name. Write each key out, without `<<`.")
-            if key.value in mapping:
-                name = ".".join((*path, key.value))
-                raise ManifestError(f"{name} (line {key.start_mark.line + 1}): is repeated. Keep one.")
-            mapping[key.value] = plain(value, (*path, key.value))
-        return mapping
-
     try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        return read_yaml(text, MAX_DEPTH, max_aliased=MAX_ALIASED, as_text=True)
+    except rf.SchemaError as error:
+        raise ManifestError(str(error)) from None
     except yaml.reader.ReaderError as error:
         raise ManifestError(f"not text at position {error.position}: {error.reason}. Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         for mark in filter(None, (error.context_mark, error.problem_mark)):
             mark.buffer = None  # The message then gives the line's number, and not its text, which may hold a password.
-        raise ManifestError(f"not valid YAML. Correct it there, and indent with spaces:\n{error}") from None
-    except RecursionError:
-        raise ManifestError(f"nested deeper than {MAX_DEPTH} levels. Flatten it.") from None
-    return None if root is None else plain(root, ())
+        raise ManifestError(
+            f"not plain YAML. Correct it there, with no tags, and indent with spaces:\n{error}"
+        ) from None
 
 
 def read(path: Path) -> Mapping[str, Any]:
@@ -97,3 +72,8 @@ def overridden(tree: Mapping[str, Any], override: str) -> dict[str, Any]:
     except ManifestError as error:
         raise ManifestError(f"the override of {name}: {error}") from None
     return root
+
+
+def start_override(snapshot: str | PathLike[str]) -> str:
+    """The override that makes a run an update of `snapshot`. JSON's quoting is also YAML's."""
+    return f"embed_train.start_from={json.dumps(str(Path(snapshot).absolute()), ensure_ascii=False)}"

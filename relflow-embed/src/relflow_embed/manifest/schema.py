@@ -1,26 +1,16 @@
 """The keys of a manifest, with the type and the limits of each."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Mapping
-from os import PathLike, fspath
+from dataclasses import MISSING, fields
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError, create_model, model_validator
 
-from relflow_embed.errors import ManifestError, without_passwords
-from relflow_embed.manifest.spec import Compute, Runtime
-
-
-def _no_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-Integer = Annotated[int, BeforeValidator(_no_boolean)]
-Real = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
-Name = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
-Location = Annotated[Name, BeforeValidator(lambda value: fspath(value) if isinstance(value, PathLike) else value)]
+from relflow_embed.errors import ManifestError, without_credentials
+from relflow_embed.manifest.spec import Compute, Location, Name, Runtime
 
 
 class Section(BaseModel):
@@ -47,64 +37,39 @@ class Execution(Section):
     entry: Literal["relflow_embed:run_embed_train", "drtoller.framework.processing.embed_train.run:run_embed_train"]
 
 
-class ComputeKeys(Section):
-    embedding_method: Literal["sgns_v1"]
-    embed_kinds: list[Name]
-    embed_dim: Integer = Field(default=Compute.dim, ge=1, le=4096)
-    embed_epochs: Integer = Field(default=Compute.epochs, ge=1, le=10_000)
-    embed_negative_samples: Integer = Field(default=Compute.negatives, ge=1, le=100)
-    embed_seed: Integer = Field(default=Compute.seed, ge=0, le=2**63 - 1)
-    embed_subsample: Real = Field(default=Compute.subsample, ge=0, le=1)
-    embed_learning_rate: Real = Field(default=Compute.learning_rate, gt=0, le=1)
-    embed_min_token_count: Integer | None = Field(default=None, ge=1, le=2**63 - 1)
-    min_token_count: Integer | None = Field(default=None, ge=1, le=2**63 - 1)
-    embed_ray_max_inflight: Integer = Field(default=Compute.ray_max_inflight, ge=1, le=1024)
-    embed_update_learning_rate: Real = Field(default=Compute.update_learning_rate, gt=0, le=1)
-    embed_max_updates: Real | None = Field(default=None, ge=1, le=1e15)
-    embed_min_token_updates: Real | None = Field(default=None, ge=0, le=1e6)
-    embed_score_offset: Real = Field(default=Compute.score_offset, ge=0, le=10)
-    embed_negative_power: Real = Field(default=Compute.negative_power, ge=-1, le=1)
+def _keys(settings: type[Compute | Runtime]) -> dict[str, Any]:
+    """The type and the limits of each dotted key. One that is left out is None, and then gets the field's default."""
+    keys = {}
+    for each in fields(settings):
+        required = each.default is MISSING and each.default_factory is MISSING
+        limits = Field(... if required else None, **each.metadata["limits"])
+        keys[each.metadata["key"]] = (each.metadata["written"] or each.type, limits)
+    return keys
 
 
-class Parallelism(Section):
-    backend: Literal["inprocess", "processes", "ray"] = "inprocess"
-    workers: Integer = Field(default=Runtime.workers, ge=1, le=256)
+def _section(name: str, keys: Mapping[str, Any]) -> Any:
+    members, nested = {}, defaultdict[str, dict[str, Any]](dict)
+    for key, definition in keys.items():
+        heading, dot, rest = key.partition(".")
+        if dot:
+            nested[heading][rest] = definition
+        else:
+            members[key] = definition
+    for heading, inner in nested.items():
+        members[heading] = (section := _section(heading, inner), section())
+    return create_model(name, __base__=Section, **members)
 
 
-class Ray(Section):
-    address: Name | None = None
-    max_restarts: Integer = Field(default=Runtime.ray_max_restarts, ge=0, le=100)
+def given(settings: type[Compute | Runtime], section: Section) -> dict[str, Any]:
+    """The values that a manifest's section gives, by the names of their fields."""
+    values = {each.name: attrgetter(each.metadata["key"])(section) for each in fields(settings)}
+    return {name: value for name, value in values.items() if value is not None}
 
 
-class Checkpoint(Section):
-    seconds: Real = Field(default=Runtime.checkpoint_seconds, ge=0)
-    path: Location | None = None
-
-
-class Prometheus(Section):
-    host: Name = Runtime.prometheus_host
-    port: Integer | None = Field(default=None, ge=1, le=65_535)
-    wait_seconds: Real | None = Field(default=None, ge=0, le=3600)
-
-
-class Streaming(Section):
-    pending_per_worker: Integer = Field(default=Runtime.pending_per_worker, ge=1, le=1024)
-    observation_q_max: Integer = Field(default=Runtime.observation_q_max, ge=1, le=30_000)
-    worker_metrics_q_max: Integer = Field(default=Runtime.worker_metrics_q_max, ge=1, le=30_000)
-
-
-class RuntimeKeys(Section):
-    run_id: Annotated[Name, Field(max_length=200)] | None = None
-    parallelism: Parallelism = Parallelism()
-    ray: Ray = Ray()
-    prometheus: Prometheus = Prometheus()
-    streaming: Streaming = Streaming()
-    checkpoint: Checkpoint = Checkpoint()
-
-
-class Params(Section):
-    compute: ComputeKeys
-    runtime: RuntimeKeys = RuntimeKeys()
+_COMPUTE = {"embedding_method": (Literal["sgns_v1"], ...), **_keys(Compute)}
+_COMPUTE["min_token_count"] = _COMPUTE["embed_min_token_count"]
+_RUNTIME = _section("runtime", _keys(Runtime))
+_PARAMS = _section("params", {"compute": (_section("compute", _COMPUTE), ...), "runtime": (_RUNTIME, _RUNTIME())})
 
 
 class Input(Section):
@@ -162,7 +127,7 @@ class Manifest(Section):
     drtml: Literal[4, "4"]
     step: Name
     execution: Execution
-    params: Params
+    params: Annotated[Any, GetPydanticSchema(lambda _, handler: handler(_PARAMS))]
     inputs: dict[Name, Input]
     outputs: dict[Name, Output]
     embed_train: EmbedTrain
@@ -180,7 +145,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
         "dict_type": "Input should be a mapping of keys",
         "list_type": "Input should be a list, such as [a, b]",
     }.get(problem["type"], str(cause or problem["msg"]))
-    shown = "empty" if value is None else without_passwords(repr(value))[:80]
+    shown = "empty" if value is None else without_credentials(repr(value))[:80]
     found = "" if isinstance(value, Mapping | list) else f"is {shown}. "
     return f"{'.'.join(path)}: {found}{message.replace('Input should', 'It must')}."
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import relflow as rf
-from relflow_embed import ownership
 from relflow_embed.errors import SinkError
+from relflow_embed.sinks import output_kinds
 
 VALUES_PER_GROUP = 1 << 22
 #: In an update's metadata: the path of the snapshot that it started from, relative to its own folder.
@@ -34,11 +34,11 @@ def check(path: Path) -> None:
         check_writable(path.resolve().parent)
     if path.is_dir():
         raise SinkError(f"{path} is a folder. Set the output's path to a file, such as {path / 'vectors.parquet'}.")
-    ownership.check(path, ownership.is_snapshot)
+    output_kinds.check(path, output_kinds.SNAPSHOT)
 
 
 def write(path: Path, uniq: str, run_id: str, ids: pa.Array, vectors: np.ndarray, start: Path | None = None) -> None:
-    ownership.check(path, ownership.is_snapshot)
+    output_kinds.check(path, output_kinds.SNAPSHOT)
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     dim = vectors.shape[1]
     table = pa.Table.from_arrays(

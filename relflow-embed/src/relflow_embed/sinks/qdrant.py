@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from relflow_embed.errors import SinkError, optional, without_passwords
+from relflow_embed.errors import SinkError, optional, without_credentials
 from relflow_embed.manifest.spec import QdrantOutput
 from relflow_embed.sinks.parquet import check_writable
 
@@ -25,11 +25,11 @@ TIMEOUT_SECONDS = 60
 # On a server, a younger collection without an alias may be the upload of a run that is still going.
 ABANDONED_SECONDS = 24 * 3600
 
-logger = logging.getLogger("relflow")
+logger = logging.getLogger("relflow.embed")
 
 
 def place(output: QdrantOutput) -> str:
-    where = without_passwords(output.url) if output.url else output.path
+    where = without_credentials(output.url) if output.url else output.path
     return f"Qdrant collection {output.collection!r} at {where}"
 
 
@@ -96,7 +96,7 @@ def write(output: QdrantOutput, run_id: str, ids: pa.Array, vectors: np.ndarray)
         try:
             _delete_old(client, output, previous)
         except Exception as error:
-            reason = without_passwords(str(error))
+            reason = without_credentials(str(error))
             logger.warning("The %s is written, but older ones remain until a later run: %s", place(output), reason)
 
 

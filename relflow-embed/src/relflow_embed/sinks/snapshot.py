@@ -4,11 +4,14 @@ import os
 import re
 import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+import relflow as rf
 from relflow_embed.errors import SinkError
 from relflow_embed.manifest import compile_manifest
 from relflow_embed.manifest.spec import EmbedTrainModeSpec, ParquetOutput, QdrantOutput
@@ -63,6 +66,26 @@ def located(source: Source) -> Path | ParquetOutput | QdrantOutput:
         return source
     path = Path(source)
     return compile_manifest(path).output if path.suffix in (".drtml", ".yaml", ".yml") else path
+
+
+def target_of(out: str | os.PathLike[str], snapshot: Source, *also_read: object) -> Path:
+    """The file that something made from a snapshot goes to. It may be nothing that is read."""
+    target = Path(out).absolute()
+    for read in (snapshot, getattr(located(snapshot), "path", None), *also_read):
+        if isinstance(read, str | os.PathLike) and target.resolve().is_relative_to(Path(read).resolve()):
+            raise SinkError(f"{target}: the command would overwrite what it reads. Choose another file.")
+    return target
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """`rf.replacing`, in a folder that is made if need be."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SinkError(f"{target}: cannot be written ({error.strerror}). Name a file in a writable folder.") from error
+    with rf.replacing(target, SinkError) as partial:
+        yield partial
 
 
 def _reason(error: Exception) -> BaseException:

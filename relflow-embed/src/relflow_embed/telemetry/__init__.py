@@ -2,6 +2,6 @@
 
 from relflow_embed.telemetry.catalogue import CATALOGUE
 from relflow_embed.telemetry.session import Telemetry
-from relflow_embed.telemetry.space import geometry
+from relflow_embed.telemetry.vector_statistics import geometry
 
 __all__ = ["CATALOGUE", "Telemetry", "geometry"]

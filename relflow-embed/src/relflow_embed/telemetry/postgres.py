@@ -5,15 +5,15 @@ import os
 import socket
 import threading
 import uuid
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from relflow_embed.errors import ManifestError, optional
 from relflow_embed.manifest.spec import ObservationOutput
 from relflow_embed.telemetry.catalogue import CATALOGUE
-from relflow_embed.telemetry.channel import Channel
 
 EXIT_SECONDS = 3.0
 RETRY_SECONDS = 1.0
@@ -30,7 +30,37 @@ COLUMNS = {
 }
 
 Row = tuple[object, ...]
-logger = logging.getLogger("relflow")
+logger = logging.getLogger("relflow.embed")
+
+T = TypeVar("T")
+
+
+class Channel(Generic[T]):
+    """A queue whose sender never waits. It holds the newest `capacity` items: one more pushes the oldest out."""
+
+    def __init__(self, capacity: int) -> None:
+        self._items: deque[T] = deque(maxlen=capacity)
+        self._last: T | None = None
+        self._changed = threading.Condition()
+
+    def put(self, item: T) -> None:
+        with self._changed:
+            self._items.append(item)
+            self._changed.notify()
+
+    def close(self, last: T) -> None:
+        """End with an item that takes no place and is never dropped."""
+        with self._changed:
+            self._last = last
+            self._changed.notify()
+
+    def take(self) -> tuple[list[T], T | None]:
+        """Wait for something, then give all that is held, and the last item if the channel is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._items or self._last is not None)
+            items = list(self._items)
+            self._items.clear()
+            return items, self._last
 
 
 def connection_options(output: ObservationOutput) -> dict[str, Any]:

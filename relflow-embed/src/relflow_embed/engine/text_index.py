@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from relflow_embed.engine.compiling import compiled
+from relflow_embed.engine.jit import compiled
 
 
 class TextIndex:

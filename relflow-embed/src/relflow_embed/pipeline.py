@@ -1,6 +1,5 @@
-"""From data to vectors in one call."""
+"""`fit`: from data to vectors in one call."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from os import PathLike
@@ -10,8 +9,8 @@ from typing import Any
 import yaml
 
 import relflow as rf
-from relflow_embed import staging
 from relflow_embed.corpus.pairs import check_folder, make_pairs
+from relflow_embed.engine import staging
 from relflow_embed.manifest import compile_manifest, compile_tree, document
 from relflow_embed.manifest.generated import FILES, manifest_text
 from relflow_embed.manifest.spec import EmbedTrainModeSpec
@@ -33,16 +32,16 @@ def prepare(
     """Count the pairs, and put the settings into their manifest, so that `train` repeats or resumes the run."""
     if start_from is not None:
         old = Space.of(start_from)
-        start_from, found = str(Path(start_from).absolute()), old.vectors.shape[1]
+        found = old.vectors.shape[1]
         if dim not in (None, found):
             raise rf.DataError(f"The vectors of {start_from} have {found} dimensions, not {dim}. Leave out dim.")
         dim = found
         # A CSV's tokens are text, whatever those of the first run were.
         counting.setdefault("id_type", old.ids.type)
-    # JSON's quoting is also YAML's.
-    start = None if start_from is None else json.dumps(start_from, ensure_ascii=False)
-    given = {"compute.embed_dim": dim, "compute.embed_epochs": epochs, "embed_train.start_from": start}
+    given = {"compute.embed_dim": dim, "compute.embed_epochs": epochs}
     settings = [f"{key}={value}" for key, value in given.items() if value is not None]
+    if start_from is not None:
+        settings.append(document.start_override(start_from))
     settings += overrides or ()
     # A wrong setting, or a file in the way, is refused before the counting, which may be long.
     out = Path(out_dir).absolute()

@@ -1,8 +1,6 @@
-"""Tells the files that relflow-embed wrote, in any release, from a user's own, which it never replaces."""
+"""How `relflow embed` knows each file that it wrote, in any release, from a user's own, which it never replaces."""
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +9,8 @@ import pyarrow.parquet as pq
 import yaml
 
 import relflow as rf
+from relflow_data.output_kinds import OutputKind
+from relflow_data.outputs import is_replaceable
 from relflow_embed.errors import SinkError
 from relflow_embed.manifest.generated import FILES, HEADING, manifest_text
 
@@ -18,28 +18,17 @@ from relflow_embed.manifest.generated import FILES, HEADING, manifest_text
 MARK = {b"written_by": b"relflow-embed"}
 
 _NEIGHBORS = ["token", "rank", "neighbor", "similarity"]
-_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
 
 
-def check(path: Path, is_ours: Callable[[Path], bool], failure: type[rf.RelflowError] = SinkError) -> None:
-    """Refuse to replace a file that `is_ours` does not know. An empty file, a pipe or a device has nothing to lose."""
-    with suppress(OSError, ValueError, LookupError, TypeError, pa.ArrowException, yaml.YAMLError):
-        if not path.is_file() or not path.stat().st_size or _DESCRIPTOR.fullmatch(str(path)) or is_ours(path):
-            return
-    raise failure(
-        f"{path} exists, and is not what relflow embed writes there, so it is left as it is. "
-        "Move or delete it, or write somewhere else."
-    )
+def check(path: Path, kind: OutputKind, failure: type[rf.RelflowError] = SinkError) -> None:
+    if not is_replaceable(path, kind):
+        raise failure(
+            f"{path} exists and is not {kind.description}, so it stays. Move or delete it, or write to another place."
+        )
 
 
-def check_counted(folder: Path) -> None:
-    """Refuse a folder whose pairs, counts or manifest `make_pairs` did not write."""
-    for name, is_ours in zip(FILES, (_is_counted, _is_counted, _is_manifest), strict=True):
-        check(folder / name, is_ours, rf.DataError)
-
-
-def _is_manifest(path: Path) -> bool:
-    return path.read_text(encoding="utf-8").startswith(HEADING) or bool(_earlier_inputs(path))
+def _is_manifest(path: Path, head: bytes) -> bool:
+    return head.startswith(HEADING.strip().encode()) or (b"drtml" in head and bool(_earlier_inputs(path)))
 
 
 def _earlier_inputs(manifest: Path) -> dict[str, set[str]]:
@@ -52,40 +41,42 @@ def _earlier_inputs(manifest: Path) -> dict[str, set[str]]:
     return {each["path"]: {"count", *each["columns"]} for each in tree["inputs"].values()}
 
 
-def _is_counted(path: Path) -> bool:
+def _is_counts(path: Path, head: bytes) -> bool:
+    if not head.startswith(b"PAR1"):
+        return False
     if MARK.items() <= (pq.read_metadata(path).metadata or {}).items():
         return True
     return set(pq.read_schema(path).names) == _earlier_inputs(path.with_name(FILES[2]))[path.name]
 
 
-def is_snapshot(path: Path) -> bool:
+def _is_snapshot(path: Path, head: bytes) -> bool:
+    if not head.startswith(b"PAR1"):
+        return False
     run, _, vector = pq.read_schema(path)
     return (run.name, vector.name) == ("run_id", "vector") and pa.types.is_fixed_size_list(vector.type)
 
 
-def is_checkpoint(path: Path) -> bool:
+def _is_checkpoint(path: Path, head: bytes) -> bool:
     """By the name of the zip file's first member, so that a checkpoint that was cut short counts too."""
-    with path.open("rb") as file:
-        head = file.read(39)
-    return head.startswith(b"PK") and head[30:] == b"table.npy"
+    return head.startswith(b"PK") and head[30:39] == b"table.npy"
 
 
-def is_neighbors(path: Path) -> bool:
+def _is_neighbors(path: Path, head: bytes) -> bool:
+    headers = (_NEIGHBORS, [*_NEIGHBORS, "name", "neighbor_name"])
     if path.suffix.lower() == ".csv":
-        with path.open("rb") as file:
-            names = file.readline(200).decode().strip().split(",")
-        return names in ([f'"{name}"' for name in _NEIGHBORS + more] for more in ([], ["name", "neighbor_name"]))
-    return pq.read_schema(path).names in (_NEIGHBORS, [*_NEIGHBORS, "name", "neighbor_name"])
+        return head.splitlines()[0].decode() in (",".join(f'"{name}"' for name in names) for names in headers)
+    return head.startswith(b"PAR1") and pq.read_schema(path).names in headers
 
 
-def is_export(path: Path) -> bool:
+def _is_word2vec(path: Path, head: bytes) -> bool:
     """word2vec's format has no room for a mark, so this goes by how the first rows are spelled.
 
     Other tools write fewer digits than nine. In binary, gensim ends no row with a newline, and word2vec itself starts
     with the token `</s>`.
     """
+    tokens, dim = map(int, head.splitlines()[0].split())
     with path.open("rb") as file:
-        tokens, dim = map(int, file.readline(50).split())
+        file.readline()
         rows, body = min(tokens, 8), file.read(2**20)
     if rows < 1 or dim < 1:
         return False
@@ -97,3 +88,11 @@ def is_export(path: Path) -> bool:
 
 def _is_text(body: bytes) -> bool:
     return re.match(rb"[^ ]*( [-+.e0-9]+)+\n", body) is not None
+
+
+COUNTS = OutputKind("counts that `relflow embed` made", _is_counts)
+MANIFEST = OutputKind("a manifest that `relflow embed` wrote", _is_manifest)
+SNAPSHOT = OutputKind("a snapshot of vectors", _is_snapshot)
+CHECKPOINT = OutputKind("a checkpoint of `relflow embed`", _is_checkpoint)
+NEIGHBORS = OutputKind("neighbours that `relflow embed` listed", _is_neighbors)
+WORD2VEC = OutputKind("vectors that `relflow embed` exported", _is_word2vec)

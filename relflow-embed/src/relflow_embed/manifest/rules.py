@@ -3,9 +3,8 @@
 import fnmatch
 import os
 import re
-import uuid
-from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -210,22 +209,12 @@ def _compute(manifest: schema.Manifest) -> spec.Compute:
     )
     minimums = {keys.embed_min_token_count, keys.min_token_count} - {None}
     _require(len(minimums) < 2, "params.compute.min_token_count", "contradicts embed_min_token_count. Keep one.")
-    return spec.Compute(
-        kinds=kinds,
-        dim=keys.embed_dim,
-        epochs=keys.embed_epochs,
-        negatives=keys.embed_negative_samples,
-        seed=keys.embed_seed,
-        subsample=keys.embed_subsample,
-        learning_rate=keys.embed_learning_rate,
-        min_token_count=keys.embed_min_token_count or keys.min_token_count or spec.Compute.min_token_count,
-        ray_max_inflight=keys.embed_ray_max_inflight,
-        update_learning_rate=keys.embed_update_learning_rate,
-        max_updates=None if keys.embed_max_updates is None else int(keys.embed_max_updates),
-        min_token_updates=keys.embed_min_token_updates,
-        score_offset=keys.embed_score_offset,
-        negative_power=keys.embed_negative_power,
-    )
+    settings = schema.given(spec.Compute, keys) | {"kinds": kinds}
+    if minimums:
+        settings["min_token_count"] = minimums.pop()
+    if "max_updates" in settings:  # It may be written as 1e9.
+        settings["max_updates"] = int(settings["max_updates"])
+    return spec.Compute(**settings)
 
 
 def _checkpoint(manifest: schema.Manifest, base: Path, file: Path | None) -> Path | None:
@@ -242,30 +231,19 @@ def _checkpoint(manifest: schema.Manifest, base: Path, file: Path | None) -> Pat
     return path
 
 
-def _runtime(keys: schema.RuntimeKeys, checkpoint: Path | None) -> spec.Runtime:
+def _runtime(keys: Any, checkpoint: Path | None) -> spec.Runtime:
+    runtime = spec.Runtime(**schema.given(spec.Runtime, keys) | {"checkpoint_path": checkpoint})
     _require(
-        keys.parallelism.backend != "inprocess" or keys.parallelism.workers == 1,
+        runtime.backend != "inprocess" or runtime.workers == 1,
         "params.runtime.parallelism.workers",
         "inprocess has one worker. Set it to 1, or set backend to processes or ray.",
     )
     _require(
-        keys.prometheus.port or not keys.prometheus.model_fields_set - {"port"},
+        runtime.prometheus_port or not keys.prometheus.model_fields_set - {"port"},
         "params.runtime.prometheus.port",
         "is missing, so nothing would be served on the host. Add it.",
     )
-    return spec.Runtime(
-        run_id=keys.run_id or f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{uuid.uuid4().hex[:8]}",
-        backend=keys.parallelism.backend,
-        workers=keys.parallelism.workers,
-        ray_address=keys.ray.address,
-        prometheus_host=keys.prometheus.host,
-        prometheus_port=keys.prometheus.port,
-        prometheus_wait_seconds=keys.prometheus.wait_seconds,
-        ray_max_restarts=keys.ray.max_restarts,
-        checkpoint_seconds=keys.checkpoint.seconds,
-        checkpoint_path=checkpoint,
-        **keys.streaming.model_dump(),
-    )
+    return runtime
 
 
 def build(manifest: schema.Manifest, file: Path | None) -> spec.EmbedTrainModeSpec:
