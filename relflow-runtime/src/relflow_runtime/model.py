@@ -119,14 +119,15 @@ class Model(Module, Mutable):
             validate: Data, a `Holdout`, the fraction of `train` to hold out, or None for no early stopping.
             preprocess: Functions marked with `rf.preprocess`, to run on each batch. Later calls need the same ones.
             sample_weight: The column that has each row's weight, in training and in validation.
-            learning_rate: The learning rate of the default optimizer, AdamW.
-            weight_decay: The weight decay of the default optimizer.
+            learning_rate: For the default optimizer, AdamW: 0.004, times √(64 / `d_model`) in a wider model.
+            weight_decay: For the default optimizer: 0.01.
             dropout: The dropout rate just before each target is predicted. By default, the schema's.
             monitor: The metric to stop on, such as "auc", or "/churns/auc" with several targets. By default, the loss.
             minutes: End within this time, with the best model so far.
             patience: Epochs to wait for an improvement. By default, it and how often to validate suit the data's size.
             restore_best: End with the state that validated best, and not the last.
-            average: The decay of the moving average of the weights, which is what is validated and kept.
+            average: The decay of the moving average of the weights, which is what is validated and kept. None
+                turns that off.
             optimizer: A factory from parameters to anything that `configure_optimizers` may return.
             checkpoint: A folder to keep the latest checkpoint in. Ctrl-C brings that up to date.
             checkpoint_steps: Optimizer steps between checkpoints within an epoch.
@@ -135,7 +136,8 @@ class Model(Module, Mutable):
             shuffle: Whether rows come in a new order every epoch.
             buffer_mb: Files with more data than this are streamed, and shuffled this much at a time.
             num_workers: Processes that encode batches ahead of the model.
-            **trainer: Arguments for Lightning's Trainer, such as `max_epochs` and `devices`.
+            **trainer: Arguments for Lightning's Trainer, such as `max_epochs` and `devices`. `max_epochs` is 500, and
+                without validation 10 epochs or 300 steps, whichever is longer. `max_steps` and `max_time` lift that.
         """
         began, folder = time.time(), None if checkpoint is None else Path(checkpoint)
         start = checkpoints.to_resume(folder, resume)
@@ -299,7 +301,11 @@ class Model(Module, Mutable):
         return feed
 
     def freeze(self, *selectors: Selector) -> Self:
-        """Stop training the weights of the selected nodes, and of everything in them. With no selector, all."""
+        """Stop training the weights of the selected nodes, and of everything in them. With no selector, all.
+
+        Weights that appear later, as a new or reset field's do, still train. The vectors of a shared vocabulary are
+        frozen while any of its active fields is. With no selector, the model also goes into evaluation mode.
+        """
         if not selectors:
             super().freeze()
         return self._freeze(selectors, frozen=True)

@@ -90,7 +90,9 @@ class RequestBase(Node):
         embed: Write this leaf's embedding in predictions.
         weight: The factor on this leaf's loss.
         active: False declares the leaf without using it.
-        pooling: How the decoder combines the tokens of the leaf's ancestors.
+        pooling: How a target mixes what is known of its own item and of the levels above: with learned weights
+            ("query"), or equally ("mean").
+        description: A note, saved with the schema.
         vocabulary: For a datatype with labels, a name. Fields that give the same one share their labels.
     """
 

@@ -43,7 +43,8 @@ class Mutable:
         """The nodes that any of `selectors` matches, or all of them, in schema order.
 
         Args:
-            *selectors: What to select. A datatype or a predicate never matches the root.
+            *selectors: Each is an address, a datatype, `rf.Branch`, a function from a node to a bool, or a list of
+                those. Only "/" selects the root.
             within: Keep only the nodes inside these branches, at any depth.
             where: Keep only the nodes that this matches too.
         """

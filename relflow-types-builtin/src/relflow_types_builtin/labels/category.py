@@ -52,10 +52,14 @@ class Request(labels.LabelRequest):
     def initialize(cls, model: rf.Model, address: str, vectors: pretrained_vectors.Snapshot) -> None:
         """Seed labels, known or new, with vectors from embed_train. Other labels and every count stay as they are.
 
+        The vectors are centred, rotated and scaled, and reduced by PCA if they are longer than `d_model`. Each call
+        chooses its own rotation, so give all of a field's vectors in one, and fit afterwards. A target can then predict
+        every label that it was given. In a shared vocabulary, all the inputs get the vectors.
+
         Args:
             model: A model that no Trainer is running.
             address: One of its Category fields.
-            vectors: What `read_snapshot` returns, a snapshot's path, or an Arrow table of labels and vectors.
+            vectors: A pair of labels and a matrix, a snapshot's path, or an Arrow table of labels and vectors.
         """
         embedder = cls.embedder_in(model, address)
         if not model.idle:
