@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, Self
 
 #: What comes before a password, as a group, and then the password.
 _PASSWORDS = (
@@ -28,11 +29,27 @@ def _hidden(args: tuple[object, ...]) -> tuple[object, ...]:
 
 
 class RelflowError(Exception):
-    """The base of every error that relflow raises on purpose. Its message never shows a URL's password."""
+    """The base of every error that relflow raises on purpose. Its message never shows a URL's password.
 
-    def __init__(self, *args: object) -> None:
+    Attributes:
+        option: The argument at fault, such as "learning_rate", or None.
+        address: The field or branch at fault, such as "/orders/price", or None.
+        row: The row at fault, counted from 0 in the data as it was given, or None.
+        command_message: The message for the command line, if that has flags where Python has arguments.
+    """
+
+    def __init__(
+        self,
+        *args: object,
+        option: str | None = None,
+        address: str | None = None,
+        row: int | None = None,
+        command_message: str | None = None,
+    ) -> None:
         # Messages quote arguments, and any argument may have been given a database's URL.
         super().__init__(*_hidden(args))
+        self.option, self.address, self.row = option, address, None if row is None else int(row)
+        self.command_message = command_message and without_passwords(command_message)
         # A traceback also shows the errors that led to this one.
         earlier = sys.exception() if self.args != args else None
         while earlier is not None:
@@ -40,6 +57,18 @@ class RelflowError(Exception):
             if isinstance(earlier, OSError) and earlier.filename:
                 earlier.filename = without_passwords(str(earlier.filename))
             earlier = earlier.__context__
+
+    @classmethod
+    def at(cls, address: str, problem: str, **attributes: Any) -> Self:
+        """An error about one field or branch. Its message starts with the address."""
+        return cls(f"{address}: {problem}", address=address, **attributes)
+
+    @classmethod
+    def of_option(cls, option: str, problem: str, value: object = ...) -> Self:
+        """An error about one argument. Its message starts with `option=value`, or in a command `--option value`."""
+        shown = "" if value is ... else repr(value)
+        flag = f"--{option.replace('_', '-')} {shown}".rstrip()
+        return cls(f"{option}={shown} {problem}", option=option, command_message=f"{flag} {problem}")
 
 
 class SchemaError(RelflowError, ValueError):
@@ -90,8 +119,7 @@ def requiring(what: str) -> Iterator[None]:
             raise
         raise NotInstalledError(
             f"{what} needs {error.name}. Install {_DISTRIBUTIONS[error.name]}, or all of relflow: "
-            "run pip install . in a clone.",
-            name=error.name,
+            "run pip install . in a clone."
         ) from None
 
 

@@ -40,7 +40,8 @@ def _column(name: str, values: list[Any], first: int) -> pa.Array:
         raise DataError(
             f"Column {name!r}: row {first + row:,} has {values[row]!r:.120}, which does not convert to Arrow"
             f"{beside} ({error}). Give the column one type, and null where a value is missing; "
-            "write integers beyond 64 bits as strings."
+            "write integers beyond 64 bits as strings.",
+            row=first + row,
         ) from error
 
 

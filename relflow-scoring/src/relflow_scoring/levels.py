@@ -101,7 +101,7 @@ class Level:
         if str(key) in absent.names:
             return DataError(f"{address}: the data has more than one {what}. Rename all but one.")
         hint = closest(str(key), absent.names)
-        return DataError(f"{address}: the data has no {what}.{hint} Add it, or name another with {option}=.")
+        return DataError(f"{address}: the data has no {what}.{hint} Add it, as null if unknown, or change {option}=.")
 
     def masked(self, node: Node) -> Selection | None:
         """The union of this level's selection and the node's own masks."""

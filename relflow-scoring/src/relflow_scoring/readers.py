@@ -79,7 +79,8 @@ class Reader(ABC):
         if self.single(field).kind != "float":
             return field.values
         integers, exact = field.values.whole()
-        field.require(exact, "but a float is a label only if it is an exact integer. Use Number, or cast to string.")
+        remedy = "Use Number, or cast to string: for a text file, fit with --text COLUMN."
+        field.require(exact, f"but a float is a label only if it is an exact integer. {remedy}")
         return integers
 
 

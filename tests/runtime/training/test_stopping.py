@@ -57,7 +57,7 @@ def test_a_long_epoch_is_validated_by_steps_and_the_rule_is_printed(often, caplo
     seen = Validations()
     model = fitted(small(), TRAIN, VALIDATE, callbacks=seen)
     assert (seen.steps, len(model.history)) == ([6, 12, 18, 24], 1)
-    assert "Validating every 6 steps, and stopping once" in caplog.text
+    assert "Validating every 6 steps, until the loss stops improving" in caplog.text
 
 
 @pytest.mark.parametrize("given", [{"patience": 3}, {"check_val_every_n_epoch": 1}])

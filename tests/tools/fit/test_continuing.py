@@ -33,11 +33,12 @@ def first(*flags):
     return run("fit", month("may.csv", ["A1", "12"]), "--target", "buys", "--out", "may.relflow", *flags)
 
 
-def test_the_flags_are_the_arguments_of_fit_and_its_rules_are_printed(caplog):
+def test_the_flags_are_the_arguments_of_fit_and_it_starts_with_plain_lines(caplog):
     first("--epochs", 2, "--learning-rate", 0.02, "--weight-decay", 0.5, "--dropout", 0.3, "--monitor", "brier")
     model = rf.Model.load("may.relflow")
-    assert f"Choosing batch_size {model.schema.batch_size}: " in caplog.text
-    assert "no improvement in /buys/brier" in caplog.text
+    assert f"Learning to predict /buys from {len(model.schema.leaves) - 1} fields." in caplog.text
+    assert "until /buys/brier stops improving" in caplog.text
+    assert not any(word in caplog.text for word in ("batch_size", " 0 labels", "parameters"))
     settings = {"learning_rate": 0.02, "weight_decay": 0.5, "dropout": 0.3, "monitor": "brier"}
     expected = rf.Model(model.schema).fit(tools.read_table("may.csv"), max_epochs=2, **settings)
     assert differing(snapshot(model), snapshot(expected)) == []

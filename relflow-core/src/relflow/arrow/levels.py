@@ -89,7 +89,7 @@ class Level:
         column = self.column(keys, address)
         if not pa.types.is_boolean(column.type) and column.null_count < len(column):
             query = keys[0] if len(keys) == 1 else keys
-            raise DataError(f"{address}: the mask's query {query!r} has the type {column.type}. Cast it to bool.")
+            raise DataError.at(address, f"the mask's query {query!r} has the type {column.type}. Cast it to bool.")
         return flags(column) if pa.types.is_boolean(column.type) else np.zeros(len(self), dtype=np.bool_)
 
     def struct(self, keys: Keys | None, address: Address) -> "Level":
@@ -97,7 +97,7 @@ class Level:
         owner = np.arange(len(self))
         array, index = (pa.nulls(len(self)), owner) if keys is None else self._follow(keys, address)
         if is_list(array.type):
-            raise DataError(f"{address}: the data has a list here. Say how many items to keep: Branch(length=...).")
+            raise DataError.at(address, "the data has a list here. Say how many items to keep: Branch(length=...).")
         return Level(address, array, index, self.rows, owner, np.zeros_like(owner), np.ones_like(owner), self)
 
     def lists(self, keys: Keys, address: Address, length: int, keep: Overflow | None = None) -> "Level":
@@ -114,7 +114,7 @@ class Level:
             source, starts, sizes = pa.nulls(0), index, np.full(len(self), -1)
         else:
             remedy = "Leave out `length` for a struct." if pa.types.is_struct(array.type) else "Declare it as a leaf."
-            raise DataError(f"{address}: a Branch with a length needs a list or a map, not {array.type}. {remedy}")
+            raise DataError.at(address, f"a Branch with a length needs a list or a map, not {array.type}. {remedy}")
         counts = sizes.clip(0, length if keep in ("tail", "head") else None)
         owner, first = np.arange(len(self)).repeat(counts), counts - counts.cumsum()
         origin = np.arange(len(owner)) + (first + sizes - counts if keep == "tail" else first).repeat(counts)
@@ -128,9 +128,7 @@ class Level:
             return self
         array, index = self._follow(keys, self.address, "order_by")
         values = plain(stored(array.take(pa.array(index, mask=unread))))
-        key = SortKey(
-            values, self.owner, self.rows, f"{self.address}: order_by={keys[0] if len(keys) == 1 else keys!r}"
-        )
+        key = SortKey(values, self.owner, self.rows, self.address, f"order_by={keys[0] if len(keys) == 1 else keys!r}")
         order = key.order(descending=descending, missing_first=missing_first)
         return self if order is None else replace(self, index=self.index[order], origin=self.origin[order])
 
@@ -142,9 +140,11 @@ class Level:
         needed = np.ones(len(self), dtype=np.bool_) if spare is None else ~spare
         demand = np.bincount(self.owner[needed], minlength=len(self.sizes))
         if overflow == "error" and (over := np.flatnonzero(demand[self.owner] > self.length)).size:
-            raise DataError(
-                f"{self.address}: row {self.rows[over[0]]:,} has {demand[self.owner[over[0]]]:,} items, but length is "
-                f"{self.length:,}. Raise length, or choose overflow='tail' or 'head'."
+            raise DataError.at(
+                self.address,
+                f"row {self.rows[over[0]]:,} has {demand[self.owner[over[0]]]:,} items, but length is "
+                f"{self.length:,}. Raise length, or choose overflow='tail' or 'head'.",
+                row=self.rows[over[0]],
             )
         place = np.empty(len(self), dtype=np.int64)
         place[needed] = (
@@ -172,7 +172,7 @@ class Level:
                     remedy = (
                         "Wrap the field in a Branch." if option == "query" else f"Give {option}= a key outside lists."
                     )
-                raise DataError(f"{address}: cannot look up {key!r} in values of type {array.type}. {remedy}")
+                raise DataError.at(address, f"cannot look up {key!r} in values of type {array.type}. {remedy}")
         return array, index
 
     def _member(self, struct: pa.StructType, key: str | int, address: Address, option: str) -> int:
@@ -181,15 +181,15 @@ class Level:
             return matches[0]
         what = f"column {key!r}" if self.parent is None else f"key {key!r} in the items of {self.address}"
         if matches:
-            raise DataError(f"{address}: the data has more than one {what}. Rename all but one.")
+            raise DataError.at(address, f"the data has more than one {what}. Rename all but one.")
         hint = closest(str(key), (field.name for field in struct))
-        raise DataError(f"{address}: the data has no {what}.{hint} Add it, or name another with {option}=.")
+        raise DataError.at(address, f"the data has no {what}.{hint} Add it, as null if unknown, or change {option}=.")
 
 
 def _lookup(maps: pa.Array, key: str | int, address: Address, option: str) -> pa.Array:
     try:
         return plain(pc.map_lookup(maps, pa.scalar(key, maps.type.key_type), "last"))
     except (pa.ArrowException, OverflowError) as error:
-        raise DataError(
-            f"{address}: the map's keys are {maps.type.key_type}, and {key!r} is not. Change {option}=."
+        raise DataError.at(
+            address, f"the map's keys are {maps.type.key_type}, and {key!r} is not. Change {option}=."
         ) from error

@@ -31,7 +31,8 @@ class SortKey:
     values: pa.Array
     owner: Indices
     rows: Indices
-    title: str  # names the branch and the key in errors
+    address: str
+    title: str  # names the key in errors
 
     def order(self, *, descending: bool, missing_first: bool) -> Indices | None:
         """The stable permutation that sorts each owner's items, or None if they are in order. NaN is missing."""
@@ -49,9 +50,10 @@ class SortKey:
             by = [("owner", "ascending"), ("late", "ascending"), ("key", "descending" if descending else "ascending")]
             return np.asarray(pc.sort_indices(columns, sort_keys=by), dtype=np.int64)
         except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
-            raise DataError(
+            raise DataError.at(
+                self.address,
                 f"{self.title} has the type {self.values.type}, which has no order. "
-                "Name one number, time or text in each item."
+                "Name one number, time or text in each item.",
             ) from None
 
     def _comparable(self, missing: Flags) -> pa.Array:
@@ -103,4 +105,5 @@ class SortKey:
             return pa.concat_arrays([self._instants(half, datatype) for half in np.array_split(index, 2)])
 
     def _refuse(self, item: int, reason: str) -> NoReturn:
-        raise DataError(f"{self.title} is {self.values[item].as_py()!r:.80} in row {self.rows[item]:,}, {reason}")
+        value, row = self.values[item].as_py(), self.rows[item]
+        raise DataError.at(self.address, f"{self.title} is {value!r:.80} in row {row:,}, {reason}", row=row)

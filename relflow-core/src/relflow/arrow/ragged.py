@@ -76,8 +76,9 @@ class RaggedField:
 
     def refuse(self, index: int, reason: str) -> NoReturn:
         """Raise a DataError that gives the address, the row and `values[index]`, then `reason`."""
-        place = "the data" if self.rows is None else f"row {self.rows[index]:,}"
-        raise DataError(f"{self.address}: {place} has {self.values[index].as_py()!r:.120}, {reason}")
+        row = None if self.rows is None else self.rows[index]
+        place = "the data" if row is None else f"row {row:,}"
+        raise DataError.at(self.address, f"{place} has {self.values[index].as_py()!r:.120}, {reason}", row=row)
 
     def hide(self, hidden: Flags) -> Self:
         """This field without the values at the `hidden` positions, which become masked."""

@@ -201,9 +201,10 @@ class Vocabulary(Stored):
         try:
             parts = [self._array().take(index[~new]), pa.array(named, self.label_type)]
         except (pa.ArrowException, OverflowError) as error:
-            raise DataError(
-                f"{self._address}: a label that the data holds does not fit {self.label_type}, the type that this "
-                f"vocabulary learned ({error}). Train on a column of a wider type."
+            raise DataError.at(
+                self._address,
+                f"a label that the data holds does not fit {self.label_type}, the type that this "
+                f"vocabulary learned ({error}). Train on a column of a wider type.",
             ) from error
         return pa.concat_arrays(parts).take(new.argsort(kind="stable").argsort())
 
@@ -277,15 +278,19 @@ class Vocabulary(Stored):
             found, learned = (_KINDS.get(type(label), type(label).__name__.lower()) for label in (values[0], example))
             place = "the data" if labels.row is None else f"row {labels.row:,}"
             if others := self._others():
-                raise DataError(
-                    f"{labels.address}: {place} has the {found} {values[0]!r:.80} ({labels.dictionary.type}), but it "
+                raise DataError.at(
+                    labels.address,
+                    f"{place} has the {found} {values[0]!r:.80} ({labels.dictionary.type}), but it "
                     f"shares the vocabulary {self.name!r} with {others}, and that has {learned} labels such as "
-                    f"{example!r:.80}. {_SHARED_REMEDY}"
+                    f"{example!r:.80}. {_SHARED_REMEDY}",
+                    row=labels.row,
                 )
-            raise DataError(
-                f"{labels.address}: {place} has the {found} {values[0]!r:.80} ({labels.dictionary.type}), but this "
+            raise DataError.at(
+                labels.address,
+                f"{place} has the {found} {values[0]!r:.80} ({labels.dictionary.type}), but this "
                 f"field learned {learned} labels such as {example!r:.80}. "
-                f"Cast the column to {self.label_type}, or discard its labels with model.reset({labels.address!r})."
+                f"Cast the column to {self.label_type}, or discard its labels with model.reset({labels.address!r}).",
+                row=labels.row,
             )
         return np.fromiter(map(self._store.slots.get, values, itertools.repeat(-1)), dtype=np.int64, count=len(values))
 
@@ -303,9 +308,10 @@ class Vocabulary(Stored):
                     else f"Cast the column to {self.label_type}, "
                     f"or discard its labels with model.reset({labels.address!r})."
                 )
-                raise DataError(
-                    f"{labels.address}: no type holds both the learned {self.label_type} labels and these of type "
-                    f"{added.type} ({error}). {remedy}"
+                raise DataError.at(
+                    labels.address,
+                    f"no type holds both the learned {self.label_type} labels and these of type "
+                    f"{added.type} ({error}). {remedy}",
                 ) from error
         self._store.chunks.append(added)
 

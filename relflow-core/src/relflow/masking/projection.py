@@ -30,9 +30,10 @@ class Projection:
         """The same positions in schema geometry."""
         positions = math.prod(shape)
         if positions > MAX_PADDED_POSITIONS:
-            raise DataError(
-                f"{self.input.address}: this datatype is not packed, and its geometry {shape} has more than "
-                f"{MAX_PADDED_POSITIONS:,} positions. Lower batch_size or the lengths of its branches."
+            raise DataError.at(
+                self.input.address,
+                f"this datatype is not packed, and its geometry {shape} has more than "
+                f"{MAX_PADDED_POSITIONS:,} positions. Lower batch_size or the lengths of its branches.",
             )
         pristine, visible, target = (field.spread(slots, shape) for field in (self.pristine, self.input, self.target))
         bits = np.zeros((3, positions), dtype=np.bool_)

@@ -39,11 +39,11 @@ def extended(schema: Schema, branch: Node, declared: dict[str, Any]) -> Schema:
         raise SchemaError(f"{branch.address} is a leaf, and holds no fields. Extend {branch.parent.address} instead.")
     added, options = split(declared)
     if options:
-        raise SchemaError(
-            f"{branch.address}: {next(iter(options))!r} is not a datatype or a Branch. Set an option with update()."
+        raise SchemaError.at(
+            branch.address, f"{next(iter(options))!r} is not a datatype or a Branch. Set an option with update()."
         )
     if not added:
-        raise SchemaError(f"{branch.address}: there is no field to add. Name one: extend(address, name=<a datatype>).")
+        raise SchemaError.at(branch.address, "there is no field to add. Name one: extend(address, name=<a datatype>).")
     if taken := sorted(added.keys() & branch.fields.keys()):
         raise SchemaError(f"{branch.address.child(taken[0])} exists already. Change it with update(), or delete() it.")
     return _edited(schema, {branch.address}, lambda fields: (fields | added, {}))
@@ -77,6 +77,6 @@ def _edited(
         try:
             return type(node)(**given)
         except SchemaError as error:
-            raise SchemaError(f"{node.address}: {error}") from None
+            raise SchemaError.at(node.address, f"{error}") from None
 
     return Schema(**keywords(schema.root, schema))

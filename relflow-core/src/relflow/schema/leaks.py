@@ -42,9 +42,10 @@ def refuse_visible_targets(schema: Schema) -> None:
             # Such items are as good as deleted, with the target that is in them.
             deletes = mask.skip and not mask.reconstruct and any(node is each for each in target.ancestors)
             if _overlap(path, own) and not deletes and not _hides(target, *node.ancestors):
-                raise SchemaError(
-                    f"{node.address}: its mask's query={mask.query!r} reads the source of the target {target.address}, "
-                    "so what is hidden would give the answer away. Select by another key."
+                raise SchemaError.at(
+                    node.address,
+                    f"its mask's query={mask.query!r} reads the source of the target {target.address}, "
+                    "so what is hidden would give the answer away. Select by another key.",
                 )
 
 

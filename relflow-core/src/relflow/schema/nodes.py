@@ -240,7 +240,7 @@ class Branch(Node):
 
     def _placed(self, address: Address, parent: "Branch | None") -> Self:
         if len(address.names) > MAX_DEPTH:
-            raise SchemaError(f"{address}: branches nest at most {MAX_DEPTH} deep. Reach through structs with query=.")
+            raise SchemaError.at(address, f"branches nest at most {MAX_DEPTH} deep. Reach through structs with query=.")
         branch = super()._placed(address, parent)
         branch.__dict__["fields"] = {
             name: node._placed(address.child(name), branch) for name, node in self.fields.items()

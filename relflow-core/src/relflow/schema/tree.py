@@ -169,9 +169,10 @@ class Schema(Options):
             _check_order(branch)
             clash = branch.fields.get("embedding")
             if branch.embed and clash is not None and writes(clash):
-                raise SchemaError(
-                    f"{clash.address}: its output clashes with the embedding of {branch.address}. "
-                    "Rename the field, and keep its source with query='embedding'."
+                raise SchemaError.at(
+                    clash.address,
+                    f"its output clashes with the embedding of {branch.address}. "
+                    "Rename the field, and keep its source with query='embedding'.",
                 )
         for leaf in self.leaves:
             _check_leaf(leaf)
@@ -190,17 +191,18 @@ def _check_order(branch: Branch) -> None:
         for node in (leaf, *leaf.ancestors):
             masks = [mask for mask in node.mask if node is not branch or not mask.skip or mask.reconstruct]
             if masks and node.address not in above:
-                raise SchemaError(
-                    f"{branch.address}: order_by={branch.order_by!r} reads the source of {leaf.address}, which the "
+                raise SchemaError.at(
+                    branch.address,
+                    f"order_by={branch.order_by!r} reads the source of {leaf.address}, which the "
                     f"mask on {node.address} hides, so the order of the items would give the value away. "
-                    "Order by another key, or mask only the other fields."
+                    "Order by another key, or mask only the other fields.",
                 )
 
 
 def _check_leaf(leaf: RequestBase) -> None:
     if not hasattr(leaf, "extension"):
-        raise PluginError(
-            f"{leaf.address}: {type(leaf).__name__} is not registered. Decorate it with Extension.register."
+        raise PluginError.at(
+            leaf.address, f"{type(leaf).__name__} is not registered. Decorate it with Extension.register."
         )
     leaf.extension.check(leaf.address, reconstructed=leaf.reconstructed, embedded=leaf.embed)
     try:
@@ -209,7 +211,7 @@ def _check_leaf(leaf: RequestBase) -> None:
     except RelflowError:
         raise
     except ValueError as error:
-        raise SchemaError(f"{leaf.address}: {error}") from error
+        raise SchemaError.at(leaf.address, f"{error}") from error
 
 
 def _check_references(leaf: RequestBase) -> None:

@@ -101,7 +101,7 @@ def _check_century(column: Column, instant: str) -> None:
             f"when the file's years begin: --first-year {year - 99} for the past, or one such as --first-year 1970.",
         )
     rule = f"has a year of two digits. Such years are read as {USUAL_FIRST_YEAR} to {last}."
-    logging.getLogger(__name__).warning("%s Pass --first-year for others.", column.refusal(found, rule))
+    logging.getLogger("relflow.data").warning("%s Pass --first-year for others.", column.refusal(found, rule))
 
 
 def _parsed(text: str, formats: list[str], dialect: Dialect) -> str:

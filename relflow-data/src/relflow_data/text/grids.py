@@ -150,7 +150,7 @@ def _check_rows(grid: Grid, guessing: bool) -> None:
                 f"Remove it, or add a header if {grid.top.rpartition(', ')[2]} is a record."
             )
     if (empty := cells.rows - cells.filled_rows) and cells.first_empty is not None:
-        logging.getLogger(__name__).warning(
+        logging.getLogger("relflow.data").warning(
             f"{grid.place(cells.first_empty)} has no values, and is read as a record in which all are missing"
             + (f", as are {empty - 1:,} more." if empty > 1 else ".")
         )

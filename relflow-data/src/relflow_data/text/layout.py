@@ -85,7 +85,7 @@ def header_row(sample: list[Row], place: str, unit: str) -> Row:
                 f"{place}, {unit} {sample[0].first_line}: a title or a header with too few names. "
                 "Start the file with one line that names every column."
             )
-        logging.getLogger(__name__).warning(
+        logging.getLogger("relflow.data").warning(
             "%s: the header is %s %d; what is above it is left out.", place, unit, header.first_line
         )
     if (count := max(index for index, cell in enumerate(header.cells, 1) if cell.strip())) > MAX_COLUMNS:

@@ -83,14 +83,14 @@ def note_codes(column: Column) -> None:
         return
     if found := column.first(r"ends_with(s, '0') AND regexp_full_match(s, '\d+\.\d*[1-9]0+')", beside="rtrim(s, '0')"):
         problem = f"is the same number as {found.value.rstrip('0')!r:.60}. If they are codes, {_as_codes(column)}"
-        logging.getLogger(__name__).warning("%s", column.refusal(found, problem))
+        logging.getLogger("relflow.data.numbers").warning("%s", column.refusal(found, problem))
 
 
 def note_quotes(column: Column) -> None:
     """Warns of JSON strings that all look like quantities."""
     if "." in column.spellings and column.spellings.keys() <= SPELLINGS:
         problem = "is in quotes, so it is text. If it is a number, remove them or give it that type in a schema."
-        logging.getLogger(__name__).warning("%s", column.refusal(column.spellings["."], problem))
+        logging.getLogger("relflow.data.numbers").warning("%s", column.refusal(column.spellings["."], problem))
 
 
 def _as_codes(column: Column) -> str:

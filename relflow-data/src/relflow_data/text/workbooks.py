@@ -29,7 +29,7 @@ _ROUNDED = 1e15
 #: The cells of each row that has a value, by its number.
 Rows = dict[int, list[Any]]
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("relflow.data")
 
 
 def grid(

@@ -77,19 +77,22 @@ def check_splits(feed: Feed, train: Split, validate: Split | None) -> float:
     whole = survey.read == len(train)
     for leaf in schema.targets:
         if leaf.address in survey.found - survey.answered:
-            raise DataError(
-                f"{leaf.address}: its masks select no value in the {len(train):,} training rows, so there is nothing "
-                "to learn. Check their query and rate, or set active=False."
+            raise DataError.at(
+                leaf.address,
+                f"its masks select no value in the {len(train):,} training rows, so there is nothing "
+                "to learn. Check their query and rate, or set active=False.",
             )
         if leaf.address not in survey.answered:
-            raise DataError(
-                f"{leaf.address}: the target is null in all {len(train):,} training rows, so there is nothing to "
-                "learn. Fill it in, or set active=False."
+            raise DataError.at(
+                leaf.address,
+                f"the target is null in all {len(train):,} training rows, so there is nothing to "
+                "learn. Fill it in, or set active=False.",
             )
     if validate is not None and not _usable(Survey.of(validate, feed, Strata.validate), "validation", feed).answered:
-        raise DataError(
-            f"{schema.targets[0].address}: no target has a value in the {len(validate):,} validation rows. "
-            "Pass other data or a larger fraction as validate=, or None."
+        raise DataError.at(
+            schema.targets[0].address,
+            f"no target has a value in the {len(validate):,} validation rows. Validate on other rows, or on more.",
+            option="validate",
         )
     for leaf in schema.leaves:
         if whole and leaf.address not in survey.found:
@@ -109,5 +112,5 @@ def _usable(survey: Survey, name: str, feed: Feed) -> Survey:
     if not survey.rows:
         raise DataError(f"The preprocess steps leave none of the {survey.read:,} {name} rows. Check their filters.")
     if not survey.weight:
-        raise DataError(f"Every {name} row has 0 in {feed.weight!r}. Give some a weight, or leave out sample_weight=.")
+        raise DataError(f"Every {name} row has 0 in {feed.weight!r}. Give some a weight.", option="sample_weight")
     return survey

@@ -126,9 +126,10 @@ def pointing(target: RequestBase, holdings: Mapping[str, Holding], seen: Indices
     distinct = np.bincount(keys // LABELS, minlength=len(part.rows))
     sizes = distinct[records]
     if sizes.sum() > MAX_PAIRS:
-        raise DataError(
-            f"{target.address}: its {len(selected):,} positions and the labels that their records hold make "
-            f"{sizes.sum():,} pairs to score, and the limit is {MAX_PAIRS:,}. Lower batch_items or the lists' lengths."
+        raise DataError.at(
+            target.address,
+            f"its {len(selected):,} positions and the labels that their records hold make "
+            f"{sizes.sum():,} pairs to score, and the limit is {MAX_PAIRS:,}. Lower batch_items or the lists' lengths.",
         )
     positions, columns = np.arange(len(selected)).repeat(sizes), ranks_within(sizes)
     pairs = (distinct.cumsum() - distinct)[records][positions] + columns

@@ -63,7 +63,9 @@ class Feed:
     @classmethod
     def of(cls, schema: Schema, preprocess: Steps, weight: str | None = None, also: Any = ()) -> Self:
         if weight is not None and not isinstance(weight, str):
-            raise SchemaError(f"sample_weight= is the name of a column, not a {type(weight).__name__}. Add it as one.")
+            raise SchemaError.of_option(
+                "sample_weight", f"is the name of a column, not a {type(weight).__name__}. Add it as one."
+            )
         return cls(schema, steps_of(preprocess, "preprocess"), weight, frozenset(also))
 
     @cached_property
@@ -118,7 +120,7 @@ class Feed:
             return None if self.weight is None else np.zeros(0)
         if self.weight not in rows.names:
             hint = closest(self.weight, rows.names)
-            raise DataError(f"sample_weight= names {self.weight!r}, but the data has no such column.{hint}")
+            raise DataError.of_option("sample_weight", f"names {self.weight!r}, but the data has no such column.{hint}")
         column = rows.column(self.weight)
         numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
         if not any(matches(column.type) for matches in (*numeric, pa.types.is_null)):

@@ -125,8 +125,8 @@ class Predictions:
             elif source in prepared.names:
                 kept[name] = prepared.column(source).take(batch.origin.placement)
             elif len(prepared) or (given.num_columns and not feed.steps):
-                raise DataError(
-                    f"retain= names {source!r}, but the data has no such column.{closest(source, available)}"
+                raise DataError.of_option(
+                    "retain", f"names {source!r}, but the data has no such column.{closest(source, available)}"
                 )
             else:
                 kept[name] = pa.nulls(len(given))
@@ -137,9 +137,11 @@ class Predictions:
         names = [retain] if isinstance(retain, str) else () if retain is None else retain
         retained = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
         for name in retained.keys() & self.outputs:
+            problem = f"The retained column {name!r} has the name of an output. Rename it as you retain it:"
             raise SchemaError(
-                f"The retained column {name!r} has the name of an output. "
-                f'Rename it as you retain it: retain={{"actual": "{retained[name]}"}}.'
+                f'{problem} retain={{"actual": "{retained[name]}"}}.',
+                option="retain",
+                command_message=f"{problem} --retain actual={retained[name]}.",
             )
         return retained
 

@@ -154,9 +154,10 @@ def _computed(address: str, name: str, parts: list[Metric]) -> dict[str, float]:
         named = result if isinstance(result, dict) else {name: result}
         return {each: float(value) for each, value in named.items()}
     except Exception as error:
-        raise PluginError(
-            f"{address}: the metric {name!r} ({type(parts[0]).__name__}) failed with {type(error).__name__}: {error}. "
-            "Its datatype must track a Metric that computes a scalar, or a dict of them."
+        raise PluginError.at(
+            address,
+            f"the metric {name!r} ({type(parts[0]).__name__}) failed with {type(error).__name__}: {error}. "
+            "Its datatype must track a Metric that computes a scalar, or a dict of them.",
         ) from error
 
 

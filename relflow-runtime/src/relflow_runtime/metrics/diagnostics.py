@@ -12,7 +12,7 @@ from relflow_runtime.metrics.collector import Scores
 from relflow_runtime.network.network import Network
 
 FEW_EXPOSURES = 10
-_REMEDY = "Lower the learning rate with optimizer=, or look for extreme values in that field."
+_REMEDY = "Lower the learning rate, or look for extreme values in that field."
 
 
 def warn_of_rare_labels(network: Network) -> None:
@@ -27,7 +27,8 @@ def warn_of_rare_labels(network: Network) -> None:
         if rare := int((exposures < FEW_EXPOSURES).sum()):
             logger.warning(
                 f"{address}: {rare:,} of {len(exposures):,} labels have fewer than {FEW_EXPOSURES} training "
-                f"observations (the lowest count is {int(exposures.min())})."
+                f"observations (the lowest count is {int(exposures.min())}).",
+                extra={"rare_labels_of": address},
             )
 
 

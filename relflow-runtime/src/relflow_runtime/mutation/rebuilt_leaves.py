@@ -29,9 +29,10 @@ def carry(state: State, old: LeafNetwork | None, new: LeafNetwork) -> State:
     try:
         new.load_state_dict({name: each for name, each in taken.items() if not name.startswith(shared)}, strict=False)
     except RuntimeError as error:
-        raise SchemaError(
-            f"{new.leaf.address}: what this field has learned does not fit its new options. Pass reset=True to "
-            f"discard it. ({str(error).splitlines()[-1].strip()})"
+        raise SchemaError.at(
+            new.leaf.address,
+            f"what this field has learned does not fit its new options. Pass reset=True to "
+            f"discard it. ({str(error).splitlines()[-1].strip()})",
         ) from error
     for name, table in tables.items():
         table.size = int(state.get(name + SIZE, 0))

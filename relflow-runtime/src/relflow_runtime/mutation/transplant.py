@@ -118,7 +118,7 @@ def invalidated(
             continue
         within = enclosed([old[address]])
         if any(_has_learned(parts.state(each)) for each in within):
-            raise SchemaError(f"{address}: {reason}. Pass reset=True to discard what was learned{remedy}.")
+            raise SchemaError.at(address, f"{reason}. Pass reset=True to discard what was learned{remedy}.")
         lost |= within
     return lost
 

@@ -78,8 +78,8 @@ class LeafNetwork(nn.Module):
             self.embedder: EmbedderBase = leaf.extension.components["Embedder"](schema=schema, address=leaf.address)
         if leaf.vocabulary_name is not None:
             if self.vocabulary is None:
-                raise SchemaError(
-                    f"{leaf.address}: a {leaf._title()} learns no labels to share. Leave out vocabulary=."
+                raise SchemaError.at(
+                    leaf.address, f"a {leaf._title()} learns no labels to share. Leave out vocabulary=."
                 )
             self.vocabulary.rename(leaf.vocabulary_name, leaf.address)
         with seeded(derive(schema.seed, leaf.address, "sharing")):

@@ -50,9 +50,12 @@ class TrainedWith(nn.Module):
 
     def require(self, steps: Sequence[Step]) -> None:
         if self.lacking(steps):
-            raise SchemaError(
+            problem = (
                 f"The model was trained with the preprocess steps {list(self.names)}, and is now given "
-                f"{[step.name for step in steps] or 'none'}. Pass the same ones, in order, as preprocess=."
+                f"{[step.name for step in steps] or 'none'}. Pass the same ones, in order, as"
+            )
+            raise SchemaError(
+                f"{problem} preprocess=.", option="preprocess", command_message=f"{problem} --preprocess."
             )
 
     def as_stored(self) -> "TrainedWith":

@@ -56,7 +56,8 @@ class Holdout(Options):
         `lost` gives the numbers of the rows in its second argument whose classes the first lacks.
         """
         if len(rows) < 2:
-            raise DataError(f"{len(rows)} rows cannot be split for validation. Bring more, or pass validate=None.")
+            problem = f"{len(rows)} rows cannot be split for validation. Bring more"
+            raise DataError(f"{problem}, or pass validate=None.", option="validate", command_message=f"{problem}.")
         if self.time is not None:
             held, how = self._latest(self._column(rows, self.time))
             moved = lost(rows.only(~held), rows.only(held))
@@ -127,7 +128,8 @@ class Holdout(Options):
         if (missing := flags(column.is_null(nan_is_null=True))).any():
             raise DataError(
                 f"Holdout: row {missing.argmax():,} has no {name!r}, so it belongs to neither side. "
-                "Fill it in, or drop such rows."
+                "Fill it in, or drop such rows.",
+                row=int(missing.argmax()),
             )
         return column.storage if isinstance(column, pa.ExtensionArray) else column
 

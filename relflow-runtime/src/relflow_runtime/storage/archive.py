@@ -49,7 +49,7 @@ def refuse_exported(path: str | os.PathLike[str]) -> None:
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     if not path.is_file():
-        raise ModelFileError(f"{path} is not a file. Pass the path that Model.save was given.")
+        raise ModelFileError(f"{path} is not a file. Give the path that the model was saved to.")
     refuse_exported(path)
     with blaming(path, zipfile.BadZipFile, EOFError, OSError), zipfile.ZipFile(path) as archive:
         # Members are stored as they are, so a small file cannot unpack into a huge one.

@@ -121,13 +121,14 @@ def _extension(address: Address, name: str, origin: Json) -> Extension:
         registry.refresh()
     if name not in registry.names():
         remedy = f"Install {distribution}" if distribution else "Import the module that defines it before loading"
-        raise PluginError(f"{address}: the model needs the datatype {name!r}, which is not available. {remedy}.")
+        raise PluginError.at(address, f"the model needs the datatype {name!r}, which is not available. {remedy}.")
     extension: Extension = registry.get(name)
     if version > extension.version or (version < extension.version and extension.migrate is None):
-        raise PluginError(
-            f"{address}: the field was saved by version {version} of the datatype {name!r}, and version "
+        raise PluginError.at(
+            address,
+            f"the field was saved by version {version} of the datatype {name!r}, and version "
             f"{extension.version} is installed, which cannot migrate it. Install the release of "
-            f"{distribution or 'its code'} that saved it{', or a later one' if version > extension.version else ''}."
+            f"{distribution or 'its code'} that saved it{', or a later one' if version > extension.version else ''}.",
         )
     return extension
 

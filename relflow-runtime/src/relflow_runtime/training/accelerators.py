@@ -9,7 +9,8 @@ from lightning.pytorch.accelerators import AcceleratorRegistry, MPSAccelerator
 from relflow.errors import SchemaError, closest, logger
 
 _NAMES = ("auto", "cpu", "cuda", "gpu")
-_NO_MPS = 'Apple\'s MPS has no float64, in which the model keeps its scales and metrics. Pass accelerator="cpu".'
+_NO_MPS = "Apple's MPS has no float64, in which the model keeps its scales and metrics. Pass"
+_NEEDS_DRIVER = "Install a driver and a build of torch that match"
 
 
 def choose_device(accelerator: str = "auto") -> torch.device:
@@ -30,19 +31,26 @@ def for_trainer(accelerator: object, devices: object) -> object:
 
 def _chosen(accelerator: str, devices: int) -> str:
     if accelerator == "mps":
-        raise SchemaError(_NO_MPS)
+        raise _use_the_cpu(_NO_MPS)
     if accelerator not in _NAMES:
-        raise SchemaError(f'accelerator="{accelerator}" is none of auto, cpu and cuda.{closest(accelerator, _NAMES)}')
+        problem = f"is none of auto, cpu and cuda.{closest(accelerator, _NAMES)}"
+        raise SchemaError.of_option("accelerator", problem, accelerator)
     if accelerator == "cpu" or (accelerator == "auto" and torch.cuda.device_count() < devices):
         return "cpu"
-    problem = disown_unusable_gpu() if torch.cuda.device_count() else "torch finds none"
-    if problem is None:
+    reason = disown_unusable_gpu() if torch.cuda.device_count() else "torch finds none"
+    if reason is None:
         return "cuda"
-    remedy = "Install a driver and a build of torch that match"
     if accelerator != "auto":
-        raise SchemaError(f'accelerator="{accelerator}" needs a GPU ({problem}). {remedy}, or pass accelerator="cpu".')
-    logger.warning(f'Using the CPU, since the GPU does not start ({problem}). {remedy}, or pass accelerator="cpu".')
+        raise _use_the_cpu(f"The accelerator {accelerator!r} needs a GPU ({reason}). {_NEEDS_DRIVER}, or pass")
+    logger.warning(f"Using the CPU, since the GPU does not start ({reason}). {_NEEDS_DRIVER}.")
     return "cpu"
+
+
+def _use_the_cpu(advice: str) -> SchemaError:
+    """An error that ends `advice` with the argument, or the flag, that chooses the CPU."""
+    return SchemaError(
+        f'{advice} accelerator="cpu".', option="accelerator", command_message=f"{advice} --accelerator cpu."
+    )
 
 
 def disown_unusable_gpu() -> str | None:
@@ -63,9 +71,6 @@ def disown_unusable_gpu() -> str | None:
 def check(trainer: Trainer) -> None:
     """Call it in the process that runs the model, before the model goes to the Trainer's device."""
     if isinstance(trainer.accelerator, MPSAccelerator):
-        raise SchemaError(_NO_MPS)
+        raise _use_the_cpu(_NO_MPS)
     if (problem := disown_unusable_gpu()) and trainer.strategy.root_device.type == "cuda":
-        raise SchemaError(
-            f"The Trainer chose a GPU that does not start ({problem}). "
-            'Install a driver and a build of torch that match, or pass accelerator="cpu".'
-        )
+        raise _use_the_cpu(f"The Trainer chose a GPU that does not start ({problem}). {_NEEDS_DRIVER}, or pass")

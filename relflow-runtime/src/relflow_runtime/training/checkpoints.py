@@ -174,6 +174,6 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     except _UNREADABLE as error:
         raise ModelFileError(
             f"{path} is missing, damaged or not a checkpoint ({(str(error) or repr(error)).splitlines()[0]:.200}). "
-            "A file from Model.save is opened with Model.load."
+            "A saved model cannot be resumed, only opened with Model.load."
         ) from error
     return checkpoint

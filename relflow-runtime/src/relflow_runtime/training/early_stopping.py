@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -28,13 +29,14 @@ class Monitor:
         """From a metric's name, which follows its target's address if there are several: "auc" or "/churns/auc"."""
         address, _, metric = monitor.rpartition("/") if isinstance(monitor, str) else ("", "", "")
         targets = {str(leaf.address): leaf for leaf in schema.targets}
+        refusal = partial(SchemaError.of_option, "monitor", value=monitor)
         if not metric:
-            raise SchemaError(f"monitor={monitor!r} names no metric. Give one that evaluate reports, such as 'loss'.")
+            raise refusal("names no metric. Give one that evaluate reports, such as 'loss'.")
         if not address and len(targets) > 1:
-            raise SchemaError(f"monitor={monitor!r} could mean any target. Name one: '{next(iter(targets))}/{metric}'.")
+            raise refusal(f"could mean any target. Name one: '{next(iter(targets))}/{metric}'.")
         address = "/" + address.removeprefix("/") if address else next(iter(targets))
         if address not in targets:
-            raise SchemaError(f"monitor={monitor!r}: {address} is not a target.{closest(address, targets)}")
+            raise refusal(f"cannot be used: {address} is not a target.{closest(address, targets)}")
         rises = any(fnmatchcase(metric, pattern) for pattern in targets[address].extension.maximized)
         return cls(address, metric, -1 if rises else 1)
 
@@ -45,9 +47,11 @@ class Monitor:
         """Lower is better."""
         named = scores.get(self.address, {})
         if self.metric not in named:
-            raise SchemaError(
-                f"monitor={self.metric!r}: validation gave {self.address} no such metric. Choose one of: "
-                f"{', '.join(sorted(named.keys() - {'count'}))}; or validate on rows with every kind of answer."
+            raise SchemaError.of_option(
+                "monitor",
+                f"is no metric that validation gave {self.address}. Choose one of: "
+                f"{', '.join(sorted(named.keys() - {'count'}))}; or validate on rows with every kind of answer.",
+                self.metric,
             )
         return self.sign * named[self.metric]
 

@@ -24,7 +24,7 @@ from relflow_runtime.training import accelerators, checkpoints
 from relflow_runtime.training.datamodule import ArrowDataModule
 from relflow_runtime.training.deadline import Deadline
 from relflow_runtime.training.distributed import refuse_what_cannot_grow
-from relflow_runtime.training.early_stopping import PATIENT_STEPS, EarlyStopping, Monitor
+from relflow_runtime.training.early_stopping import EarlyStopping, Monitor
 from relflow_runtime.training.launch import launching
 from relflow_runtime.training.module import Module
 from relflow_runtime.training.progress import FitProgress
@@ -73,18 +73,20 @@ class Plan:
         for name, (fits, wanted) in _RANGES.items():
             value = getattr(self, name)
             if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not fits(value)):
-                raise SchemaError(f"{name}={value!r} is not {wanted}. Pass one, or leave it out.")
+                raise SchemaError.of_option(name, f"is not {wanted}. Pass one, or leave it out.", value)
         if self.optimizer is not None and (self.learning_rate, self.weight_decay) != (None, None):
             raise SchemaError(
                 "learning_rate= and weight_decay= set the default optimizer. With optimizer=, set them there."
             )
         if not 0 <= (self.average or 0) < 1:
-            raise SchemaError(f"average={self.average!r} is not a decay. Pass a number from 0 to below 1, or None.")
+            raise SchemaError.of_option(
+                "average", "is not a decay. Pass a number from 0 to below 1, or None.", self.average
+            )
         if self.patience is not None and self.patience < 0:
-            raise SchemaError(f"patience={self.patience!r} is negative. Pass how many validations to wait.")
+            raise SchemaError.of_option("patience", "is negative. Pass how many validations to wait.", self.patience)
         if self.optimizer is not None and not callable(self.optimizer):
-            raise SchemaError(
-                "optimizer= takes a factory, such as lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
+            raise SchemaError.of_option(
+                "optimizer", "takes a factory, such as lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
             )
 
 
@@ -96,7 +98,7 @@ def fit(
         model._resume_as(saving.from_checkpoint(checkpoints.read(plan.resume)).schema)
     monitor = None if plan.monitor is None else Monitor.of(model.schema, plan.monitor)
     if monitor is not None and not data.val_dataloader():
-        raise SchemaError("monitor= compares validations, and there are none. Pass data or a fraction as validate=.")
+        raise SchemaError.of_option("monitor", "compares validations, and there are none. Give data to validate on.")
     options = _trainer_options(data, plan, given, monitor)
     deadline = None
     if plan.minutes is not None:
@@ -172,10 +174,8 @@ def _trainer_options(
         ranks = _ranks(given)
         if steps := ranks and data._pace(ranks):
             defaults["val_check_interval"] = steps
-        logger.info(
-            f"Validating every {f'{steps:,} steps' if steps else 'epoch'}, and stopping once {PATIENT_STEPS} steps "
-            f"or more bring no improvement in {monitor or 'the loss'}."
-        )
+        interval = f"{steps:,} steps" if steps else "epoch"
+        logger.info(f"Validating every {interval}, until {monitor or 'the loss'} stops improving.")
     return {**defaults, **given, "accelerator": accelerator, "callbacks": callbacks}
 
 

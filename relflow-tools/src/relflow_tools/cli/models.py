@@ -129,7 +129,7 @@ def predict(
             ranked=ranked,
             threshold=threshold,
             preprocess=steps(preprocess),
-            postprocess=steps(postprocess),
+            postprocess=steps(postprocess, "postprocess"),
             dialect=dialect,
             progress=lambda done: bar.advance(task, done),
             accelerator=accelerator,

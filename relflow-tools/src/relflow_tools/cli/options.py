@@ -16,6 +16,7 @@ from typing import Annotated, Any
 import typer
 
 import relflow as rf
+from relflow.errors import without_passwords
 from relflow_data.dialect import Dialect
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model.")]
@@ -46,23 +47,6 @@ _DIALECT = {
     "first_year": "A year of two digits is one of the hundred from this year on.",
 }
 _REPEATED = ("null", "text")
-#: The library's advice for Python, and the same advice for a command.
-_REWORDED = {
-    r'retain=\{"(.*?)": "(.*?)"\}': r"--retain \1=\2",
-    r", or pass validate=None|, or None(?=\.)": "",
-    r"or a larger fraction as validate=": "as validate=",
-    r"\bsample_weight=": "--sample-weight",
-    r"\b(retain|preprocess|postprocess|validate|ranked)=(?=[ .,]|$)": r"--\1",
-    r"or cast to string": "or fit with --text COLUMN if the file is text",
-    r"Add it, or name another with query=": "Add it, as null or empty if it is not known",
-    r'accelerator="(.*?)"': r"--accelerator \1",
-    r"Lower the learning rate with optimizer=": "Lower --learning-rate",
-    r"^learning_rate=": "--learning-rate ",
-    r"^weight_decay=": "--weight-decay ",
-    r"^(rows|top|dropout|minutes|monitor)=": r"--\1 ",
-    r"that Model\.save was given": "that relflow fit was given as --out",
-    r"A file from Model\.save is opened with Model\.load": "A saved model cannot be resumed",
-}
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -87,8 +71,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except (rf.RelflowError, OSError) as error:
             if _follows_interrupt(error):
                 raise typer.Exit(130) from None
-            # As one of our errors, the system's loses any password too.
-            print(_reworded(str(rf.RelflowError(str(error)))), file=sys.stderr)
+            print(getattr(error, "command_message", None) or without_passwords(str(error)), file=sys.stderr)
             raise typer.Exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)) from None
         except KeyboardInterrupt:
             raise typer.Exit(130) from None
@@ -96,12 +79,6 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
-
-
-def _reworded(message: str) -> str:
-    for python, flag in _REWORDED.items():
-        message = re.sub(python, flag, message)
-    return message
 
 
 def _follows_interrupt(error: BaseException | None) -> bool:
@@ -118,7 +95,7 @@ def _warnings_as_lines() -> Iterator[None]:
     def show(message: Warning | str, category: type[Warning], *place: Any, **rest: Any) -> None:
         if not issubclass(category, rf.RelflowWarning):
             usual(message, category, *place, **rest)
-        elif (line := _reworded(" ".join(str(message).splitlines()))) not in said:
+        elif (line := " ".join(str(message).splitlines())) not in said:
             said.add(line)
             print(line, file=sys.stderr)
 
@@ -134,10 +111,10 @@ def _without_repeats(training: bool) -> Iterator[None]:
     rare: dict[str, logging.LogRecord] = {}  # the last for each field, since the first counts only a few steps
 
     def fresh(record: logging.LogRecord) -> bool:
-        subject, _, rest = record.getMessage().partition(": ")
-        if re.search(r"labels have fewer than \d+ training observations", rest):
-            rare[subject] = record
+        if address := getattr(record, "rare_labels_of", None):
+            rare[address] = record
             return False
+        subject, _, rest = record.getMessage().partition(": ")
         before = len(said)
         said.add((subject, re.sub(r"[\d,]+", "", rest)))
         return len(said) > before
@@ -151,22 +128,25 @@ def _without_repeats(training: bool) -> Iterator[None]:
         logging.getLogger("relflow").handle(record)
 
 
-def steps(names: list[str] | None) -> list[Callable[..., Any]]:
-    """The functions that `--preprocess module:name` names. A module is also looked for in the working folder."""
+def steps(names: list[str] | None, option: str = "preprocess") -> list[Callable[..., Any]]:
+    """The functions that `--option module:name` names. A module is also looked for in the working folder."""
     if names:
         sys.path.append(str(Path.cwd()))
     found = []
     for given in names or ():
         module, _, name = given.rpartition(":")
         if not module or not name:
-            raise rf.SchemaError(f"--preprocess {given} is not MODULE:NAME. For tidy in steps.py, write steps:tidy.")
+            raise rf.SchemaError(
+                f"--{option} {given} is not MODULE:NAME. For tidy in steps.py, write steps:tidy.", option=option
+            )
         try:
             with contextlib.redirect_stdout(sys.stderr):
                 found.append(getattr(importlib.import_module(module.removesuffix(".py")), name))
         except Exception as error:
             raise rf.SchemaError(
-                f"--preprocess {given} cannot be loaded ({type(error).__name__}: {error}). "
-                "Name a function of a module that is installed or in the working folder."
+                f"--{option} {given} cannot be loaded ({type(error).__name__}: {error}). "
+                "Name a function of a module that is installed or in the working folder.",
+                option=option,
             ) from error
     return found
 

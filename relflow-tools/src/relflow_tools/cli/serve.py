@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-import relflow as rf
 from relflow_tools.cli.options import Accelerator, PredictingFile, Preprocess, steps
 
 
@@ -32,16 +31,12 @@ def serve(
     """Answer JSON and Arrow requests over HTTP."""
     from relflow_tools import serve as serving
 
-    try:
-        after = steps(postprocess)
-    except rf.SchemaError as error:
-        raise rf.SchemaError(str(error).replace("--preprocess", "--postprocess", 1)) from None
     serving.serve(
         model,
         host=host,
         port=port,
         preprocess=steps(preprocess),
-        postprocess=after,
+        postprocess=steps(postprocess, "postprocess"),
         # Not typer's envvar, which takes an empty variable for no token and would leave the server open.
         token=os.environ.get("RELFLOW_TOKEN") if token is None else token,
         limits=serving.Limits(max_bytes, max_depth, max_rows, max_queue, timeout, max_connections, max_upload_bytes),

@@ -101,7 +101,7 @@ def explain(
     if not 0 <= row < rows.count:
         raise rf.DataError(f"The data has no row {row:,}. Choose one from 0 to {rows.count - 1:,}.")
     if top is not None and top < 1:
-        raise rf.SchemaError(f"top={top} would show nothing. Ask for 1 or more.")
+        raise rf.SchemaError.of_option("top", "would show nothing. Ask for 1 or more.", top)
     others = rows if against is None else Rows(model, against, dialect, targets=False)
     try:
         [(table, batch)] = encoded(model, rows.take(np.array([row])), rf.Strata.predict, preprocess)

@@ -119,8 +119,6 @@ def fit(
         for address, remark in proposal.remarks.items():
             logger.warning(f"{address}: {remark}")
         declared = proposal.schema
-        for name, reason in proposal.settings.items():
-            logger.info(f"Choosing {name} {getattr(declared, name)}: {reason}")
     elif roles is not None:
         _refuse_answers_as_inputs(declared, roles)
     dialect_read = dialect_of(train)
@@ -147,7 +145,9 @@ def fit(
             refuse_overlap(_dataset(train, read), _dataset(validate, read), roles, read)
     model = earlier or rf.Model(declared if seed is None else rf.Schema(**declared.model_dump() | {"seed": seed}))
     remember(model, roles, dialect_read)
-    logger.info(model)
+    targets = ", ".join(leaf.address for leaf in model.schema.targets)
+    inputs = sum(not leaf.always_hidden for leaf in model.schema.leaves)
+    logger.info(f"Learning to predict {targets or 'nothing'} from {inputs:,} field{'s' * (inputs != 1)}.")
     if minutes is not None:
         # A moment for saving and leaving. With no time left, a fit still takes a step.
         options["minutes"] = (
@@ -205,7 +205,7 @@ def _read_for(
     """The data, with text where `earlier` learned text, and the type that a field takes where it refuses the guess."""
     held: list[logging.LogRecord] = []
     remembered = remembered_dialect(earlier) if earlier else None
-    notes = logging.getLogger("relflow_data.text.numbers")  # A second reading makes its notes untrue.
+    notes = logging.getLogger("relflow.data.numbers")  # A second reading makes its notes untrue.
     notes.addFilter(held.append)  # type: ignore[arg-type]
     try:
         guessed = open_data(data, dialect=dialect, remembered=remembered, unread=unread)

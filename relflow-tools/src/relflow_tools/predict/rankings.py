@@ -28,9 +28,11 @@ def label_rows(tables: Iterator[pa.Table], target: rf.RequestBase, retained: Col
         columns = [*(kept or {"row": pa.array(rows + start)}).items(), *own]
         names = [name for name, _ in columns]
         if twice := next((name for name in names if names.count(name) > 1), None):
+            problem = f"{target.address}: its rows would have two columns called {twice}. Rename one, as"
             raise rf.SchemaError(
-                f"{target.address}: its rows would have two columns called {twice}. "
-                f'Rename one, as retain={{"other_{twice}": "{twice}"}} does.'
+                f'{problem} retain={{"other_{twice}": "{twice}"}} does.',
+                option="retain",
+                command_message=f"{problem} --retain other_{twice}={twice} does.",
             )
         start += len(table)
         yield pa.table(dict(columns))
@@ -50,7 +52,8 @@ def _entries(table: pa.Table, target: rf.RequestBase) -> tuple[np.ndarray, list[
     if (member := ranked_member(values.type)) is None:
         raise rf.SchemaError(
             f"{target.address} ranks no labels: its members are {', '.join(values.type.names)}. "
-            "Name another target, or leave ranked= out."
+            "Name another target, or ask for no ranking.",
+            option="ranked",
         )
     # Where the model saw the value, it predicted nothing.
     (hidden,) = inferred.fill_null(False).to_numpy(zero_copy_only=False).nonzero()
@@ -67,7 +70,7 @@ def _entries(table: pa.Table, target: rf.RequestBase) -> tuple[np.ndarray, list[
 
 def _member(values: pa.Array, name: str, target: rf.RequestBase) -> pa.Array:
     if not pa.types.is_struct(values.type) or name not in values.type.names:
-        raise rf.SchemaError(f"{target.address}: a postprocess step removed {name}. Keep it, or leave ranked= out.")
+        raise rf.SchemaError(f"{target.address}: a postprocess step removed {name}. Keep it, or ask for no ranking.")
     return pc.struct_field(values, [name])
 
 

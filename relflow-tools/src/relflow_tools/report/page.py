@@ -80,7 +80,7 @@ def report(
     if path is not None:
         check_writable(path, REPORT, model, data, train)
     if rows is not None and rows < 1:
-        raise rf.SchemaError(f"rows={rows} leaves nothing to judge by. Ask for 1 or more.")
+        raise rf.SchemaError.of_option("rows", "leaves nothing to judge by. Ask for 1 or more.", rows)
     rivalry = _rivalry(data, train, [baseline] if isinstance(baseline, str) else list(baseline), dialect)
     names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
     model = loaded(opened(model, accelerator))

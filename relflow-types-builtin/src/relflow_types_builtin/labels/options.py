@@ -105,7 +105,8 @@ def as_labels(field: rf.RaggedField) -> rf.RaggedField:
     if pa.types.is_floating(values.type):
         numbers = values.to_numpy()
         whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2.0 ** (np.finfo(numbers.dtype).nmant + 1))
-        field.require(whole, "but a float is a label only if it is an exact integer. Use Number, or cast to string.")
+        remedy = "Use Number, or cast to string: for a text file, fit with --text COLUMN."
+        field.require(whole, f"but a float is a label only if it is an exact integer. {remedy}")
         values = values.cast(pa.int64())
     return field if values is field.values else replace(field, values=values)
 

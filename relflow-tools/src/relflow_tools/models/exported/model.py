@@ -66,14 +66,16 @@ class Exported:
         """The arguments are checked at once, and the data as it is read."""
         if preprocess:
             raise rf.SchemaError(
-                "An exported model runs no preprocess step. Leave out preprocess=, or give the saved model."
+                "An exported model runs no preprocess step. Leave the steps out, or give the saved model."
             )
         names = [retain] if isinstance(retain, str) else retain
         retained = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
         for name in retained.keys() & set(self._outputs.names):
+            problem = f"The retained column {name!r} has the name of an output. Rename it as you retain it:"
             raise rf.SchemaError(
-                f"The retained column {name!r} has the name of an output. "
-                f'Rename it as you retain it: retain={{"actual": "{retained[name]}"}}.'
+                f'{problem} retain={{"actual": "{retained[name]}"}}.',
+                option="retain",
+                command_message=f"{problem} --retain actual={retained[name]}.",
             )
         return self._batches(data, retained, [_step(each) for each in postprocess], warn)
 
@@ -94,8 +96,8 @@ class Exported:
             sources = {name: name for name in sorted(declared.intersection(table.column_names))} | retained
             for place, (name, source) in enumerate(sources.items()):
                 if source not in table.column_names:
-                    raise rf.DataError(
-                        f"retain= names {source!r}, but the data has only the columns {table.column_names!r:.300}."
+                    raise rf.DataError.of_option(
+                        "retain", f"names {source!r}, but the data has only the columns {table.column_names!r:.300}."
                     )
                 output = output.add_column(place, name, table[source])
             for step in steps:
@@ -143,5 +145,5 @@ class Exported:
 def _step(given: Any) -> Any:
     """A plain function counts as a step without options."""
     if getattr(given, "kind", None) == "preprocess":
-        raise rf.SchemaError(f"{given.name!r} is a preprocess step. Pass it as preprocess=, not postprocess=.")
+        raise rf.SchemaError(f"{given.name!r} is a preprocess step. It cannot be a postprocess step.")
     return given if getattr(given, "kind", None) == "postprocess" else rf.postprocess(given)
