@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import relflow_tools as tools
 from relflow_data.dialect import Dialect
 from relflow_tools.cli.nest import Tables, table_files
 from relflow_tools.cli.options import Json, print_json
@@ -37,9 +38,8 @@ def backtest(
 ) -> None:
     """Train at several past cutoffs, each on the answers known by then, and score the model against its rivals."""
     tables = table_files(table)
-    from relflow_tools import backtest as backtesting
 
-    result = backtesting.backtest(
+    result = tools.backtest(
         spec,
         out,
         target=target or (),

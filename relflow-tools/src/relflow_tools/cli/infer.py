@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import relflow_tools as tools
 from relflow_data.dialect import Dialect
 from relflow_data.output_kinds import SCHEMA, signed
 from relflow_data.outputs import check_writable, replacing
@@ -29,12 +30,11 @@ def infer(
     dialect: Dialect,
 ) -> None:
     """Propose a schema to edit, with a reason beside each choice."""
-    from relflow_tools import infer as inferring
     from relflow_tools.infer.schema_file import printable
 
     if out:
         check_writable(out, SCHEMA, data)
-    proposal = inferring.infer(data, target or (), keep=keep or (), drop=drop or (), dialect=dialect)
+    proposal = tools.infer(data, target or (), keep=keep or (), drop=drop or (), dialect=dialect)
     if out:
         with replacing(out, SCHEMA, data) as partial:
             partial.write_text(signed(proposal.yaml), encoding="utf-8")

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+import relflow_tools as tools
 from relflow_data.dialect import Dialect
 from relflow_tools.cli.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
 
@@ -28,9 +29,8 @@ def monitor(
     dialect: Dialect,
 ) -> None:
     """Say what has moved since training, with no answers. The exit code is 7 if anything has."""
-    from relflow_tools import monitor as monitoring
 
-    found = monitoring.monitor(
+    found = tools.monitor(
         model, data, out, train=train, preprocess=steps(preprocess), dialect=dialect, accelerator=accelerator
     )
     if json:

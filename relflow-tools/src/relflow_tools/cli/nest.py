@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import relflow as rf
+import relflow_tools as tools
 from relflow_data.dialect import Dialect
 from relflow_tools.cli.options import Json, print_json
 from relflow_tools.cli.progress import progress_bar
@@ -41,11 +42,10 @@ def nest(
     json: Json = False,
 ) -> None:
     """Build nested records from flat tables, without leaking the future."""
-    from relflow_tools import nest as nesting
 
     tables = table_files(table)
     with progress_bar("Nesting") as advance:
-        summary = nesting.nest(spec, out, at=at, dialect=dialect, tables=tables, memory=memory, progress=advance)
+        summary = tools.nest(spec, out, at=at, dialect=dialect, tables=tables, memory=memory, progress=advance)
     for note in summary.notes:
         if note.kind != "square_output":  # It was given as a warning, before the work.
             print(f"{note.place}: {note.message}", file=sys.stderr)

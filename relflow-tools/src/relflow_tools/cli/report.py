@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+import relflow_tools as tools
 from relflow_data.dialect import Dialect
 from relflow_tools.cli.evaluate import By, Weight
 from relflow_tools.cli.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
@@ -37,10 +38,9 @@ def report(
     dialect: Dialect,
 ) -> None:
     """Write one HTML page that says how far a model can be trusted. Give it rows that it was not trained on."""
-    from relflow_tools import report as reporting
 
     with progress_bar("Measuring") as advance:
-        found = reporting.report(
+        found = tools.report(
             model,
             data,
             out,
@@ -82,13 +82,12 @@ def explain(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from relflow_tools import explain as explaining
     from relflow_tools.models import opening
 
     options: dict[str, Any] = {"target": target, "item": item, "label": label, "top": top, "against": against}
     with progress_bar("Explaining") as advance:
         loaded = opening.opened(model, accelerator)
-        found = explaining.explain(
+        found = tools.explain(
             loaded, data, row, preprocess=steps(preprocess), dialect=dialect, progress=advance, **options
         )
     if json:

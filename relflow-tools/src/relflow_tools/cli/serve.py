@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import relflow_tools as tools
 from relflow_tools.cli.options import Accelerator, PredictingFile, Preprocess, steps
 
 
@@ -29,9 +30,8 @@ def serve(
     accelerator: Accelerator = None,
 ) -> None:
     """Answer JSON and Arrow requests over HTTP."""
-    from relflow_tools import serve as serving
 
-    serving.serve(
+    tools.serve(
         model,
         host=host,
         port=port,
@@ -39,7 +39,7 @@ def serve(
         postprocess=steps(postprocess, "postprocess"),
         # Not typer's envvar, which takes an empty variable for no token and would leave the server open.
         token=os.environ.get("RELFLOW_TOKEN") if token is None else token,
-        limits=serving.Limits(max_bytes, max_depth, max_rows, max_queue, timeout, max_connections, max_upload_bytes),
+        limits=tools.Limits(max_bytes, max_depth, max_rows, max_queue, timeout, max_connections, max_upload_bytes),
         workers=workers,
         accelerator=accelerator,
     )

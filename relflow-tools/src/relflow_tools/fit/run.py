@@ -138,7 +138,7 @@ def fit(
         validate = split_file(validate, "validate") or validate
         validate = open_data(validate, types=types, dialect=dialect, remembered=dialect_read)
         refuse_overlap(trained, _dataset(validate), roles, None if preprocess else declared.columns)
-    elif _is_table(train) and _is_table(validate):
+    elif _is_table(train) and _is_table(validate) and not isinstance(validate, rf.Holdout):
         read = None if preprocess else set(declared.columns)
         # Data that does not convert is for `Model.fit` to refuse, which names the row.
         with contextlib.suppress(pa.ArrowException, OverflowError):
