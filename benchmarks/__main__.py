@@ -6,12 +6,12 @@ import sys
 import venv
 from pathlib import Path
 
-from benchmarks import accuracy, exporting, page, speed
+from benchmarks import exporting, page, speed
 
 ROOT = Path(__file__).parents[1]
 #: The parts that are programs of their own, which print Markdown.
 PROGRAMS = (
-    "runtime",
+    "arena",
     "embedding",
     "streaming",
     "serving",
@@ -19,14 +19,13 @@ PROGRAMS = (
     "nesting",
     "reading",
     "reporting",
-    "rivals",
     "survival",
     "pretraining",
     "vocabularies",
 )
 #: Those that also run the peer.
 PEERED = {"speed": speed.measure, "exporting": exporting.measure}
-PARTS = (*PEERED, "accuracy", *PROGRAMS)
+PARTS = (*PEERED, *PROGRAMS)
 
 
 def peer_python() -> Path:
@@ -43,7 +42,7 @@ def peer_python() -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with arena/, retail/, adult/ and text/")
+    parser.add_argument("data", type=Path, help="a folder with arena/, retail/ and text/")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peer", type=Path, help="the Python of an environment that has the peer already")
     options = parser.parse_args()
@@ -52,8 +51,6 @@ def main() -> None:
     for part in options.only:
         if part in PEERED:
             text = PEERED[part](options.data, options.peer or peer_python())
-        elif part == "accuracy":
-            text = accuracy.measure(options.data)
         else:
             command = [sys.executable, "-m", f"benchmarks.{part}", options.data.resolve()]
             # A program that misses its target fails, but still prints what it measured.

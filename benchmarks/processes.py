@@ -5,17 +5,12 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 
-def trial(
-    name: str, data: Path, python: str = sys.executable, /, sources: Sequence[Path] = (), **options: Any
-) -> dict[str, Any]:
-    """`sources` are folders that come before the installed relflow."""
-    path = os.pathsep.join(map(str, (*sources, Path(__file__).parents[1])))
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+def trial(name: str, data: Path, python: str = sys.executable, /, **options: Any) -> dict[str, Any]:
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
     command = [python, "-m", "benchmarks.trial", name, str(data.resolve()), json.dumps(options)]
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(command, env=environment, cwd=scratch, capture_output=True, text=True, check=False)

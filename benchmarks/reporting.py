@@ -1,4 +1,4 @@
-"""The processor time of `relflow report` on a wide table, against an earlier commit, and what each finds there."""
+"""The processor time of `relflow report` on a wide table, and what it finds there."""
 
 import argparse
 import json
@@ -7,7 +7,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.page import table
-from benchmarks.runtime import RELEASE, released
 
 ROWS, NUMBERS, LABELS = 2560, 200, 100
 ROUNDS = 3
@@ -32,9 +30,9 @@ def wide(path: Path, seed: int) -> str:
     return str(path)
 
 
-def relflow(sources: Sequence[Path], *arguments: str) -> tuple[float, str]:
-    """The processor seconds of a whole command, and its output. `sources` come before the installed relflow."""
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(map(str, sources))}
+def relflow(*arguments: str) -> tuple[float, str]:
+    """The processor seconds of a whole command, and its output."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     command = [str(Path(sys.executable).with_name("relflow")), *arguments]
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -46,20 +44,15 @@ def relflow(sources: Sequence[Path], *arguments: str) -> tuple[float, str]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        release, model = released(folder), str(folder / "model.relflow")
+        model = str(folder / "model.relflow")
         train, test = wide(folder / "train.parquet", 0), wide(folder / "test.parquet", 1)
-        relflow(release, "fit", train, "--target", "y", "--epochs", "6", "--out", model)
+        relflow("fit", train, "--target", "y", "--epochs", "6", "--out", model)
         command = "report", model, test, "--json", "--out", str(folder / "report.html")
-        # The two take turns, so that both meet the same machine.
-        rounds = [[relflow(sources, *command) for sources in (release, ())] for _ in range(ROUNDS)]
-    lines, times = [], np.array([[seconds for seconds, _ in each] for each in rounds]).T
-    for title, seconds, (_, output) in zip((f"Commit {RELEASE}", "Now"), times, rounds[0], strict=True):
-        first = json.loads(output)["figures"]["targets"][0]["importance"][: len(PLANTED)]
-        found, shares = sum(each["address"][1:] in PLANTED for each in first), seconds / times[0]
-        share = f"{np.median(shares):.2f} ({shares.min():.2f} to {shares.max():.2f})" if title == "Now" else ""
-        lines.append((title, f"{np.median(seconds):.1f}", share, f"{found} of {len(PLANTED)}"))
-    heading = f"`report` on {NUMBERS + LABELS} columns"
-    print(table((heading, "CPU seconds", "Share of the commit's", "Planted columns ranked first"), lines))
+        seconds, outputs = zip(*(relflow(*command) for _ in range(ROUNDS)), strict=True)
+    first = json.loads(outputs[0])["figures"]["targets"][0]["importance"][: len(PLANTED)]
+    found = sum(each["address"][1:] in PLANTED for each in first)
+    row = f"{NUMBERS + LABELS}", f"{np.median(seconds):.1f}", f"{found} of {len(PLANTED)}"
+    print(table(("Columns", "CPU seconds of `report`", "Planted columns ranked first"), [row]))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import torch
 
 import relflow as rf
-from benchmarks.datasets import TASKS, load, model_for, retail_model
+from benchmarks.datasets import load, retail_model
 
 PEER_ROWS = 1024
 SINGLE_ROWS = 100
@@ -100,44 +100,13 @@ def epoch(data: Path, folder: str, in_memory: bool = False) -> dict[str, Any]:
     return {"seconds": seconds(lambda: model.fit(train, None, max_epochs=1)), "peak_mb": peak_megabytes()}
 
 
-def saved_model(data: Path, rows: str, model: str) -> dict[str, Any]:
-    """Save an untrained model of the schema that `infer` proposes."""
-    from relflow_tools import infer  # The peer's environment lacks it.
-
-    rf.Model(infer(rows, "y").schema).save(model)
-    return {}
-
-
-def saved_fit(data: Path, rows: str, model: str, epochs: int) -> dict[str, Any]:
-    train, loaded = pq.read_table(rows), rf.Model.load(model)
-    rf.Model.load(model).fit(train[:256], None, max_steps=1)  # A first fit imports much of torch.
-    return {"seconds": seconds(lambda: loaded.fit(train, None, max_epochs=epochs))}
-
-
-def quality(data: Path, task: str, seed: int, rows: int | None = None) -> dict[str, Any]:
-    """A whole fit with the defaults, and LightGBM on the same rows, each scored on the test split."""
-    name, target = TASKS[task]
-    splits = load(data, name) if rows is None else load(data, name).sample(rows, seed)
-    model = model_for(rf, task, splits, seed=seed)
-    spent = seconds(lambda: model.fit(splits.train, splits.validate))
-    scores = model.evaluate(splits.test)[f"/{target}"]
-
-    from benchmarks import boosting, features  # The peer's environment has neither pandas nor LightGBM.
-
-    frames, answers = [getattr(features, name)(part) for part in splits], [part[target].to_numpy() for part in splits]
-    return {"ours": scores, "boosted": boosting.boosted(frames, answers, seed), "seconds": spent}
-
-
 def peak_megabytes() -> float:
     # Not getrusage, whose peak is inherited from the parent process.
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 if __name__ == "__main__":
-    trials = {
-        trial.__name__: trial
-        for trial in (peer_speed, peer_one, speed, matrix_rate, cores, epoch, saved_model, saved_fit, quality)
-    }
+    trials = {trial.__name__: trial for trial in (peer_speed, peer_one, speed, matrix_rate, cores, epoch)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
     parser.add_argument("data", type=Path)

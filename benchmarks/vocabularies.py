@@ -1,10 +1,9 @@
-"""What a large vocabulary costs, on one thread: `python -m benchmarks.vocabularies DATA [--only NAME]`."""
+"""What a large vocabulary costs, on one thread: `python -m benchmarks.vocabularies [--only NAME]`."""
 
 import argparse
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -14,7 +13,6 @@ import torch
 from lightning import Callback
 
 import relflow as rf
-from benchmarks.baskets import next_basket
 from benchmarks.page import measures
 from benchmarks.trial import peak_megabytes
 
@@ -149,10 +147,9 @@ if __name__ == "__main__":
         "inputs": inputs,
         "targets": targets,
         "sampling": sampling,
-        "basket": lambda: next_basket(arguments.data),
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with retail/")
+    parser.add_argument("data", nargs="?", help="not read, since this makes its own")
     parser.add_argument("--only", choices=parts)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
