@@ -63,7 +63,6 @@ nav:
           - measurements.md
           - deploying.md
       - In production:
-          - scoring.md
           - tools/live.md
           - tools/monitor.md
       - Embeddings:

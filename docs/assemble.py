@@ -4,8 +4,10 @@
   relative links, which work in a clone too.
 - `<!-- public names: PACKAGE -->` becomes the reference for each name in that package's `__all__` that no page lists
   by hand, and `<!-- datatypes -->` that for the built-in datatypes. So a new name cannot be forgotten.
+- `<!-- defaults: CLASS -->` becomes the defaults of its options, which docstrings therefore leave out.
 """
 
+import pkgutil
 import posixpath
 import re
 import shutil
@@ -32,6 +34,17 @@ def public_names(marker: re.Match[str]) -> str:
     return "\n\n".join(f"::: {path}" for path in paths if path not in listed)
 
 
+def defaults(path: str, but: str | None = None) -> str:
+    """A line with the defaults of a pydantic model's options, less those of the model `but`."""
+    inherited = pkgutil.resolve_name(but).model_fields if but else {}
+    shown = [
+        f"`{name}={field.default!r}`"
+        for name, field in pkgutil.resolve_name(path).model_fields.items()
+        if name not in {"type", "vocabulary_name", *inherited} and not (field.is_required() or field.default_factory)
+    ]
+    return f"**Defaults:** {', '.join(shown)}" if shown else ""
+
+
 def datatypes(_: re.Match[str]) -> str:
     sections = []
     for entry in sorted(distribution("relflow-types-builtin").entry_points.select(group="relflow.datatypes")):
@@ -39,6 +52,7 @@ def datatypes(_: re.Match[str]) -> str:
         sections.append(
             f"## relflow.{name}\n\n"
             f"[{name}](../datatypes/{entry.name}.md) says what it is for, with its outputs and metrics.\n\n"
+            f"{defaults(f'{entry.module}.Request', but='relflow.RequestBase')}\n\n"
             f"::: {entry.module}.Request\n"
             "    options: {show_root_heading: false, show_root_toc_entry: false, heading_level: 3,\n"
             "      filters: ['!^_', '!^check_', '!^references$', '!^post_bind']}"
@@ -61,6 +75,7 @@ def page_of(source: Path, linked: list[Path]) -> str:
         return posixpath.relpath(place_of(target), posixpath.dirname(place_of(source)) or ".")
 
     text = re.sub(r"<!-- public names: ([\w.]+) -->", public_names, text)
+    text = re.sub(r"<!-- defaults: ([\w.]+) -->", lambda marker: defaults(marker[1]), text)
     return LINK.sub(moved, re.sub(r"<!-- datatypes -->", datatypes, text))
 
 
