@@ -124,7 +124,7 @@ def versions(session: nox.Session, end: str) -> None:
     for folder in DISTRIBUTIONS:
         project = project_in(folder)
         extras = project.get("optional-dependencies", {})
-        wanted.append(f"--editable={folder}[{','.join(extras)}]")
+        wanted.append(f"--editable={folder}[{','.join(extras)}]".removesuffix("[]"))
         if end == "lowest":
             # Exact pins, since a resolver would quietly pass over a floor that cannot be installed beside the others.
             declared = [*project["dependencies"], *(line for lines in extras.values() for line in lines)]
@@ -165,6 +165,6 @@ def overlay(folder: str) -> str:
 
 def pytest_collection_modifyitems(items: list[Any]) -> None:
     """Keep the conformance tests alone. The session above gives pytest this file as a plugin."""
-    from relflow.testing import Conformance
+    from relflow_conformance import Conformance
 
     items[:] = [item for item in items if issubclass(getattr(item, "cls", None) or object, Conformance)]

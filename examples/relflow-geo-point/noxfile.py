@@ -1,6 +1,6 @@
-"""`nox -- CORE [SCORING]` lints and tests this package, in one environment that later runs reuse.
+"""`nox -- CORE` lints and tests this package, in one environment that later runs reuse.
 
-CORE is the path or the URL of relflow-core. SCORING is that of relflow-scoring, if it does not lie beside core.
+CORE is the path, the wheel or the URL of relflow-core. The other parts of relflow that the tests need lie beside it.
 
 On Linux, pip's default torch is a CUDA build of several gigabytes. For the CPU build, choose "CPU" on the install page
 of pytorch.org, and give pip the index URL that it shows: `PIP_EXTRA_INDEX_URL=URL nox -- CORE`.
@@ -12,16 +12,18 @@ import nox
 
 nox.options.reuse_venv = "yes"
 
+#: relflow-conformance, and the parts of relflow that it requires.
+PARTS = ("core", "data", "runtime", "scoring", "conformance")
+
 
 def install(session: nox.Session) -> None:
-    """Core and the scorer come first, from where the caller says, so that pip never looks for them in an index."""
-    if len(session.posargs) not in (1, 2):
+    """relflow comes first, from where the caller says, so that pip never looks for it in an index."""
+    if len(session.posargs) != 1 or "core" not in session.posargs[0]:
         session.error("Say where relflow-core is, as a path or a URL: nox -- ../relflow/relflow-core")
-    core, *other = (at if "://" in at else Path(session.invoked_from, at).resolve().as_uri() for at in session.posargs)
-    if not other and not core.endswith("core"):
-        session.error("Say where relflow-scoring is, too: nox -- CORE SCORING")
-    scoring = other[0] if other else core.removesuffix("core") + "scoring"
-    session.install(f"relflow-core[export,testing] @ {core}", f"relflow-scoring @ {scoring}")
+    core = session.posargs[0]
+    url = core if "://" in core else Path(session.invoked_from, core).resolve().as_uri()
+    before, _, after = url.rpartition("core")
+    session.install(*(f"relflow-{part} @ {before}{part}{after}" for part in PARTS))
     session.install("--editable", ".[test]", "mypy", "ruff")
 
 

@@ -72,7 +72,7 @@ def test_an_export_may_refuse_only_an_option_that_it_names():
 def test_an_export_that_cannot_be_checked_names_what_to_install(monkeypatch):
     monkeypatch.setattr("relflow_conformance.rules.export.entry_points", lambda **_: ())
     monkeypatch.setitem(sys.modules, "onnx", None)
-    message = r"Install relflow-core\[export\] and relflow-scoring\."
+    message = r"Install relflow-runtime\[export\] and relflow-scoring\."
     with defined(export=Exported), pytest.raises(rf.PluginError, match=message):
         suite().test_exported_equals_eager()
 
@@ -110,7 +110,7 @@ def test_a_wrong_declaration_is_refused_with_the_fix(declared, message):
         suite(**declared).test_schema_survives_a_round_trip()
 
 
-def test_importing_without_the_extra_names_what_to_install():
-    program = "import sys; sys.modules['hypothesis'] = None; import relflow.testing"
+def test_importing_without_the_suite_names_what_to_install():
+    program = "import sys; sys.modules['relflow_conformance'] = None; import relflow.testing"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert "needs hypothesis. Install relflow-core[testing]." in result.stderr
+    assert "needs relflow_conformance. Install relflow-conformance" in result.stderr

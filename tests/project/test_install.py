@@ -1,17 +1,24 @@
 """Each documented way to install gives a package that works away from the checkout."""
 
+import json
+import re
 import shutil
+import subprocess
 import tomllib
 import zipfile
+from contextlib import chdir
 from email import message_from_bytes
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
+import pyarrow.parquet as pq
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import relflow as rf
-from tests.project.environments import Environment, run
+from examples import shop
+from tests.project.environments import Environment, attempt, run, variables
 from tests.scoring.agreement import close, taught
 
 ROOT = Path(__file__).parents[2]
@@ -97,19 +104,81 @@ def test_install_from_wheels_works(environment, wheels):
     assert_trains(environment)
 
 
-def test_core_alone_imports_and_has_no_datatype(environment, wheels):
-    environment.pip("install", wheels["relflow-core"])
-    file, has_model, has_number = environment.report(
-        "import json, relflow as rf; print(json.dumps([rf.__file__, hasattr(rf, 'Model'), hasattr(rf, 'Number')]))"
+def without_torch(folder, wheels, *parts):
+    environment = Environment(folder, without=("torch", "functorch", "tensordict", "lightning", "pytorch_lightning"))
+    environment.pip("install", *(wheels[f"relflow-{part}"] for part in parts))
+    assert "No module named 'torch'" in attempt(environment.python, "-c", "import torch", cwd=folder).stderr
+    return environment
+
+
+def test_core_alone_has_schemas_and_no_datatype_and_says_what_a_model_needs(tmp_path, wheels):
+    core = without_torch(tmp_path, wheels, "core")
+    file, has_schema, has_number = core.report(
+        "import json, relflow as rf; print(json.dumps([rf.__file__, hasattr(rf, 'Schema'), hasattr(rf, 'Number')]))"
     )
-    assert Path(file).is_relative_to(environment.packages)
-    assert has_model
+    assert Path(file).is_relative_to(core.packages)
+    assert has_schema
     assert not has_number
+    assert "Install relflow-runtime" in attempt(core.python, "-c", "import relflow; relflow.Model", cwd=tmp_path).stderr
 
 
-def test_scoring_alone_scores_and_needs_only_numpy_and_onnxruntime(environment, wheels):
+def test_embeddings_train_without_torch(tmp_path, wheels):
+    relflow = without_torch(tmp_path, wheels, "core", "data", "embed").relflow
+    baskets = [["tea", "milk", "sugar"], ["nail", "hammer", "saw"], ["pen", "ink", "paper"]] * 200
+    lines = (f"{number},{item}\n" for number, basket in enumerate(baskets) for item in basket)
+    (tmp_path / "sales.csv").write_text("basket,item\n" + "".join(lines))
+    flags = ("--group", "basket", "--column", "item", "--dim", "16", "--out", "items")
+    run(relflow, "embed", "fit", "sales.csv", *flags, cwd=tmp_path)
+    nearest = run(relflow, "embed", "neighbors", "items/vectors.parquet", "tea", "--top", "2", cwd=tmp_path)
+    assert {row["token"] for row in json.loads(nearest)} == {"milk", "sugar"}
+
+
+@pytest.fixture(scope="module")
+def tools(tmp_path_factory, wheels):
+    """The tools without torch, beside the tutorial's records, which they have nested."""
+    tools = without_torch(tmp_path_factory.mktemp("tools"), wheels, "core", "data", "scoring", "tools")
+    with chdir(tools.folder):
+        shop.main(customers=40)
+    page = (ROOT / "docs" / "tools" / "tutorial.md").read_text(encoding="utf-8")
+    (tools.folder / "shop.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    run(tools.relflow, "nest", "shop.yaml", "--out", "records", cwd=tools.folder)
+    return tools
+
+
+def test_the_tools_nest_predict_and_serve_without_torch(tools):
+    records = pq.read_table(tools.folder / "records" / "test.parquet", columns=["country", "orders"]).to_pylist()
+    records = [each | {"orders": [{"total": order["total"]} for order in each["orders"]]} for each in records]
+    assert any(each["orders"] for each in records)
+    model = taught(records, country=rf.Category, orders=rf.Branch(length=64, total=rf.Number))
+    (tools.folder / "model.onnx").write_bytes(model.to_onnx())
+    expected = model.predict(records, warn=False).to_pylist()
+
+    run(tools.relflow, "predict", "model.onnx", "records/test.parquet", "--out", "scores.parquet", cwd=tools.folder)
+    assert close(pq.read_table(tools.folder / "scores.parquet", columns=["answer"]).to_pylist(), expected)
+
+    command = [tools.relflow, "serve", "model.onnx", "--port", "0"]
+    with subprocess.Popen(command, cwd=tools.folder, env=variables(), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            announced = server.stderr.readline()
+            assert announced.startswith("Serving on http://127.0.0.1:")
+            body, headers = json.dumps(records[0]).encode(), {"content-type": "application/json"}
+            request = Request(announced.split()[-1] + "/predict", body, headers)
+            with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
+                assert close(json.load(response)["predictions"], expected[:1])
+        finally:
+            server.kill()
+
+
+def test_fit_without_torch_says_what_to_install(tools):
+    done = attempt(tools.relflow, "fit", "records", "--out", "shop.relflow", cwd=tools.folder)
+    assert done.returncode != 0
+    assert "relflow-runtime" in done.stderr or "relflow-tools[fit]" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_scoring_alone_scores_and_needs_only_numpy_onnxruntime_and_time_zones(environment, wheels):
     declared = message_from_bytes(member(wheels["relflow-scoring"], "/METADATA")).get_all("Requires-Dist")
-    assert {each.name for each in map(Requirement, declared) if not each.marker} == {"numpy", "onnxruntime"}
+    assert {each.name for each in map(Requirement, declared) if not each.marker} == {"numpy", "onnxruntime", "tzdata"}
     model = taught([{"x": 1.0}, {"x": 2.0}], x=rf.Number)
     (environment.folder / "model.onnx").write_bytes(model.to_onnx())
     environment.pip("install", wheels["relflow-scoring"])

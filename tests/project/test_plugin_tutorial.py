@@ -27,14 +27,16 @@ PROGRAMS = {entry.name: entry.dist.name for entry in entry_points(group="console
 
 
 def installed_by(argument, folder):
-    """The names of the distribution that `pip install argument` installs, and of those that it asks for."""
+    """The names of the distribution that `pip install argument` installs, and of those that come with it."""
     if not argument.startswith("."):
         assert not argument.startswith("relflow"), "Give a path. PyPI's relflow is another project."
         return {argument}
     path, _, extra = argument.rstrip("]").partition("[")
     project = tomllib.loads((folder / path / "pyproject.toml").read_text())["project"]
     lines = [*project["dependencies"], *(project["optional-dependencies"][extra] if extra else ())]
-    return {project["name"], *(Requirement(line).name for line in lines)}
+    names = {Requirement(line).name for line in lines}
+    ours = [installed_by(f"./{name}", ROOT) for name in names if name.startswith("relflow")]
+    return names.union([project["name"]], *ours)
 
 
 def test_each_command_works_with_what_the_earlier_ones_installed(tmp_path):

@@ -1,4 +1,4 @@
-"""What the template generates, and the example made from it, installs beside core alone and conforms."""
+"""What the template generates, and the example made from it, needs no built-in datatype and conforms."""
 
 import ast
 import re
@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "relflow-geo-point"
 KINDS = ("money", "scalar", "vocabulary", "structured")
 NAMES = (*(f"my_{kind}" for kind in KINDS), "geo_point")
+PARTS = ("core", "data", "runtime", "scoring", "conformance")
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 USE = """
@@ -94,7 +95,7 @@ def packages(folder):
 @pytest.fixture(scope="module")
 def environment(folder, packages):
     environment = Environment(folder / "environment")
-    ours = ROOT / "relflow-core", ROOT / "relflow-scoring"
+    ours = (ROOT / f"relflow-{part}" for part in PARTS)
     environment.pip("wheel", "--no-deps", "--wheel-dir", folder, *ours, *packages.values())
     environment.pip("install", "--no-compile", *folder.glob("*.whl"))
     return environment
@@ -105,7 +106,7 @@ def report(environment):
     return environment.report(USE)
 
 
-@pytest.mark.parametrize("name", ["Money", "my-money", "2d", "money_", "core", "branch"])
+@pytest.mark.parametrize("name", ["Money", "my-money", "2d", "money_", "core", "data", "branch"])
 def test_a_name_that_cannot_work_generates_nothing(name, tmp_path, capfd):
     with pytest.raises(FailedHookException):
         generate(tmp_path, name=name)
@@ -142,8 +143,12 @@ def test_wheel_is_typed_and_requires_core_by_its_own_name(folder, environment, n
         assert f"relflow_{name}/py.typed" in archive.namelist()
         metadata = message_from_bytes(archive.read(f"relflow_{name}-0.1.0.dist-info/METADATA"))
     required = list(map(Requirement, metadata.get_all("Requires-Dist")))
-    assert {each.name for each in required} == {"relflow-core", "relflow-scoring", "pytest"}
-    assert [each.name for each in required if each.marker is None] == ["relflow-core"]
+    assert {each.name for each in required} == {"relflow-core", "relflow-conformance"}
+    assert [(each.name, each.extras) for each in required if each.marker is None] == [("relflow-core", {"torch"})]
+
+
+def test_a_plugin_that_asks_for_cores_former_extras_still_installs(environment):
+    environment.pip("install", "--dry-run", "relflow-core[export,testing]", "relflow-scoring", "pytest")
 
 
 def test_every_package_passes_its_own_tests(folder, environment, packages):
@@ -157,7 +162,7 @@ def test_every_package_passes_its_own_tests(folder, environment, packages):
     assert [case.get("name") for case in cases if case.find("skipped") is not None] == []
 
 
-def test_plugins_train_with_core_alone(environment, report):
+def test_plugins_train_without_the_built_in_datatypes(environment, report):
     assert not report["builtins"]
     assert all(Path(file).is_relative_to(environment.packages) for file in report["files"])
     assert {name: len(column) for name, column in report["trained"].items()} == dict.fromkeys(NAMES, 16)
@@ -181,28 +186,25 @@ def test_a_model_whose_plugin_is_missing_names_the_distribution(environment, rep
 
 
 @pytest.mark.parametrize(
-    ("given", "urls"),
+    ("given", "url"),
     [
-        (["relflow-core"], [(ROOT / name).resolve().as_uri() for name in ("relflow-core", "relflow-scoring")]),
-        (
-            ["git+file:///r#subdirectory=core"],
-            ["git+file:///r#subdirectory=core", "git+file:///r#subdirectory=scoring"],
-        ),
-        (["file:///one.whl", "file:///other.whl"],) * 2,
+        ("relflow-core/", ROOT.resolve().as_uri() + "/relflow-{}"),
+        ("git+file:///core#subdirectory=relflow-core", "git+file:///core#subdirectory=relflow-{}"),
+        ("file:///dist/relflow_core-0.1.0-py3-none-any.whl", "file:///dist/relflow_{}-0.1.0-py3-none-any.whl"),
     ],
-    ids=["path", "url", "both"],
+    ids=["path", "url", "wheel"],
 )
-def test_the_noxfile_has_one_session_which_installs_core_first_from_where_it_is_told(
-    packages, given, urls, monkeypatch
+def test_the_noxfile_has_one_session_which_installs_relflow_first_from_where_it_is_told(
+    packages, given, url, monkeypatch
 ):
     sessions = []
     monkeypatch.setitem(sys.modules, "nox", Mock(session=sessions.append))
-    session = Mock(posargs=given, invoked_from=ROOT)
+    session = Mock(posargs=[given], invoked_from=ROOT)
     runpy.run_path(str(packages["my_scalar"] / "noxfile.py"))
     (check,) = sessions
     check(session)
     installed = [call.args for call in session.install.call_args_list]
-    ours = f"relflow-core[export,testing] @ {urls[0]}", f"relflow-scoring @ {urls[1]}"
+    ours = tuple(f"relflow-{part} @ {url.format(part)}" for part in PARTS)
     assert installed == [ours, ("--editable", ".[test]", "mypy", "ruff")]
     assert {call.args[0] for call in session.run.call_args_list} == {"python", "ruff", "mypy"}
 

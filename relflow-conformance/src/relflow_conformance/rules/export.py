@@ -18,7 +18,7 @@ from relflow_runtime.model import Model
 def _scorer(subject: Subject) -> Any:
     """The class that runs an exported file. It is in another distribution, which core may not import."""
     found = entry_points(group="relflow.scorers", name="onnx")
-    needed = {"relflow-core[export]": importlib.util.find_spec("onnx"), "relflow-scoring": found}
+    needed = {"relflow-runtime[export]": importlib.util.find_spec("onnx"), "relflow-scoring": found}
     if missing := [name for name, present in needed.items() if not present]:
         raise PluginError(f"The Export of {subject.name!r} cannot be checked. Install {' and '.join(missing)}.")
     return next(iter(found)).load()

@@ -28,7 +28,7 @@ _LARGEST = 2**31 - 2**24
 def to_onnx(model: Executor) -> bytes:
     exports = _exports(model)
     if importlib.util.find_spec("onnx") is None:
-        raise SchemaError("Exporting needs the package onnx. Install it: pip install 'relflow-core[export]'.")
+        raise SchemaError("Exporting needs the package onnx. Install it: pip install onnx")
     with frozen(model), torch.no_grad():
         passes = Passes(model.network, exports)
         return _serialized(passes.graph, manifest(model, passes))
