@@ -91,13 +91,13 @@ def test_commands_say_what_the_model_does_not_know(write, caplog):
         return run(*arguments, code=code).output + caplog.text
 
     fields = "{code: {type: category}, y: {type: category, mask: true}}"
-    write("a.csv", "code,y", *(f"{['1.1', '1.10', '1.2'][n % 3]},{['yes', 'no'][n % 2]}" for n in range(18)))
+    write("a.csv", "code,y", *(f"{['1.1', '1.10', '1.2'][n % 3]},{['yes', 'no'][n % 2]}" for n in range(24)))
     schema = write("s.yaml", f"fields: {fields}")
     assert "same number" not in said("fit", "a.csv", "--schema", schema, "--out", "m", "--epochs", 1)
     assert rf.Model.load("m").input_schema().types == [pa.string()]
-    write("b.csv", "code,y", "1.100,Yes", "1.20,No")
+    write("b.csv", "code,y", *["1.100,Yes", "1.20,No"] * 10)
     assert "/code: 100% of its values" in said("predict", "m", "b.csv", "--out", "p.csv")
-    assert "never came up" not in said("predict", "m", "a.csv", "--out", "p.csv", "--text", "code")
+    assert "new labels" not in said("predict", "m", "a.csv", "--out", "p.csv", "--text", "code")
     evaluated = said("evaluate", "m", "b.csv")
     assert "/y: 100% of the answers" in evaluated
     assert "training observations" not in evaluated

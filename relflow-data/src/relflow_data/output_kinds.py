@@ -8,7 +8,6 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -60,37 +59,43 @@ def _is_unedited_schema(path: Path, head: bytes) -> bool:
 
 
 def predictions(columns: list[str]) -> OutputKind:
-    """Files that end with a model's outputs. A step may rename those, so a file with the new `columns` counts too."""
+    """Files that end with a model's outputs, where `columns` are those about to be written.
+
+    A step may rename the outputs, so a file with just those columns counts too. It may also add columns after the
+    outputs. One that would not be written again is taken for the user's own, and keeps the file.
+    """
 
     def matches(path: Path, head: bytes) -> bool:
-        names, outputs = _columns(path, head)
-        ranked = names[-3:] == ["rank", "label", "probability"]
-        return names == columns or ranked or bool(re.search(r"""[.<'"\s]inferred['":]""", outputs))
+        found = _columns(path, head)
+        if list(found) == columns or list(found)[-3:] == ["rank", "label", "probability"]:
+            return True
+        for name in reversed(found):
+            if re.search(r"""[.<'"\s]inferred['":]""", found[name]):
+                return True
+            if name not in ("embedding", *columns):
+                break
+        return False
 
     return OutputKind("predictions as `predict` writes them", matches)
 
 
-def _columns(path: Path, head: bytes) -> tuple[list[str], str]:
-    """A table's column names, and text that names the members of its last output. Retained columns come before it."""
+def _columns(path: Path, head: bytes) -> dict[str, str]:
+    """For each of a table's columns, text that names the members of the struct that it is, or is a part of."""
     import pyarrow.parquet as pq
 
-    found: dict[str, Any]
     if head.startswith(b"PAR1"):
-        found = {field.name: str(field.type) for field in pq.read_schema(path)}
-    elif b"\0" in head:
-        return [], ""
-    else:
-        with path.open(encoding="utf-8", newline="") as file:
-            if head.startswith(b"{") and path.suffix.lower() not in (".csv", ".tsv"):
-                found = json.loads(file.readline())
-            else:
-                lines = csv.reader(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-                names = next(lines)
-                # A struct has a column for each of its members, and a list is JSON in one cell.
-                last = next((name for name in reversed(names) if name != "embedding"), "").partition(".")[0]
-                members = [name for name in names if name.startswith(f"{last}.")]
-                return names, repr(members or dict(zip(names, next(lines, ()), strict=False)).get(last))
-    return list(found), repr([value for name, value in found.items() if name != "embedding"][-1:])
+        return {field.name: str(field.type) for field in pq.read_schema(path)}
+    if b"\0" in head:
+        return {}
+    with path.open(encoding="utf-8", newline="") as file:
+        if head.startswith(b"{") and path.suffix.lower() not in (".csv", ".tsv"):
+            return {name: repr(value) for name, value in json.loads(file.readline()).items()}
+        lines = csv.reader(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+        names = next(lines)
+        cells = dict(zip(names, next(lines, ()), strict=False))
+    # A struct has a column for each of its members, and a list is JSON in one cell.
+    structs = {name.partition(".")[0]: repr(name) for name in names if name.endswith(".inferred")}
+    return {name: structs.get(name.partition(".")[0]) or cells.get(name, "") for name in names}
 
 
 MODEL = OutputKind("a saved model", _is_model)

@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pydantic_core import to_jsonable_python
 
 import relflow as rf
+from relflow_data.sources import gathered
 
-_BATCHES_IN_A_ROW_GROUP = 256
+_ROW_GROUP_BYTES = 2**24
 #: What a spreadsheet would run. A signed number is not a formula.
 _FORMULA = re.compile(r"(?![+-][0-9.]+\Z)[=+\-@\t\r]")
 
 
-def writer_for(path: Path) -> Callable[[Iterator[pa.Table], Path], None]:
+def writer_for(path: Path, default: str | None = None) -> Callable[[Iterator[pa.Table], Path], None]:
+    """By the path's suffix. The suffix `default` stands in for one that names no format."""
     writers: dict[str, Callable[[Iterator[pa.Table], Path], None]] = {
         ".parquet": _parquet,
         ".jsonl": _lines,
@@ -28,9 +29,9 @@ def writer_for(path: Path) -> Callable[[Iterator[pa.Table], Path], None]:
         ".csv": partial(_delimited, separator=","),
         ".tsv": partial(_delimited, separator="\t"),
     }
-    if path.suffix.lower() not in writers:
+    if (suffix := path.suffix.lower() if path.suffix.lower() in writers else default) is None:
         raise rf.SchemaError(f"{path} does not say which format to write. End it in one of {', '.join(writers)}.")
-    return writers[path.suffix.lower()]
+    return writers[suffix]
 
 
 def column_names(table: pa.Table, path: Path) -> list[str]:
@@ -40,8 +41,9 @@ def column_names(table: pa.Table, path: Path) -> list[str]:
 
 
 def _parquet(tables: Iterator[pa.Table], path: Path) -> None:
-    runs = iter(lambda: list(itertools.islice(tables, _BATCHES_IN_A_ROW_GROUP)), [])
-    groups = (pa.concat_tables(run, promote_options="default") for run in runs)
+    import pyarrow.parquet as pq  # Slow to import.
+
+    groups = gathered(tables, lambda rows, size: size >= _ROW_GROUP_BYTES)
     try:
         first = next(groups)
         with pq.ParquetWriter(path, first.schema) as writer:

@@ -15,6 +15,7 @@ from relflow.schema import edits
 from relflow.schema.selection import Selector
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
+from relflow_data.predictions import Retain
 from relflow_data.sources import Data
 from relflow_data.steps import Steps, StepsOrDone, stage
 from relflow_runtime.batching import summaries
@@ -24,7 +25,7 @@ from relflow_runtime.batching.pipeline import Feed
 from relflow_runtime.inference import baseline, evaluation, prediction
 from relflow_runtime.inference.input_schema import input_schema
 from relflow_runtime.inference.output_summaries import of_predictions
-from relflow_runtime.inference.prediction import Predictions, Retain
+from relflow_runtime.inference.prediction import Predictions
 from relflow_runtime.metrics.diagnostics import broken_weights
 from relflow_runtime.mutation.changes import Mutable
 from relflow_runtime.mutation.side_state import Shelf
@@ -265,7 +266,10 @@ class Model(Module, Mutable):
         preprocess: StepsOrDone = None,
         postprocess: Steps = None,
     ) -> None:
-        """Write the rows of `predict` to a Parquet file as they come. It appears only once it is whole."""
+        """Write the rows of `predict` to a file as they come. It appears only once it is whole.
+
+        It is Parquet, unless `path` ends in .jsonl, .ndjson, .csv or .tsv.
+        """
         Predictions(self, data, retain, self.trained_with.resolve(preprocess), postprocess).write(path)
 
     def encode(

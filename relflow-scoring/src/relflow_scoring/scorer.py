@@ -67,25 +67,30 @@ class Scorer:
         return prediction
 
     @overload
-    def predict(self, data: Sequence[Record], *, warn: bool = True) -> list[dict[str, Any]]: ...
+    def predict(self, data: Sequence[Record], *, warn: bool = True, first_row: int = 0) -> list[dict[str, Any]]: ...
 
     @overload
-    def predict(self, data: Any, *, warn: bool = True) -> Any: ...
+    def predict(self, data: Any, *, warn: bool = True, first_row: int = 0) -> Any: ...
 
-    def predict(self, data: Any, *, warn: bool = True) -> Any:
+    def predict(self, data: Any, *, warn: bool = True, first_row: int = 0) -> Any:
         """A list of dicts for a list of records, and an Arrow table for a table.
 
-        With `warn`, a DriftWarning names each field whose values are grossly unlike those of training.
+        With `warn`, a DriftWarning names each field whose values are grossly unlike those of training. Errors count
+        rows from `first_row`, for data that is scored in parts.
         """
         if isinstance(data, Sequence) and not isinstance(data, str | bytes):
             rows = list(data)
             watch = self._watch(len(rows), warn)
-            runs = self._predicted(len(rows), lambda at, n: _records(rows[at : at + n], at, rows), _OBJECTS, watch)
+
+            def part(start: int, count: int) -> Column:
+                return _records(rows[start : start + count], first_row + start, rows)
+
+            runs = self._predicted(len(rows), part, _OBJECTS, watch, first_row)
             predictions = [row for run in runs for row in run]
         elif hasattr(data, "__arrow_c_stream__"):
             table = _tables().table_of(data, self._columns)
             watch = self._watch(len(table), warn)
-            predictions = self._table(table, watch)
+            predictions = self._table(table, watch, first_row)
         else:
             remedy = "Use predict_one." if isinstance(data, Mapping) else "Pass a list of dicts, a table or a frame."
             raise DataError(f"A {type(data).__name__} cannot be read as records. {remedy}")
@@ -127,24 +132,26 @@ class Scorer:
     def _watch(self, total: int, warn: bool) -> Watch | None:
         return Watch(self._model.summary, total) if warn and total >= FEWEST_RECORDS else None
 
-    def _table(self, table: "pa.Table", watch: Watch | None) -> "pa.Table":
+    def _table(self, table: "pa.Table", watch: Watch | None, first_row: int) -> "pa.Table":
         tables = _tables()
         if not len(table):
             Run(select(self._model.root, tables.records_of(table), 0))  # Even so, it must have the columns.
             return self._output_schema.empty_table()
-        runs = self._predicted(len(table), lambda at, n: tables.records_of(table.slice(at, n)), self._arrays, watch)
+        runs = self._predicted(
+            len(table), lambda at, n: tables.records_of(table.slice(at, n)), self._arrays, watch, first_row
+        )
         try:
             return tables.joined(runs, self._output_schema)
         except ValueError as error:
             raise damaged(self._graph, error) from error
 
     def _predicted(
-        self, total: int, part: Callable[[int, int], Column], builder: Builder, watch: Watch | None
+        self, total: int, part: Callable[[int, int], Column], builder: Builder, watch: Watch | None, first_row: int
     ) -> list[Any]:
         """Each run's predictions. `part` gives so many records from a row on."""
         found = []
         for first in range(0, total, RECORDS_AT_ONCE):
-            whole = select(self._model.root, part(first, RECORDS_AT_ONCE), first)
+            whole = select(self._model.root, part(first, RECORDS_AT_ONCE), first_row + first)
             found += [self._run(Run(levels, watch), builder) for levels in split_into_runs(whole, self._model)]
         return found
 

@@ -1,5 +1,7 @@
 """Files that are larger than the buffer, and records that are larger than a batch."""
 
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -85,6 +87,8 @@ def test_a_stream_is_evaluated_and_predicted_as_a_table_is(model, tmp_path, monk
     assert pa.concat_tables(batches).equals(expected)
     model.write_predictions(folder, tmp_path / "out.parquet", retain="id")
     assert pq.read_table(tmp_path / "out.parquet").equals(expected)
+    model.write_predictions(folder, tmp_path / "out.jsonl", retain="id")
+    assert list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())) == expected.to_pylist()
 
 
 def test_a_reader_is_consumed_only_as_predictions_are(model):

@@ -102,6 +102,17 @@ def test_predictions_that_a_step_renamed_are_replaced_by_their_like(tmp_path):
         assert tools.predict("m", "rows.csv", tmp_path / "scores.csv", postprocess=[renamed]) == len(ROWS)
 
 
+@pytest.mark.parametrize("name", ["scores.csv", "scores.parquet", "scores.jsonl"])
+def test_predictions_that_a_step_added_to_are_replaced_while_it_adds_the_same(tmp_path, name):
+    def flagged(table):
+        return table.append_column("flag", pa.repeat(True, len(table)))
+
+    for options in ({}, {"retain": ["id"]}, {"threshold": 0.5}):
+        assert tools.predict("m", "rows.csv", tmp_path / name, postprocess=[flagged], **options) == len(ROWS)
+    with pytest.raises(rf.SchemaError, match="so it stays"):
+        tools.predict("m", "rows.csv", tmp_path / name)
+
+
 def test_fit_leaves_the_users_files_beside_its_model(tmp_path):
     for name in ("m.relflow", "m.interrupted.relflow", "new.checkpoint"):
         (tmp_path / name).write_text("mine")

@@ -181,11 +181,12 @@ def test_predict_gives_the_same_output_and_notes_without_torch(model):
     done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, given], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     for n, each in enumerate(flags):
-        said = run("predict", "m.relflow", "moved.parquet", "--out", "saved.csv", *each.split()).stderr
-        assert cells(f"{n}.csv") == cells("saved.csv", lambda text: pytest.approx(float(text), rel=1e-4, abs=1e-4))
+        said = run("predict", "m.relflow", "moved.parquet", "--out", f"saved{n}.csv", *each.split()).stderr
+        assert cells(f"{n}.csv") == cells(f"saved{n}.csv", lambda text: pytest.approx(float(text), rel=1e-4, abs=1e-4))
     assert "/age: its typical size" in said
     assert "/age: its typical size" in done.stderr
-    assert "/zip: 100% of its values in the first 1,000 rows never came up" in done.stderr
+    assert "/zip: 100% of its values are new labels" in done.stderr
+    assert said.count("/zip") == 1
 
 
 def test_summaries_are_those_of_the_saved_model(model):

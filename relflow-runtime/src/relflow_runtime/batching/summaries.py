@@ -1,7 +1,6 @@
 """Summarises the inputs of a sample of records, and warns when they are unlike those of training."""
 
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from relflow.arrow.summary import FEWEST_RECORDS, Summary
-from relflow.errors import RelflowWarning
 from relflow.masking.selection import select
 from relflow.tokens import Strata
+from relflow_data.predictions import EvenSample, warn_of_drift
 from relflow_runtime.batching.label_summaries import as_expected, with_labels
 from relflow_runtime.batching.pipeline import Feed
 from relflow_runtime.network.network import Network
@@ -24,8 +23,6 @@ from relflow_runtime.splits.streamed import Split
 #: A share is then known to within 1%. Large records end the sample at the bytes instead.
 _ROWS, _BYTES = 4_096, 2**25
 _ROWS_AT_ONCE = 256
-_MOST_BATCHES = 16
-_MOST_WARNINGS = 10
 
 
 class Trained(Protocol):
@@ -64,35 +61,21 @@ def of_split(split: Split, feed: Feed, strata: Strata, network: Network) -> dict
 
 
 class Watch:
-    """Keeps an even spread of the batches that pass, however many there turn out to be."""
+    """Compares a sample of the batches that pass with training."""
 
     def __init__(self, model: Trained, warn: bool) -> None:
         self._model, self._watching = model, warn and bool(model.trained_with.summary)
-        self._kept: list[Rows] = []
-        self._seen, self._stride = 0, 1
+        self._sample = EvenSample[Rows]()
 
     def add(self, prepared: Rows) -> None:
-        if self._watching and not self._seen % self._stride:
-            # A copy holds on to no buffer of a stream. The first batch is often the only one.
-            self._kept.append(prepared.compact() if self._seen else prepared)
-            if len(self._kept) == _MOST_BATCHES:
-                self._kept, self._stride = self._kept[::2], 2 * self._stride
-        self._seen += 1
+        if self._watching:
+            # The first batch is often the only one, and may be too small to compare, so it is not copied yet.
+            self._sample.add(prepared, Rows.compact if self._sample.kept else lambda rows: rows)
 
     def warn(self, strata: Strata) -> None:
-        if sum(map(len, self._kept)) < FEWEST_RECORDS:
-            return
-        found = _summaries([part.compact() for part in self._kept], self._model.network, strata)
-        training = of_training(self._model)
-        notes = [
-            f"{address}: {how}"
-            for address, summary in found.items()
-            if address in training and (how := summary.unlike(training[address]))
-        ]
-        if len(notes) > _MOST_WARNINGS:
-            notes[_MOST_WARNINGS - 1 :] = [f"{len(notes) - _MOST_WARNINGS + 1:,} more fields are unlike training's."]
-        for note in notes:
-            warnings.warn(note, RelflowWarning, stacklevel=2)
+        if sum(map(len, self._sample.kept)) >= FEWEST_RECORDS:
+            found = _summaries([part.compact() for part in self._sample.kept], self._model.network, strata)
+            warn_of_drift(found, of_training(self._model))
 
 
 def _summaries(parts: Sequence[Rows], network: Network, strata: Strata) -> dict[str, Summary]:

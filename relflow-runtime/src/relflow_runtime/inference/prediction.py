@@ -1,18 +1,20 @@
 """`Model.predict` and `Model.prepare`, a batch at a time."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 import torch
 
-from relflow.errors import DataError, SchemaError, closest
+from relflow.errors import DataError, SchemaError
 from relflow.files import replacing
 from relflow.schema.tree import writes
 from relflow.tokens import Strata
 from relflow_data import sources
+from relflow_data.predictions import Retain, absent_column, joined, retained_columns
 from relflow_data.steps import Steps, steps_of
+from relflow_data.writer import writer_for
 from relflow_runtime.batching.encoder import Draw, Encoder
 from relflow_runtime.batching.pipeline import Feed, known_labels
 from relflow_runtime.batching.summaries import Watch
@@ -40,11 +42,6 @@ def prepare(data: sources.Data, feed: Feed, strata: Strata) -> pa.Table:
         ) from error
 
 
-Retain = str | Sequence[str] | Mapping[str, str] | None
-
-_ROW_GROUP_BYTES = 2**24
-
-
 class Predictions:
     """An iterable of output tables. The arguments are checked at once, and the data as it is read."""
 
@@ -56,7 +53,7 @@ class Predictions:
         self.after = steps_of(after, "postprocess")
         self.outputs = {name for name, node in model.schema.fields.items() if writes(node)}
         self.outputs |= {"embedding"} if model.schema.embed else set()
-        self.retained = self._retained(retain)
+        self.retained = retained_columns(retain, self.outputs)
         self.declared = {name for step in self.after for name in step.columns or ()} - self.outputs
         self.feed = Feed.of(model.schema, before, also={*self.retained.values(), *self.declared})
         model.trained_with.require(self.feed.steps)
@@ -83,31 +80,16 @@ class Predictions:
         self.watch.warn(Strata.predict)
 
     def table(self) -> pa.Table:
-        tables = list(self)
-        if len(tables) == 1:
-            return tables[0].combine_chunks()
-        try:
-            return pa.concat_tables(tables, promote_options="default").combine_chunks()
-        except pa.ArrowException as error:
-            raise _unsteady(error) from error
+        return joined(self)
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        import pyarrow.parquet as pq
-
         target = Path(path).expanduser().resolve()
         given = [self.data] if isinstance(self.data, str | os.PathLike) else getattr(self.data, "files", ())
         if target.exists() and any(target.is_relative_to(Path(each).expanduser().resolve()) for each in given):
             raise DataError(f"{path} is a part of the data to predict, and would be lost. Write to another file.")
-        groups = sources.gathered(iter(self), lambda rows, size: size >= _ROW_GROUP_BYTES)
+        write = writer_for(Path(path), default=".parquet")
         with replacing(Path(path).expanduser(), DataError) as file:
-            try:
-                first = next(groups)
-                with pq.ParquetWriter(file, first.schema) as writer:
-                    writer.write_table(first)
-                    for group in groups:
-                        writer.write_table(group.cast(first.schema))
-            except pa.ArrowException as error:
-                raise _unsteady(error) from error
+            write(iter(self), file)
 
     def _output(self, given: pa.Table, rows: Rows, feed: Feed, encoder: Encoder) -> pa.Table:
         prepared = feed.prepared(rows, Strata.predict, trace=True)
@@ -125,26 +107,7 @@ class Predictions:
             elif source in prepared.names:
                 kept[name] = prepared.column(source).take(batch.origin.placement)
             elif len(prepared) or (given.num_columns and not feed.steps):
-                raise DataError.of_option(
-                    "retain", f"names {source!r}, but the data has no such column.{closest(source, available)}"
-                )
+                raise absent_column(source, available)
             else:
                 kept[name] = pa.nulls(len(given))
         return pa.table({**kept, **dict(zip(output.column_names, output.columns, strict=True))})
-
-    def _retained(self, retain: Retain) -> dict[str, str]:
-        """From each retained column's name in the output to its name in the data."""
-        names = [retain] if isinstance(retain, str) else () if retain is None else retain
-        retained = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
-        for name in retained.keys() & self.outputs:
-            problem = f"The retained column {name!r} has the name of an output. Rename it as you retain it:"
-            raise SchemaError(
-                f'{problem} retain={{"actual": "{retained[name]}"}}.',
-                option="retain",
-                command_message=f"{problem} --retain actual={retained[name]}.",
-            )
-        return retained
-
-
-def _unsteady(error: Exception) -> DataError:
-    return DataError(f"The batches of output do not make one table ({error}). Give each column the same type in all.")

@@ -8,13 +8,13 @@ from typing import Any
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data import open_table
 from relflow_data.dialect import Dialect
 from relflow_data.output_kinds import EXPORTED
 from relflow_data.outputs import check_writable
 from relflow_tools.export.differences import largest_difference
 from relflow_tools.export.made_up_records import made_up_records
 from relflow_tools.models.exported import Exported
-from relflow_tools.models.exported.pieces import pieces
 from relflow_tools.models.load import as_relflow_errors, opened
 from relflow_tools.models.provenance import data_for, remembered_roles
 
@@ -47,9 +47,10 @@ def export(
     with as_relflow_errors():
         exported = Exported(Scorer.load(content))
     if data is None:
-        rows = _taken(loaded, made_up_records(exported, loaded.training_summary))
+        rows = _accepted(loaded, made_up_records(exported, loaded.training_summary))
     else:
-        rows = _head(data_for(loaded, data, targets=False, dialect=dialect), loaded.input_schema().names)
+        given = data_for(loaded, data, targets=False, dialect=dialect)
+        rows = open_table(given, set(loaded.input_schema().names)).head(_MOST_ROWS)
     if not len(rows):
         raise rf.DataError("There are no records to check the file on. Give some that the model takes, with --data.")
     expected = loaded.predict(rows, warn=False)
@@ -83,20 +84,11 @@ def _unfaithful(path: Path, how: str) -> rf.ModelFileError:
     )
 
 
-def _head(data: Any, wanted: list[str]) -> pa.Table:
-    tables, count = [], 0
-    for table in pieces(data, wanted):
-        tables.append(table)
-        if (count := count + len(table)) >= _MOST_ROWS:
-            break
-    return pa.concat_tables(tables, promote_options="default")[:_MOST_ROWS]
-
-
-def _taken(model: "rf.Model", rows: pa.Table) -> pa.Table:
+def _accepted(model: "rf.Model", rows: pa.Table) -> pa.Table:
     """A datatype may have rules that the file does not state, and which some made-up records break."""
     try:
         model.encode(rows)
     except rf.DataError:
         half = len(rows) // 2
-        return pa.concat_tables([_taken(model, rows[:half]), _taken(model, rows[half:])]) if half else rows[:0]
+        return pa.concat_tables([_accepted(model, rows[:half]), _accepted(model, rows[half:])]) if half else rows[:0]
     return rows
