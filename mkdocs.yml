@@ -1,5 +1,5 @@
 # The manual as a site: python noxfile.py -s docs
-# Zensical builds it, and reads this file under MkDocs' name. docs/assemble.py first fills docs_dir.
+# Zensical builds it, and reads this file under MkDocs' name. docs/build_site.py first fills docs_dir.
 site_name: relflow
 site_description: Neural models trained directly on nested records
 docs_dir: build/manual

@@ -100,8 +100,7 @@ def docs(session: nox.Session) -> None:
 
 
 def build_manual(session: nox.Session) -> None:
-    session.run(PYTHON, "docs/assemble.py")
-    session.run(PYTHON, "-m", "zensical", "build", "--strict", "--clean")
+    session.run(PYTHON, "docs/build_site.py")
 
 
 @nox.session

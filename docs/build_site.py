@@ -1,4 +1,4 @@
-"""Puts the site's pages together in `build/manual/`, where Zensical reads them.
+"""Builds the manual into `site/`. Zensical has no hooks, so the pages are first assembled in `build/manual/`.
 
 - A file of the repository that the manual links to, such as an example, becomes a page. Pages can then use plain
   relative links, which work in a clone too.
@@ -7,13 +7,18 @@
 - `<!-- defaults: CLASS -->` becomes the defaults of its options, which docstrings therefore leave out.
 """
 
+import logging
 import pkgutil
 import posixpath
 import re
 import shutil
+import sys
 from importlib import import_module
 from importlib.metadata import distribution
+from logging.handlers import BufferingHandler
 from pathlib import Path
+
+import zensical
 
 DOCS = Path(__file__).resolve().parent
 ROOT = DOCS.parent
@@ -79,7 +84,7 @@ def page_of(source: Path, linked: list[Path]) -> str:
     return LINK.sub(moved, re.sub(r"<!-- datatypes -->", datatypes, text))
 
 
-def main() -> None:
+def assemble() -> None:
     shutil.rmtree(ASSEMBLED, ignore_errors=True)
     shutil.copytree(DOCS, ASSEMBLED, ignore=shutil.ignore_patterns("*.md", "*.py", "__pycache__"))
     waiting = list(DOCS.rglob("*.md"))
@@ -91,5 +96,16 @@ def main() -> None:
             page.write_text(page_of(source, waiting), encoding="utf-8")
 
 
+def build() -> None:
+    # Zensical's strict mode covers links, but not what mkdocstrings logs, such as an argument that does not exist.
+    logged = BufferingHandler(capacity=sys.maxsize)
+    logged.setLevel(logging.WARNING)
+    logging.getLogger().addHandler(logged)
+    zensical.build(str(ROOT / "mkdocs.yml"), {"clean": True, "strict": True})
+    if logged.buffer:
+        sys.exit("\n".join(record.getMessage() for record in logged.buffer))
+
+
 if __name__ == "__main__":
-    main()
+    assemble()
+    build()
