@@ -267,7 +267,7 @@ def test_training_within_an_override_is_kept():
 
 def test_a_decoder_does_not_outlive_the_override_that_gave_it_its_meaning():
     model = trained().extend("/", years=rf.Quantile(query="age"))
-    with model.override("/years", mask=True, quantiles=(0.2, 0.4, 0.6)):
+    with model.override("/age", active=False), model.override("/years", mask=True, quantiles=(0.2, 0.4, 0.6)):
         fit(model)
     assert not any(name.startswith("shelf.") for name in model.state_dict())
 

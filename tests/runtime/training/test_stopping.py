@@ -11,6 +11,7 @@ import pytest
 from lightning import Callback
 
 import relflow as rf
+from relflow_runtime import model as model_module
 from relflow_runtime.inference import evaluation
 from relflow_runtime.training import datamodule, deadline, early_stopping, module
 from relflow_runtime.training.early_stopping import Monitor
@@ -188,7 +189,7 @@ class Clock(Callback):
 
     def __init__(self, monkeypatch):
         self.now = 0.0
-        for each in (deadline, evaluation, rf.runtime.model):
+        for each in (deadline, evaluation, model_module):
             monkeypatch.setattr(each, "time", SimpleNamespace(time=lambda: self.now))
 
     def on_train_batch_start(self, trainer, *_):

@@ -72,7 +72,7 @@ def test_report_stays_off_a_users_page(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("package", "kind"), [("reporting", output_kinds.REPORT), ("backtesting", output_kinds.BACKTEST)]
+    ("package", "kind"), [("report", output_kinds.REPORT), ("backtest", output_kinds.BACKTEST)]
 )
 def test_page_is_known_by_its_own_beginning(tmp_path, package, kind):
     template = (Path(tools.__file__).parent / package / "page.html").read_text()
