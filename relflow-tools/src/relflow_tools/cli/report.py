@@ -82,11 +82,11 @@ def explain(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from relflow_tools.models import opening
+    from relflow_tools.models.load import opened
 
     options: dict[str, Any] = {"target": target, "item": item, "label": label, "top": top, "against": against}
     with progress_bar("Explaining") as advance:
-        loaded = opening.opened(model, accelerator)
+        loaded = opened(model, accelerator)
         found = tools.explain(
             loaded, data, row, preprocess=steps(preprocess), dialect=dialect, progress=advance, **options
         )
