@@ -101,7 +101,7 @@ class NotInstalledError(RelflowError, ModuleNotFoundError):
 
 #: The distribution that brings each optional module.
 _DISTRIBUTIONS = {
-    "relflow_runtime": "relflow-runtime and relflow-types-builtin",
+    "relflow_runtime": "relflow-runtime and relflow-types-builtin, which relflow-tools[fit] brings",
     "relflow_conformance": "relflow-conformance",
     "relflow_data": "relflow-data",
     "torch": "relflow-core[torch]",

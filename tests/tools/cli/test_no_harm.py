@@ -71,9 +71,7 @@ def test_report_stays_off_a_users_page(tmp_path):
     assert "so it stays" in run("report", "m", "rows.csv", "--out", tmp_path / "index.html", code=2).output
 
 
-@pytest.mark.parametrize(
-    ("package", "kind"), [("report", output_kinds.REPORT), ("backtest", output_kinds.BACKTEST)]
-)
+@pytest.mark.parametrize(("package", "kind"), [("report", output_kinds.REPORT), ("backtest", output_kinds.BACKTEST)])
 def test_page_is_known_by_its_own_beginning(tmp_path, package, kind):
     template = (Path(tools.__file__).parent / package / "page.html").read_text()
     title = template.partition("{% block title %}")[2].partition("{%")[0]

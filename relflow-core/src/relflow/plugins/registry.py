@@ -80,6 +80,8 @@ class Registry:
         if name not in self.installed:
             self.refresh()
         entries = self.installed.get(name, [])
+        if not self.names():
+            raise PluginError("No datatype is installed. Install relflow-tools[fit] for the built-in ones.")
         if not entries:
             raise PluginError(
                 f"No datatype is called {name!r}.{closest(name, self.names())} "

@@ -27,7 +27,9 @@ class Bidders:
     def __init__(self) -> None:
         self._extensions: list[rf.Extension] = []
         self._reported: set[str] = set()
-        for name in rf.datatypes():
+        if not (installed := rf.datatypes()):
+            raise rf.PluginError("No datatype is installed. Install relflow-tools[fit] for the built-in ones.")
+        for name in installed:
             try:
                 extension = rf.datatype(name).extension
                 if "suggest" in extension.components:

@@ -2,10 +2,9 @@
 
 import contextlib
 import importlib
-import os
 import sys
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,13 +12,14 @@ import pyarrow.compute as pc
 from sklearn.utils import check_array
 
 import relflow as rf
-from relflow_tools.models.load import opened
+from relflow_tools.models.exported import as_model
+from relflow_tools.models.load import AnyModel, predicting_model
 from relflow_tools.models.provenance import data_for
 from relflow_tools.predict.run import Steps
 
 
 def predict_frame(
-    model: "rf.Model | str | os.PathLike[str]",
+    model: AnyModel,
     data: Any,
     *,
     retain: Sequence[str] | Mapping[str, str] = (),
@@ -33,7 +33,7 @@ def predict_frame(
         importlib.import_module("pandas")
     except ImportError:
         raise rf.RelflowError("predict_frame needs pandas. Install it, or use Model.predict for a table.") from None
-    loaded = opened(model)
+    loaded = cast("rf.Model", as_model(predicting_model(model)))
     retained = retain.values() if isinstance(retain, Mapping) else retain
     rows = data_for(loaded, data, targets=False, also=retained)
     table = loaded.predict(rows, retain=retain, preprocess=list(preprocess))
