@@ -19,8 +19,8 @@ import relflow as rf
 import relflow_tools as tools
 from benchmarks.datasets import retail_model
 from benchmarks.page import table
+from relflow_data.provenance import remember
 from relflow_data.roles import roles_of
-from relflow_tools.models.provenance import remember
 
 SPEC = Path(__file__).parents[1] / "examples" / "retail.yaml"
 AT = "2011-10-01"

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from relflow_data.reading import open_data
+from relflow_data import open_table
 
 _PART_ROWS = 50_000
 
@@ -36,7 +36,7 @@ def write(path: Path, columns: int, rows: int) -> None:
 def measured(ours: bool, path: Path) -> tuple[float, float]:
     """CPU seconds, and the process's peak MB."""
     start = time.process_time()
-    (open_data if ours else pyarrow.csv.read_csv)(path)
+    (open_table if ours else pyarrow.csv.read_csv)(path)
     return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 

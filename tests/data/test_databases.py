@@ -20,9 +20,9 @@ import relflow as rf
 import relflow_tools
 from relflow_data.databases import connection_strings, file_reader
 from relflow_data.databases.relations import database_relation, without_password
+from relflow_data.duckdb_connection import connect
 from relflow_data.output_kinds import MODEL
 from relflow_data.outputs import check_writable
-from relflow_data.reading import connect
 from tests.postgresql import PASSWORD
 
 UUID = "0f8fad5b-d9cb-469f-a165-70867728950e"

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
-from relflow_data import python_records, sources
+from relflow_data import open_table
 from tests.core.masking.models import awake
 
 
@@ -184,7 +184,7 @@ def test_every_kind_of_file_gives_the_same_predictions(model, expected, tmp_path
 def test_folders_above_a_file_are_not_columns(tmp_path):
     (tmp_path / "city=7").mkdir()
     pq.write_table(TABLE, tmp_path / "city=7" / "a.parquet")
-    assert sources.read(tmp_path / "city=7" / "a.parquet", TABLE.column_names).to_pylist() == ROWS
+    assert open_table(tmp_path / "city=7" / "a.parquet").read().to_pylist() == ROWS
 
 
 @pytest.mark.parametrize("keys", [["a/b", "ö c"], ["007", "123"], [2020, None]])
@@ -193,7 +193,7 @@ def test_partition_folders_are_columns_with_the_values_written(tmp_path, keys):
     pq.write_to_dataset(table, tmp_path / "in folders", partition_cols=["key"])
     pl.from_arrow(table).write_parquet(tmp_path / "in files too", partition_by="key")
     for folder in tmp_path.iterdir():
-        assert sources.read(folder, {"key", "n"}).sort_by("n").to_pylist() == table.to_pylist()
+        assert open_table(folder).read().sort_by("n").to_pylist() == table.to_pylist()
 
 
 EMPTY = {
@@ -253,6 +253,6 @@ def test_a_query_of_the_wrong_type_for_a_map_is_refused():
 @pytest.mark.parametrize("nest", [lambda value: value, lambda value: [None, {"k": value}]], ids=["flat", "nested"])
 def test_a_number_among_times_is_refused_and_a_missing_value_is_not(time, number, nest):
     with pytest.raises(rf.DataError, match="Column 'x': row 1"):
-        python_records.convert([{"x": nest(time)}, {"x": nest(number)}], {"x"})
-    table, _ = python_records.convert([{"x": nest(each)} for each in (time, None, float("nan"), pd.NA, pd.NaT)], {"x"})
+        open_table([{"x": nest(time)}, {"x": nest(number)}]).read()
+    table = open_table([{"x": nest(each)} for each in (time, None, float("nan"), pd.NA, pd.NaT)]).read()
     assert table["x"].to_pylist() == [nest(time)] + [nest(None)] * 4

@@ -11,9 +11,10 @@ import pytest
 
 import relflow as rf
 import relflow_tools as tools
+from relflow_data import open_table
 from relflow_data.known_answers import known_answers
 from relflow_data.roles import Delay, Roles
-from relflow_tools.fit.validation import holdout_for, purged
+from relflow_runtime.splits.by_roles import holdout_for, purged
 from relflow_tools.rivals.training_rows import training_rows
 from relflow_tools.sklearn import RelflowRegressor
 
@@ -71,7 +72,7 @@ def test_month_is_as_long_as_the_calendar_says():
 @pytest.mark.parametrize(("unknown", "last"), [("keep", 80), ("drop", 70)])
 def test_each_answer_is_null_until_known_unless_that_could_have_dropped_the_record(unknown, last):
     given = roles({"y": SOON, "z": SOON | {"window": "20 days"}}, unknown_targets=unknown)
-    train, _ = purged(records(given), rf.Holdout(time="cutoff"), given, ["y", "z"])
+    train = purged(open_table(records(given)), rf.Holdout(time="cutoff"), given, ["y", "z"])[0].read()
     assert days(train) == days(train, "y") == [*range(last + 1), *range(90, 100)]
     assert days(train, "z") == [*range(71), *range(90, 100)]
 
@@ -79,7 +80,7 @@ def test_each_answer_is_null_until_known_unless_that_could_have_dropped_the_reco
 @pytest.mark.parametrize(("target", "delays"), [(WAIT, {}), (FLAT, {"y": Delay(unit=DAY)})])
 def test_wait_is_censored_where_validation_begins(target, delays):
     given = roles({"y": target}, delays)
-    train, _ = purged(records(given), rf.Holdout(time="cutoff"), given, ["y"])
+    train = purged(open_table(records(given)), rf.Holdout(time="cutoff"), given, ["y"])[0].read()
     assert len(train) == 200
     for row in train.to_pylist():
         watched = 90 - int(row["day"]) if row["day"] < 90 else np.inf
@@ -91,23 +92,23 @@ def test_wait_is_censored_where_validation_begins(target, delays):
 )
 def test_holdout_goes_by_entity_if_it_cannot_go_by_time(target, message):
     given = roles({"y": target})
-    assert holdout_for(ds.dataset(records(given)), given, ["y"]).by == "who"
+    assert holdout_for(open_table(records(given)), given, ["y"], 0.1).by == "who"
     with pytest.raises(rf.RelflowError, match=message):
-        purged(records(given), rf.Holdout(time="cutoff"), given, ["y"])
+        purged(open_table(records(given)), rf.Holdout(time="cutoff"), given, ["y"])
 
 
 @pytest.mark.parametrize(("window", "by"), [("40 days", None), ("42 days", "who")])
 def test_holdout_by_time_leaves_half_of_the_answers_to_train_on(window, by):
     given = roles({"y": SOON | {"window": window}})
-    assert holdout_for(ds.dataset(records(given)), given, ["y"]).by == by
+    assert holdout_for(open_table(records(given)), given, ["y"], 0.1).by == by
 
 
 def test_last_records_without_answers_do_not_count_as_held_out():
     given = roles({"y": SOON})
     table = records(given)
     table = table.set_column(3, "y", pa.array(table["y"].to_numpy(), mask=table["day"].to_numpy() > 80))
-    train, holdout = purged(table, holdout_for(ds.dataset(table), given, ["y"]), given, ["y"])
-    assert days(train) == [*range(63), *range(72, 100)]
+    train, holdout = purged(open_table(table), holdout_for(open_table(table), given, ["y"], 0.1), given, ["y"])
+    assert days(train.read()) == [*range(63), *range(72, 100)]
     assert holdout == rf.Holdout(time="cutoff", fraction=28 / 91)
 
 
@@ -117,13 +118,13 @@ def test_files_are_read_as_a_table_would_be_in_any_process(tmp_path, form):
     table, holdout = records(given), rf.Holdout(time="cutoff")
     for name, part in {"a": table[:120], "b": table[120:]}.items():
         pq.write_table(part, tmp_path / f"{name}.parquet", row_group_size=32)
-    lazy = purged(form(tmp_path), holdout, given, ["y", "z"])[0]
-    expected = purged(table, holdout, given, ["y", "z"])[0]
-    assert lazy.to_table().equals(expected)
+    lazy = purged(open_table(form(tmp_path)), holdout, given, ["y", "z"])[0]
+    expected = purged(open_table(table), holdout, given, ["y", "z"])[0].read()
+    assert lazy.read().equals(expected)
     if form(tmp_path) == tmp_path:
-        pieces = pickle.loads(pickle.dumps(list(lazy.get_fragments())))
-        assert len(pieces) == 7
-        assert pa.concat_tables(piece.to_table() for piece in pieces).equals(expected)
+        scan = pickle.loads(pickle.dumps(lazy.scan))
+        assert len(scan.pieces) == 7
+        assert pa.concat_tables(scan).equals(expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"validate": rf.Holdout(time="cutoff"), "buffer_mb": 0.001}])
@@ -133,7 +134,7 @@ def test_fit_and_its_rivals_train_on_known_answers(tmp_path, options):
     model = tools.fit(path, tmp_path / "m.relflow", keep=["day"], **QUICK, **options)
     assert [model.history[0][split]["/y"]["count"] for split in ("train", "validate")] == [2 * 76, 20]
     judged = pa.table({"who": [0], "cutoff": [START + timedelta(200)]})
-    rows = training_rows(model, path, judged, roles({"y": SOON}), None, 0)
+    rows = training_rows(model, path, judged, roles({"y": SOON}), None)
     assert (days(rows.train), days(rows.validate)) == (list(range(76)), list(range(90, 100)))
 
 

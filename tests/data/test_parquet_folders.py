@@ -7,11 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
-from relflow_data.reading import connect, read_table, relation
-from relflow_data.scans import Scan
+from relflow_data.duckdb_connection import connect
+from relflow_data.opener import open_table, read_table, relation
 from relflow_embed.corpus.flat import Flat
 from relflow_embed.engine.inputs import Input
-from relflow_tools.infer.sample import sample
 
 
 def through_duckdb(path):
@@ -22,8 +21,8 @@ def through_duckdb(path):
 READERS = {
     "read_table": lambda path: read_table(path)["v"],
     "nest": through_duckdb,
-    "infer": lambda path: sample(path, None)[0]["v"],
-    "model": lambda path: pa.concat_tables(Scan.of_path(path, "parquet", {"v"}))["v"],
+    "infer": lambda path: open_table(path).sample(10, 10**6)["v"],
+    "model": lambda path: pa.concat_tables(open_table(path, {"v"}).batches())["v"],
     "embed": lambda path: next(Flat(path).read(["v"]))[0],
 }
 

@@ -11,7 +11,8 @@ import pytest
 
 import relflow as rf
 from relflow_data.dialect import Dialect
-from relflow_data.reading import connect, dialect_of, open_data, read_table, relation
+from relflow_data.duckdb_connection import connect
+from relflow_data.opener import open_table, read_table, relation
 
 CLEAN = "id,price,city\n007,1.5,Köln\n012,20,NA\n"
 ROWS = [{"id": "007", "price": 1.5, "city": "Köln"}, {"id": "012", "price": 20.0, "city": "NA"}]
@@ -170,12 +171,12 @@ def test_parquet_names_are_literal(tmp_path):
     with connect() as connection:
         assert relation(connection, folder / "a[1]*.parquet").fetchall() == [("a[1]*",)]
         assert relation(connection, tmp_path).fetchall() == [("a1", "007"), ("a[1]*", "007")]
-    assert open_data(tmp_path) == tmp_path
+    assert open_table(tmp_path).data == tmp_path
 
 
 def test_url_is_refused():
     with pytest.raises(rf.DataError, match="URL"):
-        open_data("file:///no/such.csv")
+        open_table("file:///no/such.csv")
 
 
 def test_only_empty_rows_after_the_last_record_are_left_out(read, caplog):
@@ -222,14 +223,14 @@ def test_columns_that_share_values_keep_their_own_types(read, caplog):
 
 def test_a_large_file_streams_from_a_file_that_goes_with_it(tmp_path, monkeypatch):
     monkeypatch.setattr("relflow_data.text.cells.BLOCK_BYTES", 1)
-    monkeypatch.setattr("relflow_data.reading.staging.STREAM_BYTES", 20_000)
+    monkeypatch.setattr("relflow_data.text.files.STREAM_BYTES", 20_000)
     values = [*range(5000), *[None] * 2500, 0.5]
     path = tmp_path / "a.csv"
     path.write_text("v,y\n" + "".join(",\n" if v is None else f"{v},{v > 9}\n" for v in values))
-    rows = open_data(path)
-    [staged] = map(Path, rows.files)
-    assert rows.to_table()["v"].to_pylist() == values
-    assert dialect_of(rows).separator == ","
+    rows = open_table(path)
+    [staged] = map(Path, rows.data.files)
+    assert rows.read()["v"].to_pylist() == values
+    assert rows.dialect.separator == ","
     with connect() as connection:
         assert [v for v, _ in relation(connection, path).fetchall()] == values
     model = rf.Model.xs(v=rf.Number, y=rf.Boolean(mask=True), batch_size=2048)

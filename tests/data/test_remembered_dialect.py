@@ -6,7 +6,7 @@ import pytest
 
 import relflow as rf
 from relflow_data.dialect import Dialect
-from relflow_data.reading import dialect_of, open_data
+from relflow_data.opener import open_table, read_table
 
 COMMA, DAY_FIRST = {"decimal": ","}, {"date_format": "%d/%m/%Y"}
 
@@ -16,10 +16,10 @@ def later(tmp_path):
     def later(first, flags, second, **given):
         for name, text in (("a.csv", first), ("b.csv", second)):
             (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        train = open_data(tmp_path / "a.csv", dialect=Dialect(**flags))
-        types, remembered = train.select(["v"]).schema, dialect_of(train)
-        assert open_data(tmp_path / "a.csv", types=train.schema, remembered=remembered) == train
-        return open_data(tmp_path / "b.csv", types=types, dialect=Dialect(**given), remembered=remembered)[
+        train = read_table(tmp_path / "a.csv", dialect=Dialect(**flags))
+        types, remembered = train.select(["v"]).schema, open_table(train).dialect
+        assert read_table(tmp_path / "a.csv", types=train.schema, remembered=remembered) == train
+        return read_table(tmp_path / "b.csv", types=types, dialect=Dialect(**given), remembered=remembered)[
             "v"
         ].to_pylist()
 

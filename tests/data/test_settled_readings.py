@@ -11,9 +11,9 @@ import pytest
 import relflow as rf
 import relflow_tools
 from relflow_data.dialect import Dialect
-from relflow_data.reading import dialect_of, read_table
+from relflow_data.opener import open_table, read_table
+from relflow_data.provenance import remembered_dialect
 from relflow_data.roles import SourceTable
-from relflow_tools.models.provenance import remembered_dialect
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_two_digit_years_in_the_future_are_refused_until_the_first_year_is_given
         read_table(births(*written))
     read = read_table(births(*written), dialect=Dialect(first_year=1927))
     assert years(read) == [1900 + year for year in written]
-    assert years(read_table(births(30), types=read.schema, remembered=dialect_of(read))) == [1930]
+    assert years(read_table(births(30), types=read.schema, remembered=open_table(read).dialect)) == [1930]
 
 
 def test_recent_two_digit_years_may_run_into_next_year(births):
@@ -66,7 +66,7 @@ def test_one_date_format_serves_dates_and_times(file, given):
         "at": [datetime(2021, 4, 3, 9, 30), datetime(2021, 4, 3, 21, 30, 15)],
         "on": [date(2022, 6, 5), date(2022, 2, 1)],
     }
-    assert read_table(path, types=read.schema, remembered=dialect_of(read)) == read
+    assert read_table(path, types=read.schema, remembered=open_table(read).dialect) == read
 
 
 def test_a_format_with_a_full_year_does_not_make_two_digits_the_first_century(file):

@@ -10,7 +10,8 @@ import pytest
 
 import relflow as rf
 from relflow_data.dialect import Dialect
-from relflow_data.reading import connect, dialect_of, read_table, relation
+from relflow_data.duckdb_connection import connect
+from relflow_data.opener import open_table, read_table, relation
 
 HEADER = ["zip", "count", "price", "day", "at", "paid"]
 ROWS = [
@@ -54,7 +55,7 @@ def test_one_of_several_sheets_is_named_or_remembered(book):
         read_table(path)
     with pytest.raises(rf.DataError, match="no sheet 'Now'"):
         read_table(path, dialect=Dialect(sheet="Now"))
-    remembered = dialect_of(read_table(path, dialect=Dialect(sheet="new")))
+    remembered = open_table(path, dialect=Dialect(sheet="new")).dialect
     assert read_table(path, remembered=remembered)["v"].to_pylist() == [2]
     assert read_table(book(Other=[["v"], [3]]), remembered=remembered)["v"].to_pylist() == [3]
 

@@ -69,7 +69,6 @@ PUBLIC = [
     "ValueEmbedder",
     "ValueField",
     "Vocabulary",
-    "check_plain_folder",
     "choose_device",
     "datatype",
     "datatypes",

@@ -12,7 +12,6 @@ _load, _, _CONTRACTS = lazy_loader.attach(
     __name__,
     submod_attrs={
         "address": ["Address"],
-        "arrow.folders": ["check_plain_folder"],
         "arrow.ragged": ["RaggedField"],
         "arrow.summary": ["Summary"],
         "datatype": ["datatype"],

@@ -2,7 +2,6 @@
 from typing import Any
 
 from relflow.address import Address as Address
-from relflow.arrow.folders import check_plain_folder as check_plain_folder
 from relflow.arrow.ragged import RaggedField as RaggedField
 from relflow.arrow.summary import Summary as Summary
 from relflow.datatype.decoder import DecoderBase as DecoderBase

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
@@ -13,7 +13,6 @@ from typing import TextIO
 import pyarrow as pa
 
 import relflow as rf
-from relflow_data.duckdb_connection import reason
 
 MAX_COLUMNS = 4096
 MAX_RECORD_BYTES = 16 * 2**20
@@ -32,14 +31,21 @@ _FORMATS = {
     ".arrow": "ipc",
     ".feather": "ipc",
     ".ipc": "ipc",
+    ".arrows": "stream",
 }
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
-COLUMNAR = ("parquet", "ipc")
+COLUMNAR = ("parquet", "ipc", "stream")
+#: What each format keeps at the top of a table's folder.
+_LOGS = {"Delta Lake": "_delta_log", "Iceberg": "metadata/*.metadata.json*", "Hudi": ".hoodie"}
+
+
+def expanded(given: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on the name ~$orders.csv.)
 
 
 def located(given: str | os.PathLike[str]) -> tuple[Path, str]:
     """A local path, and its format."""
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on the name ~$orders.csv.)
+    path = expanded(given)
     if not path.exists():
         if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", str(given)):
             raise rf.DataError(f"{given} is a URL, and only local files are read. Download it first.")
@@ -48,12 +54,40 @@ def located(given: str | os.PathLike[str]) -> tuple[Path, str]:
         return path, "parquet"
     compressed = path.suffix.lower() in _CODECS
     kind = _FORMATS.get((Path(path.stem) if compressed else path).suffix.lower())
-    if kind is None or (compressed and kind in (*COLUMNAR, "xlsx")):
+    if kind is None or (compressed and kind in ("parquet", "ipc", "xlsx")):
         raise rf.DataError(
             f"{path} has no suffix that relflow reads. Unpack it, or save it as .parquet, .csv, .tsv, .xlsx, .json or "
             f".jsonl. Text may be compressed as {', '.join(_CODECS)}."
         )
     return path, kind
+
+
+def check_plain_folder(files: Iterable[str | Path]) -> None:
+    """Refuse files, found by listing a folder, that belong to a Delta Lake, Iceberg or Hudi table.
+
+    Such a table leaves deleted and replaced rows in its folder, and only its log says which they are.
+    """
+    folders = {Path(file).parent for file in files}
+    for folder in sorted({above for each in map(Path.resolve, folders) for above in (each, *each.parents)}):
+        for name, log in _LOGS.items():
+            if any(folder.glob(log)):
+                raise rf.DataError(
+                    f"{folder} holds a table in the {name} format, whose files keep rows that were deleted or "
+                    f"replaced. Read it with a library for {name}, and save its current rows as Parquet elsewhere."
+                )
+
+
+@contextmanager
+def naming(file: object, *also: type[Exception]) -> Iterator[None]:
+    """Names the file in whatever pyarrow or the system raises, and in the errors of the kinds `also`."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, *also) as error:
+        cause = str(error).partition("\n")[0].removeprefix("Invalid Input Error: ")[:400].rstrip(". ")
+        raise rf.DataError(
+            f"{file} cannot be read ({cause}). Check that it is whole, readable, and what its suffix says "
+            "(an Arrow stream is .arrows)."
+        ) from error
 
 
 @contextmanager
@@ -64,15 +98,12 @@ def opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
     except (LookupError, UnicodeError):
         raise rf.SchemaError(f"--encoding {encoding} is not known. Name one such as cp1252 or utf-16.") from None
     try:
-        stream = pa.input_stream(path, compression=_CODECS.get(path.suffix.lower()))
-        with io.TextIOWrapper(stream, encoding=encoding or "utf-8") as text:
-            yield text
+        with naming(path):
+            stream = pa.input_stream(path, compression=_CODECS.get(path.suffix.lower()))
+            with io.TextIOWrapper(stream, encoding=encoding or "utf-8") as text:
+                yield text
     except UnicodeError:
         raise _not_text(path, encoding) from None
-    except OSError as error:
-        raise rf.DataError(
-            f"{path} cannot be read ({reason(error)}). Check that it is whole, readable, and what its suffix says."
-        ) from error
 
 
 def beginning(text: TextIO, path: Path, encoding: str | None) -> str:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_data.reading import connect
+from relflow_data.in_memory import take
 from relflow_data.roles import Delay, Roles
 
 Flags = NDArray[np.bool_]
@@ -54,11 +54,11 @@ class KnownAnswers:
         part = slice(first, first + len(table))
         for name in (name for name in self.answers if name in table.column_names):
             column = table[name].combine_chunks()
-            if name in self.watched:
+            if name in self.watched and pa.types.is_struct(column.type):
                 column = _censored(column, self.watched[name][part])
             column = column.take(pa.array(np.arange(len(table)), mask=~self.answers[name][part]))
             table = table.set_column(table.column_names.index(name), name, column)
-        return table.filter(self.rows[part])
+        return take(table, np.flatnonzero(self.rows[part]))
 
 
 def known_answers(cutoffs: Any, start: Any, roles: Roles, targets: Sequence[str], whole: bool = False) -> KnownAnswers:
@@ -139,6 +139,8 @@ def _moved(times: Microseconds, span: str | float | None, plain: bool, sign: int
         return times
     if plain:
         return times + sign * round(float(span) * 1e6)
+    from relflow_data.duckdb_connection import connect  # Slow to import.
+
     # DuckDB adds the span, as it did for nest, so that a month is as long here as there.
     with connect() as connection:
         connection.register("times", pa.table({"t": pa.array(times, pa.timestamp("us"))}))

@@ -1,35 +1,53 @@
 """Opens every form of data that relflow reads."""
 
 import os
+import re
+import weakref
 from collections.abc import Container
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import pyarrow as pa
 
-from relflow_data import sources
+from relflow.errors import logger
+from relflow_data import file_kinds, in_memory
+from relflow_data.column_names import Unread, all_are_read, check_members
 from relflow_data.dialect import Dialect
-from relflow_data.reading import dialect_of, open_data
-from relflow_data.records_folder import split_file, testing_file, training_file
-from relflow_data.source import Source
-from relflow_data.text.columns import Unread, all_are_read
+from relflow_data.roles import roles_of
+from relflow_data.source import Data, Source
+
+if TYPE_CHECKING:
+    from relflow_data.duckdb_connection import Connection, Relation
+
+SplitName = Literal["train", "validate", "test"]
+
+#: The splits to read in place of each, where a folder lacks it: those that training has seen least of come first.
+_STAND_INS: dict[SplitName, tuple[SplitName, ...]] = {
+    "train": ("train",),
+    "validate": ("validate", "train"),
+    "test": ("test", "validate", "train"),
+}
+#: The dialects of `read_table`'s tables, by their identity. Metadata would follow the rows into other files.
+_DIALECTS: dict[int, Dialect] = {}
 
 
 def open_table(
-    data: Any,
+    data: Data,
     columns: Container[str] | None = None,
     *,
-    split: Literal["train", "validate", "test"] | None = None,
+    split: SplitName | None = None,
     types: pa.Schema | None = None,
     dialect: Dialect | None = None,
     remembered: Dialect | None = None,
     unread: Unread = all_are_read,
 ) -> Source:
-    """Open a table.
+    """Open a table. Text is read at once, into memory or a temporary file, and all else only when it is used.
 
     Args:
         data: The path of a Parquet, Arrow, CSV, TSV, JSON or .xlsx file or of a folder of Parquet files; a pyarrow
             Table, RecordBatch, reader or Dataset; a pandas or polars frame; a list of dicts; or an open `Source`.
-        columns: The columns to read. By default, all.
+        columns: The columns to read, which every file of a folder must then have. By default, all, with nulls for a
+            file that lacks one.
         split: Which file to read of a folder that `nest` wrote.
         types: The types of a text file's columns. Without them, each has the type that all of its values show.
         dialect: How text is written, where the file allows two readings.
@@ -38,8 +56,82 @@ def open_table(
     """
     if isinstance(data, Source):
         return data if columns is None else data.select(columns)
-    if split is not None:
-        data = testing_file(data) if split == "test" else split_file(data, split) or training_file(data)
-    name = str(data) if isinstance(data, str | os.PathLike) else "The data"
-    data = open_data(data, types=types, dialect=dialect, remembered=remembered, unread=unread)
-    return Source(data, name, dialect_of(data), sources.EVERYTHING if columns is None else columns)
+    if not isinstance(data, str | os.PathLike):
+        rows = in_memory.Reader(data) if isinstance(data, pa.RecordBatchReader) else data
+        return Source(rows, None, _DIALECTS.get(id(data)), columns, unread)
+    path, kind = file_kinds.located(data)
+    if kind not in file_kinds.COLUMNAR:
+        from relflow_data.text import files  # It imports DuckDB, which is slow.
+
+        rows, dialect = files.read(path, kind, types, dialect, remembered, unread)
+        return Source(rows, path, dialect, columns)
+    if kind == "stream":
+        with file_kinds.naming(path):
+            return Source(pa.ipc.open_stream(pa.input_stream(path)).read_all(), path, None, columns)
+    file = next(filter(None, (split_file(path, each) for each in _STAND_INS[split])), path) if split else path
+    if split == "test" and file != path:
+        logger.info(f"Reading {file}.")
+    return Source(file, path, None, columns)
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    *,
+    types: pa.Schema | None = None,
+    dialect: Dialect | None = None,
+    remembered: Dialect | None = None,
+) -> pa.Table:
+    """A CSV, TSV, JSON, JSON Lines, .xlsx or Parquet file, or a folder of Parquet files.
+
+    Args:
+        path: A local path, never a pattern or a URL.
+        types: The columns' types, normally `model.input_schema()`. Other columns stay as they are written. Without it,
+            each column has the type that all of its values show. Parquet keeps its own types.
+        dialect: How the text is written, where the file allows two readings.
+        remembered: The dialect of a model's training file. It settles what `dialect` and the file leave open.
+    """
+    source = open_table(path, types=types, dialect=dialect, remembered=remembered)
+    table = source.read()
+    if source.dialect is not None:
+        _DIALECTS[id(table)] = source.dialect
+        weakref.finalize(table, _DIALECTS.pop, id(table), None)
+    return table
+
+
+def relation(
+    connection: "Connection",
+    path: str | os.PathLike[str],
+    *,
+    types: pa.Schema | None = None,
+    dialect: Dialect | None = None,
+) -> "Relation":
+    """A file's rows in order, for DuckDB to query out of core. `dialect.text` may name columns of other files."""
+    import duckdb  # Slow to import.
+
+    from relflow_data.text import files
+
+    file, kind = file_kinds.located(path)
+    with file_kinds.naming(file, duckdb.Error):
+        if kind not in file_kinds.COLUMNAR:
+            return files.relation(connection, file, kind, types, dialect)
+        source = open_table(file)
+        check_members(pa.struct(source.schema), file)
+        if kind != "parquet" or not file.is_file():
+            return connection.from_arrow(source.dataset())
+        pattern = re.sub(r"[*?\[]", r"[\g<0>]", str(file.absolute()))
+        return connection.read_parquet(pattern, hive_partitioning=False)
+
+
+def split_file(data: Data, split: SplitName) -> Path | None:
+    """That split's file, if `data` is a folder in which `nest` left a file for each split."""
+    data = data.path if isinstance(data, Source) else data
+    if not isinstance(data, str | os.PathLike):
+        return None
+    folder = file_kinds.expanded(data)
+    train, file = folder / "train.parquet", folder / f"{split}.parquet"
+    return file if file.is_file() and train.is_file() and roles_of(train) else None
+
+
+def training_file(data: Data) -> Data:
+    """The training split of such a folder. Anything else is returned as it is."""
+    return split_file(data, "train") or data

@@ -1,6 +1,7 @@
 """What each column of `nest`'s records is for. It travels in their Parquet metadata, and then in the model."""
 
 import base64
+import json
 import os
 from typing import Any, Self
 
@@ -9,10 +10,11 @@ import pydantic
 
 import relflow as rf
 from relflow_data.dialect import Dialect, StoredDialect
-from relflow_data.file_kinds import COLUMNAR, located
-from relflow_data.reading import arrow_dataset
+from relflow_data.file_kinds import located
 
-_KEY = b"relflow.roles"
+_KEY = "relflow.roles"
+#: `pandas.read_parquet` turns this entry into the frame's `attrs`, and `to_parquet` writes it back.
+_PANDAS_KEY = "PANDAS_ATTRS"
 #: The rules by which `nest` builds records today. In edition 1, only whole rows had a time at which they were known.
 EDITION = 2
 
@@ -67,6 +69,8 @@ class Roles(pydantic.BaseModel, frozen=True):
         edition: The rules that made the records. Live scoring follows the same.
         facts: What `nest` found true of whole tables, which a few rows cannot show, such as that a column has dates.
         delays: When the answers of this file's records were known, by target. A model does not keep them.
+        kept: The targets that a user has asked for as inputs all the same. It holds for one fit, and is never stored.
+        derived_from: The targets from which a fit's own answer was worked out. Nor is that stored.
     """
 
     targets: tuple[str, ...] = ()
@@ -78,24 +82,37 @@ class Roles(pydantic.BaseModel, frozen=True):
     edition: int = 1
     facts: tuple[str, ...] = ()
     delays: dict[str, Delay] = {}
+    kept: tuple[str, ...] = pydantic.Field((), exclude=True)
+    derived_from: tuple[str, ...] = pydantic.Field((), exclude=True)
 
     def attached(self, schema: pa.Schema) -> pa.Schema:
-        return schema.with_metadata({**(schema.metadata or {}), _KEY: self.model_dump_json()})
+        entry = {_KEY: self.model_dump_json()}
+        entries = {key.encode(): text for key, text in (entry | {_PANDAS_KEY: json.dumps(entry)}).items()}
+        return schema.with_metadata({**(schema.metadata or {}), **entries})
 
     @classmethod
     def of(cls, schema: pa.Schema) -> Self | None:
-        if _KEY not in (schema.metadata or {}):
-            return None
+        metadata = schema.metadata or {}
+        stored, attrs = metadata.get(_KEY.encode()), metadata.get(_PANDAS_KEY.encode(), b"")
+        return cls._parsed(json.loads(attrs).get(_KEY) if not stored and _KEY.encode() in attrs else stored)
+
+    @classmethod
+    def _parsed(cls, stored: str | bytes | None) -> Self | None:
         try:
-            return cls.model_validate_json(schema.metadata[_KEY])
+            return None if stored is None else cls.model_validate_json(stored)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise rf.DataError(f"The records' list of roles is damaged ({problem}). Run relflow nest again.") from None
 
 
 def roles_of(data: Any) -> Roles | None:
-    """Of a Parquet or Arrow file, a folder of them, a table or a dataset."""
+    """Of a Parquet or Arrow file, a folder of them, a table, a dataset or a pandas frame."""
     if isinstance(data, str | os.PathLike):
-        data = arrow_dataset(data) if located(data)[1] in COLUMNAR else None
+        from relflow_data.scans import Scan  # Slow to import.
+
+        path, kind = located(data)
+        data = Scan.of_path(path, ()) if kind in ("parquet", "ipc") else None
+    if isinstance(attrs := getattr(data, "attrs", None), dict):
+        return Roles._parsed(attrs.get(_KEY))
     schema = getattr(data, "schema", None)
     return Roles.of(schema) if isinstance(schema, pa.Schema) else None

@@ -2,38 +2,30 @@
 
 import re
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
-from relflow.arrow.folders import check_plain_folder
+from relflow.arrow.layouts import Indices
 from relflow.errors import DataError, logger
+from relflow_data import in_memory
+from relflow_data.column_names import EVERYTHING
+from relflow_data.file_kinds import check_plain_folder, located, naming
+
+if TYPE_CHECKING:
+    from relflow_data.known_answers import KnownAnswers
 
 _CHUNK_BYTES = 2**19  # as stored, which is several times less than in memory
 _CHUNK_ROWS = 4096
 #: Spark writes times as INT96. As nanoseconds, those outside the years 1677 to 2262 would wrap around.
 _SPARK_TIMES = {"coerce_int96_timestamp_unit": "us"}
 _INTEGER_OR_NULL = re.compile(r"0|-?[1-9][0-9]{0,17}|__HIVE_DEFAULT_PARTITION__")
-
-
-@contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Name the file in whatever pyarrow raises."""
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(
-            f"{name} cannot be read: {str(error).strip()} Check that it is whole and in the format that its suffix "
-            "names (an Arrow stream is .arrows)."
-        ) from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,15 +40,16 @@ class Piece:
 
 @dataclass(frozen=True, eq=False)
 class Scan:
+    dataset: Any  # It is also kept because a temporary file lasts only as long as its dataset.
     schema: pa.Schema  # of all the data, read or not
     columns: list[str]
     pieces: list[Piece]
 
     @classmethod
-    def of_path(cls, path: Path, kind: str, wanted: Container[str]) -> Self:
-        """A file, or every file under a folder."""
-        root = path.resolve()
-        with reading(path):
+    def of_path(cls, path: Path, columns: Container[str] | None) -> Self:
+        """A file, or every file under a folder. `columns` is as for `open_table`."""
+        root, kind, wanted = path.resolve(), located(path)[1], EVERYTHING if columns is None else columns
+        with naming(path):
             found = ds.dataset(root, pa.schema([]), kind)
         if not found.files:
             raise DataError(f"{path} holds no files. Name a Parquet file, or a folder of them.")
@@ -64,25 +57,35 @@ class Scan:
             check_plain_folder(found.files)
         keys = _partition_keys(root, found.files)
         form = ds.ParquetFileFormat(**_SPARK_TIMES) if kind == "parquet" else kind
-        files = list(ds.dataset(root, keys, form, partitioning=ds.HivePartitioning(keys)).get_fragments())
+        dataset = ds.dataset(root, keys, form, partitioning=ds.HivePartitioning(keys))
+        files = list(dataset.get_fragments())
         stored = _unified(files, wanted)
-        schema = pa.schema([*stored, *(key for key in keys if key.name not in stored.names)])
-        for problem in _gaps(files, [name for name in stored.names if name in wanted]):
+        fields = [*stored, *(key for key in keys if key.name not in stored.names)]
+        schema = pa.schema(fields, files[0].physical_schema.metadata)
+        for problem in _gaps(files, [name for name in stored.names if name in (columns or ())]):
             raise DataError(f"{problem} Add it there, or pass a pyarrow Dataset, which reads it as null.")
-        return cls(schema, [name for name in schema.names if name in wanted], _pieces(files))
+        dataset = ds.FileSystemDataset(files, schema, dataset.format, dataset.filesystem)
+        return cls(dataset, schema, [name for name in schema.names if name in wanted], _pieces(files))
 
     @classmethod
-    def of_dataset(cls, dataset: Any, wanted: Container[str]) -> Self:
-        columns = [name for name in dataset.schema.names if name in wanted]
+    def of_dataset(cls, dataset: Any, columns: Container[str] | None) -> Self:
+        names = [name for name in dataset.schema.names if columns is None or name in columns]
         try:
             fragments = list(dataset.get_fragments())
         except (ValueError, AttributeError):  # A filtered dataset does not give its files.
-            return cls(dataset.schema, columns, _pieces([dataset]))
-        if files := [fragment for fragment in fragments if isinstance(fragment, ds.FileFragment)]:
-            stored = _unified(files, columns)
-            for problem in _gaps(files, [name for name in stored.names if name in columns]):
+            return cls(dataset, dataset.schema, names, _pieces([dataset]))
+        if columns is not None and (files := [each for each in fragments if isinstance(each, ds.FileFragment)]):
+            stored = _unified(files, names)
+            for problem in _gaps(files, [name for name in stored.names if name in names]):
                 logger.warning(f"{problem} It is read as null there.")
-        return cls(dataset.schema, columns, _pieces(fragments))
+        return cls(dataset, dataset.schema, names, _pieces(fragments))
+
+    def as_known(self, known: "KnownAnswers") -> "Scan":
+        """The same files, which lose the rows and answers that were not yet known as they are read."""
+        sizes = [int(known.rows[piece.first : piece.first + piece.rows].sum()) for piece in self.pieces]
+        firsts = (np.cumsum(sizes) - sizes).tolist()
+        pieces = [Piece(*each) for each in zip(self.pieces, firsts, sizes, strict=True) if each[-1]]
+        return _KnownScan(self.dataset, self.schema, self.columns, pieces, known)
 
     def __len__(self) -> int:
         return self.pieces[-1].first + self.pieces[-1].rows if self.pieces else 0
@@ -97,25 +100,32 @@ class Scan:
         for piece in self.pieces:
             yield from self.read(piece)
 
-    def take(self, numbers: NDArray[np.int64]) -> pa.Table:
+    def take(self, numbers: Indices) -> pa.Table:
         """The rows with these numbers, in this order. Only their pieces are read."""
         ascending, places = np.unique(numbers, return_inverse=True)
-        parts = [self._conformed(self.schema.empty_table(), {})]
+        parts = [in_memory.take(self._conformed(self.schema.empty_table(), {}), ascending[:0])]
         for piece in self.pieces:
             first, chunks = piece.first, self.read(piece)
             done, last = np.searchsorted(ascending, [first, first + piece.rows])
             while done < last:
                 table = next(chunks)
                 end = np.searchsorted(ascending, first + len(table))
-                parts.append(table.take(ascending[done:end] - first))
+                parts.append(in_memory.take(table, ascending[done:end] - first))
                 first, done = first + len(table), end
         return pa.concat_tables(parts).take(places)
+
+    def size_of(self, pieces: list[Piece]) -> int:
+        """About how many bytes the pieces hold."""
+        if all(piece.group is not None for piece in pieces):
+            return sum(piece.source.metadata.row_group(piece.group).total_byte_size for piece in pieces)
+        first = next(self.read(pieces[0]))
+        return int(first.nbytes * sum(piece.rows for piece in pieces) / len(first))
 
     def read(self, piece: Piece) -> Iterator[pa.Table]:
         """A piece's rows, in order, as small tables. A column that is not read is there, and all null."""
         source, count = piece.source, 0
         keys = ds.get_partition_keys(source.partition_expression) if piece.group is not None else {}
-        with reading(_name(source)):
+        with naming(_name(source)):
             for batch in self._batches(piece):
                 count += len(batch)
                 if count <= piece.rows and len(batch):
@@ -154,6 +164,20 @@ class Scan:
         return pa.table(columns, self.schema.names)
 
 
+@dataclass(frozen=True, eq=False)
+class _KnownScan(Scan):
+    """Each piece's source is a piece of the whole data."""
+
+    known: "KnownAnswers"
+
+    def read(self, piece: Piece) -> Iterator[pa.Table]:
+        first = piece.source.first
+        for table in super().read(piece.source):
+            if len(rows := self.known.apply(table, first)):
+                yield rows
+            first += len(table)
+
+
 def _name(source: Any) -> str:
     return str(getattr(source, "path", "The dataset"))
 
@@ -162,7 +186,7 @@ def _pieces(sources: list[Any]) -> list[Piece]:
     pieces: list[Piece] = []
     first = 0
     for source in sources:
-        with reading(_name(source)):
+        with naming(_name(source)):
             if isinstance(source, ds.ParquetFileFragment):
                 sizes = {group.id: group.num_rows for group in source.row_groups}
             else:
@@ -178,7 +202,7 @@ def _unified(files: list[Any], wanted: Container[str]) -> pa.Schema:
     """Types that hold what every file has. pyarrow would take the first file's, and cast the others to it."""
     types: dict[str, tuple[pa.DataType, Any]] = {}
     for file in files:
-        with reading(file.path):
+        with naming(file.path):
             schema = file.physical_schema
         for field in schema:
             known, holder = types.setdefault(field.name, (field.type, file))

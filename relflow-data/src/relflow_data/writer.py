@@ -13,7 +13,7 @@ import pyarrow as pa
 from pydantic_core import to_jsonable_python
 
 import relflow as rf
-from relflow_data.sources import gathered
+from relflow_data.source import gathered
 
 _ROW_GROUP_BYTES = 2**24
 #: What a spreadsheet would run. A signed number is not a formula.

@@ -1,11 +1,12 @@
 """The model as its user sees it."""
 
 import copy
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, cast
 
 import pyarrow as pa
 
@@ -15,8 +16,11 @@ from relflow.schema import edits
 from relflow.schema.selection import Selector
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
+from relflow_data.in_memory import take
+from relflow_data.opener import SplitName
 from relflow_data.predictions import Retain
-from relflow_data.sources import Data
+from relflow_data.provenance import data_for
+from relflow_data.source import Data, Source
 from relflow_data.steps import Steps, StepsOrDone, stage
 from relflow_runtime.batching import summaries
 from relflow_runtime.batching.batch import Batch
@@ -40,6 +44,7 @@ from relflow_runtime.training import checkpoints
 from relflow_runtime.training import fit as fitting
 from relflow_runtime.training.datamodule import ArrowDataModule
 from relflow_runtime.training.module import Module
+from relflow_runtime.training.training_rows import TrainingRows
 
 
 class Model(Module, Mutable):
@@ -91,7 +96,7 @@ class Model(Module, Mutable):
     def fit(
         self,
         train: Data,
-        validate: Data | Holdout | float | None = 0.1,
+        validate: Data | Holdout | float | None = "auto",
         *,
         preprocess: Steps = None,
         sample_weight: str | None = None,
@@ -117,7 +122,10 @@ class Model(Module, Mutable):
 
         Args:
             train: A pyarrow Table, RecordBatch, reader or Dataset, a pandas or polars frame, a list of dicts or a path.
-            validate: Data, a `Holdout`, the fraction of `train` to hold out, or None for no early stopping.
+                Of a folder that `nest` wrote, the training split is read. The model keeps the records' spec.
+            validate: Data, a `Holdout`, the fraction of `train` to hold out, or None for no early stopping. By default,
+                the folder's own split, or else a tenth. `nest`'s records are held out by time or by entity, and by
+                time, training uses only the answers that were known before validation begins.
             preprocess: Functions marked with `rf.preprocess`, to run on each batch. Later calls need the same ones.
             sample_weight: The column that has each row's weight, in training and in validation.
             learning_rate: For the default optimizer, AdamW: 0.004, times √(64 / `d_model`) in a wider model.
@@ -168,7 +176,7 @@ class Model(Module, Mutable):
             num_workers=num_workers,
         )
         fed = {
-            "validate": validate if isinstance(validate, Holdout | float | None) else "given data",
+            "validate": data.validated_on,
             "sample_weight": sample_weight,
             "data_seed": self.schema.seed if seed is None else seed,
             "shuffle": shuffle,
@@ -176,19 +184,37 @@ class Model(Module, Mutable):
         fitting.fit(self, data, plan, trainer, began, fed)
         return self
 
+    def split(
+        self,
+        data: Data,
+        validate: Holdout | float | Literal["auto"] = "auto",
+        *,
+        preprocess: Steps = None,
+        sample_weight: str | None = None,
+        seed: int | None = None,
+    ) -> tuple[pa.Table, pa.Table]:
+        """The rows that `fit` would train on and validate on, given the same arguments, with all their columns."""
+        opened = TrainingRows.of(self, Feed.of(self.schema, preprocess, sample_weight), data, validate)
+        whole = opened.train.select(None).read()
+        if isinstance(opened.validate, Source):
+            return whole, opened.validate.select(None).read()
+        rows, held = opened.split(self, self.schema.seed if seed is None else seed, math.inf)
+        train, validation = (take(whole, cast(Rows, each).numbers) for each in (rows, held or Rows.none()))
+        return train, validation
+
     def evaluate(
         self, data: Data, *, preprocess: StepsOrDone = None, sample_weight: str | None = None, warn: bool = True
     ) -> dict[str, dict[str, float]]:
         """Each target's metrics under its address, as in `model.evaluate(test)["/churns"]["auc"]`.
 
         Args:
-            data: Records with their answers, in any form that `fit` takes.
+            data: Records with their answers, in any form that `fit` takes. Of `nest`'s folder, the test split.
             preprocess: The steps that the model was trained with, or False if they have already run.
             sample_weight: The column that has each row's weight.
             warn: Give a `RelflowWarning` for each field that is very different from the training data.
         """
         feed = Feed.of(self.schema, self.trained_with.resolve(preprocess), sample_weight)
-        return evaluation.evaluate(self, data, feed, warn)
+        return evaluation.evaluate(self, data_for(self, data, targets=True, weight=sample_weight), feed, warn)
 
     def baseline(
         self,
@@ -211,7 +237,9 @@ class Model(Module, Mutable):
         table = self.prepare(data, Strata.test, preprocess=preprocess, sample_weight=sample_weight)
         weight, rows = sample_weight or self.provenance.get("sample_weight"), table
         if train is not None:
-            rows = self.prepare(train, Strata.test, preprocess=preprocess, sample_weight=weight)
+            rows = self.prepare(
+                self._opened(train, Strata.train, weight), Strata.test, preprocess=preprocess, sample_weight=weight
+            )
         if not self.schema.targets:
             raise SchemaError("The model has no target to fit a baseline for. Give a field mask=True.")
         if not len(rows):
@@ -280,7 +308,7 @@ class Model(Module, Mutable):
         if strata == Strata.train:
             draw = Draw.training(self.schema.seed, self._encoded, step=0)
             self._encoded += 1
-        rows = Rows.read(data, feed.columns)
+        rows = Rows.read(self._opened(data, strata), feed.columns)
         return self._bound(
             feed.encoded(rows, feed.prepared(rows, strata), Encoder.of(self.network), strata, draw, whole=True)
         )
@@ -297,7 +325,12 @@ class Model(Module, Mutable):
 
         The column that `sample_weight` names is kept too, if there is one.
         """
-        return prediction.prepare(data, self._feed(preprocess, sample_weight), stage(strata))
+        source = self._opened(data, stage(strata), sample_weight)
+        return prediction.prepare(source, self._feed(preprocess, sample_weight), stage(strata))
+
+    def _opened(self, data: Data, strata: Strata, weight: str | None = None) -> Source:
+        split: SplitName = "train" if strata == Strata.train else "validate" if strata == Strata.validate else "test"
+        return data_for(self, data, targets=strata != Strata.predict, weight=weight, split=split)
 
     def _feed(self, preprocess: StepsOrDone, weight: str | None = None) -> Feed:
         feed = Feed.of(self.schema, self.trained_with.resolve(preprocess), weight).knowing(self.network)
@@ -344,7 +377,7 @@ class Model(Module, Mutable):
     def summarize(self, data: Data, *, preprocess: StepsOrDone = None, predictions: bool = False) -> dict[str, Summary]:
         """As `training_summary`, for other data. It needs no answers, and runs the model only for `predictions`."""
         feed = self._feed(preprocess)
-        split = open_split(data, feed.columns)
+        split = open_split(self._opened(data, Strata.predict), feed.columns)
         inputs = summaries.of_split(sample(split), feed, Strata.predict, self.network)
         return inputs | of_predictions(self, split, feed) if predictions else inputs
 

@@ -5,13 +5,13 @@ import threading
 import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import assert_all_finite, check_random_state, column_or_1d
@@ -19,13 +19,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 import relflow as rf
-from relflow_data.roles import Roles, roles_of
-from relflow_tools.fit.validation import holdout_for, purged
+from relflow_data.opener import open_table
+from relflow_data.source import Source
 from relflow_tools.infer import Proposal, infer
 from relflow_tools.infer.columns import root_of
-from relflow_tools.infer.sample import sample
+from relflow_tools.infer.proposal import SAMPLE_BYTES, SAMPLE_ROWS
 from relflow_tools.infer.useless_columns import is_empty
-from relflow_tools.models.provenance import remember
 from relflow_tools.predict.frames import Features
 
 #: How `infer`'s reasons begin where leaving a column out loses nothing, or is what the user asked for.
@@ -116,7 +115,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         keep: Any = self.keep or ()
         # Columns without names come from a transformer or a matrix, so somebody has chosen them already.
         if keep is True or features.names is None:
-            held = root_of(sample(table, None)[0]).children
+            held = root_of(open_table(table).sample(SAMPLE_ROWS, SAMPLE_BYTES)).children
             keep = [each.address for each in held if not is_empty(each) and each.title not in dropped]
         choices = {"keep": keep, "drop": [name for name in dropped if name not in unread]}
         with _quietly(not self.verbose):
@@ -127,13 +126,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             model = rf.Model(rf.Schema(**declared | {"seed": seed}))
             for name, column in spare.items():
                 table = table.append_column(name, column)
-            remember(model, roles_of(table), None)
             given = self._given("learning_rate", "weight_decay", "max_epochs", "patience", "minutes")
             if weights is not None:
                 given["sample_weight"] = _unused("sample_weight", table.column_names)
                 table = table.append_column(given["sample_weight"], pa.array(weights))
             given = {"enable_progress_bar": bool(self.verbose), **given, **(self.fit_options or {})}
-            model.fit(*self._split(table, title), **given)
+            model.fit(_with_roles(table, title), self._validation(), **given)
         if features.names is not None:
             self.feature_names_in_ = np.array(names, dtype=object)
         self.n_features_in_, self._names, self._target = len(names), names, target
@@ -176,19 +174,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             return int(self.random_state)
         return int(check_random_state(self.random_state).randint(np.iinfo(np.int32).max))
 
-    def _split(self, table: pa.Table, title: Any) -> tuple[pa.Table, Any]:
-        """The first two arguments of `Model.fit`. `title` is the name of `y`, if it has one."""
-        roles = roles_of(table) or Roles()
-        # Unless its name says which, `y` may come from any of the records' targets.
-        targets = [name for name in roles.targets if name == title] or roles.targets
-        if isinstance(self.validate, str) and self.validate == "auto":
-            return purged(table, holdout_for(ds.dataset(table), roles, targets, whole=True), roles, targets, whole=True)
-        if isinstance(self.validate, rf.Holdout):
-            return purged(table, self.validate, roles, targets, whole=True)
+    def _validation(self) -> Any:
         if isinstance(self.validate, Real):
-            return table, rf.Holdout(fraction=float(self.validate))
-        if self.validate is None:
-            return table, None
+            return rf.Holdout(fraction=float(self.validate)).fraction
+        if isinstance(self.validate, rf.Holdout | None) or (isinstance(self.validate, str) and self.validate == "auto"):
+            return self.validate
         raise rf.SchemaError(f"validate={self.validate!r:.60} is not 'auto', a fraction, an rf.Holdout or None.")
 
     def _predicted(self, data: Any) -> pa.StructArray:
@@ -305,6 +295,16 @@ class RelflowRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         shown = answers if (answers % 1).any() else answers - answers.min() + 0.5
         proposal = infer(table.append_column(target, pa.array(shown)), target, **choices)
         return proposal, table.append_column(target, pa.array(answers)), {}
+
+
+def _with_roles(table: pa.Table, title: Any) -> Source:
+    """The rows to fit on. `title` is the name of `y`, if it has one."""
+    source = open_table(table)
+    if (roles := source.roles) is None:
+        return source
+    # Unless its name says which, `y` may come from any of the records' targets. Only keep= makes one of them an input.
+    origins = tuple(name for name in roles.targets if name == title) or roles.targets
+    return replace(source, stated_roles=roles.model_copy(update={"derived_from": origins, "kept": roles.targets}))
 
 
 def _weights(given: Any, rows: int) -> NDArray[np.float64] | None:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import relflow as rf
 from relflow.arrow.levels import Level
-from relflow_data import sources
+from relflow_runtime.splits.in_memory import Rows
 from tests.core.masking.models import awake, close, quick
 
 
@@ -48,7 +48,7 @@ def test_packed_levels_hold_what_a_loop_finds(rows, lengths, overflow, kind, cut
     table = pa.Table.from_pylist(
         rows, pa.schema({"orders": kind(pa.struct({"lines": kind(pa.struct({"n": "int8"}))}))})
     )
-    level = Level.root(sources.records(pa.concat_tables([table[:cut], table[cut:]]), {"orders"}), np.array(chosen))
+    level = Level.root(Rows.read(pa.concat_tables([table[:cut], table[cut:]]), {"orders"}).records, np.array(chosen))
     for name, length in zip(("orders", "lines"), lengths, strict=True):
         level = level.lists((name,), level.address.child(name), length).fitted(overflow)
     column = level.column(("n",), level.address)

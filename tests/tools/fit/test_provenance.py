@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import relflow as rf
 import relflow_tools as tools
 from relflow.cli.main import build
-from relflow_tools.models.provenance import remembered_roles
+from relflow_data.provenance import remembered_roles
 
 QUICK = {"max_epochs": 1, "enable_progress_bar": False}
 SPEC = """

@@ -231,9 +231,10 @@ def test_trees_stop_on_the_validation_split_unless_it_is_judged(churn, lessons, 
     assert [months_of(each) for each in lessons] == [[{1, 2, 3, 4}, {5}], [{1, 2, 3}, {4}]]
 
 
-def test_entity_is_held_out_whole():
+def test_entity_is_held_out_whole(churn):
     table = records(200, 0, [1, 2])
-    train, held = training_rows._held_out(table, ROLES, [], 0)
+    rows = training_rows.training_rows(churn, table, records(5, 1, [9]), ROLES, None)
+    train, held = rows.train, rows.validate
     assert len(held) == 20
     assert not set(held["who"].to_pylist()) & set(train["who"].to_pylist())
 

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pytest
 
 import relflow as rf
+from relflow_data.provenance import remember
 from relflow_data.roles import roles_of
 from relflow_scoring import Scorer
 from relflow_tools import Limits, create_app, monitor, nest, score
 from relflow_tools.models.exported import Exported
-from relflow_tools.models.provenance import remember
 from relflow_tools.serve.admission import Admission
 from relflow_tools.serve.predictor import Job
 

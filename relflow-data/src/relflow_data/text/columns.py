@@ -30,12 +30,6 @@ NUMBER = {
     ".": rf"(({_WHOLE}|[1-9]\d{{0,2}}(,\d\d)*(,\d{{3}})+)(\.\d*)?|\.\d+){_EXPONENT}|(?i:inf|infinity)",
     ",": rf"(({_WHOLE}|[1-9]\d{{0,2}}(\.\d{{3}})+)(,\d+)?|,\d+){_EXPONENT}|(?i:inf|infinity)",
 }
-#: Tells by a column's name, which for a nested one is as in orders/sku, that nothing will look at its values.
-Unread = Callable[[str], bool]
-
-
-def all_are_read(name: str) -> bool:
-    return False
 
 
 def trimmed(value: str) -> str:

@@ -11,12 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
+from relflow_data.column_names import Unread, is_text
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection
 from relflow_data.text import dates, numbers, remembered_dialect
 from relflow_data.text.cells import Block, Cells
-from relflow_data.text.columns import DATE, Column, Unread, matched
-from relflow_data.text.types import is_text, typed
+from relflow_data.text.columns import DATE, Column, matched
+from relflow_data.text.types import typed
 
 _VALUE = re.compile(rf"{DATE}|[-+]?\d[\d.,]*|true|false")
 _YEAR = re.compile(r"(19|20)\d\d")

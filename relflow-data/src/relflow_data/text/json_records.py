@@ -13,12 +13,13 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_data import file_kinds
+from relflow_data.column_names import Unread
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, identifier, literal, reason, stored
 from relflow_data.misspelling import misspells
 from relflow_data.text import dates, numbers
 from relflow_data.text.census import Spelling
-from relflow_data.text.columns import Column, Unread, matched
+from relflow_data.text.columns import Column, matched
 from relflow_data.text.types import typed
 
 MAX_DEPTH = 32

@@ -5,16 +5,11 @@ from collections.abc import Collection
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data.column_names import is_text
 from relflow_data.text import dates, durations, numbers
 from relflow_data.text.columns import Column
 
 _FEW_LABELS = 10
-
-
-def is_text(wanted: pa.DataType) -> bool:
-    if pa.types.is_dictionary(wanted):
-        return is_text(wanted.value_type)
-    return wanted in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def typed(column: Column, value: str, wanted: pa.DataType, marks: Collection[str]) -> str:

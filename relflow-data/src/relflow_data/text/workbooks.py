@@ -16,13 +16,12 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 import relflow as rf
+from relflow_data.column_names import Unread, is_text
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import reason
 from relflow_data.text import grids, layout, sheet_markup
 from relflow_data.text.cells import Cells
-from relflow_data.text.columns import Unread
 from relflow_data.text.sheet_markup import Position
-from relflow_data.text.types import is_text
 
 #: Excel keeps 15 digits of a number.
 _ROUNDED = 1e15

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 import relflow as rf
+from relflow_data.file_kinds import check_plain_folder
 
 BREAK = -1
 CHARACTERS = 2**21
@@ -196,7 +197,7 @@ def parquet_files(source: Path) -> list[Path]:
     if not (files := sorted(source.rglob("*.parquet")) if source.is_dir() else [source]):
         raise rf.DataError(f"{source}: is a folder with no .parquet file. Give CSV or text as one file.")
     if source.is_dir():
-        rf.check_plain_folder(files)
+        check_plain_folder(files)
     return files
 
 

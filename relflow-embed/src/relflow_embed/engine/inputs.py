@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 import relflow as rf
+from relflow_data.file_kinds import check_plain_folder
 
 _ROWS_AT_ONCE = 2**19
 
@@ -72,7 +73,7 @@ class Input:
         if not self.files:
             raise rf.DataError(f"{path} matches no file. Paths in a manifest are relative to the manifest.")
         if not path.is_file():
-            rf.check_plain_folder(self.files)
+            check_plain_folder(self.files)
         self.kinds = {name: _kind(pa.type_for_alias(declared)) for name, declared in columns.items()}
         sizes = {file: self._check(file, columns) for file in self.files}
         self.files, self.rows = [file for file in self.files if sizes[file]], sum(sizes.values())

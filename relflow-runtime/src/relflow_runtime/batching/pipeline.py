@@ -16,7 +16,7 @@ from relflow.growth import ranks
 from relflow.growth.vocabulary import Vocabulary
 from relflow.schema.tree import Schema
 from relflow.tokens import Strata
-from relflow_data import sources
+from relflow_data.column_names import EVERYTHING
 from relflow_data.steps import Step, Steps, steps_of
 from relflow_runtime.batching.batch import Batch, Encoded, Origin
 from relflow_runtime.batching.encoder import Draw, Encoder
@@ -76,7 +76,7 @@ class Feed:
     def _shown(self) -> Container[str]:
         """What the first step is given."""
         if any(step.columns is None for step in self.steps):
-            return sources.EVERYTHING
+            return EVERYTHING
         return self._needs.union(*(step.columns or () for step in self.steps))
 
     @cached_property

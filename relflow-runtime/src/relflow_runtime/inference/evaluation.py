@@ -14,7 +14,7 @@ from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.packages import Prediction
 from relflow.tokens import Strata
-from relflow_data import sources
+from relflow_data.source import Source
 from relflow_runtime.batching.batch import Batch, Bound
 from relflow_runtime.batching.encoder import Draw, Encoder
 from relflow_runtime.batching.pipeline import Feed
@@ -46,7 +46,7 @@ def _batches(
         yield model._bound(feed.encoded(rows, prepared, encoder, strata, draw))
 
 
-def evaluate(model: Executor, data: sources.Data, feed: Feed, warn: bool) -> Scores:
+def evaluate(model: Executor, data: Source, feed: Feed, warn: bool) -> Scores:
     if not model.schema.targets:
         raise SchemaError("The model has no target to evaluate. Give a field mask=True.")
     model.trained_with.require(feed.steps)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, cast
 
 import pyarrow as pa
 import torch
@@ -11,8 +12,9 @@ from relflow.errors import DataError, SchemaError
 from relflow.files import replacing
 from relflow.schema.tree import writes
 from relflow.tokens import Strata
-from relflow_data import sources
 from relflow_data.predictions import Retain, absent_column, joined, retained_columns
+from relflow_data.provenance import data_for
+from relflow_data.source import Data, Source
 from relflow_data.steps import Steps, steps_of
 from relflow_data.writer import writer_for
 from relflow_runtime.batching.encoder import Draw, Encoder
@@ -24,7 +26,7 @@ from relflow_runtime.inference.output import Writer
 from relflow_runtime.splits.in_memory import Rows
 
 
-def prepare(data: sources.Data, feed: Feed, strata: Strata) -> pa.Table:
+def prepare(data: Source, feed: Feed, strata: Strata) -> pa.Table:
     """The columns that the schema reads, and any weights. The steps run a batch at a time, as in any other call."""
     size, wanted, tables = feed.schema.batch_size, {*feed.schema.columns, feed.weight}, []
     whole = Rows.read(data, feed.columns)
@@ -46,9 +48,15 @@ class Predictions:
     """An iterable of output tables. The arguments are checked at once, and the data as it is read."""
 
     def __init__(
-        self, model: Executor, data: sources.Data, retain: Retain, before: Steps, after: Steps, warn: bool = True
+        self,
+        model: Executor,
+        data: Data,
+        retain: Retain,
+        before: Steps,
+        after: Steps,
+        warn: bool = True,
     ) -> None:
-        self.model, self.data = model, data
+        self.model = model
         self.watch = Watch(model, warn)
         self.after = steps_of(after, "postprocess")
         self.outputs = {name for name, node in model.schema.fields.items() if writes(node)}
@@ -57,6 +65,7 @@ class Predictions:
         self.declared = {name for step in self.after for name in step.columns or ()} - self.outputs
         self.feed = Feed.of(model.schema, before, also={*self.retained.values(), *self.declared})
         model.trained_with.require(self.feed.steps)
+        self.data = data_for(cast(Any, model), data, targets=False, also=self.feed.also).select(self.feed.columns)
         self.writer = Writer(model)
         if warn:
             model._warn_if_unfitted("its predictions mean nothing")
@@ -66,7 +75,7 @@ class Predictions:
         feed, encoder = self.feed.knowing(model.network), Encoder.of(model.network)
         asked = any("encoding_context" in step.asks for step in self.after)
         offered = {"strata": Strata.predict, "encoding_context": known_labels(model.network) if asked else {}}
-        for table in sources.tables(self.data, feed.columns, multiple=size):
+        for table in self.data.batches(multiple=size):
             for number, rows in enumerate(Rows.read(table, feed.columns, first).dealt(size)):
                 if model.schema is not feed.schema:
                     raise SchemaError(
@@ -84,7 +93,7 @@ class Predictions:
 
     def write(self, path: str | os.PathLike[str]) -> None:
         target = Path(path).expanduser().resolve()
-        given = [self.data] if isinstance(self.data, str | os.PathLike) else getattr(self.data, "files", ())
+        given = [self.data.path] if self.data.path else getattr(self.data.data, "files", ())
         if target.exists() and any(target.is_relative_to(Path(each).expanduser().resolve()) for each in given):
             raise DataError(f"{path} is a part of the data to predict, and would be lost. Write to another file.")
         write = writer_for(Path(path), default=".parquet")

@@ -12,7 +12,7 @@ from relflow.arrow.hashing import Hashes, hashes
 from relflow.arrow.layouts import Indices, stored
 from relflow.errors import DataError
 from relflow.random_draws import scramble
-from relflow_data import sources
+from relflow_data.source import Source
 from relflow_runtime.splits.in_memory import Rows
 from relflow_runtime.splits.streamed import Split, Stream, sample
 
@@ -65,7 +65,7 @@ class _Column:
         return other is not self and expected >= _FEWEST_PAIRS and differing <= _EXCEPTIONS * expected
 
 
-def groups_of(data: sources.Data, rows: Split, read: Container[str], answers: Container[str]) -> Groups | None:
+def groups_of(data: Source, rows: Split, read: Container[str], answers: Container[str]) -> Groups | None:
     """The entities of `rows`, or else their copies, if they have any. They are the `read` columns of `data`."""
     if len(rows) <= _FEWEST_ENTITIES:
         return None
@@ -142,16 +142,16 @@ def _may_identify(kind: pa.DataType) -> bool:
     return not (kind.num_fields or pa.types.is_temporal(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind))
 
 
-def _unread(data: sources.Data, rows: Split, names: list[str]) -> list[tuple[Split, list[str]]]:
+def _unread(data: Source, rows: Split, names: list[str]) -> list[tuple[Split, list[str]]]:
     """The columns that the model does not read, which is where an id usually is. One that cannot be read is no id."""
     if not names:
         return []
     with contextlib.suppress(DataError):
-        if (scan := sources.scan(data, ())) is None:
+        if (scan := data.select(()).scan) is None:
             again = Rows.read(data, set(names))
             return [(again, names)] if len(again) == len(rows) else []  # Some sources can be read only once.
         names = [name for name in names if _may_identify(stored(pa.nulls(0, scan.schema.field(name).type)).type)]
-        scan = sources.scan(data, set(names))
+        scan = data.select(set(names)).scan
         return [(Stream(scan, 0), names)] if names and scan is not None else []
     half = len(names) // 2
     return [*_unread(data, rows, names[:half]), *_unread(data, rows, names[half:])] if half else []

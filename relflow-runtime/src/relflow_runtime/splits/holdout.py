@@ -99,8 +99,10 @@ class Holdout(Options):
     def _latest(self, times: pa.Array) -> tuple[Flags, str]:
         if pa.types.is_string(times.type) or pa.types.is_large_string(times.type):
             zoned = pc.match_substring_regex(times[:1], r"\d:\d\d.*(Z|[+-]\d\d(:?\d\d)?)$").true_count
+            # Only where they are written, since nanoseconds span only the years 1677 to 2262.
+            fine = pc.match_substring_regex(times, r"\.\d{7}").true_count
             try:
-                times = times.cast(pa.timestamp("us", "UTC" if zoned else None))
+                times = times.cast(pa.timestamp("ns" if fine else "us", "UTC" if zoned else None))
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f"Holdout: {self.time!r} is text that does not sort as time ({error}). Cast it to a timestamp."

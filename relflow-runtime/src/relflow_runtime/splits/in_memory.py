@@ -8,9 +8,11 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from relflow.arrow.layouts import Flags, Indices, plain
+from relflow.arrow.layouts import Flags, Indices, ordinary, plain, single
 from relflow.arrow.levels import Level
-from relflow_data import sources
+from relflow.errors import DataError
+from relflow_data.opener import open_table
+from relflow_data.source import Data
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,10 +24,10 @@ class Rows:
     numbers: Indices  # (rows,) where each was in the user's data
 
     @classmethod
-    def read(cls, data: sources.Data, wanted: Container[str], first: int = 0) -> Self:
-        table = sources.read(data, wanted)
+    def read(cls, data: Data, wanted: Container[str], first: int = 0) -> Self:
+        table = open_table(data, wanted).read()
         index = np.arange(len(table))
-        return cls(sources.records(table, wanted), index, index + first)
+        return cls(_records(table, wanted), index, index + first)
 
     @classmethod
     def none(cls) -> Self:
@@ -67,3 +69,21 @@ class Rows:
         spread = self.index[:: len(self) // 16 + 1].tolist()
         text = "".join(plain(self.records.slice(row, 1)).to_string() for row in spread)
         return {"rows": len(self), "checksum": zlib.crc32(text.encode())}
+
+
+def _records(table: pa.Table, wanted: Container[str]) -> pa.Array:
+    """The table as one struct array, a record each, that a batch can index without copying."""
+    if not table.num_columns:
+        return pa.nulls(0)
+    try:
+        columns = [_whole(table[name]) if name in wanted else pa.nulls(len(table)) for name in table.column_names]
+    except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
+        raise DataError(
+            f"A column cannot be held as one Arrow array ({error}). "
+            "Past 2 GiB of text or 2^31 items, cast it to large_string or large_list."
+        ) from error
+    return pa.StructArray.from_arrays(columns, table.column_names)
+
+
+def _whole(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 and ordinary(column.chunk(0)) else single(column)

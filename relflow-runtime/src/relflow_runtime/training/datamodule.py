@@ -1,31 +1,30 @@
 """Arrow data for a Lightning Trainer."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import numpy as np
-import pyarrow as pa
 from lightning import LightningDataModule
 
 from relflow.arrow.summary import Summary
 from relflow.errors import DataError, SchemaError, logger
-from relflow.schema.nodes import source_path
 from relflow.tokens import Strata
-from relflow_data.sources import Data
+from relflow_data.dialect import Dialect
+from relflow_data.opener import SplitName
+from relflow_data.provenance import data_for, remember
+from relflow_data.roles import Roles
+from relflow_data.source import Data, Source
 from relflow_data.steps import Steps
 from relflow_runtime.batching import summaries
 from relflow_runtime.batching.checks import check_splits
 from relflow_runtime.batching.loader import Loader, Loading
 from relflow_runtime.batching.pipeline import Feed
-from relflow_runtime.splits.entities import groups_of
 from relflow_runtime.splits.holdout import Holdout
-from relflow_runtime.splits.streamed import BUFFER_MB, Stream, open_split, sample
-from relflow_runtime.training.classes import rows_of_lost_classes
+from relflow_runtime.splits.streamed import BUFFER_MB, Split, Stream, open_split, sample
 from relflow_runtime.training.module import Module
+from relflow_runtime.training.training_rows import TrainingRows
 
 #: Between validations, a fit takes at least this many steps, and trains on this many rows for each that it validates.
 #: Validation then takes about a sixth of the time.
@@ -41,7 +40,7 @@ class ArrowDataModule(LightningDataModule):
     Args:
         model: Gives the schema and the batch size.
         train: Data in any form that `Model.fit` takes; so are `test` and `predict`.
-        validate: Data, a `Holdout`, or the fraction of `train` to hold out.
+        validate: As for `Model.fit`, but by default there is none.
         preprocess: A step or a list of them, which run on each batch of every split.
         sample_weight: The column that has each row's weight, in every split but `predict`.
         seed: Decides the split, the order and the masks. By default, the model's seed.
@@ -76,19 +75,28 @@ class ArrowDataModule(LightningDataModule):
         self._summary: dict[str, Summary] = {}
         if not isinstance(buffer_mb, int | float) or not buffer_mb > 0:
             raise SchemaError(f"buffer_mb={buffer_mb!r} leaves no room for a batch. Pass a size in megabytes.")
-        _refuse_answers(validate, model)
-        holdout = _holdout(validate)
-        if holdout is not None and train is None:
+        self._feed, self._splits = Feed.of(schema, preprocess, sample_weight), dict[Strata, Split]()
+        self._origin: tuple[Roles | None, Dialect | None] = None, None
+        #: What loggers are told of `validate`.
+        self.validated_on: Holdout | str | None = None
+        others = {Strata.test: test, Strata.predict: predict}
+        if train is not None:
+            opened = TrainingRows.of(model, self._feed, train, validate)
+            self._feed, self._origin = opened.feed, (opened.train.roles, opened.train.dialect)
+            self.validated_on = "given data" if isinstance(opened.validate, Source) else opened.validate
+            self._splits[Strata.train], held = opened.split(model, seed, buffer_mb)
+            if held is not None:
+                self._splits[Strata.validate] = held
+        elif isinstance(validate, Holdout | float | int):
             raise SchemaError(f"validate={validate!r} is a fraction of the training data. Pass train= too.")
-        self._feed = Feed.of(schema, preprocess, sample_weight, also=holdout.columns if holdout else ())
-        if holdout is not None and isinstance(train, pa.RecordBatchReader):
-            train = train.read_all()  # The search for entities reads it again.
-        given = zip(Strata, (train, None if holdout else validate, test, predict), strict=True)
-        self._splits = {
-            strata: open_split(data, self._feed.columns, buffer_mb) for strata, data in given if data is not None
-        }
-        if holdout is not None:
-            self._hold_out(holdout, train, seed)
+        else:
+            others[Strata.validate] = validate
+        for strata, data in others.items():
+            if data is not None:
+                split: SplitName = "validate" if strata == Strata.validate else "test"
+                targets = strata != Strata.predict
+                source = data_for(cast(Any, model), data, targets=targets, weight=sample_weight, split=split)
+                self._splits[strata] = open_split(source, self._feed.columns, buffer_mb)
         for strata in (Strata.validate, Strata.test):
             if strata in self._splits and not len(self._splits[strata]):
                 raise DataError(f"The data to {strata} has no rows. Check the path or the filter that produced it.")
@@ -104,18 +112,6 @@ class ArrowDataModule(LightningDataModule):
                     f"{[step.name for step in feed.steps] or 'none'}, and the model will ask for those from now on."
                 )
 
-    def _hold_out(self, holdout: Holdout, train: Data, seed: int) -> None:
-        rows, network, leaves = self._splits[Strata.train], self.model.network, self.model.schema.leaves
-        shown = {source_path(leaf)[:1] for leaf in leaves if not leaf.always_hidden}
-        hidden = {source_path(leaf)[:1] for leaf in leaves} - shown
-        answers = {str(name) for path in hidden for name in path}
-        read = {name for name in rows.names if name in self._feed.columns and name != self._feed.weight}
-        groups = partial(groups_of, train, rows, read, answers)
-        lost = partial(rows_of_lost_classes, network, self._feed.knowing(network))
-        self._splits[Strata.train], held = holdout.split(rows, seed, groups, lost)
-        if held is not None:
-            self._splits[Strata.validate] = held
-
     def __getstate__(self) -> dict[str, Any]:
         # A spawned rank makes its own loaders.
         return {name: value for name, value in vars(self).items() if name != "_loaders"}
@@ -126,6 +122,7 @@ class ArrowDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self.model.trained_with.summary = self._summary
+            remember(self.model.trained_with, *self._origin)
             self.model.trained_with.provenance.pop("sample_weight", None)
             if self._feed.weight is not None:
                 self.model.trained_with.provenance["sample_weight"] = self._feed.weight
@@ -188,23 +185,3 @@ class ArrowDataModule(LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("")
-
-
-def _refuse_answers(validate: Any, model: Module) -> None:
-    """As in scikit-learn's fit(X, y)."""
-    listed = isinstance(validate, list | tuple) and len(validate) and not isinstance(validate[0], Mapping)
-    column = isinstance(validate, pa.Array | pa.ChunkedArray | np.ndarray) or hasattr(validate, "to_frame")
-    if listed or column:
-        target = next((leaf.name for leaf in model.schema.targets), "y")
-        raise DataError(
-            "The second argument of fit is the data to validate on, and this looks like the answers. They are a column "
-            f"of the training data: add them as {target!r}, as in X.assign({target}=y), and call fit with that alone."
-        )
-
-
-def _holdout(validate: object) -> Holdout | None:
-    if not isinstance(validate, float | int):
-        return validate if isinstance(validate, Holdout) else None
-    if not 0 < validate < 1:
-        raise SchemaError(f"validate={validate!r} is not a fraction between 0 and 1. For no validation, pass None.")
-    return Holdout(fraction=validate)

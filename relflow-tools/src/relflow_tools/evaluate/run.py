@@ -8,10 +8,10 @@ import numpy as np
 
 import relflow as rf
 from relflow_data.dialect import Dialect
+from relflow_data.provenance import data_for
 from relflow_tools.evaluate.segments import EVERY_ROW, Segments, scores_in
 from relflow_tools.explain.samples import Rows, without_repeats
 from relflow_tools.models.load import opened
-from relflow_tools.models.provenance import data_for
 from relflow_tools.predict.run import Steps
 
 Scores = dict[str, dict[str, float]]

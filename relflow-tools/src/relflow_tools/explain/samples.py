@@ -3,21 +3,19 @@
 import difflib
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.dataset as ds
 
 import relflow as rf
 from relflow_data.dialect import Dialect
 from relflow_data.nested_paths import Indices
-from relflow_data.reading import arrow_dataset, dialect_of
+from relflow_data.provenance import data_for
 from relflow_tools.models.load import opened
-from relflow_tools.models.provenance import data_for
 
 #: It is told the steps that are done, and how many there are, if that is known yet.
 Progress: TypeAlias = Callable[[int, int | None], None]
@@ -36,47 +34,25 @@ class Rows:
     def __init__(
         self, model: rf.Model, data: Any, dialect: Dialect | None, *, targets: bool, weight: str | None = None
     ) -> None:
-        source = data_for(model, data, targets=targets, dialect=dialect, weight=weight)
-        self.decimal = (dialect_of(source) or Dialect()).decimal
-        self._name = str(data) if isinstance(data, str | os.PathLike) else "The data"
-        try:
-            if isinstance(source, str | os.PathLike):
-                source = arrow_dataset(source)
-            elif isinstance(source, Sequence):
-                source = pa.Table.from_struct_array(pa.array(source)) if source else pa.table({})
-            self.whole = source if isinstance(source, ds.Dataset) else pa.table(source)
-            self.count: int = self.whole.count_rows() if isinstance(source, ds.Dataset) else len(self.whole)
-        except rf.RelflowError:
-            raise
-        except (pa.ArrowException, OSError, TypeError, ValueError) as error:
-            raise self._unreadable(error) from error
+        self.whole = data_for(model, data, targets=targets, dialect=dialect, weight=weight)
+        self.decimal = (self.whole.dialect or Dialect()).decimal
+        self._name, self.count = self.whole.name, len(self.whole)
         if not self.count:
             raise rf.DataError(f"{self._name} has no rows. Check the path or the filter that produced it.")
 
     def take(self, numbers: Indices) -> pa.Table:
-        try:
-            return self.whole.take(numbers)
-        except (pa.ArrowException, OSError) as error:
-            raise self._unreadable(error) from error
+        return self.whole.take(numbers)
 
     def column(self, name: str, flag: str) -> pa.ChunkedArray:
         """All of the column that a user named with `flag`."""
-        names = self.whole.schema.names
+        names = self.whole.names
         if name not in names:
             near = difflib.get_close_matches(name, names, 1)
             advice = f"Did you mean {near[0]!r}?" if near else "Name a column that is outside any list."
             raise rf.DataError(f"{flag} {name!r}: {self._name} has no such column. {advice}")
         if names.count(name) > 1:
             raise rf.DataError(f"{flag} {name!r}: {self._name} has several such columns. Rename all but one.")
-        try:
-            if isinstance(self.whole, ds.Dataset):
-                return self.whole.to_table({name: ds.field(name)})[name]
-            return self.whole[name]
-        except (pa.ArrowException, OSError) as error:
-            raise self._unreadable(error) from error
-
-    def _unreadable(self, error: Exception) -> rf.DataError:
-        return rf.DataError(f"{self._name} cannot be read as records ({error}). Check that it is one whole table.")
+        return self.whole.column(name)
 
 
 def drawn(count: int, most: int, seed: int) -> Indices:

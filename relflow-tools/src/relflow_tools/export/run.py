@@ -12,11 +12,11 @@ from relflow_data import open_table
 from relflow_data.dialect import Dialect
 from relflow_data.output_kinds import EXPORTED
 from relflow_data.outputs import check_writable
+from relflow_data.provenance import data_for, remembered_roles
 from relflow_tools.export.differences import largest_difference
 from relflow_tools.export.made_up_records import made_up_records
 from relflow_tools.models.exported import Exported
 from relflow_tools.models.load import as_relflow_errors, opened
-from relflow_tools.models.provenance import data_for, remembered_roles
 
 #: The most that a number may differ by: absolutely up to 1, and relatively above.
 TOLERANCE = 1e-4

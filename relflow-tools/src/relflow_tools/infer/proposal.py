@@ -7,7 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data.column_names import named_by
 from relflow_data.dialect import Dialect
+from relflow_data.opener import open_table
 from relflow_data.roles import Roles
 from relflow_tools.infer import shared_options, sizes
 from relflow_tools.infer.columns import find, root_of
@@ -16,9 +18,11 @@ from relflow_tools.infer.fields import Planner, target_field
 from relflow_tools.infer.leaks import Leaks
 from relflow_tools.infer.notebook import as_html
 from relflow_tools.infer.roles import Declared, only_target
-from relflow_tools.infer.sample import sample
 from relflow_tools.infer.schema_file import document, parse
 from relflow_tools.infer.warnings import remarks
+
+#: A schema is proposed from at most so many rows and bytes.
+SAMPLE_ROWS, SAMPLE_BYTES = 50_000, 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,13 @@ def infer(
         drop: Columns to leave out.
         dialect: How a text file is written.
     """
-    table, total = sample(data, dialect, [drop] if isinstance(drop, str) else drop)
-    root, roles = root_of(table), Roles.of(table.schema) or Roles()
+    source = open_table(
+        data, split="train", dialect=dialect, unread=named_by([drop] if isinstance(drop, str) else drop)
+    )
+    if not (total := len(source)):
+        raise rf.DataError(f"{source.name} has no rows. Give data with examples of the target.")
+    table = source.sample(SAMPLE_ROWS, SAMPLE_BYTES)
+    root, roles = root_of(table), source.roles or Roles()
     target, declared = target or only_target(roles), Declared.of(roles, root)
     targets, kept, dropped = (
         [find(root, name, flag) for name in ([names] if isinstance(names, str) else names)]

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
+from relflow_data.column_names import is_text
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, reason
 from relflow_data.text.columns import DATE, Column
-from relflow_data.text.types import is_text, typed
+from relflow_data.text.types import typed
 from relflow_tools.live.rows import FAILURES, Columns
 from relflow_tools.nest.rounded_keys import lost_digits, rounded
 

@@ -13,11 +13,11 @@ import numpy as np
 
 import relflow as rf
 from relflow_data.dialect import Dialect
+from relflow_data.opener import training_file
 from relflow_data.output_kinds import MONITORING
 from relflow_data.outputs import check_writable, replacing
-from relflow_data.records_folder import training_file
+from relflow_data.provenance import data_for
 from relflow_tools.models.load import opened
-from relflow_tools.models.provenance import data_for
 from relflow_tools.monitor.page import page
 from relflow_tools.monitor.shifts import Sample, Shift, shift
 

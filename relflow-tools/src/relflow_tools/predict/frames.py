@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 from sklearn.utils import check_array
 
 import relflow as rf
+from relflow_data.in_memory import without_views
+from relflow_data.provenance import data_for
+from relflow_data.roles import roles_of
 from relflow_tools.models.exported import as_model
 from relflow_tools.models.load import AnyModel, predicting_model
-from relflow_tools.models.provenance import data_for
 from relflow_tools.predict.run import Steps
 
 
@@ -57,6 +59,7 @@ class Features:
         self._metadata = None
         if _is_pandas(data):
             names, self._columns = list(data.columns), [column for _, column in data.items()]
+            self._metadata = roles.attached(pa.schema([])).metadata if (roles := roles_of(data)) else None
         elif hasattr(data, "__arrow_c_stream__") and (hasattr(data, "columns") or hasattr(data, "schema")):
             table = pa.table(data)
             names, self._columns, self._metadata = table.column_names, table.columns, table.schema.metadata
@@ -137,22 +140,10 @@ def _matrix(data: Any) -> Any:
         raise rf.DataError(f"X is neither a frame nor a dense array of rows and columns. {error}") from error
 
 
-def _without_views(kind: pa.DataType) -> pa.DataType:
-    """Arrow cannot pick rows out of views, which polars writes."""
-    if pa.types.is_struct(kind):
-        return pa.struct([each.with_type(_without_views(each.type)) for each in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        listed = pa.list_ if pa.types.is_list(kind) else pa.large_list
-        return listed(kind.value_field.with_type(_without_views(kind.value_type)))
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
-
-
 def _converted(name: str, column: Any) -> pa.Array | pa.ChunkedArray:
     try:
         if isinstance(column, pa.ChunkedArray):
-            return column.cast(_without_views(column.type))
+            return column.cast(without_views(column.type))
         if hasattr(column, "cat") and hasattr(column.cat.categories, "left"):
             column = column.cat.rename_categories(str)  # The intervals of `pandas.cut` are labels.
         return pa.array(column, from_pandas=True)

@@ -12,10 +12,10 @@ from relflow_data.dialect import Dialect
 from relflow_data.output_kinds import predictions
 from relflow_data.outputs import check_writable, replacing
 from relflow_data.predictions import retained_columns
+from relflow_data.provenance import data_for
 from relflow_data.writer import column_names, writer_for
 from relflow_tools.models.exported import as_model
 from relflow_tools.models.load import AnyModel, predicting_model, target_named
-from relflow_tools.models.provenance import data_for
 from relflow_tools.predict.rankings import label_rows
 from relflow_tools.predict.threshold import check_threshold, with_decisions
 

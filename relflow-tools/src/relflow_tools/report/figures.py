@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 import relflow as rf
 from relflow_data import nested_paths
 from relflow_data.dialect import Dialect
+from relflow_data.provenance import weight_column, weights_in
 from relflow_tools.evaluate.segments import Segments, scores_in
 from relflow_tools.explain.samples import Progress, Rows, drawn, encoded
-from relflow_tools.models.provenance import weight_column, weights_in
 from relflow_tools.report import chances as cutting
 from relflow_tools.report import survival
 from relflow_tools.report.chances import Bin, Threshold, binned

@@ -9,9 +9,9 @@ from typing import Any
 
 import relflow as rf
 from relflow_data.dialect import Dialect
+from relflow_data.opener import split_file, training_file
 from relflow_data.output_kinds import REPORT
 from relflow_data.outputs import check_writable, replacing
-from relflow_data.records_folder import split_file, training_file
 from relflow_tools.evaluate import metric_names
 from relflow_tools.explain.samples import Progress, Rows, loaded, without_repeats
 from relflow_tools.models.load import opened

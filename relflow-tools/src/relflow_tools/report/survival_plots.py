@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 import relflow as rf
-from relflow_tools.models.provenance import remembered_roles
+from relflow_data.provenance import remembered_roles
 from relflow_tools.report.figures import Target
 from relflow_tools.report.html import BLUE, GREY, ORANGE
 from relflow_tools.report.plots import Plot, picture

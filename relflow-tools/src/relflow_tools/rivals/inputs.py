@@ -9,8 +9,8 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_data.nested_paths import path_to
+from relflow_data.provenance import weights_in
 from relflow_data.roles import Roles
-from relflow_tools.models.provenance import weights_in
 from relflow_tools.rivals.levels import Layout, Place, flattened
 from relflow_tools.rivals.questions import Incomparable, Material
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 import relflow as rf
 from relflow_data import nested_paths
 from relflow_data.dialect import Dialect
-from relflow_data.records_folder import training_file
+from relflow_data.opener import training_file
+from relflow_data.provenance import remembered_roles, weight_column, weights_in
 from relflow_data.roles import Roles, roles_of
 from relflow_tools.explain.samples import Progress, Tally, drawn, without_repeats
-from relflow_tools.models.provenance import remembered_roles, weight_column, weights_in
 from relflow_tools.rivals import inputs
 from relflow_tools.rivals.baselines import Baseline, assigned
 from relflow_tools.rivals.levels import plain
@@ -87,7 +87,7 @@ def compete(
     )
     try:
         if train is not None:
-            rows = training_rows(model, train, data, roles, dialect, seed, weight)
+            rows = training_rows(model, train, data, roles, dialect, preprocess, weight)
             notes += rows.notes
             tables = [stepped(each, preprocess) for each in (rows.train, rows.validate)]
             sample = tables[0].take(drawn(len(tables[0]), _SAMPLED_ROWS, seed))

@@ -1,7 +1,6 @@
 """The rows that rivals are fitted on, and those that stop them. Neither are rows that they are judged on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import duckdb
@@ -12,11 +11,10 @@ import pyarrow.dataset as ds
 
 import relflow as rf
 from relflow_data.dialect import Dialect
-from relflow_data.reading import connect
-from relflow_data.records_folder import split_file, training_file
+from relflow_data.duckdb_connection import connect
+from relflow_data.opener import open_table, split_file, training_file
 from relflow_data.roles import Roles, roles_of
 from relflow_tools.explain.samples import Rows, drawn
-from relflow_tools.fit.validation import answers_read, holdout_for, purged
 from relflow_tools.rivals import memory
 from relflow_tools.rivals.levels import Flags, as_text
 
@@ -39,7 +37,7 @@ def training_rows(
     judged: pa.Table,
     roles: Roles,
     dialect: Dialect | None,
-    seed: int,
+    preprocess: Any = (),
     weight: str | None = None,
 ) -> TrainingRows:
     train, notes = _whole(model, training_file(source), dialect, weight), []
@@ -57,8 +55,13 @@ def training_rows(
             return TrainingRows(train, validate, notes)
     # Each file says when its own answers were known.
     roles = roles_of(training_file(source)) or roles
-    targets = answers_read(roles, model.schema, bool(model.preprocess_names))
-    return TrainingRows(*_held_out(train, roles, targets, seed), notes)
+    # A model that was fitted with --keep may read a target.
+    rows = replace(open_table(train), stated_roles=roles.model_copy(update={"kept": roles.targets}))
+    fitted, held = model.split(
+        rows, preprocess=list(preprocess), sample_weight=weight if weight in rows.names else None
+    )
+    # A few rows may have a class each, so that the model could spare none.
+    return TrainingRows(fitted, held, notes) if len(held) else TrainingRows(fitted[:-1], fitted[-1:], notes)
 
 
 def _whole(model: rf.Model, source: Any, dialect: Dialect | None, weight: str | None) -> pa.Table:
@@ -99,16 +102,3 @@ def _copies(rows: pa.Table, judged: pa.Table) -> Flags:
     counts = np.unique(hashes[0], return_counts=True)[1]
     repeated = counts[counts > 1].sum() / len(rows)
     return np.isin(hashes[0], hashes[1]) if np.isin(hashes[1], hashes[0]).mean() > repeated + _MARGIN else none
-
-
-def _held_out(train: pa.Table, roles: Roles, targets: Sequence[str], seed: int) -> tuple[pa.Table, pa.Table]:
-    """The rows to fit on, and those to stop on: the latest, or all those of some entities, as `fit` chooses."""
-    train, holdout = purged(train, holdout_for(ds.dataset(train), roles, targets), roles, targets)
-    random = np.random.default_rng(seed)
-    if name := holdout.time or holdout.by:
-        groups = pc.rank(train[name].combine_chunks(), tiebreaker="dense").to_numpy().astype(np.int64) - 1
-        places = groups.max() - groups if holdout.time else random.permutation(groups.max() + 1)[groups]
-    else:
-        places = random.permutation(len(train))
-    held = places <= np.abs(np.bincount(places).cumsum() - holdout.fraction * len(train)).argmin()
-    return train.filter(~held), train.filter(held)

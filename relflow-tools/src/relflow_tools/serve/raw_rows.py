@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import relflow as rf
-from relflow_tools.models.provenance import remembered_roles
+from relflow_data.provenance import remembered_roles
 from relflow_tools.serve import records
 from relflow_tools.serve.limits import RequestError
 from relflow_tools.serve.predictor import Job, Predictor

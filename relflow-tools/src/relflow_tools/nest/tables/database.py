@@ -7,8 +7,8 @@ import duckdb
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data.column_names import check_names
 from relflow_data.duckdb_connection import scratch
-from relflow_data.reading import check_names
 from relflow_data.roles import EDITION, SourceTable
 from relflow_tools.nest.expressions import Expression, column, parse, quote
 from relflow_tools.nest.memory import Memory

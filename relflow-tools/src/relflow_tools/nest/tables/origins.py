@@ -14,7 +14,7 @@ from relflow_data.databases.relations import database_file, database_relation
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, Relation, reason
 from relflow_data.file_kinds import COLUMNAR, located
-from relflow_data.reading import arrow_dataset, relation
+from relflow_data.opener import open_table, relation
 from relflow_tools.nest.spec import Spec, Table, closest, local_file
 
 
@@ -36,14 +36,14 @@ class File:
 
     @property
     def zones(self) -> dict[str, str]:
-        return {} if self.textual else _zones(arrow_dataset(self.path).schema)
+        return {} if self.textual else _zones(open_table(self.path).schema)
 
     def read(self, connection: Connection, types: pa.Schema | None = None) -> Relation:
         if not self.path.exists():
             raise rf.DataError(
                 f"tables.{self.name}: {self.path} does not exist. Correct it, or pass --table {self.name}=FILE."
             )
-        return relation(connection, self.path, types=types, dialect=self.dialect, alone=False)
+        return relation(connection, self.path, types=types, dialect=self.dialect)
 
 
 @dataclass(frozen=True, repr=False)
