@@ -79,6 +79,7 @@ PUBLIC = [
     "read_header",
     "replacing",
     "run_steps",
+    "signals",
     "through",
 ]
 

@@ -10,6 +10,7 @@ import lazy_loader
 
 _load, _, _CONTRACTS = lazy_loader.attach(
     __name__,
+    submodules=["signals"],
     submod_attrs={
         "address": ["Address"],
         "arrow.ragged": ["RaggedField"],

@@ -1,6 +1,7 @@
 # For editors and type checkers. At run time, every name is resolved when it is first used.
 from typing import Any
 
+from relflow import signals as signals
 from relflow.address import Address as Address
 from relflow.arrow.ragged import RaggedField as RaggedField
 from relflow.arrow.summary import Summary as Summary

@@ -1,12 +1,8 @@
-"""A DuckDB connection that stays on this machine and lets Ctrl-C in, and the quoting of users' text in its SQL."""
+"""A DuckDB connection that stays on this machine, and the quoting of users' text in its SQL."""
 
 import importlib
-import os
 import secrets
-import signal
-import socket
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -106,32 +102,3 @@ def scratch(connection: Connection) -> Iterator[list[str]]:
 def reason(error: Exception) -> str:
     """A library's message, without its advice on options that users cannot set."""
     return str(error).partition("\n")[0].removeprefix("Invalid Input Error: ")[:200].rstrip(". ")
-
-
-@contextmanager
-def interruptible(connection: Connection) -> Iterator[None]:
-    """Within the block, Ctrl-C or SIGTERM interrupts the connection's query, so that Python's handler can run."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def listen() -> None:
-        while numbers := heard.recv(64):
-            # Whoever listened before, such as the command line or an event loop, still hears them.
-            with suppress(OSError):
-                os.write(earlier, numbers)
-            if signal.SIGINT in numbers or signal.SIGTERM in numbers:
-                connection.interrupt()
-
-    heard, wakeup = socket.socketpair()
-    with heard, wakeup:
-        wakeup.setblocking(False)
-        earlier = signal.set_wakeup_fd(wakeup.fileno())
-        listener = threading.Thread(target=listen, daemon=True)
-        listener.start()
-        try:
-            yield
-        finally:
-            signal.set_wakeup_fd(earlier)
-            wakeup.shutdown(socket.SHUT_WR)
-            listener.join()

@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.table import Table
 from typer.core import TyperGroup
 
-from relflow.cli.signals import stopping_quietly
 from relflow.errors import PluginError, RelflowError, without_passwords
 from relflow.plugins import hookspecs
 from relflow.plugins.registry import distribution_of, public_name, registry
+from relflow.signals import stopping_quietly
 
 _CAPABILITIES = {
     "input": {"Request", "TensorField", "Embedder"},

@@ -1,4 +1,8 @@
-"""Named pipes between the ranks of one machine. A fit on two ranks is a quarter faster than over gloo."""
+"""Named pipes between the ranks of one machine.
+
+A training step gathers a small value about 15 times. Between two ranks, `all_gather_object` over gloo takes 2.3 ms of
+each one's CPU for that, which would be 35 ms a step. These pipes take 0.02 ms (torch 2.13, Linux, two cores).
+"""
 
 import os
 from collections.abc import Callable

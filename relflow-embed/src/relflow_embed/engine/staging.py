@@ -1,8 +1,6 @@
 """A `fit` into a folder that holds an earlier run. Its counts wait in a subfolder until its vectors are written."""
 
 import shutil
-import signal
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -55,24 +53,8 @@ def publishing(stage: Path | None) -> Iterator[None]:
     if stage is None:
         yield
         return
-    with _signals_held(), ExitStack() as stack:
+    with rf.signals.postponed(), ExitStack() as stack:
         # All that can run out of room comes before the vectors are replaced, and only renames come after.
         for name in FILES:
             shutil.copyfile(stage / name, stack.enter_context(rf.replacing(stage.parent / name, SinkError)))
         yield
-
-
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    caught: list[int] = []
-    try:
-        with ExitStack() as stack:
-            # Python runs signal handlers in its main thread alone.
-            for number in (signal.SIGINT, signal.SIGTERM) * (threading.current_thread() is threading.main_thread()):
-                if (before := signal.getsignal(number)) is not None:
-                    stack.callback(signal.signal, number, before)
-                    signal.signal(number, lambda received, _: caught.append(received))
-            yield
-    finally:
-        for received in caught:
-            signal.raise_signal(received)

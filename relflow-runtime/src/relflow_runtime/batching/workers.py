@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from relflow import signals
 from relflow.errors import PluginError, RelflowError, SchemaError
 from relflow.random_draws import derive
 from relflow.tokens import Strata
@@ -154,7 +155,7 @@ def _pickled(batch: Batch[Any]) -> bytes:
 
 def _ignore_ctrl_c(worker: int) -> None:
     """A terminal sends it to every process, and the model's may still need a batch to finish its step."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signals.handle(signal.SIGINT, signal.SIG_IGN)
 
 
 def _unchanged(batch: Any) -> Any:

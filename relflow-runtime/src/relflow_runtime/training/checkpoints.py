@@ -3,11 +3,9 @@
 import os
 import pickle
 import signal
-import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from relflow import signals
 from relflow.errors import ModelFileError, SchemaError, logger
 from relflow.files import replacing
 from relflow_runtime.metrics.diagnostics import broken_weights
@@ -44,7 +43,7 @@ class Checkpointer(Checkpoint):
         # Ranks would have to agree on the step, and a program's own handler is its own business.
         if trainer.world_size == 1 and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             self._trainer = trainer
-            _handle_ctrl_c(self._put_off)
+            signals.handle(signal.SIGINT, self._postpone_ctrl_c)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         # Between the microbatches of one step there are gradients that a checkpoint does not hold.
@@ -62,11 +61,11 @@ class Checkpointer(Checkpoint):
         self._stop_if_interrupted()
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if signal.getsignal(signal.SIGINT) == self._put_off:
-            _handle_ctrl_c(signal.default_int_handler)
+        if signal.getsignal(signal.SIGINT) == self._postpone_ctrl_c:
+            signals.handle(signal.SIGINT, signal.default_int_handler)
         self._stop_if_interrupted()
 
-    def _put_off(self, *_: object) -> None:
+    def _postpone_ctrl_c(self, *_: object) -> None:
         self._stop_if_interrupted()
         self._interrupted = True
         # The command line passes SIGTERM on as Ctrl-C.
@@ -85,21 +84,6 @@ class Checkpointer(Checkpoint):
         with replacing(self.path, ModelFileError) if trainer.is_global_zero else nullcontext(self.path) as partial:
             trainer.save_checkpoint(partial, weights_only=False)
         self._saved_step = trainer.global_step
-
-
-@contextmanager
-def restoring_ctrl_c() -> Iterator[None]:
-    """Hand Ctrl-C back as it was. After one, Lightning leaves all later ones ignored."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    finally:
-        _handle_ctrl_c(handler)
-
-
-def _handle_ctrl_c(handler: Any) -> None:
-    if handler is not None and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGINT, handler)
 
 
 class Bookmark(Callback):

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import math
+import signal
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from typing import Any
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
+from relflow import signals
 from relflow.errors import ModelFileError, RelflowError, SchemaError, closest, logger
 from relflow_runtime.batching.loader import Loader
 from relflow_runtime.batching.summaries import with_held_out_labels
@@ -114,7 +116,8 @@ def fit(
     model._planned["dropout"] = model.schema.dropout if plan.dropout is None else plan.dropout
     model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
     try:
-        with _quietly(), checkpoints.restoring_ctrl_c(), launching(model, options) as completed:
+        # After one Ctrl-C, Lightning leaves all later ones ignored.
+        with _quietly(), signals.handled(None, (signal.SIGINT,)), launching(model, options) as completed:
             trainer = Trainer(**completed)
             refuse_what_cannot_grow(trainer, model)
             trainer.fit(model.train(), datamodule=data, ckpt_path=plan.resume, weights_only=True)

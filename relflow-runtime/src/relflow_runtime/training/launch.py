@@ -17,6 +17,7 @@ from lightning import Callback, Trainer
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 from torch.nn.parallel import DistributedDataParallel
 
+from relflow import signals
 from relflow.errors import RelflowError, TrainingError
 from relflow.growth import ranks
 from relflow.growth.pipes import Pipes
@@ -90,7 +91,7 @@ class _LocalDDP(ChildProcessDDP):
 
     def on_train_start(self) -> None:
         # Lightning's way with SIGTERM costs a broadcast in every step, and can hang a rank. The parent sees one end.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signals.handle(signal.SIGTERM, signal.SIG_DFL)
         assert self.lightning_module is not None
         stop_broadcasting_sigterm(self.lightning_module.trainer)
 

@@ -16,7 +16,6 @@ from typing import Annotated, Any
 import typer
 
 import relflow as rf
-from relflow.errors import without_passwords
 from relflow_data.dialect import Dialect
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model.")]
@@ -71,7 +70,8 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except (rf.RelflowError, OSError) as error:
             if _follows_interrupt(error):
                 raise typer.Exit(130) from None
-            print(getattr(error, "command_message", None) or without_passwords(str(error)), file=sys.stderr)
+            # As one of our errors, the system's loses any password too.
+            print(getattr(error, "command_message", None) or rf.RelflowError(str(error)), file=sys.stderr)
             raise typer.Exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1)) from None
         except KeyboardInterrupt:
             raise typer.Exit(130) from None

@@ -121,7 +121,7 @@ def build(
         partial = {name: stack.enter_context(replacing(path, RECORDS, *inputs)) for name, path in paths.items()}
         stale = stale_splits(out, paths, inputs) if splits else []
         database = Database(stack.enter_context(connect()), spec, found, allowed)
-        stack.enter_context(interruptible(database.connection))
+        stack.enter_context(rf.signals.interrupting(database.connection.interrupt))
         stack.callback(database.connection.interrupt)  # Closing waits for a query that a signal has left running.
         allowed.limit(database.connection)
         with blaming(str(file or "spec")):

@@ -12,7 +12,7 @@ from relflow_tools.serve.app import application, check_token
 from relflow_tools.serve.connections import server_of
 from relflow_tools.serve.limits import Limits
 from relflow_tools.serve.predictor import Steps
-from relflow_tools.serve.workers import run_workers, stopped_by_signals
+from relflow_tools.serve.workers import run_workers
 
 logger = logging.getLogger("relflow.serve")
 
@@ -52,7 +52,7 @@ def serve(
             run_workers(build, listener, workers, announce)
             return
         # Having drained, uvicorn raises the signal again, for the handler that it found.
-        with stopped_by_signals(server.handle_exit):
+        with rf.signals.handled(server.handle_exit):
             announce()
             server.run([listener])
 

@@ -12,12 +12,11 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
 
 import relflow as rf
 from relflow_tools.serve.app import Application
@@ -26,17 +25,6 @@ from relflow_tools.serve.metrics import Families, added
 
 #: A worker that takes longer over its metrics is counted with its last ones, and cannot hold up the others'.
 _METRICS_SECONDS = 2.0
-
-
-@contextmanager
-def stopped_by_signals(handler: Any, numbers: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT)) -> Iterator[None]:
-    main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.signal(number, handler) for number in (numbers if main else ())}
-    try:
-        yield
-    finally:
-        for number, usual in handlers.items():
-            signal.signal(number, usual)
 
 
 @dataclass
@@ -73,10 +61,10 @@ def run_workers(
             else:
                 _stop(worker, workers)
 
-    with stopped_by_signals(on_signal):
+    with rf.signals.handled(on_signal):
         try:
             # A terminal sends Ctrl-C to the workers too, which inherit this until they can stop gracefully.
-            with stopped_by_signals(signal.SIG_IGN, (signal.SIGINT,)):
+            with rf.signals.handled(signal.SIG_IGN, (signal.SIGINT,)):
                 workers.extend(_start(recipe, listener, count) for _ in range(count))
             # The port is free, and refuses new clients, as soon as the workers have let go of it.
             listener.close()
