@@ -32,7 +32,7 @@ from relflow_runtime.inference.output_summaries import of_predictions
 from relflow_runtime.inference.prediction import Predictions
 from relflow_runtime.metrics.diagnostics import broken_weights
 from relflow_runtime.mutation.changes import Mutable
-from relflow_runtime.mutation.side_state import Shelf
+from relflow_runtime.mutation.shelf import Shelf
 from relflow_runtime.mutation.transplant import open_gates
 from relflow_runtime.network.description import as_html, describe
 from relflow_runtime.onnx.file import to_onnx

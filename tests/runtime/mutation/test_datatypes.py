@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import relflow as rf
-from relflow_runtime.mutation import rebuilt_leaves
+from relflow.schema.edits import options_of
+from relflow_runtime.network.leaf import LeafNetwork
 from relflow_types_builtin import text_encoder
 from tests.runtime.mutation.shoppers import changed, fit, reloaded, state
 
@@ -57,21 +58,34 @@ def test_a_datatype_keeps_what_it_learned_through_changes(name, tmp_path):
     assert changed(before, state(model.reset("/value"))) == {"/value"}
 
 
+def built_from(schema, address, option, decoded):
+    """Whether the field's modules fail to be built from a request without `option`."""
+    probe = rf.Schema(**options_of(schema), fields=schema.fields)
+    request = probe.requests[address]
+    vars(request)["embed"] |= decoded
+    del vars(request)[option]
+    try:
+        LeafNetwork(probe, request)
+    except rf.PluginError:
+        return True
+    return False
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_builtin_declares_just_the_options_that_its_modules_are_built_from(name):
     field = CASES[name][0]
     schema, declared = rf.Schema(today=rf.DateParts, value=field), field.extension.structural
     for option in type(field).model_fields.keys() - rf.RequestBase.model_fields.keys():
-        embedder = rebuilt_leaves._built_from(schema, "/value", option, decoded=False)
-        either = rebuilt_leaves._built_from(schema, "/value", option, decoded="Decoder" in field.extension.components)
+        embedder = built_from(schema, "/value", option, decoded=False)
+        either = built_from(schema, "/value", option, decoded="Decoder" in field.extension.components)
         assert declared.get(option) == ("Embedder" if embedder else "Decoder" if either else None)
 
 
 @pytest.mark.parametrize(
     ("declared", "refused"),
-    [(None, {"labels"}), ({"topk": "Embedder"}, {"topk"}), ({"labels": "Decoder"}, set()), ({}, set())],
+    [(None, {"labels", "topk"}), ({"topk": "Embedder"}, {"topk"}), ({"labels": "Decoder"}, set()), ({}, set())],
 )
-def test_declared_options_are_structural_and_only_undeclared_ones_are_tried(declared, refused, monkeypatch):
+def test_declared_options_are_structural_and_with_no_declaration_all_are(declared, refused, monkeypatch):
     monkeypatch.setattr(rf.Enum.extension, "structural", declared)
     model = rf.Model(d_model=16, value=rf.Enum(labels=["a", "b"]))
     model.encode([{"value": "a"}], "train")

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
 
 import relflow as rf
-from relflow_runtime.network import direct_path
+from relflow_runtime.network import label_layers
 from tests.core.masking.models import close
 from tests.runtime.processes.conftest import deadline  # noqa: F401
 from tests.runtime.processes.visits import Witness, learned
@@ -36,7 +36,7 @@ def test_counts_add_what_a_centred_linear_model_gives():
     weight.zero_()
     added = with_path - model(model.encode(rows))["/dies"].payload["shift"]
     mean = sum(map(linear, ROWS)) / len(ROWS)
-    assert added.tolist() == close([direct_path.GAIN * (linear(row) - mean) for row in rows])
+    assert added.tolist() == close([label_layers.COUNT_GAIN * (linear(row) - mean) for row in rows])
 
 
 def test_the_first_edition_has_none_of_the_later_parts():

@@ -70,7 +70,7 @@ def test_rows_are_encoded_once_for_all_epochs_and_teach_the_same(monkeypatch):
     monkeypatch.setattr(grouped_fields, "encode_group", lambda *given: calls.append(1) or encode(*given))
     kept = fitted(shop(), baskets(), max_epochs=3)
     assert len(calls) == len(kept.network.groups)
-    monkeypatch.setattr(grouped_fields, "KEPT_BYTES", 0)
+    monkeypatch.setattr(grouped_fields, "MAX_CACHED_BYTES", 0)
     assert_close(learned(kept), learned(fitted(shop(), baskets(), max_epochs=3)), rtol=0, atol=0)
     assert len(calls) == len(kept.network.groups)
 
@@ -89,7 +89,7 @@ def test_gradients_by_hand_equal_autograd(monkeypatch):
             parameter.add_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)), alpha=0.2)
     found = []
     for items in (1, 10**9):
-        monkeypatch.setattr(gradients, "_MANY_ITEMS", items)
+        monkeypatch.setattr(gradients, "_MIN_ITEMS", items)
         loss = model.training_step(batch)
         found.append([loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)])
     assert_close(*found, rtol=1e-6, atol=1e-8)

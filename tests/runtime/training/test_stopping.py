@@ -47,7 +47,7 @@ def losses(monkeypatch):
     def script(*values):
         given = itertools.chain(values, itertools.repeat(values[-1]))
         monkeypatch.setattr(Monitor, "__call__", lambda *_: next(given))
-        for name, steps in {"PATIENT_STEPS": 18, "_PLATEAU_STEPS": 48}.items():
+        for name, steps in {"_PATIENCE_STEPS": 18, "_PLATEAU_STEPS": 48}.items():
             monkeypatch.setattr(early_stopping, name, steps)
         return {"monitor": "loss", "max_epochs": 9}
 
@@ -103,7 +103,7 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
 )
 def test_a_fit_stops_once_so_many_steps_bring_no_improvement(often, losses, monkeypatch, values, patient, last):
     options = losses(*values)
-    monkeypatch.setattr(early_stopping, "PATIENT_STEPS", patient)
+    monkeypatch.setattr(early_stopping, "_PATIENCE_STEPS", patient)
     seen = Validations()
     fitted(small(), TRAIN, VALIDATE, callbacks=seen, **options)
     assert seen.steps[-1] == last

@@ -145,12 +145,12 @@ def test_sigterm_in_a_background_fit_keeps_the_best_model_and_ctrl_c_in_predict_
         ended(process, work, 130, kept)
 
 
-def test_warning_is_one_plain_line_in_a_commands_words_and_is_said_once():
+def test_warning_is_one_plain_line_and_is_said_once():
     def doubtful():
         for field in "aab":
-            warnings.warn(f"/{field}: is odd.\nPass validate= to check.", rf.RelflowWarning, stacklevel=1)
+            warnings.warn(f"/{field}: is odd.\nLook at it.", rf.RelflowWarning, stacklevel=1)
 
     app = typer.Typer()
     app.command()(command(doubtful))
     said = CliRunner().invoke(app, catch_exceptions=False).stderr
-    assert said == "/a: is odd. Pass --validate to check.\n/b: is odd. Pass --validate to check.\n"
+    assert said == "/a: is odd. Look at it.\n/b: is odd. Look at it.\n"

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-_LISTS = {pa.list_(pa.null()).id, pa.large_list(pa.null()).id}
-_SINGLE = {
+_LIST_TYPES = {pa.list_(pa.null()).id, pa.large_list(pa.null()).id}
+_SCALAR_TYPES = {
     pa.type_for_alias(name).id
     for name in ("null", "bool", "int32", "int64", "float", "double", "string", "large_string")
 }
@@ -21,7 +21,7 @@ def is_view_list(datatype: pa.DataType) -> bool:
 
 def is_list(datatype: pa.DataType) -> bool:
     """Whether this is any kind of list. A map is not."""
-    if datatype.id in _SINGLE:
+    if datatype.id in _SCALAR_TYPES:
         return False
     kinds = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list, is_view_list)
     return any(kind(datatype) for kind in kinds)
@@ -64,9 +64,9 @@ def ordinary(array: pa.Array) -> bool:
     """Whether it is only lists, structs and single values, with no list or struct null. It needs no `plain`."""
     if isinstance(array, pa.StructArray):
         return not array.null_count and all(map(ordinary, map(array.field, range(array.type.num_fields))))
-    if array.type.id in _LISTS:
+    if array.type.id in _LIST_TYPES:
         return not array.null_count and ordinary(array.values)
-    return array.type.id in _SINGLE
+    return array.type.id in _SCALAR_TYPES
 
 
 def single(column: pa.ChunkedArray) -> pa.Array:
@@ -83,7 +83,7 @@ def stored(array: pa.Array) -> pa.Array:
 def plain(array: pa.Array) -> pa.Array:
     """The same values without dictionaries, runs or views, and with a null struct's members null too."""
     datatype = array.type
-    if datatype.id in _SINGLE:
+    if datatype.id in _SCALAR_TYPES:
         return array
     if pa.types.is_dictionary(datatype):
         return plain(array.dictionary).take(array.indices)

@@ -17,12 +17,12 @@ FEWEST_RECORDS = 20
 #: A label is named only if it has this share and this count, so that a summary singles nobody out.
 _COMMON_SHARE, _COMMON_COUNT, _LONGEST_LABEL = 0.01, 10, 100
 _PERCENTILES = np.linspace(0, 1, 101)
-#: Below ten, so that a unit that is ten times as large is still noticed in a sample.
-_TIMES = 8
+#: How many times larger or smaller values may be. Below ten, so that a tenfold unit is noticed in a sample.
+_MAX_SIZE_RATIO = 8
 #: Minus the logarithm of the chance that so many values are missing by luck: one in a million.
-_SURPRISE = 14
+_SIGNIFICANCE = 14
 #: Numbers that differ by less than this part are the same: it is a few steps of a 32-bit float.
-_ROUNDING = 5e-7
+_FLOAT32_TOLERANCE = 5e-7
 #: A number that is this small beside the largest is a zero that arithmetic has blurred.
 _NEARLY_ZERO = 1e-12
 
@@ -93,14 +93,14 @@ class Summary:
         if count < FEWEST_RECORDS or not training.values:
             return None
         before = min(training.records, training.values)
-        if _halved(self.missing, count, training.missing, before):
+        if _lost_half(self.missing, count, training.missing, before):
             return (
                 f"{self.missing:.0%} of its values are missing, against {training.missing:.0%} in training. "
                 "Check how the column was exported or joined."
             )
         present, advice = count * (1 - self.missing), "Check its unit, and how missing values are written."
         if self.unknown is not None and training.unknown is not None:
-            if present < FEWEST_RECORDS or not _halved(self.unknown, present, training.unknown, before):
+            if present < FEWEST_RECORDS or not _lost_half(self.unknown, present, training.unknown, before):
                 return None
             return (
                 f"{self.unknown:.0%} of its values are new labels, which training never met. "
@@ -112,12 +112,12 @@ class Summary:
         if sizes and present * len(now) / len(self.percentiles) >= FEWEST_RECORDS:
             typical, (small, usual, large) = np.median(now), sizes
             if (
-                not min(small * (1 - _ROUNDING), usual / _TIMES)
+                not min(small * (1 - _FLOAT32_TOLERANCE), usual / _MAX_SIZE_RATIO)
                 <= typical
-                <= max(large * (1 + _ROUNDING), usual * _TIMES)
+                <= max(large * (1 + _FLOAT32_TOLERANCE), usual * _MAX_SIZE_RATIO)
             ):
                 return f"its typical size is {typical:.4g}, against {usual:.4g} in training. {advice}"
-        slack = _ROUNDING * max(abs(low), abs(high)) or _NEARLY_ZERO
+        slack = _FLOAT32_TOLERANCE * max(abs(low), abs(high)) or _NEARLY_ZERO
         outside = np.mean([not low - slack <= each <= high + slack for each in self.percentiles])
         if outside > 0.5 and present >= FEWEST_RECORDS:
             return f"{outside:.0%} of its values lie outside training's range, {low:.4g} to {high:.4g}. {advice}"
@@ -139,12 +139,12 @@ class Summary:
         return float(counts.to_numpy()[new].sum() / len(labels))
 
 
-def _halved(lost: float, count: float, lost_before: float, count_before: int) -> bool:
+def _lost_half(lost: float, count: float, lost_before: float, count_before: int) -> bool:
     """Whether half the usable values that training had are `lost`, and by Chernoff's bound not by chance."""
     edge = 1 / (count_before + 2)
     now, before = np.clip(lost, 1e-9, 1 - 1e-9), np.clip(lost_before, edge, 1 - edge)
     divergence = now * np.log(now / before) + (1 - now) * np.log((1 - now) / (1 - before))
-    return bool(before < now and 1 - now <= (1 - before) / 2 and lost_before < 1 and count * divergence > _SURPRISE)
+    return bool(before < now and 1 - now <= (1 - before) / 2 and lost_before < 1 and count * divergence > _SIGNIFICANCE)
 
 
 def _sizes(percentiles: Sequence[float]) -> NDArray[np.float64]:

@@ -32,7 +32,7 @@ class Extension:
         packed: Positions are independent, so every component gets the geometry `(n,)` without padding.
         weighted: `loss` and `calibrate` honour `batch.sample_weight`. Otherwise `loss` is called for each weight.
         structural: Each option that decides the shape or the meaning of learned state, with the component that is
-            built from it, "Embedder" or "Decoder". Without this, they are found by trial when one is updated.
+            built from it, "Embedder" or "Decoder". Without this, every option counts as such.
         maximized: The metrics of which more is better, for `fit(monitor=)`. A `*` stands for any text.
         version: The version of the options and state that a saved model holds for this datatype.
         migrate: Brings a field that was saved with an earlier `version` up to this one.

@@ -9,7 +9,7 @@ from relflow.schema.options import Options
 from relflow.schema.tree import Schema
 
 #: Every weight follows from these.
-_FIXED = ("d_model", "n_layers", "n_heads", "seed", "edition")
+_UNCHANGEABLE_OPTIONS = ("d_model", "n_layers", "n_heads", "seed", "edition")
 
 
 def options_of(declared: Options) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def updated(schema: Schema, addresses: Collection[str], options: dict[str, Any])
             f"{next(iter(addresses))}: only options can be set. Add a field with extend(); "
             "to change a field's datatype, delete() it first."
         )
-    for name in _FIXED if "/" in addresses else ():
+    for name in _UNCHANGEABLE_OPTIONS if "/" in addresses else ():
         if options.get(name, getattr(schema, name)) != getattr(schema, name):
             raise SchemaError(f"/: {name} cannot change, since every weight depends on it. Declare a new model.")
     return _edited(schema, addresses, lambda fields: (fields, options))

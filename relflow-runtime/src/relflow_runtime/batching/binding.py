@@ -27,10 +27,10 @@ from relflow_runtime.batching.label_matches import (
     pointing,
     seen_keys,
 )
-from relflow_runtime.network.direct_path import LabelCounts
+from relflow_runtime.network.label_layers import LabelCounts
 from relflow_runtime.network.layout import CountInput, PointingInput
 from relflow_runtime.network.network import Network
-from relflow_runtime.network.seeding import seeded
+from relflow_runtime.network.torch_state import seeded
 
 
 def bind(model: ModelView, network: Network, part: Encoded) -> Bound:

@@ -25,7 +25,7 @@ from relflow.schema.tree import Schema
 from relflow.structs.geometry import Items, Positions
 from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Encoded, Nesting, Seen
-from relflow_runtime.batching.grouped_fields import GroupColumns, Kept, encode_group
+from relflow_runtime.batching.grouped_fields import GroupCache, GroupColumns, encode_group
 from relflow_runtime.batching.label_matches import held_by
 from relflow_runtime.network.network import Network
 
@@ -62,11 +62,11 @@ class Encoder:
         resources = {address: network.leaves[address].embedder.context for address in ungrouped}
         return cls(network.schema, resources, {address: source.datatype for address, source in network.sources.items()})
 
-    def __call__(self, root: Level, strata: Strata, draw: Draw, kept: Kept | None = None) -> Encoded:
+    def __call__(self, root: Level, strata: Strata, draw: Draw, kept: GroupCache | None = None) -> Encoded:
         """All the records as one microbatch. `kept` has the grouped fields of the records that they are among."""
         return self._encode(list(select(self.schema.root, root, strata, draw.masks)), strata, draw, kept)
 
-    def bounded(self, root: Level, strata: Strata, draw: Draw, kept: Kept | None = None) -> list[Encoded]:
+    def bounded(self, root: Level, strata: Strata, draw: Draw, kept: GroupCache | None = None) -> list[Encoded]:
         """As many microbatches as keep each within `batch_items`. A larger record is one of its own."""
         selected = list(select(self.schema.root, root, strata, draw.masks))
         if sum(len(level) for _, level, _ in selected if level.length) <= self.schema.batch_items:
@@ -83,7 +83,7 @@ class Encoder:
         ]
 
     def _encode(
-        self, selected: list[tuple[Branch, Level, Selection]], strata: Strata, draw: Draw, kept: Kept | None
+        self, selected: list[tuple[Branch, Level, Selection]], strata: Strata, draw: Draw, kept: GroupCache | None
     ) -> Encoded:
         seed, training = derive(draw.salt, draw.rank), strata == Strata.train
         inputs: dict[str, tuple[RaggedField, Level]] = {}
@@ -162,7 +162,7 @@ class Encoder:
         return Seen(field.labels, held[1], level.records[held[0]])
 
     def _groups(
-        self, selected: list[tuple[Branch, Level, Selection]], kept: Kept | None, seed: int | None
+        self, selected: list[tuple[Branch, Level, Selection]], kept: GroupCache | None, seed: int | None
     ) -> tuple[GroupColumns, ...]:
         """With a `seed`, they are for training."""
         context, groups = None if seed is None else Context(seed=seed), []

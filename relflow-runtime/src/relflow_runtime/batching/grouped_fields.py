@@ -22,8 +22,8 @@ from relflow.schema.nodes import Branch, RequestBase
 from relflow.tokens import Tokens
 
 #: Records are encoded ahead only up to this size, and their encoding stays within it too.
-KEPT_BYTES = 2**28
-_BYTES_A_VALUE = 9
+MAX_CACHED_BYTES = 2**28
+_BYTES_PER_VALUE = 9
 
 Sources = Mapping[str, pa.DataType | None]
 
@@ -113,12 +113,12 @@ def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) 
     return Columns(np.array(columns), valued, tuple(types), tuple(dictionaries) if labelled else None)
 
 
-class Kept:
+class GroupCache:
     """The grouped fields of all the items in some records, each encoded when a batch first needs it."""
 
     def __init__(self, records: pa.Array) -> None:
         self.records = records
-        self._room = KEPT_BYTES if records.nbytes <= KEPT_BYTES else 0
+        self._room = MAX_CACHED_BYTES if records.nbytes <= MAX_CACHED_BYTES else 0
         self._starts: dict[str, Indices] = {}  # for each list, where each parent's items begin
         self._columns: dict[str, tuple[Columns | None, list[pa.DataType | None]]] = {}
 
@@ -142,7 +142,7 @@ class Kept:
     def _encode(self, leaves: Sequence[RequestBase], sources: Sources) -> Columns | None:
         try:
             level = self._level(leaves[0].parent)
-            if (size := _BYTES_A_VALUE * len(level) * len(leaves)) > self._room:
+            if (size := _BYTES_PER_VALUE * len(level) * len(leaves)) > self._room:
                 return None
             self._room -= size
             return encode_group(leaves, level, sources)

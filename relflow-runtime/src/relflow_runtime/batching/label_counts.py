@@ -10,19 +10,22 @@ from relflow.growth import ranks
 from relflow.schema.nodes import RequestBase
 from relflow_runtime.batching.batch import Encoded
 from relflow_runtime.batching.label_matches import Holding
-from relflow_runtime.network.direct_path import PLACES, RECORDS, LabelCounts
+from relflow_runtime.network.label_layers import CENTRING_RECORDS, COUNT_BUCKETS, LabelCounts
 from relflow_runtime.network.layout import CountInput, KindInput
 
 #: With the path's gain, this makes a weight the effect of about one standard deviation.
-MEASURE = 0.3
+MEASUREMENT_SCALE = 0.3
 
 
 def counted(holding: Holding, part: Encoded) -> CountInput:
     """For each record, one more than the log of each known label's count, scaled to unit length."""
     known = holding.labels >= 0
-    keys = holding.beneath(holding.leaf.enclosing_scopes[0], part)[known] * PLACES + holding.labels[known] % PLACES
+    keys = (
+        holding.beneath(holding.leaf.enclosing_scopes[0], part)[known] * COUNT_BUCKETS
+        + holding.labels[known] % COUNT_BUCKETS
+    )
     distinct, counts = np.unique(keys, return_counts=True)
-    owners, places = np.divmod(distinct, PLACES)
+    owners, places = np.divmod(distinct, COUNT_BUCKETS)
     values = 1 + np.log(counts)
     values /= np.sqrt(np.bincount(owners, values**2))[owners]
     return _sparse(owners, places, values, part)
@@ -35,10 +38,10 @@ def measured(leaf: RequestBase, measures: tuple[Indices, NDArray[np.float64]], p
     spread = part.positions[leaf.address].slots
     items = places if spread is None else spread.numpy().searchsorted(places)
     records = Holding(leaf, items, slots[places]).beneath(leaf.enclosing_scopes[0], part)
-    bundles, counts, last = _bundled(records, slots[places])
-    means = [np.bincount(bundles, each) / counts for each in numbers[places].T]
-    values = np.column_stack([*means, numbers[places[last]]]) * MEASURE
-    columns = (slots[places[last], None] * values.shape[1] + np.arange(values.shape[1])) % PLACES
+    pairs, counts, last = _number_pairs(records, slots[places])
+    means = [np.bincount(pairs, each) / counts for each in numbers[places].T]
+    values = np.column_stack([*means, numbers[places[last]]]) * MEASUREMENT_SCALE
+    columns = (slots[places[last], None] * values.shape[1] + np.arange(values.shape[1])) % COUNT_BUCKETS
     return _sparse(records[last].repeat(values.shape[1]), columns.ravel(), values.ravel(), part)
 
 
@@ -47,18 +50,18 @@ def _sparse(owners: Indices, places: Indices, values: NDArray[np.float64], part:
     return CountInput(torch.from_numpy(owners), torch.from_numpy(places), numbers, len(part.rows))
 
 
-def _bundled(owners: Indices, labels: Indices) -> tuple[Indices, Indices, Indices]:
+def _number_pairs(owners: Indices, labels: Indices) -> tuple[Indices, Indices, Indices]:
     """A number for each different pair, in the order met; how often each comes, and where it comes last."""
-    bundles = pa.array(owners * (labels.max(initial=0) + 1) + labels).dictionary_encode().indices.to_numpy()
-    counts = np.bincount(bundles)
+    pairs = pa.array(owners * (labels.max(initial=0) + 1) + labels).dictionary_encode().indices.to_numpy()
+    counts = np.bincount(pairs)
     last = np.zeros(len(counts), dtype=np.int64)
-    np.maximum.at(last, bundles, np.arange(len(bundles)))
-    return bundles, counts, last
+    np.maximum.at(last, pairs, np.arange(len(pairs)))
+    return pairs, counts, last
 
 
 def learn_mean(path: LabelCounts, given: CountInput) -> None:
-    if path.records < RECORDS:
-        sums = np.bincount(given.places.numpy(), given.values.numpy(), minlength=PLACES)
+    if path.records < CENTRING_RECORDS:
+        sums = np.bincount(given.places.numpy(), given.values.numpy(), minlength=COUNT_BUCKETS)
         for more, records in ranks.gather((sums, given.records)):
             path.sums += torch.from_numpy(more).to(path.sums)
             path.records += records
@@ -69,9 +72,9 @@ def kinds(holding: Holding, part: Encoded) -> KindInput:
     nesting = part.nesting[holding.leaf.parent.address]
     known = holding.labels >= 0
     items, labels = holding.items[known], holding.labels[known]
-    bundles, counts, last = _bundled(nesting.owner[items], labels)
+    pairs, counts, last = _number_pairs(nesting.owner[items], labels)
     weights, last = np.zeros(len(nesting.owner), dtype=np.float32), items[last]
-    weights[items] = (1 / counts)[bundles]
+    weights[items] = (1 / counts)[pairs]
     parents, owners = np.arange(len(nesting.sizes)), nesting.owner[last]
     arrays = weights, nesting.owner, nesting.owner.searchsorted(parents), last, owners, owners.searchsorted(parents)
     return KindInput(holding.leaf.address, *map(torch.from_numpy, arrays))

@@ -25,7 +25,7 @@ from relflow_runtime.network.network import Network
 #: For one target in one microbatch. Each takes about 2 kB in training.
 MAX_PAIRS = 2**22
 #: Slots and the numbers of unknown labels lie within half of this on either side of zero.
-LABELS = 2**34
+LABEL_KEY_RANGE = 2**34
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ def _climb(leaf: RequestBase, items: Indices, scope: Branch, part: Encoded) -> I
 
 
 def _keys(owners: Indices, labels: Indices) -> Indices:
-    return owners * LABELS + (labels + LABELS // 2)
+    return owners * LABEL_KEY_RANGE + (labels + LABEL_KEY_RANGE // 2)
 
 
 def place_match(own: Holding, above: Holding, part: Encoded) -> Placed:
@@ -123,7 +123,7 @@ def pointing(target: RequestBase, holdings: Mapping[str, Holding], seen: Indices
     labels = np.concatenate([none, *(each.labels for each in held)])
     bundled, whole = _bundled(_keys(np.concatenate([none, *owners]), labels))
     keys = np.union1d(bundled, seen) if len(seen) else bundled
-    distinct = np.bincount(keys // LABELS, minlength=len(part.rows))
+    distinct = np.bincount(keys // LABEL_KEY_RANGE, minlength=len(part.rows))
     sizes = distinct[records]
     if sizes.sum() > MAX_PAIRS:
         raise DataError.at(
@@ -133,7 +133,7 @@ def pointing(target: RequestBase, holdings: Mapping[str, Holding], seen: Indices
         )
     positions, columns = np.arange(len(selected)).repeat(sizes), ranks_within(sizes)
     pairs = (distinct.cumsum() - distinct)[records][positions] + columns
-    candidates = keys[pairs] % LABELS - LABELS // 2
+    candidates = keys[pairs] % LABEL_KEY_RANGE - LABEL_KEY_RANGE // 2
     tallies = [Tally(None, *whole, torch.from_numpy(_bundle_of(keys, bundled)[pairs] if len(seen) else pairs))]
     for scope in target.enclosing_scopes[1:]:
         inside = [any(branch.address == scope.address for branch in each.leaf.enclosing_scopes) for each in held]

@@ -23,7 +23,7 @@ from relflow_runtime.network.leaf import LeafNetwork
 from relflow_runtime.network.segments import Lookup
 
 #: With fewer items than this, finding what they share costs more than it saves.
-WORTH_SHARING = 512
+MIN_ITEMS_TO_DEDUPLICATE = 512
 
 #: The rows that each item looks up, and how many rows there are. None if there is a vector for each item.
 Shared = tuple[Indices, int] | None
@@ -64,7 +64,9 @@ def place_leaf(leaf: LeafNetwork, field: TensorFieldBase, positions: Positions, 
 def _distinct(inputs: TensorInput) -> tuple[TensorInput, Indices | None]:
     """Each different input once, and every position's place among them, where that saves work."""
     content = inputs.content
-    if len(inputs.state) < WORTH_SHARING or not (isinstance(content, Tensor) and content.ndim == 1 and content.is_cpu):
+    if len(inputs.state) < MIN_ITEMS_TO_DEDUPLICATE or not (
+        isinstance(content, Tensor) and content.ndim == 1 and content.is_cpu
+    ):
         return inputs, None
     encoded = pa.array(content.numpy()).dictionary_encode()
     if 2 * len(encoded.dictionary) > len(content):
@@ -96,7 +98,7 @@ def place_values(group: GroupColumns) -> Placed:
 
 def _repeating(content: NDArray[Any]) -> list[pa.DictionaryArray] | None:
     """Each field's distinct values, if sharing them saves work."""
-    if content.shape[1] < WORTH_SHARING:
+    if content.shape[1] < MIN_ITEMS_TO_DEDUPLICATE:
         return None
     encoded = []
     for column in content:

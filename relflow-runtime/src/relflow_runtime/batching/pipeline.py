@@ -20,7 +20,7 @@ from relflow_data.column_names import EVERYTHING
 from relflow_data.steps import Step, Steps, steps_of
 from relflow_runtime.batching.batch import Batch, Encoded, Origin
 from relflow_runtime.batching.encoder import Draw, Encoder
-from relflow_runtime.batching.grouped_fields import Kept
+from relflow_runtime.batching.grouped_fields import GroupCache
 from relflow_runtime.network.network import Network
 from relflow_runtime.preprocessing.row_origins import traced
 from relflow_runtime.splits.in_memory import Rows
@@ -28,29 +28,29 @@ from relflow_runtime.splits.in_memory import Rows
 Known = Mapping[str, tuple[Any, ...]]
 
 
-class _Memory:
+class _RecentCaches:
     """The encoding of the last records that batches were drawn from. It stays in its own process."""
 
     def __init__(self) -> None:
         self.schema: Schema | None = None
-        self.kept: list[Kept] = []
+        self.kept: list[GroupCache] = []
 
     def __reduce__(self) -> Any:
-        return _Memory, ()
+        return _RecentCaches, ()
 
-    def of(self, rows: Rows, schema: Schema) -> Kept | None:
+    def of(self, rows: Rows, schema: Schema) -> GroupCache | None:
         if len(rows) == len(rows.records):  # Nothing says that these will come again.
             return None
         if schema is not self.schema:
             self.schema, self.kept = schema, []
         if all(each.records is not rows.records for each in self.kept):
-            self.kept = [*self.kept[-1:], Kept(rows.records)]  # A fit takes turns between two splits.
+            self.kept = [*self.kept[-1:], GroupCache(rows.records)]  # A fit takes turns between two splits.
         return next(each for each in self.kept if each.records is rows.records)
 
 
 @dataclass(frozen=True, eq=False)
 class Feed:
-    """A data worker can run it."""
+    """Turns rows into an encoded batch. It holds no module, so a data worker can run it."""
 
     schema: Schema
     steps: tuple[Step, ...] = ()
@@ -58,7 +58,7 @@ class Feed:
     also: frozenset[str] = frozenset()  # further columns that the caller needs
     mean_weight: float = 1.0
     known: Known = field(default_factory=dict)
-    memory: _Memory = field(default_factory=_Memory)
+    memory: _RecentCaches = field(default_factory=_RecentCaches)
 
     @classmethod
     def of(cls, schema: Schema, preprocess: Steps, weight: str | None = None, also: Any = ()) -> Self:
@@ -164,7 +164,7 @@ class Feed:
         return [replace(part, weights=own) for part, own in zip(parts, divided, strict=True)]
 
 
-def levelled(network: Network, batch: Batch[Encoded]) -> Batch[Encoded]:
+def padded_across_ranks(network: Network, batch: Batch[Encoded]) -> Batch[Encoded]:
     """With empty microbatches until every rank has as many, since ranks bind each one together."""
     if not (lacking := max(ranks.gather(len(batch.parts))) - len(batch.parts)):
         return batch

@@ -60,15 +60,15 @@ class Workers:
     def batches(self, epoch: Epoch, shares: Iterator[Share]) -> Iterator[Batch[Any]]:
         """The batch of each share, in order. Every epoch must have the feed's steps and the seed of the first."""
         try:
-            news = pickle.dumps((epoch.encoder, epoch.feed.known, epoch.number))
+            update = pickle.dumps((epoch.encoder, epoch.feed.known, epoch.number))
         except _UNPICKLABLE:
-            news = None  # A datatype's context that only a fork can hand over.
+            update = None  # A datatype's context that only a fork can hand over.
             self.stop()
         if self._loader is None:
-            news, self._loader = None, self._started(epoch)
+            update, self._loader = None, self._started(epoch)
         # Tasks go to the workers in turn, so each gets one of the first few.
         self._tasks.coming = (
-            ((step, rows.compact()), news if turn < self.count else None) for turn, (step, rows) in enumerate(shares)
+            ((step, rows.compact()), update if turn < self.count else None) for turn, (step, rows) in enumerate(shares)
         )
         self.busy = True
         try:
@@ -123,9 +123,9 @@ class _Encoding(Dataset[bytes | RelflowError]):
         self.epoch = epoch
 
     def __getitem__(self, task: _Task) -> bytes | RelflowError:
-        (step, rows), news = task
-        if news is not None:
-            encoder, known, number = pickle.loads(news)
+        (step, rows), update = task
+        if update is not None:
+            encoder, known, number = pickle.loads(update)
             self.epoch = replace(self.epoch, encoder=encoder, feed=replace(self.epoch.feed, known=known), number=number)
         _seed(derive(self.epoch.seed, "workers", self.epoch.number, step, self.epoch.rank))
         try:

@@ -21,9 +21,9 @@ from relflow_runtime.network.network import Network
 from relflow_runtime.splits.in_memory import Rows
 
 #: The rows to compute at once, and the most steps of L-BFGS, which has only one vector to fit for each target.
-_CHUNK, _STEPS = 1024, 25
+_ROWS_AT_ONCE, _LBFGS_STEPS = 1024, 25
 #: Where the score of a new label starts, and stays if the rows to fit on hold none.
-_UNLIKELY = -5.0
+_NEW_LABEL_SCORE = -5.0
 
 
 def beside_the_targets(network: Network) -> list[str]:
@@ -49,8 +49,8 @@ def _batches(model: Executor, rows: pa.Table, weight: str | None) -> Iterator[tu
     if weight is not None:
         weights = feed.weights(Rows.read(rows, {weight}))
         feed = replace(feed, mean_weight=1.0 if weights is None else float(weights.mean()) or 1.0)
-    for start in range(0, len(rows), _CHUNK):
-        chunk = Rows.read(rows.slice(start, _CHUNK), feed.columns)
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        chunk = Rows.read(rows.slice(start, _ROWS_AT_ONCE), feed.columns)
         yield model._bound(feed.encoded(chunk, chunk, encoder, Strata.test, draw)), len(chunk) / len(rows)
 
 
@@ -73,7 +73,7 @@ def mean_vectors(model: Executor, rows: pa.Table, weighted: bool) -> dict[str, T
     for address, found in pooled.items():
         vars(decoders[address])["pool"] = partial(recorded, decoders[address].pool, found)
     if pooled:
-        spread = rows.take(list(range(0, len(rows), -(-len(rows) // _CHUNK))))
+        spread = rows.take(list(range(0, len(rows), -(-len(rows) // _ROWS_AT_ONCE))))
         for batch, _ in _batches(model, spread, None):
             for part in batch.parts:
                 model._run(part)
@@ -117,7 +117,9 @@ def ignore_records(network: Network) -> list[nn.Parameter]:
 def fit_constants(model: Executor, constants: list[nn.Parameter], rows: pa.Table, weight: str | None) -> None:
     """Find those that have the least loss on `rows`."""
     batches = list(_batches(model, rows, weight))
-    optimizer = torch.optim.LBFGS(constants, max_iter=_STEPS, tolerance_change=1e-6, line_search_fn="strong_wolfe")
+    optimizer = torch.optim.LBFGS(
+        constants, max_iter=_LBFGS_STEPS, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+    )
 
     def total() -> float:
         optimizer.zero_grad()
@@ -147,7 +149,7 @@ class _Alike(nn.Module):
     def __init__(self, excludes: bool) -> None:
         super().__init__()
         self.excludes = excludes
-        self.score = nn.Parameter(torch.tensor(_UNLIKELY))
+        self.score = nn.Parameter(torch.tensor(_NEW_LABEL_SCORE))
 
     def stand_in(self, decoder: Any) -> None:
         """Become this one decoder's `point`, which is a method of its class."""

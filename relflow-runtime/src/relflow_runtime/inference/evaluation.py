@@ -20,14 +20,14 @@ from relflow_runtime.batching.encoder import Draw, Encoder
 from relflow_runtime.batching.pipeline import Feed
 from relflow_runtime.batching.summaries import Watch
 from relflow_runtime.inference.executor import Executor
-from relflow_runtime.inference.modes import frozen
 from relflow_runtime.metrics.collector import Scores
 from relflow_runtime.metrics.diagnostics import warn_of_rare_labels
 from relflow_runtime.metrics.loss import decoded_part
+from relflow_runtime.network.torch_state import frozen
 from relflow_runtime.splits.streamed import Split, open_split
 
 #: The most rows to calibrate on, and the fewest that are worth it when there is no time for all.
-_CALIBRATION_ROWS, _FEWEST_ROWS = 250_000, 2_000
+_MAX_CALIBRATION_ROWS, _MIN_CALIBRATION_ROWS = 250_000, 2_000
 
 
 def _batches(
@@ -98,7 +98,7 @@ def _unseen(schema: Schema, part: Bound) -> Flags:
     return unseen if part.weights is None else unseen & (part.weights > 0)
 
 
-def _affordable(model: Executor, train: Split, feed: Feed, seconds: float) -> float:
+def _rows_in_time(model: Executor, train: Split, feed: Feed, seconds: float) -> float:
     """How many rows each target can be offered in so many seconds, going by the time of one batch."""
     batches, began = _batches(model, train, feed.knowing(model.network), Strata.validate), time.time()
     with frozen(model):
@@ -109,8 +109,8 @@ def _affordable(model: Executor, train: Split, feed: Feed, seconds: float) -> fl
 
 def calibrate(model: Executor, train: Split, feed: Feed, seconds: float | None = None) -> None:
     """Offer each target's decoder its predictions on the training rows, or on an even spread that fits `seconds`."""
-    most = min(_CALIBRATION_ROWS, math.inf if seconds is None else _affordable(model, train, feed, seconds))
-    if most < min(_FEWEST_ROWS, len(train)):
+    most = min(_MAX_CALIBRATION_ROWS, math.inf if seconds is None else _rows_in_time(model, train, feed, seconds))
+    if most < min(_MIN_CALIBRATION_ROWS, len(train)):
         return
     spread = np.zeros(len(train), dtype=np.bool_)
     spread[:: math.ceil(len(train) / most)] = True

@@ -18,7 +18,7 @@ from relflow_runtime.metrics import loss
 from relflow_runtime.metrics.collector import Tracker
 from relflow_runtime.metrics.loss import Objective
 from relflow_runtime.network.network import Network
-from relflow_runtime.network.seeding import seeded
+from relflow_runtime.network.torch_state import seeded
 from relflow_runtime.preprocessing.last_fit import TrainedWith
 
 

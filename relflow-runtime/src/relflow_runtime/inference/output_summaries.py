@@ -14,13 +14,13 @@ from relflow_runtime.inference.prediction import Predictions
 from relflow_runtime.splits.streamed import Split, sample
 
 #: This takes about as long as ten steps of a fit, and gives a share to within 2%.
-_ROWS = 1_024
+_SAMPLE_ROWS = 1_024
 
 
 def of_predictions(model: Executor, split: Split, feed: Feed) -> dict[str, Summary]:
     """By the target's address and the member's name, such as `/churns/probability`."""
     rows, targets = (
-        next(sample(split).dealt(_ROWS, seed=0)),
+        next(sample(split).dealt(_SAMPLE_ROWS, seed=0)),
         [leaf for leaf in model.schema.targets if leaf.always_hidden],
     )
     if not len(rows) or not targets:

@@ -21,8 +21,8 @@ from relflow_runtime.batching.encoder import Draw, Encoder
 from relflow_runtime.batching.pipeline import Feed, known_labels
 from relflow_runtime.batching.summaries import Watch
 from relflow_runtime.inference.executor import Executor
-from relflow_runtime.inference.modes import frozen
 from relflow_runtime.inference.output import Writer
+from relflow_runtime.network.torch_state import frozen
 from relflow_runtime.splits.in_memory import Rows
 
 

@@ -42,7 +42,7 @@ def broken_weights(network: Network) -> str | None:
     return f"{', '.join(broken[:8])}: the weights are no longer finite. {_REMEDY}" if broken else None
 
 
-def unjudgeable(network: Network, scores: Scores) -> str | None:
+def nonfinite_validation(network: Network, scores: Scores) -> str | None:
     """Why a validation loss is not finite, if one is not. No model could be chosen by it."""
     for address, named in scores.items():
         if not math.isfinite(named.get("loss", 0.0) + named.get("state_loss", 0.0)):

@@ -10,7 +10,7 @@ from relflow.schema import edits
 from relflow.schema.nodes import Node
 from relflow.schema.selection import Selector, enclosed, matching, required
 from relflow.schema.tree import Schema
-from relflow_runtime.mutation.side_state import Shelf
+from relflow_runtime.mutation.shelf import Shelf
 from relflow_runtime.mutation.transplant import Parts, forget_misfits, invalidated, transplant
 from relflow_runtime.network.network import Network
 from relflow_runtime.network.shared_vocabularies import freeze_shared_rows
@@ -63,13 +63,13 @@ class Mutable:
                 from, if its shapes still fit. By default it is kept, and such an option is refused.
             **options: As the node's constructor takes them.
         """
-        self._require_settled("update")
+        self._require_no_override("update")
         self._update(self._parts(), selector, reset, options)
         return self
 
     def extend(self, address: "str | Node", /, **fields: Any) -> Self:
         """Add fields to a branch. They change no prediction until they are trained."""
-        self._require_settled("extend")
+        self._require_no_override("extend")
         branch, *others = required(self.schema, address)
         if others:
             raise SchemaError(f"extend() takes one branch, and {others[0].address} is a second. Pass an address.")
@@ -77,12 +77,12 @@ class Mutable:
 
     def delete(self, selector: Selector, /) -> Self:
         """Remove the selected nodes, with all that they hold and have learned."""
-        self._require_settled("delete")
+        self._require_no_override("delete")
         return self._become(edits.without(self.schema, enclosed(required(self.schema, selector))))
 
     def reset(self, selector: Selector, /) -> Self:
         """Discard the vocabularies, source types and weights of the selected nodes, and of everything in them."""
-        self._require_settled("reset")
+        self._require_no_override("reset")
         discarded = enclosed(required(self.schema, selector))
         self._become(self.schema, discarded)
         if "/" in discarded:
@@ -142,7 +142,7 @@ class Mutable:
         if not self.idle:
             raise TrainingError(f"{verb}() cannot change a model while a Trainer runs it. Wait until that ends.")
 
-    def _require_settled(self, verb: str) -> None:
+    def _require_no_override(self, verb: str) -> None:
         self._require_idle(verb)
         if self._overrides:
             raise SchemaError(f"{verb}() would be undone when the override ends. Call it outside the `with` block.")

@@ -8,7 +8,7 @@ from relflow.growth.vocabulary import Vocabulary
 from relflow.schema.edits import options_of
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
-from relflow_runtime.mutation.side_state import SIZE, VERSION, State
+from relflow_runtime.mutation.shelf import SIZE, VERSION, State
 from relflow_runtime.network.leaf import LeafNetwork
 
 _DECODING = ("decoder.", "state_head.")
@@ -87,23 +87,7 @@ def structural(schema: Schema, changed: RequestBase, decoded: bool) -> str | Non
     differing = [
         name for name in sorted(before.keys() - RequestBase.model_fields.keys()) if before[name] != after[name]
     ]
-    if declared is None:
-        return next((name for name in differing if _built_from(schema, changed.address, name, decoded)), None)
+    if declared is None:  # Nothing says that any option is safe to change.
+        return next(iter(differing), None)
     built = {"Embedder", "Decoder"} if decoded or request.reconstructed or request.embed else {"Embedder"}
     return next((name for name in differing if declared.get(name) in built), None)
-
-
-def _built_from(schema: Schema, address: str, option: str, decoded: bool) -> bool:
-    """For a datatype that declares nothing: whether its modules fail to be built from a request without `option`.
-
-    Equal shapes would prove nothing, since the same labels in another order give rows another meaning.
-    """
-    probe = Schema(**options_of(schema), fields=schema.fields)
-    request = probe.requests[address]
-    vars(request)["embed"] |= decoded
-    del vars(request)[option]
-    try:
-        LeafNetwork(probe, request)
-    except Exception:
-        return True
-    return False

@@ -15,7 +15,7 @@ from relflow.schema.nodes import Node, RequestBase
 from relflow.schema.selection import enclosed, nodes_of
 from relflow.schema.tree import Schema
 from relflow_runtime.mutation import rebuilt_leaves
-from relflow_runtime.mutation.side_state import (
+from relflow_runtime.mutation.shelf import (
     SIZE,
     VERSION,
     Link,
@@ -30,8 +30,8 @@ from relflow_runtime.mutation.side_state import (
 from relflow_runtime.network.branch import BranchNetwork
 from relflow_runtime.network.leaf import LeafNetwork, key_of
 from relflow_runtime.network.network import Network
-from relflow_runtime.network.seeding import seeded
 from relflow_runtime.network.shared_vocabularies import shared_tables
+from relflow_runtime.network.torch_state import seeded
 
 _Key = TypeVar("_Key", str, Link)
 
@@ -180,14 +180,14 @@ def _without_orphans(spare: State, schema: Schema) -> State:
 def _branch(schema: Schema, address: str, parts: Parts) -> BranchNetwork:
     with seeded(derive(schema.seed, address)):
         module = BranchNetwork(schema, schema.branches[address])
-    _silence(module, schema.branches[address], parts)
+    _zero_gate(module, schema.branches[address], parts)
     return module
 
 
 def _leaf(schema: Schema, leaf: RequestBase, parts: Parts) -> tuple[LeafNetwork, State]:
     """The leaf's module, and the state that it has no place for."""
     old = parts.leaves.get(leaf.address)
-    if old is not None and _built_from(old.leaf) == _built_from(leaf) and _paths_fit(old, schema):
+    if old is not None and _build_inputs(old.leaf) == _build_inputs(leaf) and _paths_fit(old, schema):
         return old, parts.spare.get(leaf.address, {})
     module, state = LeafNetwork(schema, leaf), parts.state(leaf.address)
     if old is not None and old.leaf.vocabulary_name != leaf.vocabulary_name:
@@ -196,11 +196,11 @@ def _leaf(schema: Schema, leaf: RequestBase, parts: Parts) -> tuple[LeafNetwork,
         if module.kinds is not None:
             module.kinds.out.weight.data.zero_()  # The leaf's gate is open, and a new pool must change nothing yet.
         return module, rebuilt_leaves.carry(state, old, module)
-    _silence(module, leaf, parts)
+    _zero_gate(module, leaf, parts)
     return module, {}
 
 
-def _built_from(leaf: RequestBase) -> tuple[object, ...]:
+def _build_inputs(leaf: RequestBase) -> tuple[object, ...]:
     return (
         options_of(leaf),
         [(branch.length, branch.mask) for branch in leaf.ancestors],
@@ -214,15 +214,18 @@ def _paths_fit(module: LeafNetwork, schema: Schema) -> bool:
     return list(module.counts or ()) == targets and (module.kinds is not None) == module.tells_kinds(schema)
 
 
-def _silence(module: BranchNetwork | LeafNetwork, node: Node, parts: Parts) -> None:
-    """Close the gate where a new part meets an old one. A shared vocabulary reaches past the parent."""
+def _zero_gate(module: BranchNetwork | LeafNetwork, node: Node, parts: Parts) -> None:
+    """Make a new node add nothing to a trained parent, so that no prediction changes before it is trained.
+
+    Through a shared vocabulary, a field also adds to the branches above its parent.
+    """
     shares = isinstance(node, RequestBase) and node.vocabulary_name is not None
     if any(branch.address in parts.branches for branch in (node.ancestors if shares else node.ancestors[:1])):
         module.gate.data.zero_()
 
 
 def open_gates(network: Network) -> None:
-    """Open the gates that are still closed, as training starts. A leaf that is always hidden has nothing to pass.
+    """Set the gates that are still zero to one, as training starts. A hidden leaf has nothing to pass.
 
     An optimizer takes hundreds of steps to open one, and the rest of the network overfits in the meantime.
     """

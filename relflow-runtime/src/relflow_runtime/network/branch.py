@@ -17,16 +17,16 @@ from relflow_runtime.network.segments import Segments
 POSITION_FEATURES = 8
 POSITION_SCALES = (0.25, 1.0, 4.0, 16.0, 64.0)
 #: A head's weights start to fall with a power of how many items come later: from none in the first head to this.
-_STEEPEST_DECAY = 1.5
+_MAX_RECENCY_DECAY = 1.5
 
 
-def _rounded(longest: int) -> int:
+def _table_size(longest: int) -> int:
     return 1 << (longest + 1).bit_length()
 
 
-def _describe(longest: int, like: Tensor) -> Tensor:
+def _count_features(longest: int, like: Tensor) -> Tensor:
     """`(longest + 1, 8)` features of each count or position. None depends on a branch's length."""
-    return _features(_rounded(longest), like.device)[: longest + 1].to(like.dtype)
+    return _features(_table_size(longest), like.device)[: longest + 1].to(like.dtype)
 
 
 @cache
@@ -70,14 +70,14 @@ class ItemPool(nn.Module):
         self.count = nn.Linear(POSITION_FEATURES, width, bias=False)
         self.recent = nn.Linear(2 * width + heads, width, bias=False) if recency else None
         if recency:
-            self.decay = nn.Parameter(torch.linspace(0, _STEEPEST_DECAY, heads))
+            self.decay = nn.Parameter(torch.linspace(0, _MAX_RECENCY_DECAY, heads))
 
     def forward(self, tokens: Tensor, segments: Segments, items: Items) -> Tensor:
         bias = None
         if self.recent is not None:
             after = items.after if items.unskipped is None else items.after[items.unskipped]
             bias = -self.decay[:, None] * after.to(self.decay.dtype).log1p()  # (heads, items)
-        mass, weighted, total = (gradients.pooled if gradients.pays(tokens) else _pooled)(
+        mass, weighted, total = (gradients.pooled if gradients.is_faster(tokens) else _pooled)(
             tokens, self.score, bias, segments
         )
         attended = (weighted.unflatten(1, (mass.shape[1], -1)) / mass.clamp(min=1e-6).unsqueeze(2)).flatten(1)
@@ -85,7 +85,7 @@ class ItemPool(nn.Module):
             [attended, total / items.counts.clamp(min=1).unsqueeze(1), gradients.asinh(total / 8)], dim=1
         )
         if items.totals is None:
-            counted = _describe(items.longest, self.count.weight).index_select(0, items.counts)
+            counted = _count_features(items.longest, self.count.weight).index_select(0, items.counts)
         else:  # No length bounds these, so they get no table.
             counted = _features_of(items.totals).to(self.count.weight.dtype)
         pooled: Tensor = self.out(summary) + self.count(counted)
@@ -115,12 +115,12 @@ class BranchNetwork(nn.Module):
         """What items know before their own fields: rows for their parents, and in a list for their positions."""
         if self.position is None:
             return [self.inherit(above)]
-        both = _positions(_rounded(items.longest), above.device)[: 2 * items.longest + 2]
+        both = _positions(_table_size(items.longest), above.device)[: 2 * items.longest + 2]
         return [self.inherit(above), self.position(both.to(self.position.weight.dtype))]
 
     def mixed(self, tokens: Tensor) -> Tensor:
         """The items' tokens after the gated MLP."""
-        by_hand = not self.block.damped and gradients.pays(tokens)
+        by_hand = not self.block.damped and gradients.is_faster(tokens)
         return gradients.gated(self.block, tokens) if by_hand else self.block(tokens)
 
     def summarize(self, tokens: Tensor, items: Items, buckets: Buckets | None) -> tuple[Tensor, Tensor]:

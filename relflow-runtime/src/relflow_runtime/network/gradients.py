@@ -13,13 +13,14 @@ from relflow.datatype.residual_block import GatedBlock
 from relflow_runtime.network.segments import Segments, bags
 
 #: From about here, these are faster than autograd on a CPU.
-_MANY_ITEMS = 1024
+_MIN_ITEMS = 1024
 #: Scores within this bound need no running maximum, and the least weight stays far above zero.
 SCORE_BOUND = 12
 
 
-def pays(tokens: Tensor) -> bool:
-    many = tokens.requires_grad and tokens.is_cpu and len(tokens) >= _MANY_ITEMS
+def is_faster(tokens: Tensor) -> bool:
+    """Whether this module's layers beat autograd for these tokens."""
+    many = tokens.requires_grad and tokens.is_cpu and len(tokens) >= _MIN_ITEMS
     return many and not torch.is_autocast_enabled("cpu")
 
 

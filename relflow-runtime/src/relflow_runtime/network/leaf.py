@@ -22,11 +22,9 @@ from relflow.schema.tree import Schema
 from relflow.structs.geometry import Positions
 from relflow.structs.packages import Parcel, Prediction, mapped
 from relflow.tokens import Tokens
-from relflow_runtime.network.direct_path import LabelCounts
+from relflow_runtime.network.label_layers import KindPool, LabelCounts, Match
 from relflow_runtime.network.layout import LeafInput
-from relflow_runtime.network.matching import Match
-from relflow_runtime.network.pool_by_kind import KindPool
-from relflow_runtime.network.seeding import seeded
+from relflow_runtime.network.torch_state import seeded
 
 
 def key_of(address: str) -> str:

@@ -26,8 +26,8 @@ from relflow_runtime.network.layout import (
     ValueInput,
 )
 from relflow_runtime.network.leaf import LeafNetwork, key_of
-from relflow_runtime.network.seeding import seeded
 from relflow_runtime.network.shared_vocabularies import share
+from relflow_runtime.network.torch_state import seeded
 
 
 class Extras(Protocol):

@@ -13,9 +13,9 @@ from relflow.datatype.export import ExportBase
 from relflow.datatype.graph import ELEMENTS, Graph
 from relflow.errors import ModelFileError, PluginError, SchemaError
 from relflow_runtime.inference.executor import Executor
-from relflow_runtime.inference.modes import frozen
 from relflow_runtime.inference.output import Writer
 from relflow_runtime.metrics.diagnostics import broken_weights
+from relflow_runtime.network.torch_state import frozen
 from relflow_runtime.onnx.manifest import manifest
 from relflow_runtime.onnx.network import Passes
 

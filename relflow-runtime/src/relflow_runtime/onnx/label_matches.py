@@ -14,11 +14,9 @@ from relflow.datatype.export import through
 from relflow.datatype.graph import Graph, Symbol
 from relflow.datatype.pointer import SUMMARIES, Pointer
 from relflow.schema.nodes import RequestBase
-from relflow_runtime.batching.label_counts import MEASURE
-from relflow_runtime.batching.label_matches import LABELS
-from relflow_runtime.network.direct_path import GAIN, PLACES, LabelCounts
-from relflow_runtime.network.matching import Match
-from relflow_runtime.network.pool_by_kind import USUAL, KindPool
+from relflow_runtime.batching.label_counts import MEASUREMENT_SCALE
+from relflow_runtime.batching.label_matches import LABEL_KEY_RANGE
+from relflow_runtime.network.label_layers import COUNT_BUCKETS, COUNT_GAIN, KIND_SUM_NORM, KindPool, LabelCounts, Match
 from relflow_runtime.onnx.items import Items, latest, rows_or_zeros
 
 #: As the end of a slice, it means that of the array.
@@ -57,7 +55,7 @@ class Seen:
 
 
 def _keys(owners: Symbol, labels: Symbol) -> Symbol:
-    keys: Symbol = owners * LABELS + (labels + LABELS // 2)
+    keys: Symbol = owners * LABEL_KEY_RANGE + (labels + LABEL_KEY_RANGE // 2)
     return keys
 
 
@@ -113,7 +111,7 @@ def by_kind(pool: KindPool, tokens: Symbol, holding: Holding, width: int) -> Sym
     known, items = holding.known(), holding.items
     shares = Bundles.gathered(known.keys(items.branch.parent.address)).shares()
     weighed = [tokens * share.added(known.index, items.count).unsqueeze() for share in shares]
-    return through(pool.out, items.summed(items.graph.cat(weighed), 2 * width) / USUAL)
+    return through(pool.out, items.summed(items.graph.cat(weighed), 2 * width) / KIND_SUM_NORM)
 
 
 def _tallied(keys: Symbol) -> tuple[Symbol, Symbol]:
@@ -131,24 +129,27 @@ def _but_last(values: Symbol) -> Symbol:
 def counted(holding: Holding, records: Symbol) -> Callable[[LabelCounts], Symbol]:
     """From a target's weights to its `(records,)` scores, by the counts of a field's labels."""
     known = holding.known()
-    distinct, counts = _tallied(known.items.climb("/", known.index) * PLACES + known.labels % PLACES)
-    owners, values = distinct / PLACES, counts.log() + 1
+    distinct, counts = _tallied(known.items.climb("/", known.index) * COUNT_BUCKETS + known.labels % COUNT_BUCKETS)
+    owners, values = distinct / COUNT_BUCKETS, counts.log() + 1
     values = values / (values * values).added(owners, records).sqrt()[owners]
-    return lambda path: _scores(path, values.alike(path.weight)[distinct % PLACES] * values, owners, records)
+    return lambda path: _scores(path, values.alike(path.weight)[distinct % COUNT_BUCKETS] * values, owners, records)
 
 
 def measured(holding: Holding, numbers: Sequence[Symbol], records: Symbol) -> Callable[[LabelCounts], Symbol]:
     """Likewise, by the mean and the last of each kind's `(items,)` numbers."""
     known, graph = holding.known(), records.graph
     shares, owners = Bundles.gathered(known.keys("/")).shares(), known.items.climb("/", known.index)
-    values = graph.stack([share * each[known.index].cast(np.float32) for share in shares for each in numbers]) * MEASURE
+    values = (
+        graph.stack([share * each[known.index].cast(np.float32) for share in shares for each in numbers])
+        * MEASUREMENT_SCALE
+    )
     width = len(shares) * len(numbers)
-    places = (known.labels.unsqueeze() * width + np.arange(width)) % PLACES
+    places = (known.labels.unsqueeze() * width + np.arange(width)) % COUNT_BUCKETS
     return lambda path: _scores(path, (values.alike(path.weight)[places] * values).sum(), owners, records)
 
 
 def _scores(path: LabelCounts, terms: Symbol, owners: Symbol, records: Symbol) -> Symbol:
-    scores: Symbol = (terms.added(owners, records) - path.mean()) * GAIN
+    scores: Symbol = (terms.added(owners, records) - path.mean()) * COUNT_GAIN
     return scores
 
 
@@ -172,14 +173,17 @@ def pointed(
         return tuple(graph.full([items.count, 0], 0, each) for each in (np.bool_, np.int64, np.float32))  # type: ignore[return-value]
     further = graph.cat([each.keys for each in seen]) if seen else None
     whole = Bundles.gathered(graph.cat([each.keys("/") for each, _ in held]), further)
-    sizes = graph.full([whole.distinct.size()], 1, np.int64).added(whole.distinct / LABELS, root.count)
+    sizes = graph.full([whole.distinct.size()], 1, np.int64).added(whole.distinct / LABEL_KEY_RANGE, root.count)
     records = items.climb("/")
     most = sizes[records].greatest()
     mask = graph.arange(most) < sizes[records].unsqueeze()
     places = graph.op("NonZero", mask, dtype=np.int64)
     positions, columns = places[np.int64(0)], places[np.int64(1)]  # type: ignore[index]
     pairs = (sizes.cumsum() - sizes)[records][positions] + columns
-    labels, state = whole.distinct[pairs] % LABELS - LABELS // 2, through(pointer.query, pooled)[positions]
+    labels, state = (
+        whole.distinct[pairs] % LABEL_KEY_RANGE - LABEL_KEY_RANGE // 2,
+        through(pointer.query, pooled)[positions],
+    )
     for scope, summarize, count in zip(target.enclosing_scopes, pointer.summaries, pointer.counts, strict=True):
         inside = [each for each in held if any(scope.address == own.address for own in each[0].leaf.enclosing_scopes)]
         if not inside:

@@ -16,9 +16,8 @@ from relflow.growth.vocabulary import Vocabulary
 from relflow.schema.nodes import Branch, RequestBase
 from relflow.tokens import Tokens
 from relflow_runtime.batching.encoder import Draw
-from relflow_runtime.network.direct_path import LabelCounts
+from relflow_runtime.network.label_layers import LabelCounts, Match
 from relflow_runtime.network.leaf import key_of
-from relflow_runtime.network.matching import Match
 from relflow_runtime.network.network import Network
 from relflow_runtime.onnx import branches, label_matches
 from relflow_runtime.onnx.items import Items, acting

@@ -57,6 +57,6 @@ def parse(text: str | bytes) -> dict[str, Any]:
     saved: dict[str, Any] = json.loads(text)
     if saved["format"] > FORMAT:
         raise ModelFileError(
-            f"The model has format {saved['format']}, and this relflow reads up to {FORMAT}. Upgrade relflow-core."
+            f"The model has format {saved['format']}, and this relflow reads up to {FORMAT}. Upgrade relflow."
         )
     return saved

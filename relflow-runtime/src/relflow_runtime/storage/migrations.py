@@ -17,7 +17,7 @@ from relflow.address import Address
 from relflow.errors import PluginError
 from relflow.plugins.extension import Extension
 from relflow.plugins.registry import registry
-from relflow_runtime.mutation.side_state import VERSION
+from relflow_runtime.mutation.shelf import VERSION
 from relflow_runtime.network.leaf import key_of
 from relflow_runtime.storage.header import FORMAT
 

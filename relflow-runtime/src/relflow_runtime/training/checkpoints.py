@@ -86,7 +86,7 @@ class Checkpointer(Checkpoint):
         self._saved_step = trainer.global_step
 
 
-class Bookmark(Callback):
+class ExactResume(Callback):
     """Makes Lightning go on from any checkpoint just where it was written.
 
     Left alone, it drops the validation that was due after the last step, and an update of a plateau scheduler;

@@ -9,11 +9,11 @@ from relflow.errors import logger
 from relflow.growth import ranks
 
 #: The share of the time that is left for what follows the last validation: calibrating, and saving.
-_RESERVE = 0.08
+_RESERVED_SHARE = 0.08
 #: A batch is evaluated in about this share of a step's time, or less.
-_EVALUATED = 0.6
+_VALIDATION_BATCH_COST = 0.6
 #: The first steps are slow, and say little of the rest.
-_SLOW_STEPS = 10
+_WARMUP_STEPS = 10
 
 
 class Deadline(Callback):
@@ -28,7 +28,7 @@ class Deadline(Callback):
     @property
     def spare_seconds(self) -> float:
         """What calibrating may take."""
-        return self.seconds * _RESERVE / 2
+        return self.seconds * _RESERVED_SHARE / 2
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._began = time.time()
@@ -45,8 +45,8 @@ class Deadline(Callback):
             self._stop_if_late(trainer, self._began)
 
     def _stop_if_late(self, trainer: Trainer, now: float) -> None:
-        validating = (self.validation_batches + 2) * _EVALUATED * self._spent / self._steps
-        needed = validating + self.seconds * _RESERVE if self._steps > _SLOW_STEPS else 0
+        validating = (self.validation_batches + 2) * _VALIDATION_BATCH_COST * self._spent / self._steps
+        needed = validating + self.seconds * _RESERVED_SHARE if self._steps > _WARMUP_STEPS else 0
         if any(ranks.gather(now + needed >= self.end)) and not trainer.should_stop:
             logger.info(f"Time is up after {trainer.global_step:,} steps.")
             trainer.should_stop = True

@@ -33,12 +33,12 @@ from relflow_runtime.training import lightning_internals
 _FIXED_SHAPE_OPTIONS = ("static_graph", "mixed_precision", "delay_all_reduce_named_params")
 
 
-def _said_once(record: logging.LogRecord) -> bool:
+def _first_rank_only(record: logging.LogRecord) -> bool:
     """All ranks read the same data and learn the same state, so the first speaks for them."""
     return not getattr(rank_zero_only, "rank", 0)
 
 
-logger.addFilter(_said_once)
+logger.addFilter(_first_rank_only)
 
 
 def refuse_what_cannot_grow(trainer: Trainer, model: LightningModule) -> None:
@@ -102,7 +102,7 @@ def exempt_from_ddp(model: nn.Module) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
 
 
-class _Touch(torch.autograd.Function):
+class _AllParameters(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
         ctx.count = len(parameters)
@@ -113,9 +113,9 @@ class _Touch(torch.autograd.Function):
         return (gradient, *[None] * ctx.count)
 
 
-def touching(loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+def with_all_parameters(loss: Tensor, parameters: Iterable[Tensor]) -> Tensor:
     """The same loss, with every parameter in its graph. DDP would wait for ever for one that a rank did not use."""
-    touched: Tensor = _Touch.apply(loss, *parameters)  # type: ignore[no-untyped-call]
+    touched: Tensor = _AllParameters.apply(loss, *parameters)  # type: ignore[no-untyped-call]
     return touched.requires_grad_()  # A wholly frozen model still takes its steps, and admits labels.
 
 

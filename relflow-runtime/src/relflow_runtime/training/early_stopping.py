@@ -57,19 +57,19 @@ class Monitor:
 
 
 #: A fit waits this many steps for an improvement, or this share of all its steps so far if that is more.
-PATIENT_STEPS, _PATIENT_SHARE = 120, 0.2
+_PATIENCE_STEPS, _PATIENCE_SHARE = 120, 0.2
 #: It waits this long while it has gained under 2% and stays within 0.3% of its best: a first plateau can be long.
-_PLATEAU_STEPS, _LEARNED, _FLAT = 500, 0.02, 0.003
+_PLATEAU_STEPS, _PLATEAU_MAX_GAIN, _PLATEAU_TOLERANCE = 500, 0.02, 0.003
 #: It waits as long once the loss has risen and then fallen, each time by this share of the first loss. A few huge
 #: values make it jump so, and hide its trend. On retail's spend, waiting cut the RMSE by 10 to 15% for 3 seeds of 8.
-_JUMP = 0.02
-#: An improvement is worth waiting for if it is this share of the loss, or this much if that is more.
-_WORTHWHILE, _LEAST = 1e-3, 1e-4
+_SPIKE_SHARE = 0.02
+#: Patience starts anew only when the loss falls by both this share and this amount.
+_MIN_RELATIVE_GAIN, _MIN_ABSOLUTE_GAIN = 1e-3, 1e-4
 #: It stops at once when so many validations in a row were each worse than the last, and the last was this much worse
 #: than the best. That is overfitting, which more steps do not mend.
-_WORSENING, _OVERFITTED = 4, 0.02
-#: Before this step it is chance: on a hundred rows an epoch is one step, and the model has barely moved.
-_SETTLED = 50
+_OVERFIT_VALIDATIONS, _OVERFIT_SHARE = 4, 0.02
+#: Before this step such a rise is chance: on a hundred rows an epoch is one step, and the model has barely moved.
+_WARMUP_STEPS = 50
 
 
 class EarlyStopping(Callback):
@@ -82,36 +82,39 @@ class EarlyStopping(Callback):
         self.average = Average(decay) if decay else None
         self.best_loss = math.inf
         self.best_state: dict[str, Tensor] | None = None
-        self.mark = math.inf  # the loss at the last improvement that was worth waiting for
-        self.waited = 0
+        self.loss_at_last_gain = math.inf
+        self.waited = 0  # validations since then
         self.losses: list[float] = []  # the first, and the last few
-        self.coverage = 0.0
-        self.erratic = False
+        self.coverage = 0.0  # the share of answers that the model has labels for, summed over the targets
+        self.erratic = False  # whether the loss has had a spike
 
     @property
     def state_key(self) -> str:
         """Where checkpoints hold this callback's state. It is part of their format."""
         return "Keeper"
 
-    def _exhausted(self, trainer: Trainer) -> bool:
+    def _should_stop(self, trainer: Trainer) -> bool:
         if self.patience is not None:
             return self.waited >= max(1, self.patience)
         if self.waited < 2 or not self.losses:
             return False
         recent, size = self.losses[1:], abs(self.best_loss)
-        rising = len(recent) > _WORSENING and all(earlier < later for earlier, later in pairwise(recent))
-        rising &= trainer.global_step >= _SETTLED
-        steps = max(PATIENT_STEPS, _PATIENT_SHARE * trainer.global_step)
-        flat = self.losses[0] - self.best_loss < _LEARNED * size and self.losses[-1] - self.best_loss <= _FLAT * size
+        rising = len(recent) > _OVERFIT_VALIDATIONS and all(earlier < later for earlier, later in pairwise(recent))
+        rising &= trainer.global_step >= _WARMUP_STEPS
+        steps = max(_PATIENCE_STEPS, _PATIENCE_SHARE * trainer.global_step)
+        gain, gap = self.losses[0] - self.best_loss, self.losses[-1] - self.best_loss
+        flat = gain < _PLATEAU_MAX_GAIN * size and gap <= _PLATEAU_TOLERANCE * size
         if flat or self.erratic:
             steps = max(steps, _PLATEAU_STEPS)
-        between = max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
-        return (rising and recent[-1] - self.best_loss > _OVERFITTED * size) or self.waited >= min(steps / between, 100)
+        steps_between = max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
+        return (rising and recent[-1] - self.best_loss > _OVERFIT_SHARE * size) or self.waited >= min(
+            steps / steps_between, 100
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self.average:
             self.average.follow(pl_module)
-        trainer.should_stop |= self._exhausted(trainer)
+        trainer.should_stop |= self._should_stop(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
         if self.average:
@@ -126,28 +129,29 @@ class EarlyStopping(Callback):
             return
         # A patience in validations could run out before the model has met every label, so it starts after one pass.
         counts = self.patience is None or trainer.current_epoch or trainer.is_last_batch
-        if counts and (loss := pl_module._judged) is not None:
-            coverage = sum(named.get("coverage", 0.0) for named in pl_module._validated["validate"].values())
-            if not trainer.current_epoch and coverage > self.coverage + _WORTHWHILE:
-                # A loss leaves out the answers that the model cannot name yet, so the earlier ones were too kind.
-                self.best_loss, self.mark, self.losses, self.coverage = math.inf, math.inf, [], coverage
-                pl_module._epoch, self.erratic = pl_module._validated, False
-            self._judge(loss, pl_module)
-            trainer.should_stop |= self._exhausted(trainer)
+        if counts and (loss := pl_module._monitored_value) is not None:
+            coverage = sum(named.get("coverage", 0.0) for named in pl_module._last_validation["validate"].values())
+            if not trainer.current_epoch and coverage > self.coverage + _MIN_RELATIVE_GAIN:
+                # A loss leaves out the answers that the model cannot name yet, so the earlier losses were too low.
+                self.best_loss = self.loss_at_last_gain = math.inf
+                self.losses, self.coverage = [], coverage
+                pl_module._epoch, self.erratic = pl_module._last_validation, False
+            self._record_validation(loss, pl_module)
+            trainer.should_stop |= self._should_stop(trainer)
         if self.average:
             self.average.swap()
 
-    def _judge(self, loss: float, model: Any) -> None:
-        self.losses = [(self.losses or [loss])[0], *self.losses[1:][-_WORSENING:], loss]
+    def _record_validation(self, loss: float, model: Any) -> None:
+        self.losses = [(self.losses or [loss])[0], *self.losses[1:][-_OVERFIT_VALIDATIONS:], loss]
         if len(self.losses) > 2:
             size = max(abs(self.losses[0]), abs(self.best_loss))  # A monitored metric may start at 0.
-            self.erratic |= self.losses[-2] - max(self.losses[-3], loss) > _JUMP * size
+            self.erratic |= self.losses[-2] - max(self.losses[-3], loss) > _SPIKE_SHARE * size
         if loss < self.best_loss:
             self.best_loss = loss
             if self.restore_best:
                 self.best_state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
-        if loss + max(_WORTHWHILE * abs(loss), _LEAST) < self.mark:
-            self.mark, self.waited = loss, 0
+        if loss + max(_MIN_RELATIVE_GAIN * abs(loss), _MIN_ABSOLUTE_GAIN) < self.loss_at_last_gain:
+            self.loss_at_last_gain, self.waited = loss, 0
         else:
             self.waited += 1
 
@@ -164,9 +168,10 @@ class EarlyStopping(Callback):
             pl_module.load_state_dict(self.best_state)
 
     def state_dict(self) -> dict[str, Any]:
-        names = "best_loss", "best_state", "mark", "waited", "losses", "coverage", "erratic", "monitor"
+        names = "best_loss", "best_state", "waited", "losses", "coverage", "erratic", "monitor"
         state = {name: getattr(self, name) for name in names}
-        return {**state, "average": self.average and self.average.state_dict()}
+        # These keys are part of the checkpoint's format.
+        return {**state, "mark": self.loss_at_last_gain, "average": self.average and self.average.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (earlier := state_dict.get("monitor")) != self.monitor:
@@ -174,6 +179,7 @@ class EarlyStopping(Callback):
                 f"The checkpoint chose its best state by {earlier or 'the loss'}, and this fit by "
                 f"{self.monitor or 'the loss'}. Resume with the same monitor, or start anew."
             )
-        vars(self).update({name: value for name, value in state_dict.items() if name != "average"})
+        vars(self).update({name: value for name, value in state_dict.items() if name not in ("mark", "average")})
+        self.loss_at_last_gain = state_dict["mark"]
         if self.average and state_dict["average"]:
             self.average.load_state_dict(state_dict["average"])

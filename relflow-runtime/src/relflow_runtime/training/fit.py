@@ -31,7 +31,7 @@ from relflow_runtime.training.launch import launching
 from relflow_runtime.training.module import Module
 from relflow_runtime.training.progress import FitProgress
 
-_MOST_EPOCHS = 500
+_MAX_EPOCHS = 500
 _UNVALIDATED_EPOCHS = 10
 _UNVALIDATED_STEPS = 300
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
@@ -41,9 +41,9 @@ _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "minutes": (lambda value: 0 < value < math.inf, "a number above 0"),
 }
 #: The learning rate and the weight decay are logged as the optimizer has them.
-_LOGGED = ("patience", "restore_best", "average", "monitor", "minutes")
+_LOGGED_OPTIONS = ("patience", "restore_best", "average", "monitor", "minutes")
 #: Whoever gives one of these has decided when to validate.
-_PACING = {
+_VALIDATION_OPTIONS = {
     "val_check_interval",
     "check_val_every_n_epoch",
     "limit_train_batches",
@@ -112,9 +112,9 @@ def fit(
     model._settings = {name: value for name, value in settings.items() if value is not None}
     model._optimizer_factory, model._monitor = plan.optimizer, monitor
     model.network.dropout = plan.dropout
-    model._planned = fed | {name: getattr(plan, name) for name in _LOGGED}
-    model._planned["dropout"] = model.schema.dropout if plan.dropout is None else plan.dropout
-    model._watched = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
+    model._fit_arguments = fed | {name: getattr(plan, name) for name in _LOGGED_OPTIONS}
+    model._fit_arguments["dropout"] = model.schema.dropout if plan.dropout is None else plan.dropout
+    model._logging_wanted = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
     try:
         # After one Ctrl-C, Lightning leaves all later ones ignored.
         with _quietly(), signals.handled(None, (signal.SIGINT,)), launching(model, options) as completed:
@@ -127,8 +127,8 @@ def fit(
             raise stop.__context__ from None
         raise
     finally:
-        model._optimizer_factory, model._monitor, model._watched = None, None, True
-        model._settings, model._planned, model.network.dropout = {}, {}, None
+        model._optimizer_factory, model._monitor, model._logging_wanted = None, None, True
+        model._settings, model._fit_arguments, model.network.dropout = {}, {}, None
     data.setup("fit")  # Spawned ranks did so for their own copies of the model.
     data.teardown("fit")
     loader = data.train_dataloader()
@@ -151,7 +151,7 @@ def _trainer_options(
     own = given.get("callbacks") or []
     callbacks = [
         EarlyStopping(plan.patience, plan.restore_best, plan.average or 0.0, None if monitor is None else str(monitor)),
-        checkpoints.Bookmark(),
+        checkpoints.ExactResume(),
         *([own] if isinstance(own, Callback) else own),
     ]
     if given.get("enable_progress_bar") is not False and not any(isinstance(each, ProgressBar) for each in callbacks):
@@ -173,7 +173,7 @@ def _trainer_options(
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
     }
-    if plan.patience is None and not _PACING & given.keys() and data.val_dataloader():
+    if plan.patience is None and not _VALIDATION_OPTIONS & given.keys() and data.val_dataloader():
         ranks = _ranks(given)
         if steps := ranks and data._pace(ranks):
             defaults["val_check_interval"] = steps
@@ -191,7 +191,7 @@ def _ranks(given: dict[str, Any]) -> int | None:
 
 def _epochs(data: ArrowDataModule, validated_batches: float | None) -> int:
     if data.val_dataloader() and validated_batches != 0:
-        return _MOST_EPOCHS
+        return _MAX_EPOCHS
     return max(_UNVALIDATED_EPOCHS, math.ceil(_UNVALIDATED_STEPS / len(data.train_dataloader())))
 
 

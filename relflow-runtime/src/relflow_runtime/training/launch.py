@@ -26,7 +26,7 @@ from relflow_runtime.training.distributed import mean_through_pipes, refuse_shar
 from relflow_runtime.training.lightning_internals import ChildProcessDDP, stop_broadcasting_sigterm
 
 
-class _Courier(Callback):
+class _RankResults(Callback):
     """Lightning brings back a child process's state_dict. This brings back its history, or its error."""
 
     def __init__(self, folder: Path) -> None:
@@ -46,7 +46,7 @@ class _Courier(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._send("history", pl_module.history)
 
-    def escort(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run a child's work. Lightning calls `on_exception` only in the parent, which has just the traceback."""
         try:
             return function(*args, **kwargs)
@@ -61,14 +61,14 @@ class _Courier(Callback):
 class _LocalDDP(ChildProcessDDP):
     """Ranks that meet through a file, since torch's usual store listens on every interface, and talk over pipes."""
 
-    def __init__(self, courier: _Courier) -> None:
+    def __init__(self, results: _RankResults) -> None:
         super().__init__("fork" if sys.platform == "linux" else "spawn")
-        self.courier = courier
+        self.results = results
         if self.start_method == "spawn":
             disown_unusable_gpu()  # Lightning reads the GPU's random state before it spawns.
 
     def run_rank(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self.courier.escort(function, *args, **kwargs)
+        return self.results.run(function, *args, **kwargs)
 
     def setup_distributed(self) -> None:
         if self.start_method == "fork":
@@ -78,11 +78,11 @@ class _LocalDDP(ChildProcessDDP):
         if sys.platform != "win32":
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         # Not a file:// address, whose escapes torch does not decode.
-        store = dist.FileStore(str(self.courier.folder / "store"), self.world_size)  # type: ignore[attr-defined]
+        store = dist.FileStore(str(self.results.folder / "store"), self.world_size)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, world_size=self.world_size, rank=self.global_rank)
         super().setup_distributed()
         if sys.platform != "win32":
-            ranks.connect(Pipes(self.courier.folder, self.global_rank, self.world_size, dist.barrier))
+            ranks.connect(Pipes(self.results.folder, self.global_rank, self.world_size, dist.barrier))
 
     def register_comm_hook(self) -> None:
         assert isinstance(self.model, DistributedDataParallel)
@@ -106,17 +106,17 @@ def launching(model: Any, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if options["devices"] != 1 and not any(parameter.requires_grad for parameter in model.parameters()):
         raise TrainingError("Every weight is frozen, so several devices have nothing to share. Pass devices=1.")
     with tempfile.TemporaryDirectory() as folder:
-        courier = _Courier(Path(folder))
-        options = {**options, "callbacks": [*options["callbacks"], courier]}
+        results = _RankResults(Path(folder))
+        options = {**options, "callbacks": [*options["callbacks"], results]}
         alone = "LOCAL_RANK" not in os.environ and "SLURM_NTASKS" not in os.environ and options.get("num_nodes", 1) == 1
         if alone and options["accelerator"] == "cpu" and "strategy" not in options:
-            options["strategy"] = _LocalDDP(courier)
+            options["strategy"] = _LocalDDP(results)
         try:
             yield options
         except ProcessRaisedException as failure:
-            raise courier.receive("error") or failure from None
+            raise results.receive("error") or failure from None
         except ProcessExitedException as failure:
-            raise courier.receive("error") or TrainingError(
+            raise results.receive("error") or TrainingError(
                 f"A rank has stopped: {failure}. If nobody stopped it, lower batch_size or devices to save memory."
             ) from None
-        model.history = courier.receive("history") or model.history
+        model.history = results.receive("history") or model.history

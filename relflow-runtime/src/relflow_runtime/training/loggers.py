@@ -18,15 +18,15 @@ from relflow_runtime.network.description import declaration
 #: MLflow's limit is 250, and a logger may add a prefix.
 _LONGEST_NAME = 200
 #: What Lightning deletes from a metric's name before MLflow sees it.
-_DELETED = re.compile(r"[^a-zA-Z0-9_/. -]")
-_OF_THE_TRAINER = ("max_epochs", "max_steps", "precision", "accumulate_grad_batches", "gradient_clip_val")
+_DROPPED_CHARACTERS = re.compile(r"[^a-zA-Z0-9_/. -]")
+_TRAINER_OPTIONS = ("max_epochs", "max_steps", "precision", "accumulate_grad_batches", "gradient_clip_val")
 
 
 def log_hyperparameters(trainer: Trainer, schema: Schema, of_fit: Mapping[str, Any]) -> None:
     """Not through `save_hyperparameters`, which would also put them into every checkpoint."""
     if not trainer.loggers:
         return
-    settings = schema.model_dump(exclude={"fields"}) | {name: getattr(trainer, name) for name in _OF_THE_TRAINER}
+    settings = schema.model_dump(exclude={"fields"}) | {name: getattr(trainer, name) for name in _TRAINER_OPTIONS}
     for optimizer in trainer.optimizers[:1]:
         group = optimizer.param_groups[0]
         settings["optimizer"] = type(optimizer).__name__
@@ -51,7 +51,7 @@ def respelled(trainer: Trainer, metrics: Collection[str]) -> dict[str, str]:
     """Another name for each metric that MLflow, if it listens, would refuse or would merge with another."""
     if not any(isinstance(each, MLFlowLogger) for each in trainer.loggers):
         return {}
-    arriving = {name: _DELETED.sub("", name) for name in metrics}
+    arriving = {name: _DROPPED_CHARACTERS.sub("", name) for name in metrics}
     counts = Counter(arriving.values())
     return {
         name: _shortened(_escaped(name, r"[^a-zA-Z0-9_/ -]"))

@@ -13,7 +13,7 @@ from relflow.growth.table import Table, tables_in
 from relflow.schema.tree import Schema
 from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Batch, Bound
-from relflow_runtime.batching.pipeline import levelled
+from relflow_runtime.batching.pipeline import padded_across_ranks
 from relflow_runtime.inference.executor import Executor
 from relflow_runtime.inference.output import Writer
 from relflow_runtime.metrics import diagnostics
@@ -32,19 +32,19 @@ class Module(Executor, LightningModule):
         super().__init__(schema)
         self._optimizer_factory: Callable[..., Any] | None = None
         #: False while no logger, callback or scheduler could read logged values, which are slow to log.
-        self._watched = True
+        self._logging_wanted = True
         self._settings: dict[str, float] = {}  # of the default optimizer
-        self._planned: dict[str, Any] = {}  # what loggers are told of `Model.fit`'s arguments
+        self._fit_arguments: dict[str, Any] = {}  # what loggers are told of `Model.fit`'s arguments
         self._monitor: Monitor | None = None
-        self._judged: float | None = None  # the last validation, by the monitor or else by its loss
+        self._monitored_value: float | None = None  # the last validation, by the monitor or else by its loss
         self._tables: list[Table] = []
-        self._validated: dict[str, Any] = {}
-        self._epoch: dict[str, Any] = {}
+        self._last_validation: dict[str, Any] = {}
+        self._epoch: dict[str, Any] = {}  # this epoch's best validation, for the history
         self._writer: Writer | None = None
         self._step: tuple[Batch[Any], Batch[Bound]] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning notes the name of each hook here, and torch would first look for a parameter of that name.
+        # Lightning sets a string attribute for every hook that it calls, and torch's own `__setattr__` is slow.
         if (value is None or isinstance(value, str)) and name in self.__dict__:
             self.__dict__[name] = value
         else:
@@ -62,7 +62,7 @@ class Module(Executor, LightningModule):
     def _log(self, strata: Strata, loss: float | None, scores: Scores) -> None:
         stage = _LOGGED_AS[strata]
         values = {f"{stage}{address}/{name}": value for address in scores for name, value in scores[address].items()}
-        if loss is not None and self._watched:
+        if loss is not None and self._logging_wanted:
             values = {name: float(value) for name, value in {f"{stage}_loss": loss, **values}.items()}
             respelled = loggers.respelled(self.trainer, values)
             # Already reduced; saying so with sync_dist spares the user Lightning's advice to do it.
@@ -76,13 +76,13 @@ class Module(Executor, LightningModule):
         """Binds the batch here, so that it teaches once however often an optimizer evaluates it."""
         if batch.origin.columns is not None:
             self.trained_with.names, self.trained_with.columns = batch.origin.steps, batch.origin.columns
-        self._step = batch, self._bound(levelled(self.network, batch))
+        self._step = batch, self._bound(padded_across_ranks(self.network, batch))
         extend_history(self.trainer.optimizers, self._tables)
 
     def training_step(self, batch: Batch[Any], batch_idx: int = 0) -> Tensor:
         loss = self._loss(self._step[1] if self._step and self._step[0] is batch else batch)
         if ranks.size() > 1 or not loss.requires_grad:
-            return distributed.touching(loss, self.parameters())
+            return distributed.with_all_parameters(loss, self.parameters())
         return loss
 
     def on_after_backward(self) -> None:
@@ -119,7 +119,7 @@ class Module(Executor, LightningModule):
         distributed.exempt_from_ddp(self)
 
     def on_fit_start(self) -> None:
-        loggers.log_hyperparameters(self.trainer, self.schema, self._planned)
+        loggers.log_hyperparameters(self.trainer, self.schema, self._fit_arguments)
 
     def configure_optimizers(self) -> Any:
         if self._optimizer_factory is None:
@@ -132,7 +132,7 @@ class Module(Executor, LightningModule):
         if gradient_clip_val:
             clip_gradients(self.parameters(), gradient_clip_val, gradient_clip_algorithm == "value")
 
-    def _start_evaluating(self) -> None:
+    def _warn_of_rare_labels(self) -> None:
         if self.trainer.is_global_zero:
             diagnostics.warn_of_rare_labels(self.network)
 
@@ -140,34 +140,38 @@ class Module(Executor, LightningModule):
         # A datatype may update one Metric in every stage, so training's share is taken out first.
         self.tracker.set_aside(Strata.train)
         if self.trainer.state.fn != "fit":
-            self._start_evaluating()
+            self._warn_of_rare_labels()
 
     def on_fit_end(self) -> None:
         if self.trainer.enable_validation:
-            self._start_evaluating()
+            self._warn_of_rare_labels()
 
     def on_test_start(self) -> None:
-        self._start_evaluating()
+        self._warn_of_rare_labels()
 
     def on_predict_start(self) -> None:
-        self._start_evaluating()
+        self._warn_of_rare_labels()
         self._writer = Writer(self)
 
     def on_validation_epoch_end(self) -> None:
         loss, scores = self._close(Strata.validate)
-        if self.trainer.state.fn == "fit" and (problem := diagnostics.unjudgeable(self.network, scores)):
+        if self.trainer.state.fn == "fit" and (problem := diagnostics.nonfinite_validation(self.network, scores)):
             raise TrainingError(problem)
         self._log(Strata.validate, loss, scores)
         if self.trainer.sanity_checking:
             return
-        self._judged = loss if self._monitor is None else self._monitor(scores)
-        self._validated = {"validate_loss": loss, "validate": scores}
+        self._monitored_value = loss if self._monitor is None else self._monitor(scores)
+        self._last_validation = {"validate_loss": loss, "validate": scores}
         if self._monitor is not None:
-            self._validated["monitored"] = self._judged
+            self._last_validation["monitored"] = self._monitored_value
         # Of an epoch's validations, its history has the best.
         best = self._epoch.get("monitored", self._epoch.get("validate_loss"))
-        if self.trainer.state.fn != "fit" or best is None or (self._judged is not None and self._judged < best):
-            self._epoch = self._validated
+        if (
+            self.trainer.state.fn != "fit"
+            or best is None
+            or (self._monitored_value is not None and self._monitored_value < best)
+        ):
+            self._epoch = self._last_validation
 
     def on_test_epoch_end(self) -> None:
         self._log(Strata.test, *self._close(Strata.test))

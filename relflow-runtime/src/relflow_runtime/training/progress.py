@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 _SECONDS_BETWEEN_LINES = 5
 #: The training loss that is shown is a mean over about fifty steps.
-_DECAY = 0.98
+_LOSS_SMOOTHING = 0.98
 
 
 class FitProgress(ProgressBar):
@@ -23,7 +23,7 @@ class FitProgress(ProgressBar):
         self._printed = 0.0
         self._sum: Any = 0.0
         self._weight = 0.0
-        self._validated: float | None = None
+        self._last_validation: float | None = None
 
     def disable(self) -> None:
         self._enabled = False
@@ -44,8 +44,8 @@ class FitProgress(ProgressBar):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._bar is None:
             return
-        self._sum = _DECAY * self._sum + outputs["loss"].detach() * trainer.accumulate_grad_batches
-        self._weight = _DECAY * self._weight + 1
+        self._sum = _LOSS_SMOOTHING * self._sum + outputs["loss"].detach() * trainer.accumulate_grad_batches
+        self._weight = _LOSS_SMOOTHING * self._weight + 1
         shown: dict[str, Any] = {} if batch_idx % 10 else {"losses": self._losses()}  # Reading it waits for a GPU.
         self._bar.update(self._task, description=f"epoch {trainer.current_epoch + 1}", completed=batch_idx + 1, **shown)
         # Completing an epoch would stop the clock.
@@ -60,10 +60,10 @@ class FitProgress(ProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.sanity_checking:
-            self._validated = pl_module._validated.get("validate_loss")
+            self._last_validation = pl_module._last_validation.get("validate_loss")
 
     def _losses(self) -> str:
-        losses = {"train": float(self._sum / self._weight) if self._weight else None, "validate": self._validated}
+        losses = {"train": float(self._sum / self._weight) if self._weight else None, "validate": self._last_validation}
         return "  ".join(f"{stage} {loss:.4f}" for stage, loss in losses.items() if loss is not None)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:

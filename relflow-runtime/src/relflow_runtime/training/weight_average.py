@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from relflow.growth.table import Table, extended, tables_in, touched
 
 #: A table with no more values than this is averaged whole, which is faster than picking its rows.
-_SMALL = 2**19
+_MAX_DENSE_VALUES = 2**19
 
 
 class Average:
@@ -54,7 +54,7 @@ class Average:
         for name, weight in {**self._dense, **{name: table.weight for name, table in self._tables.items()}}.items():
             weight.data, self.means[name] = self.means[name], weight.data
 
-    def _pull(self, since: Any) -> Any:
+    def _blend_factor(self, since: Any) -> Any:
         """How far a mean from step `since` has moved towards a weight that has not changed after that step."""
         return 1 - self.decay ** (self.steps - since) * (1 - self.decay**since) / (1 - self.decay**self.steps)
 
@@ -65,7 +65,7 @@ class Average:
         means, weights = [self.means[name] for name in self._dense], list(self._dense.values())
         for name, begun in list(self._whole.items()):
             table = self._tables[name]
-            if (weight := table.weight).numel() > _SMALL:
+            if (weight := table.weight).numel() > _MAX_DENSE_VALUES:
                 self._write_since(name)
                 del self._whole[name]
                 continue
@@ -75,7 +75,7 @@ class Average:
             means.append(self.means[name])
             weights.append(weight)
         if means:
-            torch._foreach_lerp_(means, weights, self._pull(self.dense_since))
+            torch._foreach_lerp_(means, weights, self._blend_factor(self.dense_since))
         self.dense_since = self.steps
         for name in self._tables.keys() - self._whole.keys():
             table = self._tables[name]
@@ -84,12 +84,12 @@ class Average:
             since = self.rows_since[name] = extended(self.rows_since[name], len(weight))
             if everything or (gradient is not None and not gradient.is_sparse):
                 known = slice(table.size)
-                mean[known].lerp_(weight[known], self._pull(since[known])[:, None].to(mean.dtype))
+                mean[known].lerp_(weight[known], self._blend_factor(since[known])[:, None].to(mean.dtype))
                 since[known] = self.steps
             elif gradient is not None:
                 rows = touched(weight)[0]
-                pull = self._pull(since[rows])[:, None].to(mean.dtype)
-                mean.index_copy_(0, rows, mean.index_select(0, rows).lerp_(weight.index_select(0, rows), pull))
+                factor = self._blend_factor(since[rows])[:, None].to(mean.dtype)
+                mean.index_copy_(0, rows, mean.index_select(0, rows).lerp_(weight.index_select(0, rows), factor))
                 since[rows] = self.steps
 
     def _write_since(self, name: str) -> None:

@@ -10,8 +10,7 @@ import typer
 import relflow as rf
 import relflow_tools as tools
 from relflow_data.dialect import Dialect
-from relflow_tools.cli.options import Json, print_json
-from relflow_tools.cli.progress import progress_bar
+from relflow_tools.cli.options import Json, print_json, progress_bar
 
 Tables = Annotated[
     list[str] | None, typer.Option(metavar="NAME=FILE", help="Read a table from this file. Repeat it for several.")

@@ -10,8 +10,16 @@ import typer
 import relflow_tools as tools
 from relflow_data.dialect import Dialect
 from relflow_tools.cli.evaluate import By, Weight
-from relflow_tools.cli.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
-from relflow_tools.cli.progress import progress_bar
+from relflow_tools.cli.options import (
+    Accelerator,
+    DataFile,
+    Json,
+    ModelFile,
+    Preprocess,
+    print_json,
+    progress_bar,
+    steps,
+)
 
 _WIDEST_VALUE = 120
 

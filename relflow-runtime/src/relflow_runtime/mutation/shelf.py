@@ -55,7 +55,7 @@ class Shelf(nn.Module):
                 self.spare.setdefault(escaped.replace("~2", "."), {})[name] = tensor.clone()
 
 
-_PREFIXES = ("counts.", "kinds.")
+_LINK_PREFIXES = ("counts.", "kinds.")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Link:
 def linked(module: LeafNetwork | None, spare: State) -> State:
     """A leaf's tensors that belong to links."""
     own = () if module is None else (*module.named_parameters(), *module.named_buffers())
-    return {name: tensor.data for name, tensor in (*spare.items(), *own) if name.startswith(_PREFIXES)}
+    return {name: tensor.data for name, tensor in (*spare.items(), *own) if name.startswith(_LINK_PREFIXES)}
 
 
 def links_of(schema: Schema, address: str, state: State) -> Iterator[tuple[Link, State]]:
@@ -87,7 +87,7 @@ def links_of(schema: Schema, address: str, state: State) -> Iterator[tuple[Link,
 
 def relinked(state: State, links: Iterable[State]) -> State:
     """A leaf's state, with these links in place of its own."""
-    rest = {name: tensor for name, tensor in state.items() if not name.startswith(_PREFIXES)}
+    rest = {name: tensor for name, tensor in state.items() if not name.startswith(_LINK_PREFIXES)}
     return rest | {name: tensor for each in links for name, tensor in each.items()}
 
 
