@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 import relflow as rf
 from relflow_data.dialect import Dialect
-from relflow_data.duckdb_connection import connect, interruptible
+from relflow_data.duckdb_connection import connect
 from relflow_data.output_kinds import RECORDS
 from relflow_data.outputs import check_writable, replacing
 from relflow_data.roles import Roles
