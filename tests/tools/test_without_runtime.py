@@ -68,3 +68,7 @@ def test_an_exported_model_predicts_scores_and_serves_as_the_saved_one_did(folde
 def test_everything_else_says_what_to_install(found):
     said = {f"relflow {name}": output for name, (_, output) in found["commands"].items() if name not in WORKING}
     assert {name: text for name, text in (said | found["refusals"]).items() if "relflow-tools[fit]" not in text} == {}
+
+
+def test_a_misspelt_file_is_not_blamed_on_the_install(found):
+    assert "n.onnx is not a file" in found["misspelt"]

@@ -56,6 +56,7 @@ def main():
     found = {
         "commands": {name: [done.exit_code, done.output] for name, done in commands.items()},
         "refusals": {name: refusal(call) for name, call in CALLS.items()},
+        "misspelt": refusal(lambda: tools.predict("n.onnx", "records.parquet", "none.csv")),
         "scored": tools.score("m.onnx", asked["tables"], at=asked["at"]),
         "served": served["predictions"],
         "frame": tools.predict_frame("m.onnx", "records.parquet")["y.probability"].tolist(),

@@ -17,7 +17,7 @@ from relflow_scoring.vocabularies import Vocabulary
 #: With fewer records than this, chance explains too much.
 FEWEST_RECORDS = 20
 #: The rest are relflow's own, and tests/scoring/test_drift.py holds the two to the same verdicts.
-_SAMPLE_RECORDS, _MOST_WARNINGS, _TIMES, _SURPRISE = 4_096, 10, 8, 14
+_SAMPLE_RECORDS, _MOST_WARNINGS, _SIZE_RATIO, _MIN_SURPRISE = 4_096, 10, 8, 14
 _ROUNDING, _NEARLY_ZERO = 5e-7, 1e-12
 
 
@@ -71,7 +71,7 @@ class Watch:
             if known is not None:
                 # The field's reader refuses, in its own words, what is no label.
                 with suppress(UnfitError, TypeError, ValueError):
-                    new = _new(values, known)
+                    new = _is_new(values, known)
                     tally.labels, tally.unknown = tally.labels + len(new), tally.unknown + int(new.sum())
             elif values.kind in ("int", "float", "Decimal"):
                 tally.numbers.append(values.numbers())
@@ -93,14 +93,14 @@ def _unlike(tally: Tally, records: int, training: Training) -> str | None:
     if count < FEWEST_RECORDS or not training.count:
         return None
     missing = tally.missing / tally.values
-    if _halved(missing, count, training.missing, training.count):
+    if _lost_half(missing, count, training.missing, training.count):
         return (
             f"{missing:.0%} of its values are missing, against {training.missing:.0%} in training. "
             "Check how the column was exported or joined."
         )
     if tally.labels and training.unknown is not None:
         unknown, present = tally.unknown / tally.labels, count * (1 - missing)
-        if min(present, tally.labels) < FEWEST_RECORDS or not _halved(
+        if min(present, tally.labels) < FEWEST_RECORDS or not _lost_half(
             unknown, present, training.unknown, training.count
         ):
             return None
@@ -117,7 +117,11 @@ def _unlike(tally: Tally, records: int, training: Training) -> str | None:
     (low, high, *sizes), now = training.bounds, _sizes(percentiles)
     if sizes and present * len(now) / len(percentiles) >= FEWEST_RECORDS:
         typical, (small, usual, large) = np.median(now), sizes
-        if not min(small * (1 - _ROUNDING), usual / _TIMES) <= typical <= max(large * (1 + _ROUNDING), usual * _TIMES):
+        if (
+            not min(small * (1 - _ROUNDING), usual / _SIZE_RATIO)
+            <= typical
+            <= max(large * (1 + _ROUNDING), usual * _SIZE_RATIO)
+        ):
             return f"its typical size is {typical:.4g}, against {usual:.4g} in training. {advice}"
     slack = _ROUNDING * max(abs(low), abs(high)) or _NEARLY_ZERO
     outside = np.mean((percentiles < low - slack) | (percentiles > high + slack))
@@ -126,12 +130,12 @@ def _unlike(tally: Tally, records: int, training: Training) -> str | None:
     return None
 
 
-def _halved(lost: float, count: float, lost_before: float, count_before: int) -> bool:
+def _lost_half(lost: float, count: float, lost_before: float, count_before: int) -> bool:
     """Whether half the usable values that training had are `lost`, and by Chernoff's bound not by chance."""
     edge = 1 / (count_before + 2)
     now, before = np.clip(lost, 1e-9, 1 - 1e-9), np.clip(lost_before, edge, 1 - edge)
     divergence = now * np.log(now / before) + (1 - now) * np.log((1 - now) / (1 - before))
-    return bool(before < now and 1 - now <= (1 - before) / 2 and lost_before < 1 and count * divergence > _SURPRISE)
+    return bool(before < now and 1 - now <= (1 - before) / 2 and lost_before < 1 and count * divergence > _MIN_SURPRISE)
 
 
 def _sizes(percentiles: Numbers) -> Numbers:
@@ -140,7 +144,7 @@ def _sizes(percentiles: Numbers) -> Numbers:
     return np.asarray(sizes[sizes > _NEARLY_ZERO * np.quantile(sizes, 0.99)])
 
 
-def _new(values: Column, known: Vocabulary) -> Flags:
+def _is_new(values: Column, known: Vocabulary) -> Flags:
     """Which labels are not `known`. Lists of labels are flattened."""
     if values.kind == "list":
         values, _ = values.items()

@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 import torch
 from pydantic_core import to_jsonable_python
 
+from relflow.arrow.summary import Summary
 from relflow.datatype import checks
 from relflow.datatype.export import Choices, Entries, Member, Slots
 from relflow.datatype.graph import Symbol
@@ -17,7 +19,7 @@ from relflow.errors import ModelFileError
 from relflow.growth.vocabulary import Vocabulary
 from relflow.schema.nodes import Branch, Node, RequestBase
 from relflow.schema.options import keys_of
-from relflow.schema.tree import writes
+from relflow.schema.tree import Schema, writes
 from relflow.tokens import Tokens
 from relflow_runtime.batching.summaries import of_training
 from relflow_runtime.inference.executor import Executor
@@ -27,12 +29,13 @@ from relflow_runtime.inference.prediction import Predictions
 from relflow_runtime.network.description import describe
 from relflow_runtime.onnx.items import acting
 from relflow_runtime.onnx.network import Passes
-from relflow_runtime.onnx.privacy import shared_provenance, shared_summary
 
 #: Raise it when a scorer of today would misread the file.
 FORMAT = 2
 
 Json = dict[str, Any]
+#: The keys of a spec's table that say where its rows came from.
+_ORIGIN = ("file", "sheet", "database", "table", "query")
 
 
 def manifest(model: Executor, passes: Passes) -> str:
@@ -52,8 +55,8 @@ def manifest(model: Executor, passes: Passes) -> str:
         "batch_size": model.schema.batch_size,
         "schema": json.loads(model.schema.to_json()),
         "description": describe(model.network),
-        "provenance": shared_provenance(model.trained_with.provenance),
-        "summary": shared_summary(of_training(model), model.schema),
+        "provenance": _shared_provenance(model.trained_with.provenance),
+        "summary": _shared_summary(of_training(model), model.schema),
         "input_schema": _arrow(columns),
         "output_schema": _arrow(Predictions(model, columns.empty_table(), (), None, None, warn=False).table().schema),
     }
@@ -166,3 +169,24 @@ class _Describing:
         if given is not None:
             described["output"] = self.graph.output(name, given, *shape, *([] if width is None else [width]))
         return described
+
+
+def _shared_summary(training: Mapping[str, Summary], schema: Schema) -> dict[str, Any]:
+    """Only what the drift warning reads, since the file is handed to others. A percentile is one record's own value."""
+    inputs = (at for at in training if at in schema.branches or at in schema.requests)
+    return {at: asdict(replace(training[at], percentiles=(), labels={})) for at in inputs}
+
+
+def _shared_provenance(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the spec that the commands keep under `roles`, only the rules that turn rows into a record's inputs."""
+    roles = provenance.get("roles")
+    spec = roles.get("spec") if isinstance(roles, dict) else None
+    if not (isinstance(roles, dict) and isinstance(spec, dict) and isinstance(spec.get("tables"), dict)):
+        return dict(provenance)
+    rules = {key: spec[key] for key in ("cutoffs", "records") if key in spec}
+    tables = {name: table if isinstance(table, dict) else {} for name, table in spec["tables"].items()}
+    mentions = json.dumps([rules, next(iter(tables), None), [table.get("lookup") for table in tables.values()]])
+    for name, table in tables.items():
+        used = json.dumps(name) in mentions
+        tables[name] = {key: value for key, value in table.items() if used and key not in _ORIGIN}
+    return {**provenance, "roles": roles | {"spec": {"tables": tables, **rules}}}

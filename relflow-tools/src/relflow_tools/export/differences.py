@@ -11,8 +11,9 @@ import pyarrow as pa
 #: What two sides gave, and in which row.
 _Pair = tuple[Any, Any, int]
 
-#: Rounding settles a tie either way. If the sides part at more than this share of a member's labels, it is no tie.
-_MOST_TIES, _FEW = 0.5, 4
+#: Rounding may rank two tied labels either way. But labels that differ more often than this share and this count
+#: show a real difference.
+_MOST_TIES_SHARE, _MOST_TIES_COUNT = 0.5, 4
 
 
 def largest_difference(expected: pa.Table, found: pa.Table, tolerance: float) -> tuple[float, str]:
@@ -38,7 +39,7 @@ class _Comparison:
 
     def worst(self) -> tuple[float, str, _Pair]:
         for place, ties in self._ties.items():
-            if len(ties) > max(_FEW, _MOST_TIES * self._labels[place]):
+            if len(ties) > max(_MOST_TIES_COUNT, _MOST_TIES_SHARE * self._labels[place]):
                 self._unequal.setdefault(place, ties[0])
         found: list[tuple[float, str, _Pair]] = [(math.inf, place, pair) for place, pair in self._unequal.items()]
         for place, pairs in self._numbers.items():

@@ -17,9 +17,9 @@ from relflow_tools.models.exported import Exported
 Keys = tuple[str, ...]
 
 _RECORDS = 128
-_NULLS, _UNKNOWN, _LONG = 0.1, 0.1, 0.05
+_NULL_SHARE, _UNKNOWN_SHARE, _LONG_LIST_SHARE = 0.1, 0.1, 0.05
 #: No list is longer, and a record's lists stop growing at this many items in all.
-_LONGEST, _MOST_ITEMS = 300, 1000
+_LONGEST_LIST, _MOST_ITEMS = 300, 1000
 
 
 def made_up_records(model: Exported, training: Mapping[str, rf.Summary]) -> pa.Table:
@@ -50,7 +50,9 @@ class _Maker:
 
     def record(self, kind: pa.StructType, number: int) -> Any:
         """The first has every value, the second has only empty lists, and the third only nulls."""
-        self._nulls, self._usual = {0: (0.0, (2, 2)), 1: (0.0, (0, 0)), 2: (1.0, (0, 0))}.get(number, (_NULLS, (0, 4)))
+        self._nulls, self._usual = {0: (0.0, (2, 2)), 1: (0.0, (0, 0)), 2: (1.0, (0, 0))}.get(
+            number, (_NULL_SHARE, (0, 4))
+        )
         self._room = _MOST_ITEMS
         return {each.name: self._value(each.type, (each.name,)) for each in kind}
 
@@ -80,8 +82,8 @@ class _Maker:
     def _size(self, keys: Keys) -> int:
         size, branch = self._random.randint(*self._usual), self._branches.get(keys)
         if branch and branch.length:
-            if self._nulls and self._random.random() < _LONG:
-                size = min(branch.length + 2, _LONGEST)
+            if self._nulls and self._random.random() < _LONG_LIST_SHARE:
+                size = min(branch.length + 2, _LONGEST_LIST)
             size = min(size, branch.length) if branch.entry.get("overflow") == "error" else size
         size = min(size, max(self._room, 1))
         self._room -= size
@@ -91,7 +93,7 @@ class _Maker:
         reading, draw = self._readings.get(keys, {}), self._random
         if reading.get("vocabulary") is not None:
             labels = self._vocabularies[reading["vocabulary"]]["labels"]
-            if labels and (reading.get("closed") or draw.random() >= _UNKNOWN):
+            if labels and (reading.get("closed") or draw.random() >= _UNKNOWN_SHARE):
                 # The first few come up often, so that the labels of a record also meet each other.
                 return _cast(draw.choice(labels[: draw.choice((4, len(labels)))]), kind)
         moment = datetime.datetime(2020, 1, 1) + datetime.timedelta(seconds=draw.randrange(10**8))

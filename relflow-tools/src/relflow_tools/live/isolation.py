@@ -26,7 +26,7 @@ RECORDS, REFUSAL = b"R", b"E"
 #: The whole reply of a process that ran out of memory, and is not to be used again.
 EXHAUSTED = b"M"
 ERRORS = {"schema": rf.SchemaError, "data": rf.DataError}
-SIMPLIFY = "Give fewer rows, or check the expressions in the model's spec."
+LIMIT_ADVICE = "Give fewer rows, or check the expressions in the model's spec."
 
 #: What Python needs to start. The process sees no other variable, and so no secret.
 _INHERITED = ("PATH", "PYTHONHOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "SYSTEMROOT", "TZDIR")
@@ -40,20 +40,20 @@ _SETTINGS = {
     # last option it would never split a large free block for a small need, and would grow by 2 MB a request.
     "DUCKDB_JE_MALLOC_CONF": "dirty_decay_ms:-1,muzzy_decay_ms:-1,tcache_max:1048576,lg_extent_max_active_fit:64",
 }
-_LENGTH = 8
+_LENGTH_BYTES = 8
 #: A process is replaced after so many requests, since it grows by some 15 kB with each.
 REQUESTS = 5_000
 
 
 def send(stream: IO[bytes], message: bytes) -> None:
-    stream.write(len(message).to_bytes(_LENGTH) + message)
+    stream.write(len(message).to_bytes(_LENGTH_BYTES) + message)
     stream.flush()
 
 
 def receive(stream: IO[bytes]) -> bytes:
-    head = stream.read(_LENGTH)
+    head = stream.read(_LENGTH_BYTES)
     message = stream.read(size := int.from_bytes(head))
-    if len(head) < _LENGTH or len(message) < size:
+    if len(head) < _LENGTH_BYTES or len(message) < size:
         raise EOFError
     return message
 
@@ -64,7 +64,7 @@ class Isolated:
     def __init__(self, roles: str) -> None:
         self._roles = roles.encode()
         self._forget()
-        _ALL.add(self)
+        _INSTANCES.add(self)
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
@@ -88,7 +88,7 @@ class Isolated:
             if reply == EXHAUSTED:
                 self._stop()
                 raise rf.DataError(
-                    f"Building the record takes more than {limits.MEMORY / 1e9:g}GB of memory. {SIMPLIFY}"
+                    f"Building the record takes more than {limits.MEMORY / 1e9:g}GB of memory. {LIMIT_ADVICE}"
                 )
         if reply[:1] == RECORDS:
             return pa.ipc.open_stream(reply[1:]).read_all()
@@ -113,8 +113,8 @@ class Isolated:
             if not isinstance(error, EOFError | BrokenPipeError):
                 raise
         if time.monotonic() - start >= seconds:
-            raise rf.DataError(f"Building the record took more than {seconds:g} seconds. {SIMPLIFY}")
-        raise rf.DataError(f"The process that builds the record stopped, perhaps for lack of memory. {SIMPLIFY}")
+            raise rf.DataError(f"Building the record took more than {seconds:g} seconds. {LIMIT_ADVICE}")
+        raise rf.DataError(f"The process that builds the record stopped, perhaps for lack of memory. {LIMIT_ADVICE}")
 
     def _start(self) -> "subprocess.Popen[bytes]":
         self._stop()
@@ -139,10 +139,10 @@ def _end(process: "subprocess.Popen[bytes]", owner: int) -> None:
 
 
 def _after_fork() -> None:
-    for each in _ALL:
+    for each in _INSTANCES:
         each._forget()
 
 
-_ALL = weakref.WeakSet[Isolated]()
+_INSTANCES = weakref.WeakSet[Isolated]()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

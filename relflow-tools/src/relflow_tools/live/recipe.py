@@ -17,7 +17,7 @@ from relflow_tools.nest.spec import Level, Spec, load
 
 #: Where the rows came from, which live scoring never looks at.
 _ORIGIN = {"file", "sheet", "database", "table", "query"}
-_AGAIN = "Build the records with relflow nest, and train on them with relflow fit."
+_RETRAIN_ADVICE = "Build the records with relflow nest, and train on them with relflow fit."
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Recipe:
     def of(cls, stored: Any) -> Self:
         """From `provenance["roles"]`."""
         if not isinstance(stored, Mapping) or stored.get("spec") is None:
-            raise rf.SchemaError(f"The model has no spec that says how rows become records. {_AGAIN}")
+            raise rf.SchemaError(f"The model has no spec that says how rows become records. {_RETRAIN_ADVICE}")
         as_text(stored)
         try:
             roles = Roles.model_validate(stored)
@@ -51,13 +51,13 @@ class Recipe:
             schemas = {name: source.arrow_schema() for name, source in roles.sources.items()}
         except (pydantic.ValidationError, pa.ArrowException, ValueError, OSError, RecursionError) as error:
             problem = str(error).partition("\n")[0][:200]
-            raise rf.SchemaError(f"The model's spec is damaged ({problem}). {_AGAIN}") from None
+            raise rf.SchemaError(f"The model's spec is damaged ({problem}). {_RETRAIN_ADVICE}") from None
         if roles.edition > EDITION:
             raise rf.SchemaError("The model's records were built by a later relflow. Upgrade relflow-tools.")
         if len(whole.tables) > limits.TABLES:
             raise rf.SchemaError(f"The model's spec has more than {limits.TABLES} tables. Score with nest and predict.")
         if any(each.dialect and each.dialect.decimal not in (None, ".", ",") for each in roles.sources.values()):
-            raise rf.SchemaError(f"The model's spec is damaged (a decimal mark is neither . nor ,). {_AGAIN}")
+            raise rf.SchemaError(f"The model's spec is damaged (a decimal mark is neither . nor ,). {_RETRAIN_ADVICE}")
         needed, inputs = _needed(whole), {}
         given = whole.model_dump(mode="json", by_alias=True, exclude_unset=True, include={"cutoffs", "records"})
         given["tables"] = {
@@ -67,7 +67,7 @@ class Recipe:
         looked_up = {name for table in spec.tables.values() for name in table.lookup}
         for name in needed:
             if name not in schemas:
-                raise rf.SchemaError(f"The model's spec lacks the types of the table {name}. {_AGAIN}")
+                raise rf.SchemaError(f"The model's spec lacks the types of the table {name}. {_RETRAIN_ADVICE}")
             schema, source = schemas[name], roles.sources[name]
             read = set(schema.names if name in looked_up else spec.mentioned(schema.names))
             inputs[name] = Input(pa.schema([each for each in schema if each.name in read]), source.rows, source.dialect)
@@ -94,9 +94,9 @@ def as_text(roles: Any) -> str:
     try:
         text = json.dumps(roles)
     except (TypeError, ValueError, RecursionError) as error:
-        raise rf.SchemaError(f"The model's spec is damaged ({error!s:.200}). {_AGAIN}") from None
+        raise rf.SchemaError(f"The model's spec is damaged ({error!s:.200}). {_RETRAIN_ADVICE}") from None
     if len(text) > limits.SPEC_BYTES:
-        raise rf.SchemaError(f"The model's spec has more than {limits.SPEC_BYTES:,} bytes. {_AGAIN}")
+        raise rf.SchemaError(f"The model's spec has more than {limits.SPEC_BYTES:,} bytes. {_RETRAIN_ADVICE}")
     return text
 
 

@@ -15,7 +15,7 @@ from relflow_tools.models.exported import as_model
 from relflow_tools.models.load import AnyModel, predicting_model
 
 #: How many model files stay open, and how many specs keep their process.
-_KEPT = 4
+_CACHE_SIZE = 4
 _LOCK = threading.Lock()
 
 
@@ -61,11 +61,11 @@ def _opened(model: AnyModel) -> Any:
     return predicting_model(model)
 
 
-@functools.lru_cache(_KEPT)
+@functools.lru_cache(_CACHE_SIZE)
 def _file(path: str, *version: int) -> Any:
     return predicting_model(path)
 
 
-@functools.lru_cache(_KEPT)
+@functools.lru_cache(_CACHE_SIZE)
 def _builder(roles: str) -> RecordBuilder:
     return RecordBuilder({"roles": json.loads(roles)})

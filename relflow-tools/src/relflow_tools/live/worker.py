@@ -18,7 +18,7 @@ import pyarrow as pa
 import relflow as rf
 from relflow_data.duckdb_connection import reason, sealed
 from relflow_tools.live import limits
-from relflow_tools.live.isolation import EXHAUSTED, RECORDS, REFUSAL, SIMPLIFY, receive, send
+from relflow_tools.live.isolation import EXHAUSTED, LIMIT_ADVICE, RECORDS, REFUSAL, receive, send
 from relflow_tools.live.plan import Plan, UnusualRows
 from relflow_tools.live.recipe import Recipe
 from relflow_tools.live.rows import Columns
@@ -46,7 +46,7 @@ class Worker:
                 request = _request(message)
                 records = self.records(*request) if request else self._prepared()
             if records.nbytes > limits.BYTES:
-                raise rf.DataError(f"The record has more than {limits.BYTES:,} bytes. {SIMPLIFY}")
+                raise rf.DataError(f"The record has more than {limits.BYTES:,} bytes. {LIMIT_ADVICE}")
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, records.schema) as writer:
                 writer.write_table(records)

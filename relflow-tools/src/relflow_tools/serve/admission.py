@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 from relflow_tools.serve.limits import RequestError
-from relflow_tools.serve.predictor import SMALL, Job
+from relflow_tools.serve.predictor import SMALL_BODY_BYTES, Job
 
 #: The total size of the requests that one lane has decoded at a time. A larger request has its lane to itself.
-_CAPACITY = 2**20
+_LANE_BYTES = 2**20
 
 
 class Admission:
@@ -20,12 +20,12 @@ class Admission:
     async def answer(self, size: int, read: Callable[[], Awaitable[Job]]) -> bytes | RequestError:
         """`size` is the body's. If it expands to more than there is room for, it is dropped and read again later."""
         while True:
-            lane = self._small if size <= SMALL else self._large
+            lane = self._small if size <= SMALL_BODY_BYTES else self._large
             await lane.enter(size)
             try:
                 job = await read()
                 needed = max(size, job.size)
-                in_its_lane = lane is self._large or needed <= _CAPACITY
+                in_its_lane = lane is self._large or needed <= _LANE_BYTES
                 if needed == size or (in_its_lane and lane.fits(needed, instead_of=size)):
                     lane.held, size = lane.held + needed - size, needed
                     return await self._answer(job)
@@ -44,7 +44,7 @@ class _Lane:
 
     def fits(self, size: int, instead_of: int = 0) -> bool:
         others = self.held - instead_of
-        return not others or others + size <= _CAPACITY
+        return not others or others + size <= _LANE_BYTES
 
     async def enter(self, size: int) -> None:
         if not self._line and self.fits(size):

@@ -22,7 +22,7 @@ from relflow_tools.serve.identity import HEADER, identified
 from relflow_tools.serve.limits import Limits, RequestError
 from relflow_tools.serve.metrics import Drift, Families, Metrics, exposition
 from relflow_tools.serve.openapi import describe
-from relflow_tools.serve.predictor import JSON, SMALL, Job, Predictor, Steps
+from relflow_tools.serve.predictor import JSON, SMALL_BODY_BYTES, Job, Predictor, Steps
 from relflow_tools.serve.raw_rows import RawRows
 
 _MEDIA_TYPES = (JSON, ipc.STREAM, ipc.FILE)
@@ -161,7 +161,7 @@ class Service:
         return Response(answer, media_type=accept) if isinstance(answer, bytes) else await _refuse(request, answer)
 
     async def _read(self, body: bytes, given: str, accept: str) -> Job:
-        if given == JSON and len(body) <= SMALL:
+        if given == JSON and len(body) <= SMALL_BODY_BYTES:
             return self.predictor.read(body, given, accept)
         return await asyncio.get_running_loop().run_in_executor(self._reading, self.predictor.read, body, given, accept)
 

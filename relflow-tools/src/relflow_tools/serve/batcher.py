@@ -9,8 +9,9 @@ from relflow_tools.serve.predictor import Job, Predictor
 
 _Waiting = tuple[Job, asyncio.Future[bytes | RequestError]]
 
-#: After a quick request that found no company, this many are answered on the spot before one looks again.
-_ON_THE_SPOT = 15
+#: Waiting for a batch costs a lone client time. So after a quick request that came alone, this many are answered at
+#: once, and then the server checks again whether requests arrive together.
+_UNBATCHED_STREAK = 15
 
 
 class Batcher:
@@ -19,11 +20,11 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="relflow-model")
         self._waiting: list[_Waiting] = []
         self._worker: asyncio.Task[None] | None = None
-        self._alone = 0
+        self._unbatched_left = 0
 
     async def answer(self, job: Job) -> bytes | RequestError:
-        if self._alone and self._worker and self._worker.done() and self._predictor.quick([job]):
-            self._alone -= 1
+        if self._unbatched_left and self._worker and self._worker.done() and self._predictor.quick([job]):
+            self._unbatched_left -= 1
             self._observe(len(job.rows))
             return self._predictor.answer([job])[0]
         loop = asyncio.get_running_loop()
@@ -42,7 +43,7 @@ class Batcher:
             await self._gather()
             batch = self._take()
             jobs = [job for job, _ in batch]
-            self._alone = 0 if self._waiting or jobs[1:] else _ON_THE_SPOT
+            self._unbatched_left = 0 if self._waiting or jobs[1:] else _UNBATCHED_STREAK
             self._observe(sum(len(job.rows) for job in jobs))
             if self._predictor.quick(jobs):
                 answers = self._predictor.answer(jobs)

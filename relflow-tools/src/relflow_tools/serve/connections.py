@@ -30,7 +30,7 @@ def server_of(app: Application, timeout: float | None = None, workers: int = 1) 
                 transport.set_protocol(_Refused(transport, refusal, lingering))
                 return
             super().connection_made(transport)
-            self.transport = _Joining(transport)
+            self.transport = _HeadWithBody(transport)
             # asyncio leaves this off for a socket that it is handed, and each answer would wait 40 ms.
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._watch(self)
@@ -54,7 +54,7 @@ def server_of(app: Application, timeout: float | None = None, workers: int = 1) 
     return uvicorn.Server(config)
 
 
-class _Joining:
+class _HeadWithBody:
     """Sends an answer's head with its body. uvicorn writes them apart, which wakes the client twice."""
 
     def __init__(self, transport: asyncio.Transport) -> None:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 import relflow as rf
 
-_DEEPEST = 200
+_HIGHEST_MAX_DEPTH = 200
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Limits:
         for name, value in asdict(self).items():
             if not value > 0:
                 raise rf.SchemaError(f"--{name.replace('_', '-')} is {value}. Give a number above 0.")
-        if self.max_depth > _DEEPEST:
-            raise rf.SchemaError(f"--max-depth is {self.max_depth}. Give at most {_DEEPEST}.")
+        if self.max_depth > _HIGHEST_MAX_DEPTH:
+            raise rf.SchemaError(f"--max-depth is {self.max_depth}. Give at most {_HIGHEST_MAX_DEPTH}.")
 
     def check_bytes(self, size: int) -> None:
         if size > self.max_bytes:

@@ -16,12 +16,12 @@ from relflow_tools.serve.records import Rows
 Families = list[prometheus.Metric]
 
 #: Of these times the earliest stands for all workers. Every other figure is a sum.
-_STARTS = ("_created", "process_start_time_seconds")
+_START_TIMES = ("_created", "process_start_time_seconds")
 
 logger = logging.getLogger("relflow.serve")
 
 #: One record shows nothing, so they are judged this many at a time, or whenever the metrics are read.
-_WINDOW, _FEWEST = 256, 20
+_WINDOW_RECORDS, _FEWEST_RECORDS = 256, 20
 #: A window also ends at this size, since it holds its requests decoded. If they are too few to judge, they are dropped.
 _WINDOW_BYTES = 2**21
 
@@ -68,7 +68,7 @@ def added(workers: Iterable[Families]) -> Families:
         samples = {(each.name, *sorted(each.labels.items())): each for each in totals[family.name].samples}
         for each in family.samples:
             key = (each.name, *sorted(each.labels.items()))
-            combine = min if each.name.endswith(_STARTS) else sum
+            combine = min if each.name.endswith(_START_TIMES) else sum
             samples[key] = each._replace(value=combine([each.value, samples[key].value])) if key in samples else each
         totals[family.name].samples = list(samples.values())
     return list(totals.values())
@@ -101,30 +101,30 @@ class Drift:
         self._training, self._summarize, self._count = training, summarize, count
         self._window: list[Rows] = []
         self._records, self._size, self._lock = 0, 0, threading.Lock()
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
 
     def add(self, rows: Rows, size: int) -> None:
         if self._training and len(rows):
             with self._lock:
                 self._window.append(rows)
                 self._records, self._size = self._records + len(rows), self._size + size
-            self.judge(1 if self._size >= _WINDOW_BYTES else _WINDOW)
+            self.judge(1 if self._size >= _WINDOW_BYTES else _WINDOW_RECORDS)
 
-    def due(self, fewest: int = _FEWEST) -> bool:
+    def due(self, fewest: int = _FEWEST_RECORDS) -> bool:
         return self._records >= fewest
 
-    def judge(self, fewest: int = _FEWEST) -> None:
+    def judge(self, fewest: int = _FEWEST_RECORDS) -> None:
         with self._lock:
             if not self.due(fewest):
                 return
             window, records, self._window, self._records, self._size = self._window, self._records, [], 0, 0
-        if records < _FEWEST:
+        if records < _FEWEST_RECORDS:
             return
         # Requests that each suit the model may still not make one table.
         with contextlib.suppress(pa.ArrowException, rf.RelflowError):
             for address, summary in self._summarize(window).items():
                 if address in self._training and (how := summary.unlike(self._training[address])):
                     self._count(address, records)
-                    if address not in self._told:
-                        self._told.add(address)
+                    if address not in self._logged:
+                        self._logged.add(address)
                         logger.warning(f"{address}: in {records:,} recent records, {how}")

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 JSON = "application/json"
 #: A JSON body of this size is read in less time than it takes to hand it to a thread.
-SMALL = 2**16
+SMALL_BODY_BYTES = 2**16
 
 Steps = Callable[..., Any] | Sequence[Callable[..., Any]] | None
 
@@ -90,7 +90,7 @@ class Predictor:
     def quick(self, jobs: Sequence[Job]) -> bool:
         """Whether they are answered so soon that a trip to the model's thread would be much of the time."""
         listed = all(isinstance(job.rows, list) for job in jobs)
-        return self.direct is not None and listed and sum(job.size for job in jobs) <= SMALL
+        return self.direct is not None and listed and sum(job.size for job in jobs) <= SMALL_BODY_BYTES
 
     def together(self, one: Job, other: Job) -> bool:
         if one.keys != other.keys:

@@ -19,7 +19,7 @@ from relflow_tools.serve.limits import Limits, RequestError
 Records = list[dict[str, Any]]
 Rows: TypeAlias = Records | pa.Table
 
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 
@@ -94,7 +94,9 @@ def decode(body: bytes, limits: Limits) -> Any:
 
 def _depth(body: bytes) -> int:
     """How deep the brackets outside strings go, which is known before the parser recurses into them."""
-    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    marks = (
+        body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_CHANGES, _NOT_STRUCTURE).replace(b'""', b"")
+    )
     return max(accumulate(array("b", b"".join(marks.split(b'"')[::2]))), default=0)
 
 
