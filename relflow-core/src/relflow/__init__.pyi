@@ -19,6 +19,7 @@ from relflow.datatype.groups import LinearGroup as LinearGroup
 from relflow.datatype.groups import TableGroup as TableGroup
 from relflow.datatype.labels import LabelEmbedder as LabelEmbedder
 from relflow.datatype.labels import LabelField as LabelField
+from relflow.datatype.labels import TableEmbedder as TableEmbedder
 from relflow.datatype.model_view import ModelView as ModelView
 from relflow.datatype.pointer import Held as Held
 from relflow.datatype.pointer import Pointer as Pointer
@@ -40,6 +41,7 @@ from relflow.growth.labels import Labels as Labels
 from relflow.growth.ranks import gather as gather
 from relflow.growth.table import Table as Table
 from relflow.growth.vocabulary import Vocabulary as Vocabulary
+from relflow.plugins.advice import Role as Role
 from relflow.plugins.advice import Suggestion as Suggestion
 from relflow.plugins.extension import Extension as Extension
 from relflow.plugins.hookspecs import hookimpl as hookimpl

@@ -26,6 +26,7 @@ from relflow_tools.infer.columns import root_of
 from relflow_tools.infer.proposal import SAMPLE_BYTES, SAMPLE_ROWS
 from relflow_tools.infer.useless_columns import is_empty
 from relflow_tools.predict.frames import Features
+from relflow_tools.predict.rankings import options_to_rank, ranked_member
 
 #: How `infer`'s reasons begin where leaving a column out loses nothing, or is what the user asked for.
 _HARMLESS = ("empty", "a constant", "dropped on request", "everything in it")
@@ -232,10 +233,10 @@ class RelflowClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> NDArray[np.float64]:  # noqa: N803
         """The chance of each class, in the order of `classes_`."""
         output = self._predicted(X)
-        if "topk" not in output.type.names:
+        if (member := ranked_member(output.type)) is None:
             true = np.asarray(output.field("probability"), dtype=np.float64)
             return np.column_stack([1 - true, true])
-        ranked = output.field("topk")
+        ranked = output.field(member)
         entries, chances = ranked.flatten(), np.zeros((len(output), len(self.classes_)))
         classes = pc.index_in(entries.field("value").cast(self._labels.type), self._labels)
         chances[np.asarray(pc.list_parent_indices(ranked)), np.asarray(classes)] = entries.field("probability")
@@ -260,10 +261,10 @@ class RelflowClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         own = pa.array(self.classes_ if self.classes_.dtype.kind in "biu" else self.classes_.astype(str))
         for labels in (own, pa.array([f"class {each}" for each in self.classes_])):
             proposal = infer(table.append_column(target, labels.take(answers).dictionary_encode()), target, **choices)
-            ranks = hasattr(proposal.schema.fields[target], "topk")
-            if ranks or labels.to_pylist() == [False, True]:
-                self._labels, options = labels, {"topk": len(labels)} if ranks else {}
-                return proposal, table.append_column(target, labels.take(answers)), options
+            options = options_to_rank(proposal.schema.leaf(rf.Address(target)), len(labels))
+            if options or labels.to_pylist() == [False, True]:
+                self._labels = labels
+                return proposal, table.append_column(target, labels.take(answers)), options or {}
         raise rf.PluginError("No installed datatype gives each class a probability. Install relflow-types-builtin.")
 
 

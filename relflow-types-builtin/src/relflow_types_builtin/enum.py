@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Set
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +38,7 @@ class Request(rf.RequestBase):
 
     type: Literal["enum"] = "enum"
     labels: tuple[pydantic.StrictStr | pydantic.StrictInt, ...] = pydantic.Field(min_length=1, max_length=65_536)
-    topk: Count = 5
+    topk: Annotated[Count, rf.Role.ranking_length] = 5
 
     @pydantic.field_validator("labels", mode="before")
     @classmethod

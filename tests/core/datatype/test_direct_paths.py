@@ -35,20 +35,23 @@ class Embedder(rf.LabelEmbedder):
 class Decoder(rf.DecoderBase):
     def __init__(self, schema: rf.Schema, address: rf.Address):
         super().__init__(schema, address)
-        self.score, self.point = nn.Linear(schema.d_model, 1), nn.Linear(schema.d_model, 1)
+        self.score, self.wide = nn.Linear(schema.d_model, 1), nn.Linear(schema.d_model, 1)
 
     @property
     def d_model(self):
         return self.score.in_features
 
     def decode(self, pooled):
-        return TensorDict({"logit": self.score(pooled)[..., 0], "wide": self.point(pooled)}, pooled.shape[:-1])
+        return TensorDict({"logit": self.score(pooled)[..., 0], "wide": self.wide(pooled)}, pooled.shape[:-1])
 
 
-class OwnNames(rf.LabelField):
-    @classmethod
-    def new(cls, **given):
-        return super().new(**given).replace(held="its own", measures="its own")
+def field_with(**attributes):
+    class Field(rf.LabelField):
+        @classmethod
+        def new(cls, **given):
+            return super().new(**given).replace(**attributes)
+
+    return Field
 
 
 def loss(module: rf.ModelView, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata):
@@ -80,8 +83,14 @@ def test_a_plugins_labels_count_towards_a_plugins_score(marks, packed):
 
 @pytest.mark.parametrize("member", [None, "logit"])
 def test_a_datatype_keeps_attributes_of_its_own(marks, member):
-    model = fitted(marks(member, OwnNames), ROWS)
+    model = fitted(marks(member, field_with(measures="its own")), ROWS)
     assert model(model.encode(ROWS))["/y"].payload["logit"].shape == (8,)
+
+
+@pytest.mark.parametrize("attributes", [{"held": "its own"}, {"labels": None}])
+def test_held_must_be_positions_and_ids_of_labels(marks, attributes):
+    with pytest.raises(rf.PluginError, match=r"/lines/tag.*held=\(positions, ids\)|/y.*held=\(positions, ids\)"):
+        marks("logit", field_with(**attributes)).encode(ROWS)
 
 
 @pytest.mark.parametrize("member", ["missing", "wide"])

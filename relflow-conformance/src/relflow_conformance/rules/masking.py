@@ -13,7 +13,6 @@ from relflow_conformance.rule import rule
 from relflow_conformance.subject import Subject
 from relflow_runtime.batching.batch import Batch, Bound
 from relflow_runtime.batching.encoder import Draw, Encoder
-from relflow_runtime.batching.label_matches import held_by
 from relflow_runtime.model import Model
 from relflow_runtime.splits.in_memory import Rows
 
@@ -33,7 +32,7 @@ def _tokens(model: Model, bound: Bound) -> Tensor:
 
 def _held(bound: Bound, address: str) -> list[tuple[int, object]]:
     field = bound.fields[address]
-    held = held_by(field)
+    held = field.held
     return [] if held is None else list(zip(held[0].tolist(), vars(field)["labels"].objects[held[1]], strict=True))
 
 

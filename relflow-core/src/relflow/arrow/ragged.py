@@ -16,14 +16,25 @@ from relflow.tokens import Tokens
 
 @dataclass(frozen=True, eq=False)
 class RaggedField:
-    """The retained values, none of them null, and where each belongs in `shape`."""
+    """The retained values, none of them null, and where each belongs in `shape`.
 
-    values: pa.Array  # (retained,)
-    state: NDArray[np.int8]  # (prod(shape),) a Tokens value for each position
-    placement: Indices  # (retained,) each value's flat position, ascending
+    `dataclasses.replace(field, values=...)` gives one with other values.
+
+    Attributes:
+        values: The Arrow values, none of them null or hidden. There may be none, and their type may then be null.
+        state: A Tokens value for each flat position.
+        placement: Each value's flat position, ascending.
+        shape: The field's geometry.
+        address: The field's address.
+        rows: Each value's row in the user's data, or None.
+    """
+
+    values: pa.Array
+    state: NDArray[np.int8]
+    placement: Indices
     shape: tuple[int, ...]
     address: Address = field(default_factory=Address)
-    rows: Indices | None = None  # (retained,) each value's row in the user's data
+    rows: Indices | None = None
 
     @classmethod
     def packed(cls, column: pa.Array, address: Address, rows: Indices) -> Self:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.errors import DataError, PluginError, RelflowError
+from relflow.growth.labels import Labels
 from relflow.schema.nodes import RequestBase
 from relflow.structs.packages import Parcel, tensors_in
 from relflow.tokens import Tokens
@@ -54,6 +55,10 @@ def tensorfield(leaf: RequestBase, field: Any, shape: tuple[int, ...], component
     for name, tensor in (*exact.items(), ("targets['state']", field.targets["state"])):
         if not isinstance(tensor, Tensor) or tensor.shape != shape:
             raise fault(leaf, f"{name} from {component} has {_shape(tensor)}. Give a tensor of the shape {shape}.")
+    if field.held is not None and not (
+        isinstance(field.held, tuple) and isinstance(getattr(field, "labels", None), Labels)
+    ):
+        raise fault(leaf, f"{component} gave a wrong `held`. Pass held=(positions, ids), and the Labels as labels=.")
     leading(leaf, f"content from {component}", field.content, shape)
     leading(leaf, f"targets['content'] from {component}", field.targets["content"], shape)
 

@@ -20,17 +20,28 @@ class DecoderBase(nn.Module, ABC):
 
     The own item's token holds the leaf's siblings. `conditioned=False` leaves it out, unless it is the root's.
 
-    A subclass may define `point(pooled, held)`. It is called for a field that names a vocabulary, with `(positions,
-    d_model)` vectors and the `Held` labels of their records. The TensorDict that it returns joins the payload.
+    A subclass may define `point(pooled, held)`. It is called after `decode` for a field that names a vocabulary, with
+    `(positions, d_model)` vectors in either geometry, and the `Held` labels of their records. It returns None, or a
+    TensorDict with a row for each position, which joins the payload.
+
+    Attributes:
+        address: The field's address.
+        request: The field's options.
+        normalized: False gives `decode` a small multiple of the pooled vector, and not a layer-normalised one.
+            Predictions then start near the average, which suits a head of one number on few rows. A saved model keeps
+            the setting that it was built with.
+        score_member: The payload's member that is one number for each position, such as a logit. The direct path is
+            added to it after `decode`.
+        zero_is_prior: True if a payload of zeros predicts training's own rate or mean. `Model.baseline` then needs no
+            training rows.
+        comparable_loss: If training minimises another loss than validation reports, the training metric that is in the
+            unit of the latter. Learning curves show that one.
     """
 
-    #: False gives `decode` a small multiple of the pooled vector, and not one of fixed length. Evidence then adds up,
-    #: and weak evidence stays near zero, which suits a head of one number on few rows.
     normalized: ClassVar[bool] = True
-    #: The payload's member that is one number for each position, such as a logit. Label counts then add to it directly.
     score_member: ClassVar[str | None] = None
-    #: True if a payload of zeros predicts training's own rate or mean. `Model.baseline` then needs no training rows.
     zero_is_prior: ClassVar[bool] = False
+    comparable_loss: ClassVar[str | None] = None
 
     def __init__(self, schema: Schema, address: Address, conditioned: bool = True) -> None:
         super().__init__()
@@ -50,7 +61,8 @@ class DecoderBase(nn.Module, ABC):
     def calibrate(self, module: Any, decoded: Iterable[tuple[Prediction, Any]]) -> None:
         """Called once as `fit` ends, to adjust the final weights. Iterating `decoded` predicts training rows again.
 
-        It gives a prediction and its batch, as `loss` gets them. A decoder that does not iterate costs nothing.
+        It gives a prediction and its batch, as `loss` gets them. A decoder that does not iterate costs nothing. It is
+        skipped for a frozen decoder, and when a time limit leaves too little.
         """
 
     def pool(self, tokens: Sequence[Tensor]) -> Tensor:

@@ -13,11 +13,19 @@ from relflow.tokens import Strata
 
 
 class EmbedderBase(nn.Module, ABC):
-    """The network adds an embedding of each position's state, so an embedder only has to express content."""
+    """The network adds an embedding of each position's state, so an embedder only has to express content.
 
-    #: A vector follows from its own position's input alone, with no randomness. Equal inputs may then share one.
+    Attributes:
+        address: The field's address.
+        request: The field's options.
+        pointwise: Promises that a vector follows from its own position's state and content alone. On a CPU, equal
+            inputs of one number may then share one. It is inherited, so set it back to False in a subclass that adds
+            dropout, noise or statistics of the batch.
+        binds_measures: Whether `bind` gives the field `measures`, whose mean and last for each kind then add to a
+            target's score.
+    """
+
     pointwise: ClassVar[bool] = False
-    #: Whether `bind` gives the field `measures`, whose mean and last for each kind then add to a target's score.
     binds_measures: bool = False
 
     def __init__(self, schema: Schema, address: Address) -> None:
@@ -28,7 +36,7 @@ class EmbedderBase(nn.Module, ABC):
 
     @property
     def context(self) -> Any:
-        """A resource that is safe to use in a data worker. It becomes `context.state`."""
+        """A resource that is safe to use in a data worker, such as a tokenizer. It becomes `context.state`."""
         return None
 
     def bind(self, field: Any, strata: Strata) -> TensorFieldBase:

@@ -1,6 +1,5 @@
 """How a datatype joins an exported model: what a scorer reads for it, and its arithmetic as a graph."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -11,9 +10,11 @@ from torch import nn
 
 from relflow.address import Address
 from relflow.datatype.graph import Graph, Symbol
+from relflow.datatype.labels import TableEmbedder
 from relflow.datatype.model_view import ModelView
 from relflow.datatype.pointer import Pointer
 from relflow.datatype.residual_block import GatedBlock
+from relflow.datatype.simple import LinearEmbedder, embeds_as
 from relflow.growth.table import Table
 from relflow.growth.vocabulary import Vocabulary
 from relflow.tokens import Tokens
@@ -38,9 +39,12 @@ class Source:
     """One field's values in a graph. Each method has the scorer read them in one way, and check them.
 
     A result has a row for each item of the field's branch, with zeros or the slot -1 where there is no value.
-    `member` names a part of a struct, and `reason` ends the sentence that refuses a value, as for `field.require`.
+    `member` is a key of a struct, or several that lead into nested ones. `reason` ends the sentence that refuses a
+    value, as for `field.require`.
 
     Attributes:
+        address: The field's address.
+        graph: The graph that is being recorded.
         state: `(items,)` Tokens. Assign to it to give some positions another state.
         count: The number of items, as a size.
         salt: What `Context.salt` is outside training.
@@ -69,6 +73,7 @@ class Source:
 
     @property
     def valued(self) -> Symbol:
+        """Whether each item has a value."""
         valued: Symbol = self.state.eq(Tokens.valued.value)
         return valued
 
@@ -194,7 +199,9 @@ class Decoded:
     Attributes:
         pooled: `(items, d_model)`, as `Decoder.decode` is given.
         counted: `(items,)`, or 0. Add it to the decoder's `score_member`.
-        point: For a field that names a vocabulary, what `Candidates.padded` gives for a Pointer's scores.
+        point: For a field that names a vocabulary, `point(pointer, features)` runs a Pointer, and gives `held`,
+            `held_labels` and `held_scores` with a padded row for each item. `features` is None, or a function from
+            `(pairs,)` slots to their features.
     """
 
     pooled: Symbol
@@ -202,8 +209,12 @@ class Decoded:
     point: Point
 
 
-class ExportBase(ABC):
-    """One field's part of an exported model. Raise a SchemaError in `__init__` to refuse some option."""
+class ExportBase:
+    """One field's part of an exported model.
+
+    It has the trained `embedder` and `decoder`, and `request`, `module` and `address`.
+    To refuse an option that cannot be exported, raise a SchemaError in `__init__` that names it, as in `unit=`.
+    """
 
     def __init__(self, module: ModelView, address: Address) -> None:
         self.module, self.address = module, address
@@ -214,9 +225,20 @@ class ExportBase(ABC):
     def decoder(self) -> Any:
         return self.module.decoder(self.address)
 
-    @abstractmethod
+    def encode(self, source: Source) -> Symbol:
+        """The content that the TensorField gives, with a row for each item. Only the default `embed` calls it."""
+        raise NotImplementedError("Define Export.encode or Export.embed")
+
     def embed(self, source: Source) -> Symbol:
-        """`(items, d_model)`: what encoding and the embedder give. Rows without a value are dropped afterwards."""
+        """`(items, d_model)`: what encoding and the embedder give. Rows without a value are dropped afterwards.
+
+        By default, it applies a `LinearEmbedder` or a `TableEmbedder` to what `encode` gives.
+        """
+        if embeds_as(self.embedder, LinearEmbedder):
+            return through(self.embedder.linear, self.encode(source))
+        if embeds_as(self.embedder, TableEmbedder):
+            return through(self.embedder.table, self.encode(source))
+        raise NotImplementedError("its Embedder is no plain LinearEmbedder or TableEmbedder. Define Export.embed")
 
     def write(self, decoded: Decoded) -> "Mapping[str, Member]":
         """What decoding and `write` give, by the names of `output`'s members. A target with members needs it."""

@@ -74,6 +74,7 @@ class Graph:
         return self.cat([part.unsqueeze(-1) for part in parts])
 
     def shape(self, *sizes: "int | Symbol") -> "Symbol":
+        """A list of sizes, as ONNX's operators take a shape."""
         if not any(isinstance(size, Symbol) for size in sizes):
             return self.constant(sizes, np.int64)
         return self.cat([size if isinstance(size, Symbol) else self.constant([size], np.int64) for size in sizes])
@@ -113,6 +114,9 @@ class Symbol:
     """An array in a graph. It broadcasts as NumPy's do, but two symbols need the same `dtype`.
 
     A size is a symbol of one integer. `/` between integers rounds towards zero, and `%` has the divisor's sign.
+
+    It has `+ - * / % @ < <= > >=` and `eq`; `& | ~` for Booleans; `^` and `>>` for uint64; and, for each element,
+    `abs`, `sign`, `floor`, `sqrt`, `exp`, `log`, `sin`, `cos`, `tanh` and `sigmoid`. Its `graph` makes new symbols.
     """
 
     graph: Graph

@@ -1,6 +1,6 @@
 """Short cuts for a datatype with a growing vocabulary, and one label at each position."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -85,3 +85,22 @@ class LabelEmbedder(ValueEmbedder):
             content=slots[field.content], targets=TensorDict(targets, field.state.shape)
         )
         return bound
+
+
+class TableEmbedder(LabelEmbedder):
+    """A label's vector is its row in `table`, and an unknown label's is zero.
+
+    A `TableGroup` needs no method for it, and an Export needs no `embed`. `std` and `fade` are `Vocabulary.table`'s.
+    """
+
+    pointwise = True
+    std: ClassVar[float] = 0.3
+    fade: ClassVar[int | None] = None
+
+    def __init__(self, schema: Schema, address: Address) -> None:
+        super().__init__(schema, address)
+        self.table = self.vocabulary.table(schema.d_model, std=self.std, fade=self.fade)
+
+    def vectors(self, content: Tensor) -> Tensor:
+        vectors: Tensor = self.table(content)
+        return vectors

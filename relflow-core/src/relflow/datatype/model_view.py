@@ -13,7 +13,8 @@ class ModelView(Protocol):
     """The `module` that `loss`, `learn`, `output`, `write` and `calibrate` are given."""
 
     @property
-    def schema(self) -> Schema: ...
+    def schema(self) -> Schema:
+        """The model's schema. `schema.requests[address]` has a field's options."""
 
     @property
     def idle(self) -> bool:
@@ -29,4 +30,10 @@ class ModelView(Protocol):
         """The Arrow type that the leaf at `address` was first trained on, if it has been."""
 
     def track(self, key: tuple[str, Strata, str, str], value: Tensor | float | Any, count: float | None = None) -> Any:
-        """Record a mean over `count` things, or a Metric, under `(address, strata, metric, component)`."""
+        """Record a mean over `count` things, or a Metric, under `(address, strata, metric, component)`.
+
+        Its name is `metric` if `component` is "content", and otherwise `component_metric`. A mean is averaged over
+        batches and ranks. A torchmetrics Metric, which you keep on the decoder and have just updated, is merged across
+        ranks, computed and reset. It may compute a scalar or a dict of them. A metric must be finite, so do not track
+        one that has nothing to measure.
+        """

@@ -40,7 +40,8 @@ class Tally(Movable):
 class Candidates(Movable):
     """A pair for each decoded position and each different label that its record holds, by position and then label.
 
-    For a target with a true `exclude_seen`, the labels of the items that `length` cuts off are among them.
+    For a target whose `Role.excludes_held` option is true, the labels of the items that `length` cuts off are
+    among them.
     """
 
     positions: Tensor  # (pairs,)
@@ -64,10 +65,20 @@ class Candidates(Movable):
 
 @dataclass(frozen=True, eq=False)
 class Held:
-    """The labels of a target's vocabulary that the model can see in a batch. No hidden or skipped value is here."""
+    """The labels of a target's vocabulary that the model can see in a batch. No hidden or skipped value is here.
 
-    fields: Mapping[str, HeldItems]  # by the address of each field that shares the vocabulary
-    records: Tensor  # (positions,) the record of each decoded position
+    Attributes:
+        fields: By the address of each field that shares the vocabulary: its `(n,)` slots as `labels`, the
+            `(n, d_model)` `tokens` of the items that hold them, and the record of each as `owners`. It leaves out a
+            field that is always hidden or not yet trained, and is empty while the vocabulary is.
+        records: `(positions,)`, the record of each decoded position.
+        candidates: A pair for each decoded position and each distinct label that its record holds, as `(pairs,)`
+            `positions` and `labels`. `candidates.padded(scores)` turns `(pairs,)` scores into a TensorDict with a row
+            for each position: `held_scores`, `held_labels`, and `held`, which is false in the padding.
+    """
+
+    fields: Mapping[str, HeldItems]
+    records: Tensor
     candidates: Candidates
 
 

@@ -84,7 +84,10 @@ class ValueEmbedder(EmbedderBase):
 
 
 class LinearEmbedder(ValueEmbedder):
-    """Embeds content of `width` numbers for each value. Encode them on a scale near one."""
+    """Embeds `(values, width)` content with one layer, `linear`. Encode it on a scale near one.
+
+    An Export needs no `embed` for it. Nor does a `LinearGroup` need any method, if `width` is 1.
+    """
 
     width: ClassVar[int] = 1
 
@@ -97,8 +100,14 @@ class LinearEmbedder(ValueEmbedder):
         return vectors
 
 
+def embeds_as(embedder: EmbedderBase, base: type[ValueEmbedder]) -> bool:
+    """Whether `embedder` leaves all of its arithmetic to `base`, so that a Group or an Export can repeat it."""
+    steps = ("bind", "forward", "vectors")
+    return isinstance(embedder, base) and all(getattr(type(embedder), step) is getattr(base, step) for step in steps)
+
+
 class LinearDecoder(DecoderBase):
-    """Predicts `width` numbers for each position, as `payload["value"]` of the shape `(..., width)`."""
+    """Predicts `width` numbers for each position with one layer, `head`. `payload["value"]` is `(..., width)`."""
 
     width: ClassVar[int] = 1
 

@@ -29,7 +29,7 @@ class Context:
     Attributes:
         state: The embedder's `context`: a resource that is safe to use in a data worker.
         salt: The same for every field of a batch. It changes with each training step, and is constant otherwise.
-        pristine: In training, the field before any masking; otherwise None. Learn from it, but never encode it.
+        pristine: In training, the field before any masking; otherwise None. Count its values; encoding them leaks.
         source_type: The Arrow type that the field was first trained on, if it has been.
         seed: Differs by field, step and rank, and seeds `random`.
         references: For each address in the request's `references()`, what the model sees of that leaf, in this
@@ -63,10 +63,11 @@ class TensorFieldBase(ABC):
         sample_weight: In `loss` and `calibrate` of a datatype with `weighted=True`, the weight of each position's
             record: doubles, positive wherever `trainable`. None in a run without weights.
         held: Where `schema.holds(request)`, the labels of the input, before any augmentation: the flat position of
-            each, ascending, and its id in the attribute `labels`. Without it, nothing counts, matches or points at
-            them.
+            each, ascending, and its id in the attribute `labels`, as NumPy arrays. A position with several labels comes
+            once for each, and one without a value never. Without it, nothing counts, matches or points at them.
         measures: Once bound, if the embedder `binds_measures`: for each flat position, the slot of the kind of thing
-            that it measures, or -1; and `(positions, n)` numbers on a scale near one.
+            that it measures, or -1 if that is unknown or there is no value; and `(positions, n)` numbers on a scale
+            near one. Both are NumPy arrays.
 
     Any further keyword becomes an attribute that belongs to the batch as a whole.
     """
@@ -114,7 +115,10 @@ class TensorFieldBase(ABC):
 
     @property
     def answered(self) -> Tensor:
-        """The positions that are selected for the loss and whose target has a value."""
+        """The positions that are selected for the loss and whose target has a value.
+
+        Override it to leave out answers that cannot be scored, and allow in `loss` for none being left.
+        """
         valued: Tensor = self.targets["state"] == Tokens.valued
         return self.trainable & valued
 

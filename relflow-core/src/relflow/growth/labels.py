@@ -16,10 +16,13 @@ from relflow.arrow.ragged import RaggedField
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """A batch-local dictionary. A data worker can make it, and it stays valid however the model grows."""
+    """A batch-local dictionary. A data worker can make it, and it stays valid however the model grows.
+
+    It has the field's `address`, and its distinct labels in the order met as the Arrow array `dictionary`.
+    """
 
     address: Address
-    dictionary: pa.Array  # distinct labels, in the order met
+    dictionary: pa.Array
     exposures: Indices  # (len(dictionary),) how often training met each
     row: int | None  # a row of the user's data that has the first label
     #: While a shared vocabulary is bound: the number of each unknown label that the batch's fields have.

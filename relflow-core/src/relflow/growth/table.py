@@ -30,7 +30,8 @@ class Table(nn.Module):
     """Rows that grow with a `Vocabulary`. Make one with `vocabulary.table(width)`.
 
     `weight` stays the same Parameter through growth, so optimizers and schedulers keep hold of it.
-    Its first `size` rows belong to labels; the rest are spare.
+    Its first `size` rows belong to labels; the rest are spare. Set rows with `table.weight.data[slots] = ...`.
+    `table(slots)` gives zeros for a negative slot. `std` is the spread of a new row.
     """
 
     seed: Tensor

@@ -171,7 +171,10 @@ class Vocabulary(Stored):
         return dict(zip(sorted(unknown, key=repr, reverse=True), itertools.count()))
 
     def admit(self, labels: Labels) -> Indices:
-        """Add the labels that are new, in this process alone, count the exposures, and give every label's slot."""
+        """Add the labels that are new, in this process alone, count the exposures, and give every label's slot.
+
+        Outside training, call it only while the model is `idle`.
+        """
         values = labels.objects.tolist()
         slots = self._find(labels, values)
         if len(new := (slots < 0).nonzero()[0]):

@@ -16,8 +16,6 @@ from relflow.plugins.hookspecs import CONTRACT, hookimpl
 from relflow.plugins.registry import registry
 
 Component = TypeVar("Component", bound=Callable[..., Any])
-#: `migrate(version, options, state)` returns a saved field's options and tensors as this version expects them.
-#: It may also ask for `ancestors`: the saved options of the branches around the field, nearest first.
 Migration = Callable[..., tuple[dict[str, Any], dict[str, Any]]]
 
 
@@ -26,17 +24,26 @@ class Extension:
 
     Args:
         name: Lowercase letters, digits and underscores. `signed_scalar` appears as `rf.SignedScalar`.
-        types: The accepted families of terminal values, such as `(int | float,)` or `(str, bytes)`.
-        arrow: Matchers for atoms in `types` that have no standard Arrow equivalent.
-        requires: Optional dependencies, from import name to what the user installs.
+        types: The accepted families of terminal values, such as `(int | float,)` or `(str, bytes)`. The first lets
+            integers and floats mix in one field, and the second takes either but not a mix. `(dict,)` takes structs and
+            maps. Nulls always pass, and so do lists of accepted values.
+        arrow: Matchers for atoms in `types` that have no standard Arrow equivalent: `{Decimal: pa.types.is_decimal}`.
+        requires: Optional dependencies, from import name to what the user installs. They are checked when a model is
+            built or loaded, so import them inside the components.
         packed: Positions are independent, so every component gets the geometry `(n,)` without padding.
         weighted: `loss` and `calibrate` honour `batch.sample_weight`. Otherwise `loss` is called for each weight.
         structural: Each option that decides the shape or the meaning of learned state, with the component that is
-            built from it, "Embedder" or "Decoder". Without this, every option counts as such.
+            built from it, "Embedder" or "Decoder". The latter counts only in a field that has a decoder. Without this,
+            every option counts as structural.
         maximized: The metrics of which more is better, for `fit(monitor=)`. A `*` stands for any text.
         version: The version of the options and state that a saved model holds for this datatype.
-        migrate: Brings a field that was saved with an earlier `version` up to this one.
-        contract: The version of the plugin contract that this datatype was written for.
+        migrate: `migrate(version, options, state)` returns a saved field's options and tensors as this version expects
+            them. `state` has names such as `embedder.linear.weight`, and no `decoder.` ones without a decoder. It
+            includes those that a model keeps for later, which return to where they were. A parameter named `ancestors`
+            gets the saved options of the branches around the field, nearest first. For a checkpoint, it is called for
+            the last state and for the best. The optimizer's state is not migrated, so a fit resumes only if the
+            parameters stay the same.
+        contract: The version of the plugin contract that this datatype needs, now 1. An older core refuses it.
     """
 
     def __init__(

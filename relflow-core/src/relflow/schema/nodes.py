@@ -11,6 +11,7 @@ import pydantic
 from relflow.address import Address
 from relflow.arrow.levels import Keys, Overflow
 from relflow.errors import SchemaError
+from relflow.plugins.advice import Role
 from relflow.plugins.extension import Extension
 from relflow.plugins.registry import datatype, public_name
 from relflow.schema.mask import Mask, Masks
@@ -119,6 +120,16 @@ class RequestBase(Node):
     @classmethod
     def _title(cls) -> str:
         return public_name(cls.extension.name) if hasattr(cls, "extension") else cls.__name__
+
+    @classmethod
+    def option_for(cls, role: Role) -> str | None:
+        """The name of this datatype's option that has `role`, if it has one."""
+        return next((name for name, option in cls.model_fields.items() if role in option.metadata), None)
+
+    def value_for(self, role: Role) -> Any:
+        """The value of the option that has `role`, or None if there is no such option."""
+        name = self.option_for(role)
+        return None if name is None else getattr(self, name)
 
     @cached_property
     def reconstructed(self) -> bool:

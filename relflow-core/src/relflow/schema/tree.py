@@ -9,6 +9,7 @@ import pydantic
 
 from relflow.address import Address
 from relflow.errors import PluginError, RelflowError, SchemaError, closest
+from relflow.plugins.advice import Role
 from relflow.schema.nodes import Branch, Node, RequestBase, split
 from relflow.schema.options import Count, Options, keys_of
 
@@ -121,7 +122,7 @@ class Schema(Options):
 
     def uncut_holders(self, target: RequestBase) -> tuple[RequestBase, ...]:
         """The fields in lists whose labels `target` must never give, even those of items that `length` cuts off."""
-        excludes = self.counts_cut_items and getattr(target, "exclude_seen", False)
+        excludes = self.counts_cut_items and target.value_for(Role.excludes_held)
         return tuple(leaf for leaf in target.label_holders if len(leaf.enclosing_scopes) > 1) if excludes else ()
 
     @cached_property

@@ -13,7 +13,10 @@ from relflow.structs.geometry import Movable
 
 @dataclass(frozen=True, eq=False)
 class TensorInput(Movable):
-    """The present positions of one leaf. It holds no target and no loss bit."""
+    """The present positions of one leaf. It holds no target and no loss bit.
+
+    `state` and `content` have them along one axis, and `members` is the TensorField's.
+    """
 
     state: Tensor  # (present,) Tokens values
     content: Any  # a Tensor or a TensorDict, (present, ...)
@@ -33,13 +36,17 @@ class Parcel:
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """One leaf's decoded positions."""
+    """One leaf's decoded positions: its `address`, and as `payload` the TensorDict that `decode` returned.
+
+    In a shared vocabulary, `new_labels` has the batch's unknown labels that -2, -3 and so on stand for. Unknown answers
+    are among them, so use it only to name labels that the record holds.
+    """
 
     address: Address
-    payload: Any  # the TensorDict that `decode` returned
+    payload: Any
     state: Tensor | None = None  # (..., len(Tokens)) logits, owned by the runtime
     embedding: Tensor | None = None  # (..., d_model) of unit length, if the leaf has embed=True
-    new_labels: Sequence[Any] = ()  # in a shared vocabulary, the batch's unknown labels that -2, -3, ... stand for
+    new_labels: Sequence[Any] = ()
 
 
 def tensors_in(content: Any) -> Iterator[Tensor]:

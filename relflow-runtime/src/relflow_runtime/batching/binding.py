@@ -20,7 +20,6 @@ from relflow_runtime.batching.grouped_fields import GroupColumns
 from relflow_runtime.batching.label_counts import counted, kinds, learn_mean, measured
 from relflow_runtime.batching.label_matches import (
     Holding,
-    held_by,
     nameable,
     number_unknown,
     place_match,
@@ -120,8 +119,8 @@ class _Binding:
             field = node.embedder.bind(given, self.part.strata)
         if field is not given:
             checks.tensorfield(leaf, field, positions.shape, "Embedder.bind")
-        if node.vocabulary is not None and not leaf.always_hidden and (held := held_by(given)) is not None:
-            places, ids = held
+        if node.vocabulary is not None and not leaf.always_hidden and given.held is not None:
+            places, ids = given.held
             items = places if positions.slots is None else positions.slots.numpy().searchsorted(places)
             checks.held(leaf, self.part.fields[address], places)
             self.holdings[address] = Holding(leaf, items, node.vocabulary.find(given.labels)[ids])

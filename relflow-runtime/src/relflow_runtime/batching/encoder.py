@@ -26,7 +26,6 @@ from relflow.structs.geometry import Items, Positions
 from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Encoded, Nesting, Seen
 from relflow_runtime.batching.grouped_fields import GroupCache, GroupColumns, encode_group
-from relflow_runtime.batching.label_matches import held_by
 from relflow_runtime.network.network import Network
 
 MAX_RECORD_ITEMS = 1_000_000
@@ -156,7 +155,7 @@ class Encoder:
             projection = projection.padded(slots, shape)
             references = {address: each.spread(slots, shape) for address, each in references.items()}
         field: Any = self._tensorize(leaf, projection, references, Strata.predict, draw.salt, draw.salt)
-        if (held := held_by(field)) is None:
+        if (held := field.held) is None:
             return None
         checks.held(leaf, field, held[0])
         return Seen(field.labels, held[1], level.records[held[0]])

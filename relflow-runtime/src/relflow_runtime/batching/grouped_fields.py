@@ -106,9 +106,9 @@ def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) 
                 values, first = labels.ids(field.values) + first, first + len(labels.dictionary)
             else:
                 values = codec.encode(field, leaf, Context(source_type=sources[leaf.address]))
-            if not isinstance(values, np.ndarray) or values.ndim != 1:
+            if not isinstance(values, np.ndarray) or values.shape[1:] not in ((), (1,)):
                 raise checks.fault(leaf, "it has a Group, so TensorField.encode must give one number for each value.")
-            columns.append(field.place(values))
+            columns.append(field.place(values.ravel()))
     valued = np.array(states) == Tokens.valued.value
     return Columns(np.array(columns), valued, tuple(types), tuple(dictionaries) if labelled else None)
 

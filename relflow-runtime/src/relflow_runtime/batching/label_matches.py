@@ -12,7 +12,6 @@ import torch
 
 from relflow.arrow.layouts import Indices, ranks_within
 from relflow.datatype.pointer import COUNT_FEATURES, SUMMARIES, Candidates, Tally
-from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.errors import DataError
 from relflow.growth.labels import Labels
 from relflow.schema.nodes import Branch, RequestBase
@@ -39,13 +38,6 @@ class Holding:
     def beneath(self, scope: Branch, part: Encoded) -> Indices:
         """The item of `scope` that each label lies in."""
         return _climb(self.leaf, self.items, scope, part)
-
-
-def held_by(field: TensorFieldBase) -> tuple[Indices, Indices] | None:
-    """The field's `held`, unless its datatype has that name for something of its own."""
-    held = field.held
-    paired = isinstance(held, tuple) and len(held) == 2 and all(isinstance(each, np.ndarray) for each in held)
-    return held if paired and isinstance(getattr(field, "labels", None), Labels) else None
 
 
 def number_unknown(network: Network, part: Encoded) -> dict[str | None, dict[Any, int]]:

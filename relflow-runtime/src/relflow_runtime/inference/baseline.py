@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from relflow.datatype.pointer import Held, Pointer
+from relflow.plugins.advice import Role
 from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Batch, Bound
 from relflow_runtime.batching.encoder import Draw, Encoder
@@ -108,7 +109,7 @@ def ignore_records(network: Network) -> list[nn.Parameter]:
         vars(decoder)["pool"] = constant
         constants.append(constant.vector)
         if _points(network, leaf.address):
-            alike = _Alike(getattr(leaf, "exclude_seen", False))
+            alike = _Alike(bool(leaf.value_for(Role.excludes_held)))
             alike.stand_in(decoder)
             constants.append(alike.score)
     return constants

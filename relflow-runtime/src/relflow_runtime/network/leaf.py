@@ -147,9 +147,9 @@ class LeafNetwork(nn.Module):
         if counted is not None:
             score = checks.score(self.leaf, payload, self.decoder.score_member, tuple(pooled.shape[:-1]))
             payload[self.decoder.score_member] = score + _in_geometry(counted, positions)
-        point = None if held is None else getattr(type(self.decoder), "point", None)
+        point = None if held is None else getattr(self.decoder, "point", None)
         with checks.calling(self.leaf, "Decoder.point"):
-            pointed = None if point is None else point(self.decoder, packed, held)
+            pointed = None if point is None else point(packed, held)
         if pointed is not None:
             checks.leading(self.leaf, "the result of Decoder.point", pointed, (len(packed),))
             payload.update(mapped(pointed, lambda rows: _in_geometry(rows, positions), pooled.shape[:-1]))

@@ -12,7 +12,7 @@ import relflow as rf
 from relflow_data import nested_paths
 from relflow_data.nested_paths import Indices
 from relflow_tools.explain.readout import Readout
-from relflow_tools.predict.rankings import ranked_member
+from relflow_tools.predict.rankings import options_to_rank, ranked_member
 
 MOST_ITEMS = 100_000
 #: The lengths of ranking that are tried in turn to find a label, and how many entries to ask for at once.
@@ -108,14 +108,12 @@ class Record:
     @contextlib.contextmanager
     def _widened(self, width: int) -> Iterator[bool]:
         """Has the target write `width` labels, and says whether its datatype has the option for that."""
-        options = type(self.target).model_fields
+        options, widened = options_to_rank(self.target, width), False
         with contextlib.ExitStack() as stack:
-            try:
-                unfiltered = {"threshold": None} if "threshold" in options else {}
-                stack.enter_context(self.model.override(self.target.address, topk=width, **unfiltered))
-                widened = True
-            except rf.SchemaError:
-                widened = False
+            if options is not None:
+                with contextlib.suppress(rf.SchemaError):
+                    stack.enter_context(self.model.override(self.target.address, **options))
+                    widened = True
             yield widened
 
     def _followed(

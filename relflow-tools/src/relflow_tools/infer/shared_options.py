@@ -1,4 +1,4 @@
-"""Gives the chosen fields the options that tie them to one another: `vocabulary` and `by`."""
+"""Gives the chosen fields the options that tie them to one another: a shared vocabulary, and the kind of a number."""
 
 import functools
 import json
@@ -34,14 +34,12 @@ def tied(
     numbers = [
         column
         for column, choice in planner.leaves.items()
-        if column not in planner.targets and "by" in rf.datatype(choice.options["type"]).model_fields
+        if column not in planner.targets and _option_for(choice, rf.Role.kind_field)
     ]
     kinds = related_fields.kinds(numbers, [column for column in labelled if column not in planner.targets])
-    more = {
-        column: (option, *why)
-        for option, found in (("vocabulary", shared), ("by", kinds))
-        for column, why in found.items()
-    }
+    more = {column: ("vocabulary", *why) for column, why in shared.items()}
+    for column, why in kinds.items():
+        more[column] = (str(_option_for(planner.leaves[column], rf.Role.kind_field)), *why)
 
     recommended = {name for column, (name, _) in shared.items() if column in planner.targets and column.listed}
 
@@ -53,13 +51,19 @@ def tied(
             if column in more:
                 option, value, why = more[column]
                 options = {**choice.options, option: value}
-                if option == "vocabulary" and value in recommended and "p_unavailable" in options:
-                    options["p_unavailable"] = _FORGOTTEN
+                dropout = _option_for(choice, rf.Role.label_dropout)
+                if option == "vocabulary" and value in recommended and dropout is not None and dropout in options:
+                    options[dropout] = _FORGOTTEN
                 result[name] = Choice(options, f"{choice.reason}; {why}")
                 planner.reasons[column.address] = result[name].reason
         return result
 
     return extended(root, fields)
+
+
+def _option_for(choice: Choice, role: rf.Role) -> str | None:
+    name: str | None = rf.datatype(choice.options["type"]).option_for(role)
+    return name
 
 
 def _labelled(choices: Mapping[Column, Choice]) -> list[Column]:

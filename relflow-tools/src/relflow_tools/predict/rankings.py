@@ -1,6 +1,7 @@
 """Predictions that rank labels, which are known by their shape: a list of `{value, probability}`."""
 
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -79,3 +80,11 @@ def _items(lists: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     sizes = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
     owners = np.repeat(np.arange(len(sizes)), sizes)
     return lists.flatten(), owners, np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
+
+
+def options_to_rank(leaf: rf.RequestBase, length: int) -> dict[str, Any] | None:
+    """The options with which a target lists its `length` likeliest labels. None if its datatype has none."""
+    option, filtering = leaf.option_for(rf.Role.ranking_length), leaf.option_for(rf.Role.ranking_filter)
+    if option is None:
+        return None
+    return {option: length} if filtering is None else {option: length, filtering: None}

@@ -212,14 +212,13 @@ def _answers_trained_on(model: rf.Model, address: str) -> float:
 
 
 def _training_loss(schema: rf.Schema, epoch: Mapping[str, Any]) -> float | None:
-    """In the unit of the validation loss. A Number trains on another, and an older history has only that one."""
+    """In the unit of the validation loss. A datatype may train on another, and an older history has only that one."""
     loss: float | None = epoch.get("train_loss")
     for leaf in schema.targets:
         scores = epoch.get("train", {}).get(leaf.address, {})
-        if loss is not None and leaf.type == "number" and "loss" in scores:
-            loss = (
-                loss + leaf.weight * (scores["squared_error"] - scores["loss"]) if "squared_error" in scores else None
-            )
+        metric = leaf.extension.components["Decoder"].comparable_loss
+        if loss is not None and metric is not None and "loss" in scores:
+            loss = loss + leaf.weight * (scores[metric] - scores["loss"]) if metric in scores else None
     return loss
 
 

@@ -57,7 +57,7 @@ def chosen(
     ages = {place for each in roles for name in each.ages for place in _places_named(name)}
     orders = {_place_of(each): _order_of(each) for each in schema.branches.values() if each.order_by is not None}
     # A field that could rank its values as a target takes them for labels.
-    labelled = {_place_of(leaf) for leaf in schema.leaves if "topk" in type(leaf).model_fields}
+    labelled = {_place_of(leaf) for leaf in schema.leaves if leaf.option_for(rf.Role.ranking_length)}
     records = flattened([*taught, judged], Layout(barred, orders, labelled))
     left_out = {
         "/".join(place): barred.hidden.get(place, "the model does not read it")

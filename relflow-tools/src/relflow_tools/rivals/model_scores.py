@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 import relflow as rf
 from relflow_data import nested_paths
-from relflow_tools.predict.rankings import ranked_member
+from relflow_tools.predict.rankings import options_to_rank, ranked_member
 from relflow_tools.predict.threshold import chance_member
 from relflow_tools.rivals.concordance import Waits
 from relflow_tools.rivals.learners import LEAST_CHANCE
@@ -58,7 +58,7 @@ class Contestant:
             case Choice():
                 scores = question.scores(truth, self._chances(leaf, as_text(truth)))
             case Ranking():
-                if getattr(leaf, "threshold", None) is not None:
+                if leaf.value_for(rf.Role.ranking_filter) is not None:
                     with self._writing(leaf, question.k):
                         output = self.output(leaf, self._predicted(self.data))
                 row, labels, chances = _entries(output)
@@ -72,11 +72,11 @@ class Contestant:
     def _risks(self, leaf: rf.RequestBase, waits: Waits) -> Numbers:
         """Medians tie where most records never have the event, so the chances rank them, if the datatype has any."""
         medians, times = pc.struct_field(self.output(leaf), ["median"]), waits.landmarks.tolist()
-        if not times or "horizons" not in type(leaf).model_fields:
+        if not times or (option := leaf.option_for(rf.Role.horizons)) is None:
             return -as_numbers(medians)
         if pa.types.is_duration(medians.type):
             times = sorted({max(datetime.timedelta(seconds=each), datetime.timedelta.resolution) for each in times})
-        with self.model.override(leaf.address, horizons=tuple(times)):
+        with self.model.override(leaf.address, **{option: tuple(times)}):
             output = self.output(leaf, self._predicted(self.data))
         entries, sizes = nested_paths.unnest(pc.struct_field(output, ["horizons"]))
         return np.bincount(nested_paths.owners(sizes), as_numbers(entries.field("probability")), len(output)) / len(
@@ -85,7 +85,7 @@ class Contestant:
 
     def _chances(self, leaf: rf.RequestBase, truth: pa.Array) -> Numbers:
         """Of each true label, however far down the model ranks it. It is 0 if the model cannot name it."""
-        chances, width = np.zeros(len(truth)), getattr(leaf, "topk", None) or 1
+        chances, width = np.zeros(len(truth)), leaf.value_for(rf.Role.ranking_length) or 1
 
         def unsettled(rows: nested_paths.Indices, output: pa.Array) -> nested_paths.Indices:
             row, labels, written = _entries(output)
@@ -109,12 +109,14 @@ class Contestant:
 
     @contextlib.contextmanager
     def _writing(self, leaf: rf.RequestBase, width: int) -> Iterator[None]:
-        unfiltered = {"threshold": None} if "threshold" in type(leaf).model_fields else {}
+        refusal = Incomparable("The model cannot be made to write enough of its labels to be scored.")
+        if (options := options_to_rank(leaf, width)) is None:
+            raise refusal
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(self.model.override(leaf.address, topk=width, **unfiltered))
+                stack.enter_context(self.model.override(leaf.address, **options))
             except rf.SchemaError:
-                raise Incomparable("The model cannot be made to write enough of its labels to be scored.") from None
+                raise refusal from None
             yield
 
 

@@ -155,7 +155,7 @@ def _entered(
     truth = plain(nested_paths.values_at(nested_paths.as_records(judged.select([path[0]])), path))
     if truth.null_count == len(truth):
         raise Incomparable("None of these rows has an answer.")
-    question = question_of(truth.type, contestant.output(leaf), getattr(leaf, "topk", None))
+    question = question_of(truth.type, contestant.output(leaf), leaf.value_for(rf.Role.ranking_length))
     scores = contestant.scores(leaf, question, truth)
     answered, rivals = ~np.isnan(scores), {}
     if not answered.any():

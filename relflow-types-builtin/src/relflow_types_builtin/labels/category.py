@@ -79,16 +79,8 @@ class TensorField(labels.ScalarField):
 
 
 @category.register
-class Embedder(labels.ScalarEmbedder):
-    pointwise = True
-
-    def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
-        super().__init__(schema, address)
-        self.table = self.vocabulary.table(schema.d_model, std=0.3, fade=labels.FADE)
-
-    def vectors(self, content: Tensor) -> Tensor:
-        vectors: Tensor = self.table(content)  # An unknown label gets zeros.
-        return vectors
+class Embedder(labels.ScalarEmbedder, rf.TableEmbedder):
+    fade = labels.FADE
 
 
 @category.register

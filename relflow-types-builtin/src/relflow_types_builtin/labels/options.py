@@ -67,11 +67,11 @@ class LabelRequest(rf.RequestBase):
         exclude_seen: As a target, give only labels that the record does not hold in a field of its `vocabulary`.
     """
 
-    p_unavailable: Annotated[float, pydantic.Field(ge=0.0, le=1.0)] = 0.01
-    topk: Count = 5
+    p_unavailable: Annotated[float, pydantic.Field(ge=0.0, le=1.0), rf.Role.label_dropout] = 0.01
+    topk: Annotated[Count, rf.Role.ranking_length] = 5
     sample_above: Count | None = 4096
     negatives: Count = 1024
-    exclude_seen: pydantic.StrictBool = False
+    exclude_seen: Annotated[pydantic.StrictBool, rf.Role.excludes_held] = False
 
     vocabulary: ClassVar[_NameOrLabels] = _NameOrLabels()
 

@@ -36,8 +36,8 @@ class Request(labels.LabelRequest):
     """
 
     type: Literal["set"] = "set"
-    topk: labels.Count | None = None  # type: ignore[assignment]
-    threshold: Annotated[float, pydantic.Field(ge=0.0, le=1.0)] | None = None
+    topk: Annotated[labels.Count | None, rf.Role.ranking_length] = None  # type: ignore[assignment]
+    threshold: Annotated[Annotated[float, pydantic.Field(ge=0.0, le=1.0)] | None, rf.Role.ranking_filter] = None
 
 
 def _members(field: rf.RaggedField) -> tuple[rf.RaggedField, np.ndarray]:

@@ -1,6 +1,6 @@
 """Number: an integer, a float, a decimal or a duration."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pyarrow as pa
 import pydantic
@@ -37,7 +37,7 @@ class Request(rf.RequestBase):
     """
 
     type: Literal["number"] = "number"
-    by: pydantic.StrictStr | None = None
+    by: Annotated[pydantic.StrictStr | None, rf.Role.kind_field] = None
 
     def references(self) -> tuple[str, ...]:
         return () if self.by is None else (self.by if self.by.startswith("/") else self.parent.address.child(self.by),)
@@ -89,6 +89,7 @@ class Decoder(quantities.MeanDecoder):
     """Its output passes through a sinh: linear near the mean, and able to reach a heavy tail in a few steps."""
 
     normalized, score_member, zero_is_prior = False, "standard", True
+    comparable_loss = "squared_error"
     curved: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
@@ -123,7 +124,7 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: quantities.Tens
     errors = _means(module, address, raw) - truths
     squared_error, count = batch.weighted_mean((errors / scale()[1][0]).square())
     if strata == rf.Strata.train:
-        # It is what can be set beside the loss of validation.
+        # The decoder names this as its `comparable_loss`.
         module.track((address, strata, "squared_error", "content"), squared_error, count)
         if module.decoder(address).curved:
             return batch.weighted_mean(_deviance(raw, scale.standardize(truths)))[0]

@@ -43,7 +43,7 @@ class Request(rf.RequestBase):
     """
 
     type: Literal["time_to_event"] = "time_to_event"
-    horizons: tuple[Horizon, ...] = pydantic.Field(default=(), max_length=999)
+    horizons: Annotated[tuple[Horizon, ...], rf.Role.horizons] = pydantic.Field(default=(), max_length=999)
 
     @pydantic.field_validator("horizons")
     @classmethod
