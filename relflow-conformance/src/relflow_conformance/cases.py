@@ -18,8 +18,8 @@ from relflow_conformance.probe import CLASSES
 Shape = tuple[int | None, ...]
 SHAPES: tuple[Shape, ...] = ((), (3,), (2, None, 3))
 _DRAWS = 60
-#: How many nestings Hypothesis draws, and how many of them are checked. Each of those needs a model of its own.
-_SKETCHES, _NESTINGS = 30, 3
+#: How many layouts of records Hypothesis draws, and how many are checked. Each of those needs a model of its own.
+_LAYOUTS_DRAWN, _LAYOUTS_CHECKED = 30, 3
 
 
 def _examples(strategy: SearchStrategy[Any], seed: int, count: int) -> list[Any]:
@@ -160,7 +160,7 @@ def generate(shape: Shape, rows: int, values: Sequence[Any], companions: Mapping
 
 
 @st.composite
-def _sketch(draw: st.DrawFn) -> Case:
+def _layout(draw: st.DrawFn) -> Case:
     """A nesting, a few rows and their masks. A value is only True or None yet, so that all datatypes share these."""
     shape = tuple(draw(st.lists(st.sampled_from([2, 1, None, 4]), min_size=1, max_size=3).filter(any)))
     flags = st.booleans(), st.sampled_from([False, False, True])
@@ -177,18 +177,18 @@ def _sketch(draw: st.DrawFn) -> Case:
 
 
 @cache
-def _sketches(seed: int) -> list[Case]:
+def _layouts(seed: int) -> list[Case]:
     """Those with the most different items, each in a shape of its own."""
-    ranked = sorted(_examples(_sketch(), seed, _SKETCHES), key=lambda case: len({item for _, item in case.kept()}))
+    ranked = sorted(_examples(_layout(), seed, _LAYOUTS_DRAWN), key=lambda case: len({item for _, item in case.kept()}))
     fullest = {case.shape: case for case in ranked}
-    return [case for case in ranked if fullest[case.shape] is case][-_NESTINGS:]
+    return [case for case in ranked if fullest[case.shape] is case][-_LAYOUTS_CHECKED:]
 
 
 def drawn(seed: int, values: Sequence[Any], companions: Mapping[str, Pool]) -> Iterator[Case]:
     """Records whose nesting, nulls and masks Hypothesis draws."""
     random = Random(seed)
-    for sketch in _sketches(seed):
-        case = sketch.changed(lambda item: replace(item, value=item.value and random.choice(values)))
+    for layout in _layouts(seed):
+        case = layout.changed(lambda item: replace(item, value=item.value and random.choice(values)))
         rows = (
             replace(
                 row,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from relflow.tokens import Strata
 from relflow_conformance.cases import Case
-from relflow_conformance.subject import Subject, remembered
+from relflow_conformance.subject import Subject, cached
 from relflow_runtime.metrics.loss import decoded_part
 from relflow_runtime.metrics.sample_weights import answers_in
 from relflow_runtime.model import Model
@@ -45,9 +45,9 @@ def scored(subject: Subject, model: Model, case: Case, strata: Strata) -> Score:
     return Score(answered, loss.item(), dict(zip(members, gradients, strict=True)), metrics)
 
 
-@remembered
+@cached
 def first_gradients(subject: Subject, case: Case) -> dict[str, bool]:
     """For each parameter of a new model, whether its gradient from this first batch is finite."""
-    model = subject.fresh(case.shape)
+    model = subject.untrained(case.shape)
     model.training_step(model.encode(subject.table(case), "train")).backward()
     return {name: each.grad is None or bool(each.grad.isfinite().all()) for name, each in model.named_parameters()}

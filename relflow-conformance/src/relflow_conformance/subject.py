@@ -27,7 +27,7 @@ WIDTH = 16
 _Result = TypeVar("_Result")
 
 
-def remembered(function: Callable[["Subject", Case], _Result]) -> Callable[["Subject", Case], _Result]:
+def cached(function: Callable[["Subject", Case], _Result]) -> Callable[["Subject", Case], _Result]:
     """Rules that need the same result for the same case share it."""
 
     @wraps(function)
@@ -63,18 +63,18 @@ class Subject:
         return extension
 
     @property
-    def reconstructs(self) -> bool:
+    def can_be_target(self) -> bool:
         return {"Decoder", "loss"} <= self.extension.components.keys()
 
     @property
-    def binds(self) -> bool:
+    def has_bind(self) -> bool:
         """A vocabulary admits labels in `bind`, so an embedder without one of its own has none."""
         return self.extension.components.get("Embedder", EmbedderBase).bind is not EmbedderBase.bind
 
     @property
     def masks(self) -> list[Mask]:
         """The data's flags hide the leaf and skip it."""
-        return [Mask(query="hide", reconstruct=self.reconstructs), Mask(query="skip", skip=True)]
+        return [Mask(query="hide", reconstruct=self.can_be_target), Mask(query="skip", skip=True)]
 
     @cached_property
     def pool(self) -> Pool:
@@ -82,41 +82,43 @@ class Subject:
 
     @property
     def known(self) -> Sequence[Any]:
-        """The two thirds of the values that a taught model has met."""
+        """The two thirds of the values that the models under test have met."""
         return self.pool.values[: max(2, 2 * len(self.pool.values) // 3)]
 
     @cached_property
-    def beside(self) -> dict[str, Pool]:
+    def companion_pools(self) -> dict[str, Pool]:
         return {name: Pool.draw(values, self.seed + 1) for name, (_, _, values) in self.companions.items()}
 
     def generated(self, shape: Shape, rows: int, values: Sequence[Any] = ()) -> Case:
-        return generate(shape, rows, values or self.pool.values, self.beside, Random(f"{self.seed} {shape} {rows}"))
+        return generate(
+            shape, rows, values or self.pool.values, self.companion_pools, Random(f"{self.seed} {shape} {rows}")
+        )
 
     def listed(self, items: Sequence[Item], shape: Shape = ()) -> Case:
         """One row for each item, with the same companions in all."""
         trees: list[Any] = list(items)
         for _ in Case(shape, ()).lengths:
             trees = [[tree] for tree in trees]
-        beside = {name: pool.values[0] for name, pool in self.beside.items()}
+        beside = {name: pool.values[0] for name, pool in self.companion_pools.items()}
         return Case(shape, tuple(Row(tree, beside) for tree in trees))
 
-    def rich(self, shape: Shape) -> Case:
-        """A case with a little of everything."""
+    def varied(self, shape: Shape) -> Case:
+        """A case with nulls, masks, skips, and lists of every length."""
         return self.generated(shape, 24)
 
     @cached_property
     def cases(self) -> list[Case]:
         """A large case in each usual shape, small ones that Hypothesis draws, and the extremes of what is visible."""
-        cases = [*map(self.rich, SHAPES), *drawn(self.seed, self.pool.values, self.beside)]
+        cases = [*map(self.varied, SHAPES), *drawn(self.seed, self.pool.values, self.companion_pools)]
         cases += [self.generated(shape, 3).changed(lambda item: replace(item, value=None)) for shape in SHAPES[::2]]
-        cases.append(self.rich(SHAPES[1]).changed(lambda item: replace(item, hide=True)))
+        cases.append(self.varied(SHAPES[1]).changed(lambda item: replace(item, hide=True)))
         cases.append(Case(SHAPES[1], tuple(replace(row, tree=[]) for row in self.generated(SHAPES[1], 2).rows)))
         cases.append(self.listed([Item(value, hide) for value in self.pool.values for hide in (False, True)]))
         return cases
 
-    @remembered
+    @cached
     def table(self, case: Case) -> pa.Table:
-        return arrow(case, self.column, self.beside)
+        return arrow(case, self.column, self.companion_pools)
 
     def column(self, values: list[Any]) -> pa.Array:
         return pa.array(values, self.pool.type)
@@ -136,16 +138,17 @@ class Subject:
         fields = {**beside, **fields, "answer": probe.Request(mask=(Mask(reconstruct=True),))}
         return Schema(d_model=WIDTH, n_heads=2, batch_size=128, seed=self.seed, embed=True, fields=fields)
 
-    def fresh(self, shape: Shape) -> Model:
+    def untrained(self, shape: Shape) -> Model:
         return Model(self.schema(shape))
 
-    def awake(self, case: Case, **leaf: Any) -> Model:
+    def model_for(self, case: Case, **leaf: Any) -> Model:
         """A new model that has met `case`, with noise in every weight that trains, since some start at zero."""
         model = Model(self.schema(case.shape, **leaf))
         model.encode(self.table(case), "train")
-        return self.shaken(model)
+        return self.with_noise(model)
 
-    def shaken(self, model: Model) -> Model:
+    def with_noise(self, model: Model) -> Model:
+        """The model, with noise added to every weight that trains."""
         generator = torch.Generator().manual_seed(self.seed)
         with torch.no_grad():
             for parameter in model.parameters():
@@ -153,37 +156,37 @@ class Subject:
                     parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
         return model.eval()
 
-    def syllabus(self, shape: Shape) -> Case:
+    def training_case(self, shape: Shape) -> Case:
         """Records with every `known` value."""
         case = self.generated(shape, 48, self.known)
         return replace(case, rows=(*case.rows, *self.listed([Item(value) for value in self.known], shape).rows))
 
-    def taught(self, shape: Shape, sharing: bool = False, **leaf: Any) -> Model:
-        """A new model, to which a third of the values are new.
+    def new_model(self, shape: Shape, sharing: bool = False, **leaf: Any) -> Model:
+        """A new model that has met the `known` values, and not the others.
 
         With `sharing`, a second field reads the same values, and the two name one vocabulary.
         """
         shared = {"twin": True, "mask": self.masks, "vocabulary_name": "shared"} if sharing else {}
-        return self.awake(self.syllabus(shape), **shared | leaf)
+        return self.model_for(self.training_case(shape), **shared | leaf)
 
     def model(self, shape: Shape, sharing: bool = False) -> Model:
-        """A taught model that rules share, and so never train."""
+        """One `new_model` that all rules share. They must not train it."""
         if (shape, sharing) not in self._models:
-            self._models[shape, sharing] = self.taught(shape, sharing)
+            self._models[shape, sharing] = self.new_model(shape, sharing)
         return self._models[shape, sharing]
 
-    @remembered
+    @cached
     def predict(self, case: Case) -> pa.Table:
         return self.model(case.shape).predict(self.table(case))
 
-    @remembered
+    @cached
     def scores(self, case: Case) -> dict[str, float]:
         return self.model(case.shape).evaluate(self.table(case))[case.address]
 
     def reference(self, shape: Shape) -> Columns:
         """Typical output, whose size says how large a rounding error can be."""
         if shape not in self._references:
-            self._references[shape] = columns_of(self.predict(self.rich(shape)))
+            self._references[shape] = columns_of(self.predict(self.varied(shape)))
         return self._references[shape]
 
     @contextmanager

@@ -14,7 +14,7 @@ from relflow_conformance.subject import Companions, Subject
 
 RULES = tuple(
     each
-    for topic in (basics, basics, encoding, masking, basics, tools, learning, predictions, state, export, processes)
+    for topic in (basics, encoding, masking, tools, learning, predictions, state, export, processes)
     for each in vars(topic).values()
     if isinstance(each, Rule)
 )
@@ -27,15 +27,18 @@ class Conformance:
 
     Attributes:
         datatype: The extension's name.
-        values: A Hypothesis strategy for valid Python values that are not null.
+        values: A Hypothesis strategy for valid Python values. It must give at least two different ones besides None.
         options: Options for the request.
         arrow_type: The Arrow type of the values. By default, it is inferred from them.
         companions: Leaves that the datatype needs at the root, from name to `(datatype, options, values)`.
-        processes: The process modes that the datatype supports, of "fork", "spawn" and "ddp".
+            `Number(by="/kind")` takes `{"kind": ("category", {}, st.sampled_from(["a", "b"]))}`.
+        processes: The process modes that the datatype supports, of "fork" and "spawn" for data workers, and "ddp" for
+            training in two processes.
         devices: The devices that it supports, of "cpu" and "cuda". One that is absent is not checked.
         seed: Decides the values, the records and the weights.
         prediction_error: A method `(self, value, output, **companions)` that says how far a prediction, as a dict, is
             from a value. By default, `compare` and the output's members of the same name and kind say so.
+            With this, predictions must have at most half the mean error that they would have if they were shuffled.
         comparable: False if nothing that the datatype writes can be held against the values.
         ranks_timeout: The seconds after which ranks that are still training are taken to hang.
     """

@@ -24,7 +24,8 @@ boolean = rf.Extension(
     maximized=(*binary_metrics.MAXIMIZED, "accuracy"),
 )
 
-_RARE = 0.1
+#: An answer with a smaller share of the rows than this gets its intercept fitted again.
+_RARE_SHARE = 0.1
 
 
 @boolean.register
@@ -112,7 +113,7 @@ class Decoder(rf.DecoderBase):
         """Refit the intercept. Adam predicts a rare answer too seldom, and the base rate knows nothing of weights."""
         counts, rest = module.embedder(self.address).counts, iter(decoded)
         first = next(rest, None)
-        if first is None or (first[1].sample_weight is None and counts.min() >= _RARE * counts.sum()):
+        if first is None or (first[1].sample_weight is None and counts.min() >= _RARE_SHARE * counts.sum()):
             return
         parts = [
             (*_answers(module, each, batch), binary_metrics.weights_of(batch))

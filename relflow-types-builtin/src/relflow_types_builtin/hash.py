@@ -64,7 +64,7 @@ class Embedder(rf.ValueEmbedder):
         self.register_buffer("bit", torch.arange(schema.d_model) % _BITS, persistent=False)
 
     def vectors(self, content: Tensor) -> Tensor:
-        # Louder than other content: at ±0.3 or ±0.6, a match between sibling branches was not learned.
+        # Larger than other content: at ±0.3 or ±0.6, a match between sibling branches was not learned.
         return 2.0 * ((content[:, None] >> self.bit) & 1) - 1
 
 

@@ -32,16 +32,16 @@ def no_component_crashes(subject: Subject, case: Case) -> None:
     """Valid data is read, predicted, trained on and scored without an error."""
     subject.predict(case)
     nested = case.shape == SHAPES[1]
-    if subject.reconstructs or nested:
+    if subject.can_be_target or nested:
         with suppress(TrainingError):  # A loss that is not finite has a rule of its own.
             first_gradients(subject, case)
-    if subject.reconstructs and nested:
-        known = {repr(value): value for value in subject.known}  # So has an unknown label.
+    if subject.can_be_target and nested:
+        known = {repr(value): value for value in subject.known}  # Unknown answers have a rule of their own too.
         subject.scores(case.changed(lambda item: replace(item, value=known.get(repr(item.value)))))
 
 
 def _has_labels(subject: Subject) -> bool:
-    return subject.reconstructs and subject.binds
+    return subject.can_be_target and subject.has_bind
 
 
 def _known_answers(subject: Subject) -> list[Case]:
@@ -106,7 +106,7 @@ def _each_shape(subject: Subject) -> list[Case]:
 def schema_survives_a_round_trip(subject: Subject, case: Case) -> None:
     """A schema that is written as JSON and read again has the same options."""
     variants: list[dict[str, Any]] = [{}, {"mask": 0.25, "query": ("a", "b")}, {"mask": Mask(rate=0.5, skip=True)}]
-    if subject.reconstructs:
+    if subject.can_be_target:
         variants.append({"mask": True, "embed": True, "weight": 2.0, "pooling": "mean"})
     for variant in variants:
         schema = subject.schema(case.shape, **variant)
@@ -118,7 +118,7 @@ def schema_survives_a_round_trip(subject: Subject, case: Case) -> None:
         require(restored.to_json() == schema.to_json(), "The restored schema is written differently.")
 
 
-@rule(applies=lambda subject: not subject.reconstructs, cases=_each_shape, shrinks=0)
+@rule(applies=lambda subject: not subject.can_be_target, cases=_each_shape, shrinks=0)
 def input_only_datatype_is_refused_as_a_target(subject: Subject, case: Case) -> None:
     """Without a Decoder and a loss, a reconstructing mask is refused with the datatype's name."""
     try:
@@ -140,7 +140,7 @@ def output_is_stable_arrow(subject: Subject, case: Case) -> None:
         require(not (pa.types.is_floating(array.type) and pc.is_nan(array).true_count), f"{path} holds NaN.")
 
 
-@rule(cases=lambda subject: map(subject.rich, SHAPES))
+@rule(cases=lambda subject: map(subject.varied, SHAPES))
 def prediction_is_repeatable(subject: Subject, case: Case) -> None:
     """The same model gives the same output for the same data."""
     first, second = subject.predict(case), subject.model(case.shape).predict(subject.table(case))

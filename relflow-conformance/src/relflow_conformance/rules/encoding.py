@@ -37,7 +37,7 @@ def positions_keep_their_states(subject: Subject, case: Case) -> None:
     slots = batch.parts[0].positions[case.address].slots
     field = batch[case.address] if slots is None else batch[case.address].take(slots)
     for place, (row, item) in enumerate(case.kept()):
-        selected = item.hide and not item.skip and subject.reconstructs
+        selected = item.hide and not item.skip and subject.can_be_target
         bits = {"present": not item.skip, "trainable": selected} | ({} if item.skip else {"inferred": item.hide})
         for name, expected in bits.items():
             require(bool(getattr(field, name)[place]) == expected, f"{name} is not {expected} for {item}.")
@@ -68,7 +68,7 @@ def embeddings_are_compact_and_finite(subject: Subject, case: Case) -> None:
 @rule(applies=lambda subject: subject.extension.components["Embedder"].pointwise)
 def pointwise_vectors_follow_their_own_input(subject: Subject, case: Case) -> None:
     """With pointwise=True, a position has the same vector alone as among others, in training too."""
-    model = subject.awake(case).train()
+    model = subject.model_for(case).train()
     field, embedder = model.encode(subject.table(case), "train")[case.address], model.embedder(case.address)
     index = field.present.flatten().nonzero()[:, 0]
     for place, together in zip(index, embedder(field.inputs(index)).payload, strict=True):
@@ -83,11 +83,11 @@ def pointwise_vectors_follow_their_own_input(subject: Subject, case: Case) -> No
 def group_equals_fields_alone(subject: Subject, case: Case) -> None:
     """Two fields in a Group learn the same state, and give the same vectors, as they do one by one."""
     # A mask that selects nothing keeps a field out of any group.
-    together, alone = (subject.awake(case, mask=mask, twin=True) for mask in ((), Mask(rate=0.0)))
+    together, alone = (subject.model_for(case, mask=mask, twin=True) for mask in ((), Mask(rate=0.0)))
     state = together.state_dict()
     for name, learned in alone.state_dict().items():
         require(close(state[name].double(), learned.double()), f"In a Group, {name} differs.")
-    for table in (subject.table(case), subject.table(subject.rich(case.shape))):
+    for table in (subject.table(case), subject.table(subject.varied(case.shape))):
         same_output(together.predict(table), alone.predict(table), subject.reference(case.shape), "In a Group")
 
 
@@ -112,15 +112,15 @@ def _layouts(subject: Subject, case: Case) -> Iterator[tuple[str, pa.Table]]:
     table, half = subject.table(case), len(case.rows) // 2
     yield "chunks", pa.concat_tables([table.slice(0, half), table.slice(half)])
     yield "a sliced table", subject.table(replace(case, rows=(case.rows[-1], *case.rows))).slice(1)
-    yield "sliced values", arrow(case, sliced, subject.beside)
-    yield "dictionary encoding", arrow(case, dictionary, subject.beside)
-    yield "64-bit offsets", arrow(case, large, subject.beside, pa.LargeListArray)
+    yield "sliced values", arrow(case, sliced, subject.companion_pools)
+    yield "dictionary encoding", arrow(case, dictionary, subject.companion_pools)
+    yield "64-bit offsets", arrow(case, large, subject.companion_pools, pa.LargeListArray)
 
 
 def _layout_cases(subject: Subject) -> list[Case]:
     whole = subject.listed([Item(value) for value in subject.pool.values[:8]])
     nulls = subject.listed([Item(None), Item(None, hide=True)], SHAPES[1])
-    return [whole, nulls, *map(subject.rich, SHAPES)]
+    return [whole, nulls, *map(subject.varied, SHAPES)]
 
 
 @rule(cases=_layout_cases, shrinks=40)
@@ -131,5 +131,8 @@ def arrow_layout_changes_no_output(subject: Subject, case: Case) -> None:
         same_output(model.predict(table), expected, subject.reference(case.shape), f"With {layout}")
     if {item.value is None for _, item in case.kept()} == {True}:
         # Only a model that has learned no type for the field hands the null type to its datatype.
-        model, untyped = subject.fresh(case.shape), arrow(case, lambda values: pa.nulls(len(values)), subject.beside)
+        model, untyped = (
+            subject.untrained(case.shape),
+            arrow(case, lambda values: pa.nulls(len(values)), subject.companion_pools),
+        )
         same_output(model.predict(untyped), model.predict(subject.table(case)), {}, "With the null type")

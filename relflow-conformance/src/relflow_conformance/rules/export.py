@@ -16,7 +16,7 @@ from relflow_runtime.model import Model
 
 
 def _scorer(subject: Subject) -> Any:
-    """The class that runs an exported file. It is in another distribution, which core may not import."""
+    """The class that runs an exported file. It is in another distribution, which this one does not depend on."""
     found = entry_points(group="relflow.scorers", name="onnx")
     needed = {"relflow-runtime[export]": importlib.util.find_spec("onnx"), "relflow-scoring": found}
     if missing := [name for name, present in needed.items() if not present]:
@@ -27,18 +27,18 @@ def _scorer(subject: Subject) -> Any:
 def _cases(subject: Subject) -> list[Case]:
     _scorer(subject)  # What is not installed is no fault of the datatype, so this fails outside the check.
     every = subject.listed([Item(value, hide) for value in subject.pool.values for hide in (False, True)])
-    return [every, *map(subject.rich, SHAPES[1:])]
+    return [every, *map(subject.varied, SHAPES[1:])]
 
 
 def _models(subject: Subject, shape: Shape) -> dict[str, Model]:
     components = subject.extension.components
     if components["Export"].write is ExportBase.write and "write" in components:
-        return {"As an input": subject.taught(shape, mask=[Mask(query="hide"), Mask(query="skip", skip=True)])}
-    models = {"With its masks": subject.taught(shape)}
-    if shape == SHAPES[1] and subject.reconstructs:
-        models["Always hidden"] = subject.taught(shape, mask=True)
+        return {"As an input": subject.new_model(shape, mask=[Mask(query="hide"), Mask(query="skip", skip=True)])}
+    models = {"With its masks": subject.new_model(shape)}
+    if shape == SHAPES[1] and subject.can_be_target:
+        models["Always hidden"] = subject.new_model(shape, mask=True)
     if shape == SHAPES[1] and models["With its masks"].network.leaves[Case(shape, ()).address].vocabulary is not None:
-        models["In a shared vocabulary"] = subject.taught(shape, sharing=True)
+        models["In a shared vocabulary"] = subject.new_model(shape, sharing=True)
     return models
 
 
@@ -59,7 +59,7 @@ def exported_equals_eager(subject: Subject, case: Case) -> None:
             _compare(subject, model, case, when)
         except AssertionError:
             # Rounding may swap two labels that are all but tied. Other weights undo a tie, and leave a fault.
-            _compare(subject, subject.shaken(model), case, when)
+            _compare(subject, subject.with_noise(model), case, when)
         except SchemaError as error:
             if not any(f"{option}=" in str(error) for option in subject.options):
                 raise

@@ -13,7 +13,7 @@ from relflow_conformance.differences import ROUNDING, require
 from relflow_conformance.gradients import first_gradients, scored
 from relflow_conformance.probe import CLASSES
 from relflow_conformance.rule import rule
-from relflow_conformance.subject import Subject, remembered
+from relflow_conformance.subject import Subject, cached
 from relflow_runtime.batching.batch import Batch, Bound
 from relflow_runtime.metrics.loss import Objective, decoded_part
 from relflow_runtime.metrics.sample_weights import narrowed, position_weights
@@ -21,15 +21,15 @@ from relflow_runtime.model import Model
 
 STEPS = 60
 #: The share of its loss that a learnable task must lose.
-_FALL = 0.1
-_COPIES = (3, 1, 0, 2)
+_MIN_LOSS_DROP = 0.1
+_SAMPLE_WEIGHTS = (3, 1, 0, 2)
 
 
-def _reconstructs(subject: Subject) -> bool:
-    return subject.reconstructs
+def _can_be_target(subject: Subject) -> bool:
+    return subject.can_be_target
 
 
-@rule(applies=_reconstructs, shrinks=40)
+@rule(applies=_can_be_target, shrinks=40)
 def losses_are_finite(subject: Subject, case: Case) -> None:
     """The loss is a finite scalar with finite gradients, from the first batch on and for values never met."""
     for name, finite in first_gradients(subject, case).items():
@@ -44,7 +44,7 @@ def _with_few_answers(subject: Subject) -> list[Case]:
     return [subject.listed([first]), subject.listed([second, replace(second, cue=1)]), *subject.cases]
 
 
-@rule(applies=_reconstructs, cases=_with_few_answers, shrinks=40)
+@rule(applies=_can_be_target, cases=_with_few_answers, shrinks=40)
 def metrics_are_finite_or_absent(subject: Subject, case: Case) -> None:
     """A metric that the answers leave undefined is left out. None is NaN or infinite."""
     stages = {"evaluation": subject.scores(case)}
@@ -58,7 +58,7 @@ def metrics_are_finite_or_absent(subject: Subject, case: Case) -> None:
             )
 
 
-@rule(applies=_reconstructs, cases=lambda subject: map(subject.rich, SHAPES))
+@rule(applies=_can_be_target, cases=lambda subject: map(subject.varied, SHAPES))
 def loss_reads_only_selected_targets(subject: Subject, case: Case) -> None:
     """A prediction at a position that is not trainable, or whose target is null, adds nothing to the loss."""
     score = scored(subject, subject.model(case.shape), case, Strata.train)
@@ -77,19 +77,19 @@ def _weighted_and_repeated(model: Model, batch: Batch[Bound], address: str) -> l
     (part,), objective = batch.parts, Objective(model, model.network, model.tracker)
     field, weighted_part = (
         decoded_part(leaf, part),
-        replace(part, weights=np.resize(np.array(_COPIES, np.float64), len(part.rows))),
+        replace(part, weights=np.resize(np.array(_SAMPLE_WEIGHTS, np.float64), len(part.rows))),
     )
     try:
         objective(weighted_part, {address: prediction})
         weighted, copies = model.tracker.close(Strata.test), position_weights(leaf, weighted_part)
-        for copy in range(max(_COPIES)):
+        for copy in range(max(_SAMPLE_WEIGHTS)):
             objective(replace(part, fields={address: narrowed(field, copies > copy)}), {address: prediction})
         return [scores.get(address, {}) for scores in (weighted, model.tracker.close(Strata.test))]
     finally:
         model.tracker.discard(Strata.test)
 
 
-@rule(applies=_reconstructs, cases=lambda subject: map(subject.rich, SHAPES), shrinks=40)
+@rule(applies=_can_be_target, cases=lambda subject: map(subject.varied, SHAPES), shrinks=40)
 def weights_equal_repeated_rows(subject: Subject, case: Case) -> None:
     """A sample weight of n gives the loss and the metrics of n copies of its row, and a weight of 0 those of none."""
     model = subject.model(case.shape)
@@ -100,7 +100,7 @@ def weights_equal_repeated_rows(subject: Subject, case: Case) -> None:
         weighted, value = found.get(name, math.nan), expected[name]
         require(
             name in found and np.isclose(weighted, value, rtol=ROUNDING, atol=ROUNDING, equal_nan=True),
-            f"With the weights {_COPIES}, in turn, {name} is {weighted:.6g}, and with repeated rows it is "
+            f"With the weights {_SAMPLE_WEIGHTS}, in turn, {name} is {weighted:.6g}, and with repeated rows it is "
             f"{value:.6g}. Return a mean over the answered positions. With weighted=True, take each mean "
             "and its count from batch.weighted_mean.",
         )
@@ -109,10 +109,10 @@ def weights_equal_repeated_rows(subject: Subject, case: Case) -> None:
 @rule(cases=lambda subject: [subject.generated(SHAPES[1], 48)], shrinks=0)
 def gradients_reach_the_parameters(subject: Subject, case: Case) -> None:
     """Every parameter with requires_grad gets a finite gradient, and those of a module are not all zero."""
-    model = subject.awake(case).train()
+    model = subject.model_for(case).train()
     model.training_step(model.encode(subject.table(case), "train")).backward()
     modules = {"Embedder": model.embedder(case.address)}
-    if subject.reconstructs:
+    if subject.can_be_target:
         modules["Decoder"] = model.decoder(case.address)
     for title, module in modules.items():
         gradients = {name: each.grad for name, each in module.named_parameters() if each.requires_grad}
@@ -148,10 +148,10 @@ def train(model: Model, batch: Batch[Bound], optimizer: torch.optim.Optimizer, s
 @rule(cases=lambda subject: task(subject, hide=False), shrinks=0)
 def loss_falls_when_the_value_tells_the_target(subject: Subject, case: Case) -> None:
     """As the only input that tells a target, the datatype brings the loss below that of guessing."""
-    model = subject.fresh(case.shape)
+    model = subject.untrained(case.shape)
     guessing, loss = math.log(len({row.answer for row in case.rows})), math.inf
     for loss in train(model, model.encode(subject.table(case), "train"), _adam(model), STEPS):
-        if loss < (1 - _FALL) * guessing:
+        if loss < (1 - _MIN_LOSS_DROP) * guessing:
             return
     raise AssertionError(f"After {STEPS} steps the loss is {loss:.4g}; guessing has {guessing:.4g}.")
 
@@ -165,9 +165,9 @@ class Lesson:
     problem: str | None
 
 
-@remembered
+@cached
 def lesson(subject: Subject, case: Case) -> Lesson:
-    model, classes = subject.fresh(case.shape), len({item.cue for _, item in case.kept()})
+    model, classes = subject.untrained(case.shape), len({item.cue for _, item in case.kept()})
 
     def loss(data: Case) -> float:
         return model.evaluate(subject.table(data))[case.address]["loss"]
@@ -176,14 +176,14 @@ def lesson(subject: Subject, case: Case) -> Lesson:
     before = loss(case)
     list(train(model, batch, _adam(model), STEPS))
     after, misled = loss(case), loss(case.changed(lambda item: replace(item, cue=(item.cue + 1) % classes)))
-    if not after < before - _FALL * abs(before):
+    if not after < before - _MIN_LOSS_DROP * abs(before):
         return Lesson(model, batch, f"In {STEPS} steps the loss went from {before:.4g} to {after:.4g}.")
     if not after < misled:
         return Lesson(model, batch, f"The loss is {after:.4g} with the right input, and {misled:.4g} with a wrong one.")
     return Lesson(model, batch, None)
 
 
-@rule(applies=_reconstructs, cases=lambda subject: task(subject, hide=True), shrinks=0)
+@rule(applies=_can_be_target, cases=lambda subject: task(subject, hide=True), shrinks=0)
 def loss_falls_when_an_input_tells_the_value(subject: Subject, case: Case) -> None:
     """As a target that an input tells, the datatype's loss falls, and is higher when that input misleads."""
     if problem := lesson(subject, case).problem:

@@ -39,7 +39,9 @@ def _held(bound: Bound, address: str) -> list[tuple[int, object]]:
 def _with_other_hidden_values(subject: Subject, case: Case) -> Case:
     other = case.changed(lambda it: replace(it, value=subject.pool.other(it.value)) if it.hide or it.skip else it)
     rows = [
-        replace(row, companions={name: subject.beside[name].other(value) for name, value in row.companions.items()})
+        replace(
+            row, companions={name: subject.companion_pools[name].other(value) for name, value in row.companions.items()}
+        )
         if row.veil
         else row
         for row in other.rows
@@ -61,7 +63,7 @@ def hidden_values_change_no_output(subject: Subject, case: Case) -> None:
     )
 
 
-@rule(applies=lambda subject: subject.binds, cases=lambda subject: map(subject.rich, SHAPES), shrinks=30)
+@rule(applies=lambda subject: subject.has_bind, cases=lambda subject: map(subject.varied, SHAPES), shrinks=30)
 def hidden_labels_are_never_held(subject: Subject, case: Case) -> None:
     """In a shared vocabulary, a masked or skipped label is neither matched nor pointed at."""
     if subject.model(case.shape).network.leaves[case.address].vocabulary is None:
@@ -78,11 +80,11 @@ def hidden_labels_are_never_held(subject: Subject, case: Case) -> None:
     same_output(changed, output, columns_of(output), "With other hidden values")
 
 
-@rule(applies=lambda subject: subject.reconstructs, cases=lambda subject: map(subject.rich, SHAPES))
+@rule(applies=lambda subject: subject.can_be_target, cases=lambda subject: map(subject.varied, SHAPES))
 def target_is_predicted_without_its_source(subject: Subject, case: Case) -> None:
     """A field that is hidden everywhere is predicted alike whether or not the data has its column."""
     case = case.changed(lambda item: replace(item, hide=True, skip=False))
-    found = subject.model(case.shape).predict(arrow(case, lambda values: None, subject.beside))
+    found = subject.model(case.shape).predict(arrow(case, lambda values: None, subject.companion_pools))
     same_output(found, subject.predict(case), subject.reference(case.shape), "Without the column")
 
 

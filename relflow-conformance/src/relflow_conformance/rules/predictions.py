@@ -20,12 +20,12 @@ from relflow_conformance.subject import Subject
 from relflow_runtime.model import Model
 
 #: The share of a guess's error that may remain. Values in the wrong units keep about all of it.
-_REMAINING = 0.5
+_MAX_ERROR_SHARE = 0.5
 #: Two values mean the same if their losses differ by this share of what a wrong value adds.
-_ALIKE = 0.05
+_SAME_LOSS_SHARE = 0.05
 _ROUNDS, _ROUND_STEPS = 12, 25
 #: The names under which an output is taken to be in the terms of the input.
-_WHOLE = ("value", "mean", "median")
+_VALUE_MEMBERS = ("value", "mean", "median")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Gap:
 
     @property
     def closed(self) -> bool:
-        return self.error <= _REMAINING * self.guess
+        return self.error <= _MAX_ERROR_SHARE * self.guess
 
     def __str__(self) -> str:
         return (
@@ -105,7 +105,7 @@ def _members(name: str, output: pa.Array, truth: pa.Array, member: tuple[str, ..
         for key, part in parts.items():
             if key in wanted:
                 yield from _members(f"{name}.{key}", part, wanted[key], (*member, key))
-            elif key in _WHOLE:
+            elif key in _VALUE_MEMBERS:
                 yield from _members(f"{name}.{key}", part, truth, member)
     elif (kind := _kind(truth.type)) is not None and kind == _kind(output.type):
         written, truths = output.to_pylist(), truth.to_pylist()
@@ -165,11 +165,11 @@ def _means_the_same(subject: Subject, model: Model, case: Case, gap: Gap) -> boo
         true, own, wrong = map(loss, (gap.truths, gap.written, [*gap.written[1:], gap.written[0]]))
     except (RelflowError, ArithmeticError, KeyError, TypeError, ValueError):
         return False  # The output is not even a valid value.
-    return abs(own - true) < _ALIKE * (wrong - own)
+    return abs(own - true) < _SAME_LOSS_SHARE * (wrong - own)
 
 
 def _applies(subject: Subject) -> bool:
-    return subject.reconstructs and "write" in subject.extension.components and "comparable" in subject.claims
+    return subject.can_be_target and "write" in subject.extension.components and "comparable" in subject.claims
 
 
 @rule(applies=_applies, cases=lambda subject: task(subject, hide=True), shrinks=0)

@@ -21,7 +21,7 @@ from relflow_runtime.training.datamodule import ArrowDataModule
 
 
 def _nested(subject: Subject) -> list[Case]:
-    return [subject.rich(SHAPES[1])]
+    return [subject.varied(SHAPES[1])]
 
 
 def _in_small_batches(subject: Subject, case: Case) -> Model:
@@ -109,7 +109,7 @@ def ranks_learn_the_same_state(subject: Subject, case: Case) -> None:
 @rule(applies=lambda subject: "cuda" in subject.claims and torch.cuda.is_available(), cases=_nested, shrinks=20)
 def cuda_equals_cpu(subject: Subject, case: Case) -> None:
     """On a GPU the datatype gives the CPU's output, and it trains and evaluates there."""
-    model, table = subject.awake(subject.rich(case.shape)), subject.table(case)
+    model, table = subject.model_for(subject.varied(case.shape)), subject.table(case)
     expected = model.predict(table)
     same_output(model.to("cuda").predict(table), expected, subject.reference(case.shape), "On the GPU")
     model.train().training_step(model.encode(table, "train")).backward()

@@ -16,14 +16,14 @@ from relflow_runtime.model import Model
 
 
 def _nested(subject: Subject) -> list[Case]:
-    return [subject.rich(SHAPES[1])]
+    return [subject.varied(SHAPES[1])]
 
 
 @rule(cases=_nested, shrinks=30)
 def evaluation_changes_no_state(subject: Subject, case: Case) -> None:
     """Validating, testing and predicting leave every tensor of the learned state as it was."""
     # A model of its own, since another rule may already have shown these values to the shared one.
-    model, table = subject.awake(subject.listed([Item(subject.pool.values[0])], case.shape)), subject.table(case)
+    model, table = subject.model_for(subject.listed([Item(subject.pool.values[0])], case.shape)), subject.table(case)
     before = fingerprints(model)
     with torch.no_grad():
         model.validation_step(model.encode(table, "validate"))
@@ -45,14 +45,14 @@ def saved_model_predicts_the_same(subject: Subject, case: Case) -> None:
 
 
 @rule(
-    applies=lambda subject: subject.binds,
+    applies=lambda subject: subject.has_bind,
     cases=lambda subject: [subject.listed([Item(v) for v in subject.pool.values])],
     shrinks=30,
 )
 def growth_keeps_what_was_learned(subject: Subject, case: Case) -> None:
     """Admitting new labels leaves the known ones their slots, their rows and their vectors."""
     known = subject.listed([Item(value) for value in subject.pool.values[: min(4, len(subject.pool.values) // 2)]])
-    model = subject.awake(known)
+    model = subject.model_for(known)
     embedder = model.embedder(case.address)
 
     def learned() -> tuple[list[tuple[object, ...]], list[Tensor], Tensor]:

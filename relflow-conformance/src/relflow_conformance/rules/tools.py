@@ -17,7 +17,7 @@ from relflow_conformance.subject import WIDTH, Subject
 from relflow_runtime.model import Model
 
 #: Columns that were not meant for the datatype. It is asked about each whose type it accepts.
-_STRANGERS = (
+_UNRELATED_COLUMNS = (
     pa.array([3, 1, 4]),
     pa.array([0.5, -2.25]),
     pa.array([True, False]),
@@ -47,11 +47,11 @@ def _every_value(subject: Subject) -> list[Case]:
 def suggestion_builds_a_field_for_its_column(subject: Subject, case: Case) -> None:
     """For any column, suggest gives None or a Suggestion whose options build a field that accepts the column."""
     extension = subject.extension
-    for column in (subject.table(case)["value"].combine_chunks().drop_null(), *_STRANGERS):
+    for column in (subject.table(case)["value"].combine_chunks().drop_null(), *_UNRELATED_COLUMNS):
         if not len(column) or not extension.accepts(column.type):
             continue
         for name in ("value", subject.name):
-            for target in (False, True) if subject.reconstructs else (False,):
+            for target in (False, True) if subject.can_be_target else (False,):
                 found = extension.components["suggest"](extension.prepare(column), name=name, target=target)
                 if found is None:
                     continue
@@ -61,7 +61,7 @@ def suggestion_builds_a_field_for_its_column(subject: Subject, case: Case) -> No
                 Model(schema).encode(pa.table({"value": column, "cue": [0] * len(column)}), "train")
 
 
-@rule(applies=lambda subject: subject.reconstructs and "compare" in subject.extension.components, cases=_every_value)
+@rule(applies=lambda subject: subject.can_be_target and "compare" in subject.extension.components, cases=_every_value)
 def comparison_has_the_agreed_tables(subject: Subject, case: Case) -> None:
     """compare gives tables of the agreed names and columns, with no null or NaN, and probabilities from 0 to 1."""
     case = case.changed(lambda item: replace(item, hide=True))

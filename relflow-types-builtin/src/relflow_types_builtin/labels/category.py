@@ -33,7 +33,7 @@ category = rf.Extension(
 _KEY_SCALE = 0.1
 _MOST_CLASSES = 10
 #: With many labels a model memorises records by them. Hiding this share lowered the loss on every basket task.
-_MANY, _FORGOTTEN = 100, 0.15
+_MANY_LABELS, _LABEL_DROPOUT = 100, 0.15
 
 
 @category.register
@@ -176,8 +176,8 @@ def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | Non
         return None
     count = len(values.unique())
     options, why = propose(values) if target and count == 2 else ({}, "")
-    if count > _MANY and not target:
-        options["p_unavailable"] = _FORGOTTEN
+    if count > _MANY_LABELS and not target:
+        options["p_unavailable"] = _LABEL_DROPOUT
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
         return rf.Suggestion(0.5, f"{count:,} different labels{why}", options)
     if not labels.whole(values):

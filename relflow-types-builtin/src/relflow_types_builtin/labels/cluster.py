@@ -29,7 +29,7 @@ cluster = rf.Extension(
 #: A rare label gets few updates, so each must move its assignment far.
 _GAIN = 50.0
 _BALANCING_RATE = 0.1
-_DECISIVE = 12.0
+_ASSIGNED_LOGIT = 12.0
 
 
 @cluster.register
@@ -69,7 +69,7 @@ class Request(options.LabelRequest):
                 raise rf.DataError(f"{address}: cannot put {label!r} in {number!r}. Map labels to 0 to {most - 1}.")
         slots = options.admit(embedder, list(assignments))
         chosen = functional.one_hot(torch.tensor(list(assignments.values()), dtype=torch.int64), most)
-        embedder.table.weight.data[slots] = (_DECISIVE * chosen.to(embedder.toll) + embedder.toll) / _GAIN
+        embedder.table.weight.data[slots] = (_ASSIGNED_LOGIT * chosen.to(embedder.toll) + embedder.toll) / _GAIN
 
 
 @cluster.register

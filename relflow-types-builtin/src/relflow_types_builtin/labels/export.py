@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import relflow as rf
-from relflow_types_builtin.labels.held_labels import START
+from relflow_types_builtin.labels.held_labels import HELD_LOGIT_BIAS
 from relflow_types_builtin.labels.scores import Scorer
 
 
@@ -36,7 +36,7 @@ class Logits:
         values = graph.cat([values, graph.full([queries.size(), 1], -math.inf, np.float32)])
         barred = graph.full([held.size(0), held.size(1)], -math.inf, np.float32)
         values = graph.op("ScatterElements", values, (held & (labels >= 0)).where(labels, size), barred, axis=1)
-        scores = barred if export.request.exclude_seen else held.where(scores + (START + offset), barred)
+        scores = barred if export.request.exclude_seen else held.where(scores + (HELD_LOGIT_BIAS + offset), barred)
         return cls(graph.cat([values, scores]), scorer.vocabulary, labels)
 
     def slots(self, places: rf.Symbol) -> rf.Symbol:

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 import relflow as rf
 
-#: The share of the positions for which training knows nothing of the held labels but their items, as with new labels.
-_ANONYMOUS = 0.2
+#: The share of training positions at which the held labels' counts are hidden, so that new labels can be chosen too.
+_FEATURE_DROPOUT = 0.2
 #: A held label starts with a chance of about one in eight.
-START = -2.0
+HELD_LOGIT_BIAS = -2.0
 #: Slots and the numbers of unknown labels lie within half of this on either side of zero.
-_LABELS = 2**34
+_KEY_STRIDE = 2**34
 
 
 def keyed(queries: Tensor, labels: Tensor) -> Tensor:
     """One number for each query and label, which sorts by the query first."""
-    return queries * _LABELS + labels
+    return queries * _KEY_STRIDE + labels
 
 
 class LabelPointer(nn.Module):
@@ -34,9 +34,11 @@ class LabelPointer(nn.Module):
         candidates = held.candidates
         known = candidates.labels >= 0
         if self.training:
-            known = known & (torch.rand(len(pooled), device=pooled.device) >= _ANONYMOUS)[candidates.positions]
+            known = known & (torch.rand(len(pooled), device=pooled.device) >= _FEATURE_DROPOUT)[candidates.positions]
         features = self.features(candidates.labels.clamp(min=0).cpu())
-        return candidates.padded(self.pointer(pooled, held, features.to(pooled.device) * known[:, None]) + START)
+        return candidates.padded(
+            self.pointer(pooled, held, features.to(pooled.device) * known[:, None]) + HELD_LOGIT_BIAS
+        )
 
     def features(self, slots: Tensor) -> Tensor:
         (vocabulary,) = self._vocabulary

@@ -30,8 +30,8 @@ RANKING = ("*accuracy", "*recall_at_*", "*ndcg_at_*", "coverage")
 #: Rows start at full size for this many labels. Starting large, a rare one is noise that training never removes.
 FADE = 4
 
-_ENOUGH_TO_JUDGE = 10_000
-_CODES = {"id", "code", "zip", "zipcode", "postcode", "sku", "mcc", "class", "label", "category", "type"}
+_EXPOSURES_BEFORE_WARNING = 10_000
+_CODE_WORDS = {"id", "code", "zip", "zipcode", "postcode", "sku", "mcc", "class", "label", "category", "type"}
 
 
 class _Accessor(Protocol):
@@ -122,7 +122,7 @@ def whole(numbers: pa.Array) -> bool:
 def named_as_code(name: str) -> bool:
     """Whether a name such as `store_id` or `ZipCode` says that its numbers are not quantities."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-    return bool(words) and not _CODES.isdisjoint({words[-1].lower(), words[-1].lower().removesuffix("s")})
+    return bool(words) and not _CODE_WORDS.isdisjoint({words[-1].lower(), words[-1].lower().removesuffix("s")})
 
 
 def admit(embedder: Any, given: list[Any]) -> Tensor:
@@ -158,7 +158,7 @@ class ScalarField(rf.LabelField):
 def warn_of_identifiers(address: str, vocabulary: rf.Vocabulary, total_before: int) -> None:
     """Say so, once, if the vocabulary's first exposures have nearly all been to different labels."""
     if (
-        total_before < _ENOUGH_TO_JUDGE <= vocabulary.total
+        total_before < _EXPOSURES_BEFORE_WARNING <= vocabulary.total
         and len(vocabulary) > 0.95 * vocabulary.total
         and vocabulary.name is None
     ):

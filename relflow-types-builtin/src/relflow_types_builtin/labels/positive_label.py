@@ -15,7 +15,7 @@ import relflow as rf
 #: YAML reads these words as Booleans, in any case, unless they are in quotes.
 _UNQUOTED = {True: ["yes", "true", "on"], False: ["no", "false", "off"]}
 _YES = {*_UNQUOTED[True], "y", "t", "1", "positive", "pos"}
-_SHOWN = 10
+_LABELS_SHOWN = 10
 
 
 def _storable(label: Any) -> Any:
@@ -56,8 +56,8 @@ def slot_of(positive: str | int, vocabulary: rf.Vocabulary) -> int | None:
 
 def unmet(address: str, positive: str | int, vocabulary: rf.Vocabulary) -> str:
     """What to tell the user if `slot_of` finds nothing."""
-    met = ", ".join(f"{label!r:.40}" for label in vocabulary.labels[:_SHOWN])
-    more = f" and {len(vocabulary) - _SHOWN:,} more" if len(vocabulary) > _SHOWN else ""
+    met = ", ".join(f"{label!r:.40}" for label in vocabulary.labels[:_LABELS_SHOWN])
+    more = f" and {len(vocabulary) - _LABELS_SHOWN:,} more" if len(vocabulary) > _LABELS_SHOWN else ""
     quotes = "" if isinstance(positive, str) else " In YAML, put a label that is text in quotes."
     return (
         f"{address}: positive={positive!r:.80} is not one of the labels that training has met: {met}{more}. So "

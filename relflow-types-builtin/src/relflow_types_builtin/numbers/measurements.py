@@ -15,7 +15,7 @@ from relflow_types_builtin.labels import options as labels
 #: A label's centre and spread come from this many values, a few from each batch so that many records take part.
 _SAMPLE, _FROM_A_BATCH = 96, 12
 #: The mean size of a standard normal value.
-_USUAL_SIZE = 0.8
+_MEAN_ABSOLUTE_NORMAL = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class Measurements(nn.Module):
         rows = self.scales(torch.from_numpy(slots).to(self.scales.weight.device))
         centre, spread = rows[:, :2].double().cpu().numpy().T
         standard = 2 * np.arcsinh((np.arcsinh(numbers) - centre) / np.where(spread, spread, np.inf) / 2).clip(-2.5, 2.5)
-        return np.where(spread[:, None] > 0, np.stack([standard, np.abs(standard) - _USUAL_SIZE], axis=1), 0)
+        return np.where(spread[:, None] > 0, np.stack([standard, np.abs(standard) - _MEAN_ABSOLUTE_NORMAL], axis=1), 0)
 
     def forward(self, members: Tensor) -> Tensor:
         """From rows of the bound field's `members`."""
@@ -83,7 +83,9 @@ class Measurements(nn.Module):
         centre, spread = scales.column(0), scales.column(1)
         scaled = spread > 0
         standard = (((numbers.asinh() - centre) / scaled.where(spread, 1) / 2).asinh() * 2).clamp(-5, 5)
-        features = [scaled.where(each, 0).cast(np.float32) for each in (standard, standard.abs() - _USUAL_SIZE)]
+        features = [
+            scaled.where(each, 0).cast(np.float32) for each in (standard, standard.abs() - _MEAN_ABSOLUTE_NORMAL)
+        ]
         source.measures = slots, features
         slopes = rf.through(self.slopes, slots).reshape(source.count, 2, self.slopes.weight.shape[1] // 2)
         vectors: rf.Symbol = (slopes * graph.stack(features).unsqueeze()).sum(1)

@@ -25,7 +25,7 @@ number = rf.Extension(
 )
 
 _CURVE = 0.5
-_STEEPEST = 12.0  # Past this, a sinh is far beyond any standardised value, and would soon overflow.
+_MAX_SINH_INPUT = 12.0  # Past this, a sinh is far beyond any standardised value, and would soon overflow.
 
 
 @number.register
@@ -103,14 +103,14 @@ def _means(module: rf.ModelView, address: rf.Address, raw: Tensor) -> Tensor:
     scale: Scale = module.embedder(address).scale
     if not module.decoder(address).curved:
         return scale.restore(raw)
-    means = scale.restore((_CURVE * raw.double()).clamp(-_STEEPEST, _STEEPEST).sinh() / _CURVE)
+    means = scale.restore((_CURVE * raw.double()).clamp(-_MAX_SINH_INPUT, _MAX_SINH_INPUT).sinh() / _CURVE)
     return means.clamp(scale.standard[2, 0], scale.standard[3, 0])
 
 
 def _deviance(raw: Tensor, truths: Tensor) -> Tensor:
     """The loss whose gradient is the error itself. As squared error is, it is least at the conditional mean."""
     given, best = _CURVE * raw.double(), (_CURVE * truths).asinh()
-    within = given.clamp(-_STEEPEST, _STEEPEST)
+    within = given.clamp(-_MAX_SINH_INPUT, _MAX_SINH_INPUT)
     potential = within.cosh() + within.sinh() * (given - within)
     return 2 * (potential - best.cosh() - _CURVE * truths * (given - best)) / _CURVE**2
 
@@ -162,7 +162,7 @@ class Export(rf.ExportBase):
         raw = (rf.through(self.decoder.head, decoded.pooled).column(0) + decoded.counted).cast("float64")
         if not self.decoder.curved:
             return {"value": raw * deviation + mean}
-        standard = (raw * _CURVE).clamp(-_STEEPEST, _STEEPEST).sinh() / _CURVE
+        standard = (raw * _CURVE).clamp(-_MAX_SINH_INPUT, _MAX_SINH_INPUT).sinh() / _CURVE
         return {"value": (standard * deviation + mean).clamp(least, greatest)}
 
 

@@ -23,7 +23,7 @@ MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
 _PLAIN = (pa.float64(), pa.int64())
 
 #: The slope that a trend keeps outside the range that training has met.
-_BEYOND = 0.05
+_EXTRAPOLATION_SLOPE = 0.05
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -50,7 +50,7 @@ def summarize(numbers: NDArray[np.float64]) -> TensorDict:
 
 
 class QuantityEmbedder(rf.ValueEmbedder):
-    """The standardised value and its asinh give the trend. Waves over the asinh, starting silent, add the detail."""
+    """The standardised value and its asinh give the trend. Its sines, with zero weights at first, add detail."""
 
     pointwise = True
 
@@ -91,7 +91,7 @@ class Group(rf.LinearGroup):
         inside = views if training else views.clamp(least, greatest)
         standard = (inside - mean).div_(deviation).clamp_(-20, 20)
         if not training:
-            standard.add_((views - inside).div_(deviation).clamp_(-1e6, 1e6).asinh_(), alpha=_BEYOND)
+            standard.add_((views - inside).div_(deviation).clamp_(-1e6, 1e6).asinh_(), alpha=_EXTRAPOLATION_SLOPE)
         return torch.cat([standard.float(), *waves(self.waves, inside[:, 1:])], dim=1)
 
     def weights(self) -> Tensor:
@@ -116,7 +116,7 @@ def embedded(embedder: QuantityEmbedder, numbers: rf.Symbol) -> rf.Symbol:
     beyond = graph.op("Asinh", ((views - inside) / deviation).clamp(-1e6, 1e6).cast(np.float32))
     angles = inside[[1]].cast(np.float32) * embedder.waves.frequencies
     trend, detail = embedder.project.weight.T.tensor_split([2])
-    weights = torch.cat([trend, _BEYOND * trend, detail * embedder.waves.gains.repeat(2)[:, None]])
+    weights = torch.cat([trend, _EXTRAPOLATION_SLOPE * trend, detail * embedder.waves.gains.repeat(2)[:, None]])
     return graph.op("Gemm", graph.cat([standard, beyond, angles.sin(), angles.cos()], axis=0), weights, transA=1)
 
 

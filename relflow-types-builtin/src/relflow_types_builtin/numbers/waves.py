@@ -11,11 +11,11 @@ from torch import Tensor, nn
 import relflow as rf
 
 #: How many of a field's first values decide its gains.
-_SAMPLE = 128
+_SAMPLE_SIZE = 128
 _VACANT = 1024.0  # No double has so large an asinh.
 _FREQUENCIES = 2.0 ** np.arange(-2, 10)
-#: Adam moves every weight at about one speed, so louder waves are learned sooner. A record's own values often have
-#: thresholds worth that detail; over a list's many values, it mostly memorises records.
+#: The waves' amplitudes. Adam moves every weight at about one speed, so larger waves are learned sooner. A record's own
+#: values often have thresholds worth that detail; over a list's many values, it mostly memorises records.
 _RECORD_GAIN, _ITEM_GAIN = 4.0, 0.2
 
 
@@ -32,7 +32,7 @@ class Waves(nn.Module):
         self.gain = _ITEM_GAIN if in_list else _RECORD_GAIN
         self.register_buffer("frequencies", torch.from_numpy(_FREQUENCIES[:, None]).float(), persistent=False)
         self.register_buffer("gains", torch.full((len(_FREQUENCIES),), self.gain))
-        self.register_buffer("sample", torch.full((_SAMPLE,), _VACANT, dtype=torch.float64))
+        self.register_buffer("sample", torch.full((_SAMPLE_SIZE,), _VACANT, dtype=torch.float64))
         self.filling = True
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -42,10 +42,10 @@ class Waves(nn.Module):
     def learn(self, firsts: Sequence[NDArray[np.float64]]) -> None:
         """Take in each rank's `first_of` a batch."""
         met = np.concatenate([self.sample.cpu().numpy(), *firsts])
-        if len(sample := met[met != _VACANT][:_SAMPLE]):
+        if len(sample := met[met != _VACANT][:_SAMPLE_SIZE]):
             # A full sample is blanked, so that a saved model does not give training values away.
-            self.sample.copy_(first_of(sample if len(sample) < _SAMPLE else np.zeros(_SAMPLE)))
-            self.filling = len(sample) < _SAMPLE
+            self.sample.copy_(first_of(sample if len(sample) < _SAMPLE_SIZE else np.zeros(_SAMPLE_SIZE)))
+            self.filling = len(sample) < _SAMPLE_SIZE
             self.gains.copy_(torch.from_numpy(self.gain * np.minimum(_finest(sample) / _FREQUENCIES, 1)))
 
 
@@ -65,8 +65,8 @@ def learn_gains(fields: Sequence[Waves], first: Callable[[int], Tensor]) -> None
 
 def first_of(asinh: NDArray[np.float64]) -> Tensor:
     """The first values, with vacant places up to the size of the sample."""
-    first = np.full(_SAMPLE, _VACANT)
-    first[: len(asinh)] = asinh[:_SAMPLE]
+    first = np.full(_SAMPLE_SIZE, _VACANT)
+    first[: len(asinh)] = asinh[:_SAMPLE_SIZE]
     return torch.from_numpy(first)
 
 

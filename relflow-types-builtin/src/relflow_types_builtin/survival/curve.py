@@ -18,9 +18,9 @@ import relflow as rf
 from relflow_types_builtin.numbers.scale import Scale
 
 #: Time is the standardised logarithm of a duration. It is kept within this many deviations.
-_FARTHEST = 20.0
+_MAX_DEVIATIONS = 20.0
 _KNOTS = np.linspace(-2, 2, 9)
-_STARTS, _ENDS = np.append(-_FARTHEST, _KNOTS), np.append(_KNOTS, _FARTHEST)
+_STARTS, _ENDS = np.append(-_MAX_DEVIATIONS, _KNOTS), np.append(_KNOTS, _MAX_DEVIATIONS)
 _ANCHORS = np.clip(0, _STARTS, _ENDS)  # each piece's end that is nearer to time 0
 PIECES = len(_STARTS)
 SUMMARIES = 5
@@ -29,10 +29,10 @@ _USUAL_SLOPE = math.pi / math.sqrt(3)  # that of a logistic distribution with a 
 _SHARPEST_BEND = 10.0
 
 #: A median is at most this many times the longest duration in training. Nothing is known that far out.
-_BEYOND = 100.0
+_MAX_MEDIAN_RATIO = 100.0
 
 #: A span of time shorter than this is taken as an instant, since rounding would spoil a difference over it.
-_INSTANT = 1e-7
+_MIN_SPAN = 1e-7
 
 
 def _covered(times: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -57,7 +57,12 @@ def _terms(scale: Scale) -> tuple[float, float, float, float]:
     count = float(scale.moments[0, 1])
     # About half of the events come before the middle duration.
     before = (share * count + 0.5) / (count + 1) / 2
-    return mean, deviation, math.exp(max(least, mean - _FARTHEST * deviation, -700)), math.log(before / (1 - before))
+    return (
+        mean,
+        deviation,
+        math.exp(max(least, mean - _MAX_DEVIATIONS * deviation, -700)),
+        math.log(before / (1 - before)),
+    )
 
 
 def _step(scale: Scale) -> float:
@@ -66,19 +71,21 @@ def _step(scale: Scale) -> float:
 
 
 def _log_limit(scale: Scale, longest: float) -> float:
-    return min(float(scale.standard[3, 0]) + math.log(_BEYOND), math.log(longest))
+    return min(float(scale.standard[3, 0]) + math.log(_MAX_MEDIAN_RATIO), math.log(longest))
 
 
 def standard(scale: Scale, durations: Tensor) -> Tensor:
     """Times from durations. Zero, which has no logarithm, counts as the shortest duration above it."""
     mean, deviation, shortest, _ = _terms(scale)
-    return ((durations.where(durations > 0, shortest).log() - mean) / deviation).clamp(-_FARTHEST, _FARTHEST)
+    return ((durations.where(durations > 0, shortest).log() - mean) / deviation).clamp(
+        -_MAX_DEVIATIONS, _MAX_DEVIATIONS
+    )
 
 
 def exported_standard(scale: Scale, durations: rf.Symbol) -> rf.Symbol:
     mean, deviation, shortest, _ = _terms(scale)
     times: rf.Symbol = ((durations > 0).where(durations, shortest).log() - mean) / deviation
-    return times.clamp(-_FARTHEST, _FARTHEST)
+    return times.clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
 
 
 @dataclass(frozen=True)
@@ -130,7 +137,7 @@ class Curve:
         rest = lasted + self.slopes.gather(1, pieces[:, None])[:, 0].log()
         if _step(self.scale):
             starts = standard(self.scale, earliest)
-            before, wide = self._log_odds(starts), times - starts > _INSTANT
+            before, wide = self._log_odds(starts), times - starts > _MIN_SPAN
             rise, width = (log_odds - before).where(wide, 1), (times - starts).where(wide, 1)
             rest = (functional.logsigmoid(-before) + (-torch.expm1(-rise) / width).log()).where(wide, rest)
         return (came + (earliest > 0) * rest).where(observed, (durations > 0) * lasted)
