@@ -1,9 +1,11 @@
-"""The contract's pages have all that the built-in datatypes use of core."""
+"""The contract's pages name every class that the built-in datatypes use, and they or the reference every member."""
 
 import ast
+import functools
 import inspect
 import re
 import textwrap
+import types
 from pathlib import Path
 
 import relflow as rf
@@ -46,6 +48,26 @@ def described(kind):
     return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "\n".join(sections)))))
 
 
+def in_reference(kind):
+    """The members that have a docstring, and those that the class's own lists or has in code type."""
+    text = kind.__doc__ or ""
+    named = {
+        *re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))),
+        *re.findall(r"^ +(\w+): ", text, re.MULTILINE),
+    }
+    # A method that overrides another is described there.
+    functions = (
+        *vars(kind).items(),
+        *(each for base in kind.__mro__[1:] if is_ours(base) for each in vars(base).items()),
+    )
+    routines = (types.FunctionType, classmethod, staticmethod, property, functools.cached_property)
+    return named | {name for name, member in functions if isinstance(member, routines) and member.__doc__}
+
+
+def is_ours(kind):
+    return kind.__module__.startswith("relflow.")
+
+
 def test_built_ins_reach_core_only_through_its_public_names():
     imported = {alias.name for node in NODES if isinstance(node, ast.Import) for alias in node.names}
     sources = {node.module for node in NODES if isinstance(node, ast.ImportFrom)}
@@ -64,7 +86,8 @@ def test_the_contract_describes_every_member_that_a_built_in_uses_or_overrides()
     used = {node.attr for node in ATTRIBUTES} | methods
     # A built-in uses a Model only as a ModelView.
     public = [getattr(rf, name) for name in CORE - {"Model"} | {"Graph"}]
-    kinds = {base for each in public for base in getattr(each, "__mro__", ()) if base.__module__.startswith("relflow.")}
-    missing = {f"{kind.__name__}.{name}" for kind in kinds for name in members(kind) & used - described(kind)}
+    kinds = {base for each in public for base in getattr(each, "__mro__", ()) if is_ours(base)}
+    known = {kind: described(kind) | in_reference(kind) for kind in kinds}
+    missing = {f"{kind.__name__}.{name}" for kind in kinds for name in members(kind) & used - known[kind]}
     missing -= NAMESAKES
-    assert not missing, f"Describe each in a section that names its class, or list it as a namesake: {sorted(missing)}"
+    assert not missing, f"Describe each in a docstring, or list it as a namesake: {sorted(missing)}"

@@ -7,7 +7,10 @@ from relflow.errors import SchemaError
 
 
 class Tokens(IntEnum):
-    """What a position holds. Core never assigns `other`: it is left to plugins."""
+    """What a position holds: `valued`, `null`, `masked`, or `padded` where there is no item.
+
+    Core never assigns `other`: it is left to plugins.
+    """
 
     valued = 0
     null = 1

@@ -19,11 +19,12 @@ class Labels:
     """A batch-local dictionary. A data worker can make it, and it stays valid however the model grows.
 
     It has the field's `address`, and its distinct labels in the order met as the Arrow array `dictionary`.
+    `exposures` says how often this training batch has each.
     """
 
     address: Address
     dictionary: pa.Array
-    exposures: Indices  # (len(dictionary),) how often training met each
+    exposures: Indices
     row: int | None  # a row of the user's data that has the first label
     #: While a shared vocabulary is bound: the number of each unknown label that the batch's fields have.
     unknown_numbers: dict[Any, int] | None = None

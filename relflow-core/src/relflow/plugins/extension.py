@@ -20,7 +20,7 @@ Migration = Callable[..., tuple[dict[str, Any], dict[str, Any]]]
 
 
 class Extension:
-    """One datatype. Creating it registers it under `name`.
+    """One datatype. Creating it registers it under `name`. `components` has what is registered, by name.
 
     Args:
         name: Lowercase letters, digits and underscores. `signed_scalar` appears as `rf.SignedScalar`.

@@ -26,7 +26,7 @@ class TensorInput(Movable):
 
 @dataclass(frozen=True, eq=False)
 class Parcel:
-    """Vectors on their way from a leaf to its parent."""
+    """Vectors on their way from a leaf to its parent, as `payload`. `EmbedderBase.parcel` makes one."""
 
     payload: Tensor  # (present, d_model)
     present: Tensor  # (present,) bool
