@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -187,6 +188,14 @@ def test_predict_gives_the_same_output_and_notes_without_torch(model):
     assert "/age: its typical size" in done.stderr
     assert "/zip: 100% of its values are new labels" in done.stderr
     assert said.count("/zip") == 1
+
+
+@pytest.mark.parametrize("form", [list, pl.DataFrame])
+def test_exported_model_warns_of_drift_in_any_form_and_takes_no_rows(model, form):
+    exported = Exported(Scorer.load("m.onnx"))
+    with pytest.warns(rf.RelflowWarning, match="/zip: 100% of its values are new labels"):
+        exported.predict(form([row | {"zip": "new"} for row in ROWS]))
+    assert exported.predict(form([])).schema == exported.scorer.output_schema()
 
 
 def test_summaries_are_those_of_the_saved_model(model):

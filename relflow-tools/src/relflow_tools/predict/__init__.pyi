@@ -1,2 +1,2 @@
-from .frames import predict_frame as predict_frame
 from .run import predict as predict
+from .run import predict_frame as predict_frame

@@ -1,5 +1,6 @@
-"""A saved or exported model's predictions on a file."""
+"""A saved or exported model's predictions, as a file or as a pandas frame."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -74,3 +75,27 @@ def predict(
             batches = with_decisions(batches, loaded.schema, threshold)
         write(counted(batches if target is None else label_rows(batches, target, retained)), partial)
     return written
+
+
+def predict_frame(
+    model: AnyModel,
+    data: Any,
+    *,
+    retain: Sequence[str] | Mapping[str, str] = (),
+    preprocess: Steps = (),
+) -> Any:
+    """`Model.predict` as a pandas frame, with a column such as `churns.probability` for each member of a target.
+
+    If `data` is a pandas frame, the result has its index. A list, such as `topk`, stays in one cell.
+    """
+    try:
+        pandas = importlib.import_module("pandas")
+    except ImportError:
+        raise rf.RelflowError("predict_frame needs pandas. Install it, or use Model.predict for a table.") from None
+    loaded = cast("rf.Model", as_model(predicting_model(model)))
+    rows = data_for(loaded, data, targets=False, also=retained_columns(retain).values())
+    table = loaded.predict(rows, retain=retain, preprocess=list(preprocess))
+    while any(map(pa.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    frame = table.to_pandas()
+    return frame.set_axis(data.index) if isinstance(data, pandas.DataFrame) else frame

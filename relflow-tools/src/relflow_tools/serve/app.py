@@ -14,6 +14,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 import relflow as rf
+from relflow_data.steps import Steps
 from relflow_tools.models.load import AnyModel
 from relflow_tools.serve import ipc
 from relflow_tools.serve.admission import Admission
@@ -22,7 +23,7 @@ from relflow_tools.serve.identity import HEADER, identified
 from relflow_tools.serve.limits import Limits, RequestError
 from relflow_tools.serve.metrics import Drift, Families, Metrics, exposition
 from relflow_tools.serve.openapi import describe
-from relflow_tools.serve.predictor import JSON, SMALL_BODY_BYTES, Job, Predictor, Steps
+from relflow_tools.serve.predictor import JSON, SMALL_BODY_BYTES, Job, Predictor
 from relflow_tools.serve.raw_rows import RawRows
 
 _MEDIA_TYPES = (JSON, ipc.STREAM, ipc.FILE)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from pydantic_core import to_json
 
 import relflow as rf
+from relflow_data.steps import Steps
 from relflow_data.writer import jsonable
 from relflow_tools.models.exported import Exported, as_model
 from relflow_tools.serve import ipc, records
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
 JSON = "application/json"
 #: A JSON body of this size is read in less time than it takes to hand it to a thread.
 SMALL_BODY_BYTES = 2**16
-
-Steps = Callable[..., Any] | Sequence[Callable[..., Any]] | None
 
 logger = logging.getLogger("relflow.serve")
 

@@ -7,11 +7,11 @@ import os
 import socket
 
 import relflow as rf
+from relflow_data.steps import Steps
 from relflow_tools.models.load import AnyModel
 from relflow_tools.serve.app import application, check_token
 from relflow_tools.serve.connections import server_of
 from relflow_tools.serve.limits import Limits
-from relflow_tools.serve.predictor import Steps
 from relflow_tools.serve.workers import run_workers
 
 logger = logging.getLogger("relflow.serve")

@@ -1,10 +1,9 @@
-"""Frames and arrays as Arrow columns, and predictions as a pandas frame."""
+"""The frames and arrays that scikit-learn passes as `X`, as Arrow columns."""
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,36 +12,7 @@ from sklearn.utils import check_array
 
 import relflow as rf
 from relflow_data.in_memory import without_views
-from relflow_data.provenance import data_for
 from relflow_data.roles import roles_of
-from relflow_tools.models.exported import as_model
-from relflow_tools.models.load import AnyModel, predicting_model
-from relflow_tools.predict.run import Steps
-
-
-def predict_frame(
-    model: AnyModel,
-    data: Any,
-    *,
-    retain: Sequence[str] | Mapping[str, str] = (),
-    preprocess: Steps = (),
-) -> Any:
-    """`Model.predict` as a pandas frame, with a column such as `churns.probability` for each member of a target.
-
-    If `data` is a pandas frame, the result has its index. A list, such as `topk`, stays in one cell.
-    """
-    try:
-        importlib.import_module("pandas")
-    except ImportError:
-        raise rf.RelflowError("predict_frame needs pandas. Install it, or use Model.predict for a table.") from None
-    loaded = cast("rf.Model", as_model(predicting_model(model)))
-    retained = retain.values() if isinstance(retain, Mapping) else retain
-    rows = data_for(loaded, data, targets=False, also=retained)
-    table = loaded.predict(rows, retain=retain, preprocess=list(preprocess))
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    frame = table.to_pandas()
-    return frame.set_axis(data.index) if _is_pandas(data) else frame
 
 
 class Features:

@@ -1,4 +1,4 @@
-"""A classifier and a regressor for scikit-learn."""
+"""The estimators, which infer a schema from `X` and fit a model."""
 
 import logging
 import threading
@@ -25,8 +25,8 @@ from relflow_tools.infer import Proposal, infer
 from relflow_tools.infer.columns import root_of
 from relflow_tools.infer.proposal import SAMPLE_BYTES, SAMPLE_ROWS
 from relflow_tools.infer.useless_columns import is_empty
-from relflow_tools.predict.frames import Features
 from relflow_tools.predict.rankings import options_to_rank, ranked_member
+from relflow_tools.sklearn.features import Features
 
 #: How `infer`'s reasons begin where leaving a column out loses nothing, or is what the user asked for.
 _HARMLESS = ("empty", "a constant", "dropped on request", "everything in it")
