@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import relflow as rf
-from relflow_tools.models.load import AnyModel, is_exported, is_scorer, predicting_model
+from relflow_tools.models.load import AnyModel, is_exported, is_scorer, predicting_model, refuse_absent
 
 
 def inspect(model: AnyModel) -> dict[str, Any]:
@@ -13,6 +13,7 @@ def inspect(model: AnyModel) -> dict[str, Any]:
 
     An exported model has no history, and has an `identity`: the SHA-256 of its file.
     """
+    refuse_absent(model)
     if isinstance(model, str | os.PathLike):
         facts = _of_exported(predicting_model(model)) if is_exported(model) else _of_file(model)
     else:

@@ -49,12 +49,16 @@ def refuse_exported(model: object) -> None:
         )
 
 
+def refuse_absent(model: object) -> None:
+    """Without the runtime, a misspelt export would otherwise only bring advice to install it."""
+    if isinstance(model, str | os.PathLike) and not os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113
+        raise rf.ModelFileError(f"{model} is not a file. Give the path that the model was saved to.")
+
+
 def opened(model: "rf.Model | str | os.PathLike[str]", accelerator: str | None = None) -> "rf.Model":
     """The model, on the device that `accelerator` names. Without one it stays where it is: a file's, on the CPU."""
     refuse_exported(model)
-    if isinstance(model, str | os.PathLike) and not os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113
-        # Said here, since without the runtime a misspelt export would only bring advice to install it.
-        raise rf.ModelFileError(f"{model} is not a file. Give the path that the model was saved to.")
+    refuse_absent(model)
     loaded = model if isinstance(model, rf.Model) else rf.Model.load(model)
     return loaded if accelerator is None else loaded.to(rf.choose_device(accelerator))
 
