@@ -9,7 +9,7 @@ import pytest
 import relflow as rf
 from relflow_data.duckdb_connection import connect
 from relflow_data.opener import open_table, read_table, relation
-from relflow_embed.corpus.flat import Flat
+from relflow_embed.corpus.tables import TableReader
 from relflow_embed.engine.inputs import Input
 
 
@@ -23,7 +23,7 @@ READERS = {
     "nest": through_duckdb,
     "infer": lambda path: open_table(path).sample(10, 10**6)["v"],
     "model": lambda path: pa.concat_tables(open_table(path, {"v"}).batches())["v"],
-    "embed": lambda path: next(Flat(path).read(["v"]))[0],
+    "embed": lambda path: next(TableReader(path).read(["v"]))[0],
 }
 
 

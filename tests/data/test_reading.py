@@ -121,7 +121,7 @@ def test_refusal_names_the_flag_that_settles_it(read, text, cause, flag, expecte
         ("a.csv", CLEAN + "1,2," + "x" * 17 * 2**20 + "\n", "16 MiB"),
         ("a.csv.gz", pa.compress(CLEAN.encode(), "gzip", asbytes=True)[:-12], "whole"),
         ("a.csv.zst", pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-12], "whole"),
-        ("a.csv.xz", "x", "Unpack"),
+        ("a.csv.zip", "x", "Unpack"),
         ("a.parquet", "x", "cannot be read"),
         ("a.jsonl", LINES[:-5], "line 2"),
         ("a.json", json.dumps(ROWS)[:-1], "not JSON"),

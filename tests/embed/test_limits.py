@@ -73,7 +73,7 @@ def test_every_kernel_loads_where_no_cache_folder_can_be_made(tmp_path):
     environment = {
         name: value for name, value in os.environ.items() if name not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")
     }
-    environment |= {"HOME": str(copy / "__pycache__"), "PYTHONPATH": str(tmp_path)}
+    environment |= {"HOME": str(copy / "__pycache__"), "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     command = [sys.executable, "-c", UNCACHED, tmp_path]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.stdout == "1\n", done.stderr

@@ -1,9 +1,11 @@
 """How a text file is written, where the file itself cannot say."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
 
 import pydantic
+
+import relflow as rf
 
 #: Without a `first_year`, two digits are one of the hundred years from this on. It is fixed, so that a value never
 #: depends on when its file is read.
@@ -33,6 +35,17 @@ class Dialect:
     text: tuple[str, ...] = ()
     sheet: str | None = None
     first_year: int | None = None
+
+    def checked(self) -> Self:
+        """With a tab for its spellings on a command line. Options that no file could have are refused."""
+        separator = "\t" if self.separator in ("\\t", "tab") else self.separator
+        if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
+            raise rf.SchemaError(f"--separator {separator!r} is not one character. Pass one such as ';', or tab.")
+        if self.decimal not in (None, ".", ","):
+            raise rf.SchemaError(f"--decimal {self.decimal!r} is not a decimal mark. Pass . or ,")
+        if self.first_year is not None and not 1000 <= self.first_year <= 9900:
+            raise rf.SchemaError(f"--first-year {self.first_year} is not a year of four digits. Pass one such as 1930.")
+        return replace(self, separator=separator)
 
 
 def _completed(stored: Any) -> Any:

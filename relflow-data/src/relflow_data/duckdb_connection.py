@@ -5,6 +5,7 @@ import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
@@ -14,13 +15,13 @@ Relation = duckdb.DuckDBPyRelation
 
 
 @contextmanager
-def connect() -> Iterator[Connection]:
-    """A connection in UTC that loads no extension, and spills to a temporary folder."""
+def connect(parent: Path | None = None) -> Iterator[Connection]:
+    """A connection in UTC that loads no extension, and spills to a temporary folder, in `parent` if given."""
     # pyarrow would import it on the way, and swallow a Ctrl-C that came meanwhile.
     with suppress(ImportError):
         importlib.import_module("pandas")
     with (
-        tempfile.TemporaryDirectory(prefix="relflow-") as folder,
+        tempfile.TemporaryDirectory(prefix="relflow-", dir=parent) as folder,
         duckdb.connect(
             config={
                 "autoinstall_known_extensions": False,

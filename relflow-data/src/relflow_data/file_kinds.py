@@ -1,6 +1,7 @@
 """Tells files apart by their suffixes, and opens them."""
 
 import io
+import lzma
 import os
 import re
 import shutil
@@ -8,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import pyarrow as pa
 
@@ -33,7 +34,7 @@ _FORMATS = {
     ".ipc": "ipc",
     ".arrows": "stream",
 }
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4", ".xz": "xz"}
 COLUMNAR = ("parquet", "ipc", "stream")
 #: What each format keeps at the top of a table's folder.
 _LOGS = {"Delta Lake": "_delta_log", "Iceberg": "metadata/*.metadata.json*", "Hudi": ".hoodie"}
@@ -41,6 +42,13 @@ _LOGS = {"Delta Lake": "_delta_log", "Iceberg": "metadata/*.metadata.json*", "Hu
 
 def expanded(given: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on the name ~$orders.csv.)
+
+
+def format_of(path: Path) -> str | None:
+    """The format that a file's suffixes name, if it is one that is read."""
+    compressed = path.suffix.lower() in _CODECS
+    kind = _FORMATS.get((Path(path.stem) if compressed else path).suffix.lower())
+    return None if compressed and kind in ("parquet", "ipc", "xlsx") else kind
 
 
 def located(given: str | os.PathLike[str]) -> tuple[Path, str]:
@@ -52,9 +60,7 @@ def located(given: str | os.PathLike[str]) -> tuple[Path, str]:
         raise rf.DataError(f"{path} does not exist. Check the path; * and ? in it are not patterns.")
     if path.is_dir():
         return path, "parquet"
-    compressed = path.suffix.lower() in _CODECS
-    kind = _FORMATS.get((Path(path.stem) if compressed else path).suffix.lower())
-    if kind is None or (compressed and kind in ("parquet", "ipc", "xlsx")):
+    if (kind := format_of(path)) is None:
         raise rf.DataError(
             f"{path} has no suffix that relflow reads. Unpack it, or save it as .parquet, .csv, .tsv, .xlsx, .json or "
             f".jsonl. Text may be compressed as {', '.join(_CODECS)}."
@@ -98,12 +104,15 @@ def opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
     except (LookupError, UnicodeError):
         raise rf.SchemaError(f"--encoding {encoding} is not known. Name one such as cp1252 or utf-16.") from None
     try:
-        with naming(path):
-            stream = pa.input_stream(path, compression=_CODECS.get(path.suffix.lower()))
-            with io.TextIOWrapper(stream, encoding=encoding or "utf-8") as text:
-                yield text
+        with naming(path, EOFError, lzma.LZMAError), io.TextIOWrapper(_bytes(path), encoding or "utf-8") as text:
+            yield text
     except UnicodeError:
         raise _not_text(path, encoding) from None
+
+
+def _bytes(path: Path) -> Any:
+    codec = _CODECS.get(path.suffix.lower())
+    return lzma.LZMAFile(path) if codec == "xz" else pa.input_stream(path, compression=codec)  # Arrow lacks xz.
 
 
 def beginning(text: TextIO, path: Path, encoding: str | None) -> str:

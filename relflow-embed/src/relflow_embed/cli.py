@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 embed = typer.Typer(no_args_is_help=True, help="Train and query skip-gram embeddings.")
 
 Snapshot = Annotated[Path, typer.Argument(help="A Parquet snapshot, or the manifest that wrote one.")]
+Separator = Annotated[str | None, typer.Option(help="What stands between a table's columns, if that is in doubt.")]
+Encoding = Annotated[str | None, typer.Option(help="A table's encoding, if it is not UTF-8.")]
 
 
 def _print(result: Any) -> None:
@@ -57,6 +59,9 @@ def pairs(
         ),
     ] = None,
     date_format: Annotated[str | None, typer.Option(help="How --order-by spells its dates: '%d/%m/%Y %H:%M'.")] = None,
+    first_year: Annotated[int | None, typer.Option(help="Years of two digits are the hundred from this on.")] = None,
+    separator: Separator = None,
+    encoding: Encoding = None,
     baskets: Annotated[bool, typer.Option("--baskets", help="Text: each line is a basket, in no order.")] = False,
     min_count: Annotated[int, typer.Option(help="Leave out rarer tokens.")] = corpus.MIN_COUNT,
     window: Annotated[
@@ -173,6 +178,8 @@ def evaluate(
     group: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="What the rows of a basket share.")] = None,
     partner: Annotated[str | None, typer.Option(metavar="COLUMN", help="Pairs: the item that --column met.")] = None,
     weight: Annotated[str | None, typer.Option(metavar="COLUMN", help="Pairs: how much each counts.")] = None,
+    separator: Separator = None,
+    encoding: Encoding = None,
     k: Annotated[int, typer.Option("--k", help="How many neighbours count.")] = 10,
     trained_on: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="The pairs for the baselines, if not beside the snapshot.")
@@ -193,7 +200,16 @@ def evaluate(
     result: dict[str, Any] = {}
     if data is not None:
         result = evaluation.evaluate(
-            snapshot, data, column=column, group=group, partner=partner, weight=weight, k=k, trained_on=trained_on
+            snapshot,
+            data,
+            column=column,
+            group=group,
+            partner=partner,
+            weight=weight,
+            separator=separator,
+            encoding=encoding,
+            k=k,
+            trained_on=trained_on,
         )
     if similarity:
         result["similarity"] = {str(path): word_benchmarks.evaluate_similarity(snapshot, path) for path in similarity}

@@ -3,8 +3,9 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import duckdb
@@ -30,21 +31,36 @@ def grid(
     def below() -> list[list[str]]:
         return [row.cells for row in itertools.islice(_body(path, found, dialect), grids.ROWS_BELOW)]
 
-    def place(row: int) -> str:
-        # With one column, a blank line is how a missing value is written.
-        records = (each for each in _body(path, found, dialect) if len(each.cells) > 1 or len(found.header) == 1)
-        located = next(itertools.islice(records, row, None), None)
-        return f"{path}, line {located.first_line:,}" if located else f"{path}, row {row + 1:,}"
+    found = find_layout(path, usual, dialect)
+    top = f"{path}, line {found.lines}"
+    names = grids.named(found.header, below, top, types)
+    cells = read_cells(connection, path, found, folder, dialect)
+    read = grids.Grid(names, found.header, top, cells, partial(place_of, path, found, dialect))
+    return read, replace(dialect, separator=found.separator, sheet=None)
 
+
+def find_layout(path: Path, usual: str, dialect: Dialect, named: Collection[str] = ()) -> Layout:
+    """The separator and the header, which is the first row with all of the columns `named`, if there is one."""
     with file_kinds.opened(path, dialect.encoding) as text:
-        head = file_kinds.beginning(text, path, dialect.encoding)
-        found = layout(head, path, dialect.separator, usual)
-        top = f"{path}, line {found.lines}"
-        names = grids.named(found.header, below, top, types)
-        with file_kinds.staged("".join(head.split("\n", found.lines)[found.lines :]), text) as copy:
+        return layout(file_kinds.beginning(text, path, dialect.encoding), path, dialect.separator, usual, named)
+
+
+def read_cells(connection: Connection, path: Path, found: Layout, folder: Path, dialect: Dialect) -> Cells:
+    """The cells below the header as they were typed, kept in `folder`."""
+    with file_kinds.opened(path, dialect.encoding) as text:
+        for _ in range(found.lines):
+            text.readline()
+        with file_kinds.staged("", text) as copy:
             _cut_empty_end(copy, found.separator)
-            cells = _load(connection, copy, folder, path, found, dialect)
-    return grids.Grid(names, found.header, top, cells, place), replace(dialect, separator=found.separator, sheet=None)
+            return _load(connection, copy, folder, path, found, dialect)
+
+
+def place_of(path: Path, found: Layout, dialect: Dialect, row: int) -> str:
+    """The file and the line of a row of cells."""
+    # With one column, a blank line is how a missing value is written.
+    records = (each for each in _body(path, found, dialect) if len(each.cells) > 1 or len(found.header) == 1)
+    located = next(itertools.islice(records, row, None), None)
+    return f"{path}, line {located.first_line:,}" if located else f"{path}, row {row + 1:,}"
 
 
 def _cut_empty_end(copy: Path, separator: str) -> None:

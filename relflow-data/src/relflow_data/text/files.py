@@ -105,13 +105,6 @@ def _check_text(dialect: Dialect, schema: pa.Schema, path: Path) -> None:
 
 
 def _checked(connection: Connection, dialect: Dialect) -> Dialect:
-    separator = "\t" if dialect.separator in ("\\t", "tab") else dialect.separator
-    if separator is not None and (len(separator) != 1 or separator in '"\r\n\0'):
-        raise rf.SchemaError(f"--separator {separator!r} is not one character. Pass one such as ';', or tab.")
-    if dialect.decimal not in (None, ".", ","):
-        raise rf.SchemaError(f"--decimal {dialect.decimal!r} is not a decimal mark. Pass . or ,")
-    if dialect.first_year is not None and not 1000 <= dialect.first_year <= 9900:
-        raise rf.SchemaError(f"--first-year {dialect.first_year} is not a year of four digits. Pass one such as 1930.")
     if dialect.date_format is not None:
         advice = f"--date-format {dialect.date_format!r} is not a format with a year. Write one such as %d/%m/%Y."
         if "%y" not in dialect.date_format.lower():
@@ -120,7 +113,7 @@ def _checked(connection: Connection, dialect: Dialect) -> Dialect:
             connection.execute("SELECT try_strptime('', ?)", [dialect.date_format]).fetchall()
         except duckdb.Error:
             raise rf.SchemaError(advice) from None
-    return replace(dialect, separator=separator)
+    return dialect.checked()
 
 
 def _zoned(found: pa.DataType, wanted: pa.DataType | None) -> pa.DataType:

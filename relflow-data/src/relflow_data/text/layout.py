@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +49,7 @@ def rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
         return
 
 
-def layout(head: str, path: Path, separator: str | None, usual: str) -> Layout:
+def layout(head: str, path: Path, separator: str | None, usual: str, named: Collection[str] = ()) -> Layout:
     if head.lstrip().startswith(('{"', "[{", "{\n", "[\n", "<?xml", "<!DOCTYPE", "<html")):
         raise rf.DataError(f"{path} holds JSON or markup, not columns. Name it .json or .jsonl, or export it again.")
     if declared := re.match(r'(?i)"?sep=(.)"?[,;\t]*\n', head):
@@ -58,7 +58,9 @@ def layout(head: str, path: Path, separator: str | None, usual: str) -> Layout:
     sample = _sample(head, separator)
     if not sample:
         raise rf.DataError(f"{path} has no header, or one of over {MAX_RECORD_BYTES >> 20} MiB. Export it again.")
-    header = header_row(sample, str(path), "line")
+    wanted = {name.strip().casefold() for name in named}
+    headers = (row for row in sample if wanted and wanted <= {cell.strip().casefold() for cell in row.cells})
+    header = next(headers, None) or header_row(sample, str(path), "line")
     width, cells = _width(sample)[0], list(header.cells)
     while not cells[-1].strip():
         cells.pop()

@@ -1,123 +1,113 @@
-"""Sorting by a column of text that spells numbers or dates.
+"""Sorting by a column of text that spells numbers, dates or times of day.
 
-Every way to read the column is tried. Those that fit all its values must agree on their order.
+Dates are read as the rest of relflow reads them. A column that can be read in two ways is refused only if they give
+different orders.
 """
 
-from collections.abc import Callable
-from typing import Any
+import re
+from dataclasses import replace
+
+import duckdb
 
 import relflow as rf
-from relflow_embed.corpus.duckdb_connection import literal
+from relflow_data.duckdb_connection import literal, reason, stored
+from relflow_data.text import dates
+from relflow_data.text.census import Spelling
+from relflow_data.text.columns import DATE, GROUPING, Column
 
-#: A year of two digits is one of the hundred from this on, as in `relflow fit`.
-FIRST_YEAR = 1940
-
-_CLOCK = r"(\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AP]M)? ?(Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)?$"
-_SPACE = "[ '\u2019\u00a0\u202f]"
+_ADVICE = "Correct it, or give the dates' spelling with --date-format."
 
 
 def _number(point: str, thousands: str) -> str:
-    whole = rf"(\d+|[1-9]\d{{0,2}}({thousands}\d{{3}})+|[1-9]\d{{0,2}}({_SPACE}\d{{3}})+)".replace("'", "''")
+    whole = rf"(\d+|[1-9]\d{{0,2}}({thousands}\d{{3}})+|[1-9]\d{{0,2}}({GROUPING}\d{{3}})+)".replace("'", "''")
     digits = f"replace(regexp_replace(s, '[^-0-9{point}]', '', 'g'), ',', '.')"
     # A double would round long counters and times in nanoseconds.
     fits = rf"regexp_full_match(s, '[+-]?({whole}([{point}]\d{{0,18}})?|[{point}]\d{{1,18}})')"
     return f"CASE WHEN {fits} THEN try_cast({digits} AS DECIMAL(38, 18)) END"
 
 
-def _part(group: int) -> str:
-    return f"regexp_extract(s, '{_CLOCK}', {group})"
-
-
-def _time() -> str:
-    clock = f"replace({_part(1)}, ',', '.')"
-    halves = f"try_strptime({clock} || {_part(2)}, ['%I:%M%p', '%I:%M:%S%p', '%I:%M:%S.%f%p'])::TIME"
-    given = f"CASE WHEN {_part(2)} = '' THEN try_cast({clock} AS TIME) ELSE {halves} END"
-    return f"CASE WHEN {_part(1)} = '' THEN TIME '00:00:00' ELSE {given} END"
-
-
-def _century(moment: str) -> str:
-    return f"({moment} - to_years(CASE WHEN year({moment}) >= {FIRST_YEAR + 100} THEN 100 ELSE 0 END))"
-
-
-def _date(shape: str, *formats: str) -> str:
-    """`shape` is a pattern for the day, once its marks are all dashes."""
-    day = rf"regexp_replace(regexp_replace(s, '(T|,? +){_CLOCK}', ''), '[-/., ]+', '-', 'g')"
-    parsed = f"try_strptime({day}, {list(formats)})"
-    parsed = _century(parsed) if "%y" in formats[0] else parsed
-    offset = rf"rpad(regexp_replace({_part(3)}, '\D', '', 'g'), 4, '0')::INTEGER"
-    minutes = f"({offset} // 100 * 60 + {offset} % 100) * CASE WHEN {_part(3)} LIKE '-%' THEN -1 ELSE 1 END"
-    return f"CASE WHEN regexp_full_match({day}, '{shape}') THEN {parsed}::DATE + {_time()} - to_minutes({minutes}) END"
-
-
-def _years(day_and_month: str, *formats: str) -> str:
-    long = _date(day_and_month + r"-\d{4}", *(f"{each}-%Y" for each in formats))
-    short = _date(day_and_month + r"-\d\d", *(f"{each}-%y" for each in formats))
-    return f"coalesce({long}, {short})"
-
-
-# Most columns are of one of these forms, which need no search.
+# Each is SQL for what a value `s` means, or for null if it does not fit. Those that are quickest to try come first.
 _PLAIN = (
     r"CASE WHEN regexp_full_match(s, '-?\d+') THEN try_cast(s AS HUGEINT) END",
     r"CASE WHEN regexp_full_match(s, '\d{4}-\d\d-\d\d([T ][\d:.]{8,})?') THEN try_cast(s AS TIMESTAMP) END",
 )
-_ISO = _date(r"\d{4}-\d\d?(-\d\d?)?", "%Y-%m-%d", "%Y-%m")
-_NUMBERS = {
-    "numbers with a decimal point": _number(".", ","),
-    "numbers with a decimal comma": _number(",", "[.]"),
-}
+_NUMBERS = {"numbers with a decimal point": _number(".", ","), "numbers with a decimal comma": _number(",", "[.]")}
 _OTHERS = {
-    "dates with the year first": f"CASE WHEN NOT regexp_full_match(s, '[0-9]+[.,][0-9]+') THEN {_ISO} END",
-    "dates with the day first": _years(r"\d\d?-\d\d?", "%d-%m"),
-    "dates with the month first": _years(r"\d\d?-\d\d?", "%m-%d"),
-    "dates with a short year first": "CASE WHEN NOT regexp_matches(s, '^..[.]') THEN "
-    + _date(r"\d\d-\d\d-\d\d", "%y-%m-%d")
-    + " END",
-    "dates with the month's name": _years(r"(\d\d?-[A-Z]+|[A-Z]+-\d\d?)", "%d-%b", "%d-%B", "%b-%d", "%B-%d"),
-    "times of day": f"CASE WHEN regexp_full_match(s, '{_CLOCK}') AND {_part(3)} = '' THEN {_time()} END",
+    "months": r"CASE WHEN regexp_full_match(s, '\d{4}[-/]\d\d?') THEN try_strptime(replace(s, '/', '-'), '%Y-%m') END",
+    "times of day": r"""CASE
+        WHEN regexp_full_match(s, '\d\d?:\d\d(:\d\d([.,]\d+)?)?') THEN try_cast(replace(s, ',', '.') AS TIME)
+        ELSE try_strptime(replace(replace(s, ',', '.'), ' ', ''), ['%I:%M%p', '%I:%M:%S%p', '%I:%M:%S.%f%p'])::TIME
+    END""",
+    # Doubles round, so they are the last resort.
     "numbers with an exponent": "CASE WHEN regexp_full_match(s, '[-+0-9.E]+') THEN try_cast(s AS DOUBLE) END",
 }
 
 
-def rank(
-    duck: Any, column: str, date_format: str | None, refusal: Callable[[str, str], rf.DataError], *, alone: bool
-) -> None:
-    """Make the table `{column}_ranks`, with each `value` of a column of `lines` and its `rank`.
+def ranked(column: Column, *, alone: bool) -> str:
+    """The name of a table with each value `v` of the column and its `rank`. `alone` says that no other one orders."""
+    distinct = f"SELECT v, upper(trim(v)) AS s, min(r) AS r FROM ({column.query}) GROUP BY v ORDER BY r"
+    column = replace(column, query=f"FROM {stored(column.connection, distinct)}")
+    try:
+        return stored(column.connection, f"SELECT v, {_meaning(column, alone)} AS rank {column.query}")
+    except duckdb.InvalidInputException as error:
+        raise rf.DataError(
+            f"{column.dialect.date_format!r} is no date format ({reason(error)}). Write, say, %d/%m/%Y."
+        ) from error
 
-    `refusal` makes an error of a value and of what is wrong with it. `alone` says that no other column orders.
-    """
-    duck.execute(
-        f"CREATE OR REPLACE TABLE spelled AS SELECT {column} AS value, upper(trim({column})) AS s, min(line) AS line "
-        f"FROM lines GROUP BY {column} ORDER BY line"
-    )
 
-    def first(condition: str) -> tuple[str, int] | None:
-        found = duck.execute(f"SELECT value, line FROM spelled WHERE {condition} LIMIT 1").fetchall()
-        return (found[0][0], found[0][1]) if found else None
+def _first(column: Column, clause: str) -> Spelling | None:
+    found = column.connection.execute(f"SELECT r, v {column.query} {clause} ORDER BY r LIMIT 1").fetchall()
+    return Spelling(1, 1, *found[0]) if found else None
 
-    readings = _NUMBERS | _OTHERS
-    if date_format:
-        given = f"try_strptime(trim(value), {literal(date_format)})"
-        given = _century(given) if "%y" in date_format else given
+
+def _reordered(column: Column, one: str, other: str) -> Spelling | None:
+    """The first value that has another place under the other reading."""
+    return _first(column, f"QUALIFY dense_rank() OVER (ORDER BY {one}) != dense_rank() OVER (ORDER BY {other})")
+
+
+def _meaning(column: Column, alone: bool) -> str:
+    if given := column.dialect.date_format:
         # Another column of the order may be a counter, or the time of day.
-        if alone or first(f"{given} IS NOT NULL"):
-            readings = {f"dates spelled {date_format}": given}
-    elif plain := next((each for each in _PLAIN if not first(f"{each} IS NULL")), None):
-        readings = {"": plain}
-    misfits = {name: first(f"({reading}) IS NULL") for name, reading in readings.items()}
-    fitting = [name for name, misfit in misfits.items() if not misfit]
-    # Doubles round, so they are the last resort.
-    fitting = [name for name in fitting if name != "numbers with an exponent"] or fitting
-    if not fitting:
-        line, name, value = max((misfit[1], name, misfit[0]) for name, misfit in misfits.items() if misfit)
-        unknown = len(readings) > 1 and all(misfit and misfit[1] == line for misfit in misfits.values())
-        problem = "is neither a number nor a date" if unknown else f"does not fit {name}"
-        raise refusal(value, f"{problem}. Correct it, or give the dates' spelling with --date-format.")
-    if not date_format and first(f"{_part(3)} != ''") and (naive := first(f"{_part(3)} = ''")):
-        raise refusal(naive[0], "has no time zone, and other values have. Give one to all or to none.")
-    ranks = {name: f"dense_rank() OVER (ORDER BY {readings[name]})" for name in fitting}
-    for other in fitting[1:]:
-        differs = f"SELECT value FROM spelled QUALIFY {ranks[fitting[0]]} != {ranks[other]} ORDER BY line LIMIT 1"
-        if found := duck.execute(differs).fetchall():
-            fix = "Write no thousands marks" if other in _NUMBERS else "Say which, as in --date-format '%d/%m/%Y %H:%M'"
-            raise refusal(found[0][0], f"sorts differently among {fitting[0]} and {other}. {fix}.")
-    duck.execute(f"CREATE TABLE {column}_ranks AS SELECT value, {readings[fitting[0]]} AS rank FROM spelled")
+        if _first(column, f"WHERE try_strptime(trim(v), {literal(given)}) IS NOT NULL") or alone:
+            return _moment(column)
+        column = replace(column, dialect=replace(column.dialect, date_format=None))
+    if plain := next((each for each in _PLAIN if not _first(column, f"WHERE {each} IS NULL")), None):
+        return plain
+    readings = _NUMBERS | _OTHERS
+    misfits = {name: found for name, each in readings.items() if (found := _first(column, f"WHERE {each} IS NULL"))}
+    point, comma = _NUMBERS.values()
+    if misfits.keys().isdisjoint(_NUMBERS) and (found := _reordered(column, point, comma)):
+        raise column.refusal(found, f"sorts differently among {' and '.join(_NUMBERS)}. Write no thousands marks.")
+    if fitting := next((each for name, each in readings.items() if name not in misfits), None):
+        return fitting
+    if _first(column, f"WHERE regexp_full_match(s, {literal(DATE)})"):
+        return _moment(column)
+    name, last = max(misfits.items(), key=lambda each: each[1].row)
+    fits_none = all(each.row == last.row for each in misfits.values())
+    problem = "is neither a number nor a date" if fits_none else f"does not fit {name}"
+    raise column.refusal(last, f"{problem}. {_ADVICE}")
+
+
+def _moment(column: Column) -> str:
+    # Elsewhere, NA and its like are missing dates. Here every row needs one.
+    if found := _first(column, r"WHERE NOT regexp_matches(s, '\d')"):
+        raise column.refusal(found, f"is not a date. {_ADVICE}")
+    try:
+        return dates.moment(column, "v")
+    except rf.DataError:
+        if column.dialect.date_format or not (either := _day_or_month_first(column)):
+            raise
+        return either
+
+
+def _day_or_month_first(column: Column) -> str | None:
+    """SQL for the dates if both spellings fit them all, and put them in the same order."""
+    if not (found := _first(column, r"WHERE regexp_matches(s, '^\d\d?[-/.]\d')")):
+        return None
+    mark = re.findall(r"\D", found.value.strip())[0]
+    spelled = (replace(column.dialect, date_format=each.replace("/", mark)) for each in ("%d/%m/%Y", "%m/%d/%Y"))
+    try:
+        one, other = (dates.moment(replace(column, dialect=each), "v") for each in spelled)
+    except rf.DataError:
+        return None
+    return None if _reordered(column, one, other) else one

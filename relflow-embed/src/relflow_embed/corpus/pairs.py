@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import relflow as rf
+from relflow_data import Dialect
 from relflow_embed.corpus import MAX_PARTNERS, MIN_COUNT, PASSES, SUBSAMPLE, WINDOW
 from relflow_embed.corpus.counts import Corpus, count_baskets, count_windows
 from relflow_embed.corpus.passages import BREAK, Numbers, respelled
@@ -52,6 +53,9 @@ def make_pairs(
     group: Names = None,
     order_by: Names = None,
     date_format: str | None = None,
+    first_year: int | None = None,
+    separator: str | None = None,
+    encoding: str | None = None,
     baskets: bool = False,
     min_count: int = MIN_COUNT,
     window: int = WINDOW,
@@ -66,12 +70,13 @@ def make_pairs(
     `source` is one of:
 
     - a text file, or any iterable of lists of tokens. Each line or list is a sequence, or with `baskets` a basket.
-    - with `group` and `column`, a CSV or Parquet file, a table or a data frame with one item a row. The rows of a
+    - with `group` and `column`, a table with one item a row: a file, a folder or a data frame. The rows of a
       group are a basket, or with `order_by` a sequence.
     - with `column` alone, nested records in Parquet or a table. Each innermost list on that path is a basket.
 
     `subsample` is 1e-4 for text and lists, or more for a small text, and 0 for the sequences of a table. `id_type`
-    turns tokens into integers or strings, to match a snapshot that they will update.
+    turns tokens into integers or strings, to match a snapshot that they will update. `date_format`, `first_year`,
+    `separator` and `encoding` say how a table is written, as in a `Dialect`.
     """
     _within("min_count", min_count, 1, 2**62)
     _within("window", window, 1, 1000)
@@ -80,7 +85,8 @@ def make_pairs(
     _within("max_partners", max_partners, 2, 10_000)
     _within("seed", seed, 0, 2**63 - 1)
     check_folder(out := Path(out_dir).absolute(), source)
-    given = Source.of(source, column=column, group=group, order_by=order_by, date_format=date_format, baskets=baskets)
+    dialect = Dialect(separator, date_format=date_format, encoding=encoding, first_year=first_year)
+    given = Source.of(source, column=column, group=group, order_by=order_by, dialect=dialect, baskets=baskets)
     if not given.baskets and max_partners != MAX_PARTNERS:
         raise rf.DataError("max_partners is for baskets. Leave it out for text and sequences.")
     if given.baskets and ((window, passes) != (WINDOW, PASSES) or subsample not in (None, SUBSAMPLE)):

@@ -8,18 +8,16 @@ import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_data.file_kinds import check_plain_folder
+from relflow_embed.corpus.tables import TableReader
 
 BREAK = -1
 CHARACTERS = 2**21
@@ -119,7 +117,8 @@ def distinct(chunks: Iterable[Numbers]) -> Chunks:
             waiting.append(chunk)
 
 
-def _text(path: Path) -> Iterator[str]:
+def read_text(path: Path) -> Iterator[str]:
+    """A file or a pipe, some characters at a time."""
     line = 1
     try:
         # Bytes that are not UTF-8 arrive as lone surrogates, so that their line can be named.
@@ -156,7 +155,7 @@ def _split(text: str) -> pa.Array:
 def words(path: Path, lexicon: Lexicon) -> Chunks:
     """Each line is a passage, of any length, and whitespace separates its tokens."""
     unfinished = ""
-    for read in _text(path):
+    for read in read_text(path):
         text = unfinished + read
         unfinished = "" if text[-1].isspace() else text.rsplit(None, 1)[-1]
         yield lexicon.encode(_split(text[: len(text) - len(unfinished)]))
@@ -193,38 +192,9 @@ def lists(source: Iterable[Iterable[Any]], lexicon: Lexicon) -> Chunks:
         yield encoded()
 
 
-def parquet_files(source: Path) -> list[Path]:
-    if not (files := sorted(source.rglob("*.parquet")) if source.is_dir() else [source]):
-        raise rf.DataError(f"{source}: is a folder with no .parquet file. Give CSV or text as one file.")
-    if source.is_dir():
-        check_plain_folder(files)
-    return files
-
-
-@contextmanager
-def opened_parquet(path: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(path, coerce_int96_timestamp_unit="us") as file:
-            yield file
-    except (OSError, pa.ArrowException) as error:
-        raise rf.DataError(f"{path}: cannot be read ({error}). Give a Parquet file or a folder of them.") from error
-
-
-def _batches(source: Path | pa.Table, column: str) -> Iterator[tuple[str, pa.RecordBatch]]:
-    if not isinstance(source, Path):
-        yield from (("The table", batch) for batch in source.to_batches(RECORDS))
-        return
-    for path in parquet_files(source):
-        with opened_parquet(path) as file:
-            # Without the column, read them all: the error that follows lists their names.
-            wanted = [column] if column in file.schema_arrow.names else None
-            for batch in file.iter_batches(RECORDS, columns=wanted):
-                yield str(path), batch
-
-
-def _items(batch: pa.RecordBatch, path: tuple[str, ...], where: str) -> tuple[pa.Array, NDArray[np.int64]]:
+def _items(records: pa.Array, path: tuple[str, ...], where: str) -> tuple[pa.Array, NDArray[np.int64]]:
     """The values at `path` that are not null, and which innermost list each is in."""
-    values, owners = batch.to_struct_array(), None
+    values, owners = records, None
     for name in path:
         fields = [field.name for field in values.type] if pa.types.is_struct(values.type) else []
         if fields.count(name) != 1:
@@ -242,10 +212,10 @@ def _items(batch: pa.RecordBatch, path: tuple[str, ...], where: str) -> tuple[pa
     return values.drop_null(), owners[values.is_valid().to_numpy(zero_copy_only=False)]
 
 
-def nested(source: Path | pa.Table, path: tuple[str, ...], lexicon: Lexicon) -> Chunks:
+def nested(table: TableReader, path: tuple[str, ...], lexicon: Lexicon) -> Chunks:
     """Each innermost list on `path` is a passage."""
-    for name, batch in _batches(source, path[0]):
-        where = f"{name}: the path {'.'.join(path)}"
-        values, owners = _items(batch, path, where)
+    where = f"{table.name}: the path {'.'.join(path)}"
+    for [column] in table.read(path[:1], rows=RECORDS):
+        values, owners = _items(pa.StructArray.from_arrays([column], path[:1]), path, where)
         if len(values):
             yield with_breaks(lexicon.encode(values, where), owners)

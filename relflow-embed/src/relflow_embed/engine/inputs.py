@@ -1,4 +1,8 @@
-"""An input's Parquet files, a checked chunk at a time."""
+"""An input's Parquet files, a checked chunk at a time.
+
+`open_table` takes no glob, and decodes every string. Here tokens stay in their dictionaries, so that one is looked up
+once in a chunk and not in every row.
+"""
 
 import glob
 from collections.abc import Iterator, Mapping

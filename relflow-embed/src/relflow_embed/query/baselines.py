@@ -11,8 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_embed.corpus import duckdb_connection
-from relflow_embed.corpus.flat import Flat
+from relflow_embed.corpus.tables import TableReader, bounded_duckdb
 from relflow_embed.errors import ManifestError
 from relflow_embed.manifest import compile_manifest
 from relflow_embed.manifest.generated import FILES
@@ -68,7 +67,7 @@ def _started_from(snapshot: Source, folder: Path) -> Path | None:
 def token_counts(folders: list[Path], space: Space) -> NDArray[np.float64]:
     counts = np.zeros(len(space.ids))
     for folder in folders:
-        for tokens, found in Flat(folder / COUNTS).read(["token_id", "count"]):
+        for tokens, found in TableReader(folder / COUNTS).read(["token_id", "count"]):
             rows = space.rows(tokens)
             np.add.at(counts, rows[rows >= 0], found.fill_null(0).to_numpy()[rows >= 0])
     return counts
@@ -106,12 +105,14 @@ def cooccurring(
     """For each of the sorted rows `asked`, the `top` by n_ab / sqrt(n_a n_b). Of equals, the commoner is first."""
     wanted = np.isin(np.arange(len(counts) + 1), asked)  # The last place is for -1.
     usable = np.append(counts > 0, False)
-    with duckdb_connection.connected() as duck:
+    with bounded_duckdb() as duck:
         # A token with few partners gets the popular ones after them, so that its list is full.
         filler = popular(counts, asked, top).ravel()
         duck.register("chunk", pa.table({"a": np.repeat(asked, top), "b": filler, "n": np.zeros(len(filler))}))
         duck.execute("CREATE TABLE met AS FROM chunk")
-        for centers, contexts, found in chain.from_iterable(Flat(each / PAIRS).read(PAIR_COLUMNS) for each in folders):
+        for centers, contexts, found in chain.from_iterable(
+            TableReader(each / PAIRS).read(PAIR_COLUMNS) for each in folders
+        ):
             a, b = space.rows(centers), space.rows(contexts)
             kept = wanted[a] & usable[b] & (a != b)
             duck.register("chunk", pa.table({"a": a, "b": b, "n": found.fill_null(0)}).filter(kept))

@@ -11,13 +11,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_embed.corpus import flat
+from relflow_data import Dialect
+from relflow_embed.corpus import tables
 from relflow_embed.corpus.passages import BREAK, as_tokens
 from relflow_embed.corpus.sources import Names, Source
 from relflow_embed.query import baselines
 from relflow_embed.query.cosines import Space, Vectors, nearest, unit
 
-MOST = 1000  # neighbours of a token
+MAX_K = 1000  # neighbours of a token
 LOOKUPS = 2**21  # at a time
 
 
@@ -72,9 +73,9 @@ def _baskets(source: Source, space: Space) -> HeldOut:
     return HeldOut(found, owners, weights, np.sort(owners * 2**31 + found), sizes)
 
 
-def _listed(data: Any, column: str, partner: str, weight: str | None) -> Iterator[pa.Table]:
-    wanted = [column, partner, *([weight] if weight else [])]
-    table, done = flat.Flat(data, wanted), 0
+def _listed(table: tables.TableReader, wanted: list[str]) -> Iterator[pa.Table]:
+    """`wanted` names the columns of a pair's two tokens, and maybe that of its weight."""
+    weight, done = wanted[2] if len(wanted) > 2 else None, 0
     for values in table.read(wanted):
         a, b = (as_tokens(values[at], f"{table.name}: the column {wanted[at]!r}").cast(pa.string()) for at in (0, 1))
         try:
@@ -89,16 +90,16 @@ def _listed(data: Any, column: str, partner: str, weight: str | None) -> Iterato
         yield pa.table({"a": a, "b": b, "weight": weights}).filter(paired)
 
 
-def _pairs(data: Any, space: Space, column: str, partner: str, weight: str | None) -> HeldOut:
+def _pairs(reader: tables.TableReader, wanted: list[str], space: Space) -> HeldOut:
     parts, seen = [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))], []
-    for table in _listed(data, column, partner, weight):
+    for table in _listed(reader, wanted):
         parts.append((space.rows(table["a"]), space.rows(table["b"]), table["weight"].to_numpy()))
         seen += [table["a"].unique(), table["b"].unique()]
     tokens = pa.chunked_array(seen, pa.string()).unique()
     a, b, weights = map(np.concatenate, zip(*parts, strict=True))
     known = (a >= 0) & (b >= 0)
     if not (kept := known & (a != b) & (weights > 0)).any():
-        raise _nothing_known(str(data) if isinstance(data, Path) else "The table", tokens, space)
+        raise _nothing_known(reader.name, tokens, space)
     sizes = {
         "items": len(tokens),
         "unknown_items": int((space.rows(tokens) < 0).sum()),
@@ -109,16 +110,19 @@ def _pairs(data: Any, space: Space, column: str, partner: str, weight: str | Non
     return HeldOut(a[kept], sets, weights[kept] / weights[kept].sum(), sets * 2**31 + b[kept], sizes)
 
 
-def _held_out(data: Any, space: Space, column: Names, group: Names, partner: str | None, weight: str | None) -> HeldOut:
+def _held_out(
+    data: Any, dialect: Dialect, space: Space, column: Names, group: Names, partner: str | None, weight: str | None
+) -> HeldOut:
     data = Path(data) if isinstance(data, str | PathLike) else data
-    unnamed = isinstance(data, Path) and not (column or group or partner) and flat.is_parquet(data)
-    if unnamed and set(baselines.PAIR_COLUMNS) <= set(flat.Flat(data).names):
+    unnamed = isinstance(data, Path) and not (column or group or partner) and tables.is_parquet(data)
+    if unnamed and set(baselines.PAIR_COLUMNS) <= set(tables.TableReader(data).names):
         column, partner, weight = *baselines.PAIR_COLUMNS[:2], weight or baselines.PAIR_COLUMNS[2]
     if not (partner or weight):
-        return _baskets(Source.of(data, column=column, group=group, baskets=True), space)
-    if group or not partner or not isinstance(column, str) or not (isinstance(data, Path) or flat.is_table(data)):
+        return _baskets(Source.of(data, column=column, group=group, dialect=dialect, baskets=True), space)
+    if group or not partner or not isinstance(column, str) or not (isinstance(data, Path) or tables.is_table(data)):
         raise rf.DataError("Pairs are a table with a --column, a --partner and maybe a --weight, but no --group.")
-    return _pairs(data, space, column, partner, weight)
+    wanted = [column, partner, *([weight] if weight else [])]
+    return _pairs(tables.TableReader(data, wanted, dialect), wanted, space)
 
 
 def evaluate(
@@ -129,6 +133,8 @@ def evaluate(
     group: Names = None,
     partner: str | None = None,
     weight: str | None = None,
+    separator: str | None = None,
+    encoding: str | None = None,
     k: int = 10,
     trained_on: str | PathLike[str] | None = None,
 ) -> dict[str, Any]:
@@ -138,10 +144,10 @@ def evaluate(
     distinct known items. With `partner`, each row is one pair instead. The baselines read the pairs and the counts in
     `trained_on`, by default the snapshot's folder and those of the runs that it updated.
     """
-    if not 1 <= k <= MOST:
-        raise rf.DataError(f"k is {k!r}. Give a number from 1 to {MOST:,}.")
+    if not 1 <= k <= MAX_K:
+        raise rf.DataError(f"k is {k!r}. Give a number from 1 to {MAX_K:,}.")
     space = Space.of(snapshot)
-    held = _held_out(data, space, column, group, partner, weight)
+    held = _held_out(data, Dialect(separator, encoding=encoding), space, column, group, partner, weight)
     asked, top = np.unique(held.tokens), min(k, len(space.ids) - 1)
     lists = np.vstack([rows for rows, _ in nearest(unit(space.vectors), asked[:, None], top)])
     scores = {"vectors": held.score(asked, lists)}

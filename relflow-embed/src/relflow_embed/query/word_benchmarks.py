@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_embed.corpus.delimited import opened
+from relflow_embed.corpus.passages import read_text
 from relflow_embed.query.cosines import Space, Vectors, nearest, unit
 
 #: Only the commonest words take part, as in gensim's scores.
@@ -30,10 +30,9 @@ def _words(snapshot: Vectors) -> tuple[dict[str, int], NDArray[np.int64], NDArra
 
 
 def _lines(path: str | PathLike[str]) -> Iterator[tuple[str, str]]:
-    with opened(Path(path)) as file:
-        for number, line in enumerate(file, 1):
-            if (text := line.removeprefix("\ufeff").strip()).strip(",;") and not text.startswith("#"):
-                yield f"{path}, line {number:,}", text
+    for number, line in enumerate("".join(read_text(Path(path))).split("\n"), 1):
+        if (text := line.strip()).strip(",;") and not text.startswith("#"):
+            yield f"{path}, line {number:,}", text
 
 
 def _ranks(values: NDArray[Any]) -> NDArray[np.float64]:

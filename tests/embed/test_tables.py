@@ -2,6 +2,8 @@
 
 import gzip
 import itertools
+import json
+import lzma
 import random
 from collections import Counter
 from datetime import datetime
@@ -13,8 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
+from relflow_data import Dialect
 from relflow_embed import compile_manifest, make_pairs
-from relflow_embed.corpus import duckdb_connection, flat, passages
+from relflow_embed.corpus import passages, tables
 from relflow_embed.corpus.sources import Source
 
 ORDERS = 'order,sku,note\n1,007,x\n2,NA,x\n1,7,\n2,"a,\'b",x\n01,é,x\n1,007,x\n'
@@ -65,7 +68,7 @@ def test_a_table_that_is_named_as_text_gets_a_note(tmp_path, caplog):
 
 
 def test_a_folder_of_csv_files_is_refused(tmp_path):
-    with pytest.raises(rf.DataError, match=r"no \.parquet file"):
+    with pytest.raises(rf.DataError, match="cannot be read"):
         read(saved(tmp_path, ORDERS).parent, group="order", column="sku")
 
 
@@ -82,13 +85,13 @@ def test_names_of_files_and_columns_are_only_text(tmp_path):
         (ORDERS, {"column": "sku"}, "--group.*--column"),
         (ORDERS, {"group": "order", "column": "skus"}, r"'skus', and has \['order', 'sku', 'note'\]"),
         ("order,SKU,Sku\n1,2,3\n", None, "exactly one column 'sku'"),
-        (ORDERS + "3,x\n", None, "line 8: has 2 cells"),
-        (ORDERS + "3,a,b,c\n", None, "line 8: has 4 cells"),
+        (ORDERS + "3,x\n", None, "line 8: .* has 2 cells"),
+        (ORDERS + "3,a,b,c\n", None, "line 8: .* has 4 cells"),
         (ORDERS + '3,a,"b\n4,c,d\n', None, "line 8: a quote is not closed"),
         (ORDERS.encode("cp1252"), None, "Save it as UTF-8"),
         (ORDERS.encode("utf-16"), None, "Save it as UTF-8"),
         ("order,sku\n", None, "has no rows"),
-        ("", None, "has no header"),
+        ("", None, "is empty"),
         (ORDERS, {"group": "order", "column": "sku", "order_by": "note"}, "line 4: has no 'note'"),
         (ORDERS, {"group": "order", "column": "sku", "window": 2}, "are for text and sequences"),
     ],
@@ -101,8 +104,7 @@ def test_an_unusable_csv_is_refused_and_nothing_is_written(tmp_path, data, optio
 
 
 def test_scattered_rows_give_the_pairs_of_their_baskets_and_sequences(tmp_path, monkeypatch):
-    monkeypatch.setattr(duckdb_connection, "ROWS", 7)
-    monkeypatch.setattr(flat, "ROWS", 7)
+    monkeypatch.setattr(tables, "ROWS", 7)
     rng = random.Random(0)
     rows = [
         {"who": rng.randrange(3), "day": rng.choice("xy"), "sku": rng.randrange(9), "at": rng.randrange(12)}
@@ -122,9 +124,9 @@ def test_scattered_rows_give_the_pairs_of_their_baskets_and_sequences(tmp_path, 
     assert pairs_in(tmp_path) == Counter(steps + [pair[::-1] for pair in steps])
 
 
-def ordered(values, **options):
+def ordered(values, **dialect):
     table = pa.table({"g": [1] * len(values), "sku": range(len(values)), "at": values}).take([2, 0, 1])
-    return read(table, group="g", column="sku", order_by="at", **options)
+    return read(table, group="g", column="sku", order_by="at", dialect=Dialect(**dialect))
 
 
 @pytest.mark.parametrize(
@@ -141,6 +143,7 @@ def ordered(values, **options):
         ["31.12.99", "02.01.00", "01.02.00"],
         ["30-Sep-10", "Oct 1, 2010", "2 April 2011 8:00"],
         ["2010-12-01T10:00:00+05:30", "2010-12-01T05:00:00Z", "2010-12-01 01:00:00-0500"],
+        ["2010-9", "2010-10", "2011-01"],
         ["9:00", "10:00", "1:00 PM"],
         ["1/1/2011", "1/2/2011", "1/10/2011"],
         [-0.5, 9, 10],
@@ -155,11 +158,12 @@ def test_a_sequence_is_ordered_by_what_its_values_mean(rising):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        (["1/2/2011", "2/1/2011", "3/1/2011"], "day first and dates with the month first.*--date-format"),
+        (["1/2/2011", "2/1/2011", "3/1/2011"], "day or the month first.*--date-format"),
         (["999", "1.234", "2"], "decimal point and numbers with a decimal comma"),
-        (["step 1", "step 2", "step 10"], "row 1: 'step 10' in 'at' is neither a number nor a date"),
-        (["31/1/2011", "1/31/2011", "30/1/2011"], "row 3: '1/31/2011' in 'at' does not fit dates with the day first"),
-        (["2011-02-30", "2011-02-01", "2011-02-02"], "row 2: '2011-02-30'"),
+        (["step 1", "step 2", "step 10"], "row 1, column 'at': 'step 10' is neither a number nor a date"),
+        (["31/1/2011", "1/31/2011", "30/1/2011"], "row 3, column 'at': '1/31/2011' has the month first"),
+        (["2011-02-30", "2011-02-01", "2011-02-02"], "row 2, column 'at': '2011-02-30'"),
+        (["2011-02-03", "NA", "2011-02-02"], "row 3, column 'at': 'NA' is not a date"),
         (["2011-02-03 08:00Z", "2011-02-01 08:00", "2011-02-02 08:00Z"], "has no time zone"),
         ([1.0, float("nan"), 2.0], "row 3: has no 'at'"),
     ],
@@ -173,6 +177,27 @@ def test_a_date_format_settles_the_order():
     assert ordered(["1/3/2011", "2/1/2011", "3/2/2011"], date_format="%d/%m/%Y") == [[1, 2, 0]]
     with pytest.raises(rf.DataError, match="is no date format"):
         ordered(["1/3/2011", "2/1/2011", "3/2/2011"], date_format="%Q")
+
+
+def test_years_of_two_digits_that_may_lie_in_the_future_need_a_first_year():
+    births = ["13/01/39", "13/01/41", "13/01/99"]
+    with pytest.raises(rf.DataError, match="--first-year"):
+        ordered(births, date_format="%d/%m/%y")
+    assert ordered(births, date_format="%d/%m/%y", first_year=1930) == [[0, 1, 2]]
+
+
+def test_every_form_of_file_gives_the_same_baskets(tmp_path):
+    rows = [{"order": order, "sku": sku} for order, skus in zip(["1", "2", "01"], BASKETS, strict=True) for sku in skus]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "part-0")
+    saved(tmp_path, "\n".join(map(json.dumps, rows)), "orders.jsonl")
+    saved(tmp_path, lzma.compress(ORDERS.encode()), "orders.csv.xz")
+    saved(tmp_path, ORDERS, "orders.export")
+    for path in tmp_path.iterdir():
+        assert read(path, group="order", column="sku") == BASKETS, path
+    records = "\n".join(json.dumps({"lines": [{"sku": sku} for sku in skus]}) for skus in (["007", "7"], ["12"]))
+    assert read(saved(tmp_path, records, "records.jsonl"), column="lines.sku") == [["007", "7"], ["12"]]
+    latin = saved(tmp_path, ORDERS.replace(",", ":").replace("a:", "a,").encode("cp1252"))
+    assert read(latin, group="order", column="sku", dialect=Dialect(":", encoding="cp1252")) == BASKETS
 
 
 def test_data_frames_are_read_whatever_their_other_columns_hold():
