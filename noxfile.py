@@ -6,6 +6,7 @@ share that one, in `.nox/shared`, since torch is too large to install once for e
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -26,6 +27,8 @@ PYTHON = str(PROGRAMS / "python")
 CONSTRAINTS = ROOT / "constraints.txt"
 #: The newest is the last for which every dependency has wheels.
 PYTHONS = {"lowest": "3.11", "newest": "3.14"}
+#: Two processes that take whole files, in the order of tests/conftest.py.
+WORKERS = ("-n", "2", "--dist", "loadfile", "--no-loadscope-reorder")
 
 
 def project_in(folder: Path) -> Any:
@@ -52,8 +55,9 @@ def install(step: str, *requirements: str) -> None:
 
 
 def install_nox() -> None:
-    # The pip that comes with Python may be too old for dependency groups.
-    install("nox", "nox", "pip")
+    # The pip that comes with Python may be too old for dependency groups. The last three build packages, which
+    # spares pip an environment for each.
+    install("nox", "nox", "pip", "editables", "hatchling", "setuptools")
 
 
 if __name__ == "__main__":
@@ -69,7 +73,7 @@ nox.options.sessions = ["check"]
 def prepare(session: nox.Session, group: str) -> None:
     """Install the distributions, editable, with a dependency group, and put their programs first on the path."""
     install_nox()
-    install(group, "--group", group, *(f"--editable={folder}" for folder in DISTRIBUTIONS))
+    install(group, "--no-build-isolation", "--group", group, *(f"--editable={folder}" for folder in DISTRIBUTIONS))
     session.env["PATH"] = f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', '')}"
 
 
@@ -86,10 +90,15 @@ def check(session: nox.Session) -> None:
     prepare(session, "dev")
     session.run(PYTHON, "-m", "ruff", "check", ".")
     session.run(PYTHON, "-m", "ruff", "format", "--check", ".")
-    session.run(PYTHON, "-m", "mypy")
-    session.run(str(PROGRAMS / "lint-imports"))
-    build_manual(session)
-    session.run(PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadfile", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    shutil.copy(ROOT / "tests" / "collect_less.pth", paths_of(str(ENVIRONMENT))["purelib"])
+    # With an empty cache mypy keeps one core busy for a long time, so the rest goes on beside it.
+    with subprocess.Popen([PYTHON, "-m", "mypy"], cwd=ROOT) as mypy:
+        session.run(str(PROGRAMS / "lint-imports"))
+        build_manual(session)
+        if not mypy.poll():
+            session.run(PYTHON, "-m", "pytest", *WORKERS, *session.posargs, env={"OMP_NUM_THREADS": "1"})
+    if mypy.returncode:
+        session.error("mypy failed: see its messages above.")
 
 
 @nox.session
@@ -140,7 +149,7 @@ def versions(session: nox.Session, end: str) -> None:
 @nox.session
 def conformance(session: nox.Session) -> None:
     """Run the conformance suite on the built-in datatypes, or with `-- PATH` on the package in that folder."""
-    python, tests, options = PYTHON, ROOT / "tests" / "builtin", ["-n", "2", "--dist", "loadfile", *session.posargs]
+    python, tests, options = PYTHON, ROOT / "tests" / "builtin", [*WORKERS, *session.posargs]
     given = bool(session.posargs) and not session.posargs[0].startswith("-")
     if given:
         tests, options = Path(session.invoked_from, session.posargs[0]).resolve(), session.posargs[1:]
@@ -154,9 +163,13 @@ def conformance(session: nox.Session) -> None:
         session.run(python, "-m", "pytest", "-p", "noxfile", str(tests), *options, env={"OMP_NUM_THREADS": "1"})
 
 
+def paths_of(environment: str) -> dict[str, str]:
+    return sysconfig.get_paths("venv", vars={"base": environment, "platbase": environment})
+
+
 def overlay(folder: str) -> str:
     """The Python of a new environment that sees the shared one, and installs nothing into it."""
-    own, shared = (sysconfig.get_paths("venv", vars={"base": b, "platbase": b}) for b in (folder, str(ENVIRONMENT)))
+    own, shared = paths_of(folder), paths_of(str(ENVIRONMENT))
     venv.create(folder, symlinks=os.name != "nt")
     Path(own["purelib"], "shared.pth").write_text(f"import site; site.addsitedir({shared['purelib']!r})\n")
     return str(Path(own["scripts"], "python"))

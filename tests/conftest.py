@@ -1,5 +1,6 @@
 """Settings that make every test quick and repeatable."""
 
+import gc
 import os
 import shutil
 import signal
@@ -22,6 +23,15 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+#: The folders whose files each take a few seconds. They run last, so that the workers end together.
+QUICK = ("tests/core/", "tests/data/", "tests/stored/")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.nodeid.startswith(QUICK))
+    # What has been imported stays, so the garbage collector need not look through it again.
+    gc.freeze()
 
 
 @pytest.fixture

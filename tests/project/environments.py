@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sysconfig
 import venv
@@ -43,6 +44,7 @@ class Environment:
             if "relflow" not in entry.name and not entry.name.startswith(without):
                 (borrowed / entry.name).symlink_to(entry)
         (self.packages / "borrowed.pth").write_text(f"{borrowed}\n")
+        shutil.copy(Path(__file__).parents[1] / "collect_less.pth", self.packages)
 
     def pip(self, verb, *arguments, cwd=None):
         run(self.python, "-m", "pip", verb, *OFFLINE, *arguments, cwd=cwd or self.folder)
