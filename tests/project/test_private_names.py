@@ -15,7 +15,7 @@ from torchmetrics import Metric
 
 ROOT = Path(__file__).parents[2]
 SOURCES = {path: ast.parse(path.read_text()) for path in sorted(ROOT.glob("relflow-*/src/**/*.py"))}
-LIBRARIES = {"lightning": "relflow-core", "torchmetrics": "relflow-core", "ray": "relflow-embed"}
+LIBRARIES = {"lightning": "relflow-runtime", "torchmetrics": "relflow-runtime", "ray": "relflow-embed"}
 OUTSIDE = {path: tree for path, tree in SOURCES.items() if path.stem not in {f"{name}_internals" for name in LIBRARIES}}
 #: Private names that every torch module has, and those of the standard library.
 NOT_THEIRS = {*dir(nn.Module()), "_exit", "_getframe"}

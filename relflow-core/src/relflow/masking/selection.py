@@ -66,7 +66,7 @@ def select(
     selection = (inherited or Selection.nothing(len(level))).masked(branch, level, strata, seed)
     yield branch, level, selection
     for child in branch.branches:
-        items = _descend(child, level, selection, strata, seed)
+        items = _child_items(child, level, selection, strata, seed)
         yield from select(child, items, strata, seed, selection.inherited(items.owner))
 
 
@@ -82,7 +82,7 @@ def uncut(branch: Branch, root: Level, strata: Strata, seed: int) -> tuple[Level
     return level, above.inherited(level.owner).masked(branch, level, strata, seed)
 
 
-def _descend(branch: Branch, parent: Level, above: Selection, strata: Strata, seed: int) -> Level:
+def _child_items(branch: Branch, parent: Level, above: Selection, strata: Strata, seed: int) -> Level:
     if branch.length is None:
         unread = strata == Strata.predict and _only_hidden(branch)
         return parent.struct(None if unread else branch.source_keys, branch.address)
@@ -94,7 +94,7 @@ def _descend(branch: Branch, parent: Level, above: Selection, strata: Strata, se
             keys_of(branch.order_by),
             descending=branch.descending,
             missing_first=branch.overflow != "head",
-            unread=_unread(branch, level, above, strata, seed),
+            unread=_hidden_sort_keys(branch, level, above, strata, seed),
         )
     if level.sizes.max(initial=0) <= branch.length:
         return level
@@ -114,7 +114,7 @@ def _only_hidden(branch: Branch) -> bool:
     return all(leaf.always_hidden for leaf in branch.leaves) and all(map(_only_hidden, branch.branches))
 
 
-def _unread(branch: Branch, level: Level, above: Selection, strata: Strata, seed: int) -> Flags | None:
+def _hidden_sort_keys(branch: Branch, level: Level, above: Selection, strata: Strata, seed: int) -> Flags | None:
     """Items whose sort key is a hidden value, which must not decide their place."""
     if not branch.reaching_masks or not branch.order_leaves:
         return None

@@ -163,7 +163,7 @@ class Extension:
 
     def fault(self, problem: str, address: str | None = None) -> PluginError:
         """An error that names this datatype."""
-        return PluginError(f"{address + ': ' if address else ''}datatype {self.name!r}: {problem}")
+        return PluginError(f"{address + ': ' if address else ''}datatype {self.name!r}: {problem}", address=address)
 
     @hookimpl
     def relflow_datatype(self, name: str) -> "Extension | None":

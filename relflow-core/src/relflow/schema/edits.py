@@ -23,13 +23,13 @@ def updated(schema: Schema, addresses: Collection[str], options: dict[str, Any])
     if not options:
         raise SchemaError("There is no option to set. Name one, as in update(address, mask=True).")
     if "type" in options or "fields" in options or split(options)[0]:
-        raise SchemaError(
-            f"{next(iter(addresses))}: only options can be set. Add a field with extend(); "
-            "to change a field's datatype, delete() it first."
+        raise SchemaError.at(
+            next(iter(addresses)),
+            "only options can be set. Add a field with extend(); to change a field's datatype, delete() it first.",
         )
     for name in _UNCHANGEABLE_OPTIONS if "/" in addresses else ():
         if options.get(name, getattr(schema, name)) != getattr(schema, name):
-            raise SchemaError(f"/: {name} cannot change, since every weight depends on it. Declare a new model.")
+            raise SchemaError.at("/", f"{name} cannot change, since every weight depends on it. Declare a new model.")
     return _edited(schema, addresses, lambda fields: (fields, options))
 
 
@@ -52,7 +52,7 @@ def extended(schema: Schema, branch: Node, declared: dict[str, Any]) -> Schema:
 def without(schema: Schema, addresses: Collection[str]) -> Schema:
     """The schema without the nodes at `addresses`."""
     if "/" in addresses:
-        raise SchemaError("/: the root cannot be deleted. To forget all that was learned, use reset('/').")
+        raise SchemaError.at("/", "the root cannot be deleted. To forget all that was learned, use reset('/').")
     return _edited(schema, (), lambda fields: (fields, {}), addresses)
 
 
@@ -77,6 +77,6 @@ def _edited(
         try:
             return type(node)(**given)
         except SchemaError as error:
-            raise SchemaError.at(node.address, f"{error}") from None
+            raise SchemaError.at(node.address, str(error)) from None
 
     return Schema(**keywords(schema.root, schema))

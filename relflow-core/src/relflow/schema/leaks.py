@@ -67,14 +67,18 @@ def _masks(*nodes: Node) -> Iterator[tuple[Node, Mask]]:
 
 
 def _hides(target: RequestBase, *nodes: Node) -> bool:
-    """Whether the masks of these nodes select all that the target is asked to predict."""
+    """Whether the masks of these nodes select all that the target is target_mask to predict."""
     return all(
         any(
             mask.always
-            or node is asker
-            or (mask.rate is None and asked.query is not None and _query_path(node, mask) == _query_path(asker, asked))
+            or node is target_node
+            or (
+                mask.rate is None
+                and target_mask.query is not None
+                and _query_path(node, mask) == _query_path(target_node, target_mask)
+            )
             for node, mask in _masks(*nodes)
         )
-        for asker, asked in _masks(target, *target.ancestors)
-        if asked.reconstruct
+        for target_node, target_mask in _masks(target, *target.ancestors)
+        if target_mask.reconstruct
     )

@@ -10,6 +10,8 @@ from torch import Tensor
 from relflow.address import Address
 from relflow.structs.geometry import Movable
 
+__all__ = ["Parcel", "Prediction", "TensorInput"]
+
 
 @dataclass(frozen=True, eq=False)
 class TensorInput(Movable):

@@ -32,6 +32,12 @@ NUMBER = {
 }
 
 
+class CellError(rf.DataError):
+    """A cell's text cannot be read. `problem` is the message without its remedy, which may name a command's flag."""
+
+    problem: str
+
+
 def trimmed(value: str) -> str:
     return f"trim({value}, ' \t\n\u00a0')"
 
@@ -122,13 +128,16 @@ class Column:
         census, index = self._census
         return census.first(index, condition, beside)
 
-    def refusal(self, found: Spelling, problem: str) -> rf.DataError:
+    def refusal(self, found: Spelling, problem: str, remedy: str = "") -> CellError:
         shown = found.value if len(found.value) <= 60 else found.value[:60] + "..."
-        return rf.DataError(f"{self.place(found.row)}, column {self.name!r}: {shown!r} {problem}")
+        problem = f"{self.place(found.row)}, column {self.name!r}: {shown!r} {problem}"
+        error = CellError(f"{problem} {remedy}".rstrip())
+        error.problem = problem
+        return error
 
     def misfit(self, found: Spelling, noun: str, remedy: str = "") -> rf.DataError:
         return self.refusal(
-            found, f"is not {noun}. Correct it, or pass --null {found.value!r:.60} if it means missing.{remedy}"
+            found, f"is not {noun}.", f"Correct it, or pass --null {found.value!r:.60} if it means missing.{remedy}"
         )
 
 

@@ -33,7 +33,7 @@ def moment(column: Column, value: str, wanted: pa.DataType | None = None) -> str
     if wrong := column.first(f"{instant('s')} IS NULL"):
         if given or any(each.isdigit() for each in wrong.value):
             how = f"spelled {given}" if given else "spelled as the column's others are"
-            raise column.refusal(wrong, f"is not a date {how}. Correct it, or give its spelling with --date-format.")
+            raise column.refusal(wrong, f"is not a date {how}.", "Correct it, or give its spelling with --date-format.")
         raise column.misfit(wrong, "a date")
     if order is not None or given:
         _check_century(column, instant("s"))
@@ -50,10 +50,10 @@ def moment(column: Column, value: str, wanted: pa.DataType | None = None) -> str
         return f"CASE WHEN {explicit} THEN {instant(value)} ELSE {local} END"
     if zoned and wanted is None:
         if naive := column.first(f"NOT {has_zone}"):
-            raise column.refusal(naive, f"has no time zone, but {zoned.value!r} has. Give one to all or to none.")
+            raise column.refusal(naive, f"has no time zone, but {zoned.value!r} has.", "Give one to all or to none.")
         return instant(value)
     if zoned and (shifted := column.first(rf"{has_zone} AND NOT regexp_matches(s, '(?i)(Z|UTC|GMT|\+00(:?00)?)$')")):
-        raise column.refusal(shifted, "has a time zone, but the model learned times without one. Write local times.")
+        raise column.refusal(shifted, "has a time zone, but the model learned times without one.", "Write local times.")
     timed = (wanted is not None and pa.types.is_timestamp(wanted)) or column.first(
         f"contains(s, ':') OR {instant('s')}::TIMESTAMP::TIME != TIME '00:00'"
     )
@@ -97,7 +97,8 @@ def _check_century(column: Column, instant: str) -> None:
     if future := column.first(f"CASE WHEN {short} THEN year({instant}) > {last} END"):
         raise column.refusal(
             future,
-            "has a year of two digits, which may lie in the future or in the last century. Write four digits, or say "
+            "has a year of two digits, which may lie in the future or in the last century.",
+            "Write four digits, or say "
             f"when the file's years begin: --first-year {year - 99} for the past, or one such as --first-year 1970.",
         )
     rule = f"has a year of two digits. Such years are read as {USUAL_FIRST_YEAR} to {last}."
@@ -158,9 +159,13 @@ def _order(column: Column) -> list[str]:
     day_first = column.first(f"{days} IS NOT NULL AND {months} IS NULL")
     month_first = column.first(f"{months} IS NOT NULL AND {days} IS NULL")
     if day_first and month_first:
-        raise column.refusal(month_first, f"has the month first, but {day_first.value!r} the day. Write them one way.")
+        raise column.refusal(
+            month_first, f"has the month first, but {day_first.value!r} the day.", "Write them one way."
+        )
     if not day_first and not month_first and (either := column.first(f"{days} != {months}")):
-        raise column.refusal(either, f"may have the day or the month first. Give the spelling, {_FLAG}.")
+        raise column.refusal(either, "may have the day or the month first.", f"Give the spelling, {_FLAG}.")
     if day_first and not column.first(r"NOT regexp_matches(s, '^\d\d/\d\d/([0-2]\d|3[01])\b')"):
-        raise column.refusal(day_first, "may have the day or the year first. Say which, as in --date-format %d/%m/%y.")
+        raise column.refusal(
+            day_first, "may have the day or the year first.", "Say which, as in --date-format %d/%m/%y."
+        )
     return _ORDERS[bool(month_first)]

@@ -256,7 +256,7 @@ class _Node:
                 return value
         if self.shape == "JSON":
             if nested := column.first("regexp_matches(s, '^[\\[{]') AND s != '{}' AND json_valid(s)"):
-                raise column.refusal(nested, "has another shape than this key has elsewhere. Give it one shape.")
+                raise column.refusal(nested, "has another shape than this key has elsewhere.", "Give it one shape.")
             column = replace(column, query=f"SELECT r, nullif(v, '{{}}') v FROM ({column.query})")
             value = f"nullif({value}, '{{}}')"
         if pa.types.is_null(self.wanted) and self.shape == "VARCHAR":

@@ -37,7 +37,7 @@ def number(column: Column, value: str, marks: Collection[str], rounded: bool = F
     if not found.keys() <= {"integer", mark + "?"} and (wrong := column.first(f"{parsed('s')} IS NULL")):
         if re.fullmatch(r"-?[\d.,]*\d", wrong.value, re.ASCII):
             raise column.refusal(
-                wrong, f"is not a number with the decimal mark {mark!r}. Correct it, or set --decimal."
+                wrong, f"is not a number with the decimal mark {mark!r}.", "Correct it, or set --decimal."
             )
         raise column.misfit(wrong, "a number", f" If the column holds codes, {_as_codes(column)}")
     if not found.keys() <= {"integer", "long"}:
@@ -54,8 +54,8 @@ def number(column: Column, value: str, marks: Collection[str], rounded: bool = F
     if lost := column.first(f"CASE WHEN {large} AND NOT {_EXPONENT} AND strlen(s) > 15 THEN {changed} END"):
         raise column.refusal(
             lost,
-            "would lose digits as a number of this column. If it is a quantity, write it as in 1.5e20. "
-            f"If the column holds codes, {_as_codes(column)}",
+            "would lose digits as a number of this column.",
+            f"If it is a quantity, write it as in 1.5e20. If the column holds codes, {_as_codes(column)}",
         )
     return parsed(value)
 
@@ -69,12 +69,12 @@ def _check_units(column: Column) -> None:
     if priced := column.first(f"regexp_matches(s, '{CURRENCY}')"):
         symbol = re.findall(CURRENCY, priced.value, re.ASCII)[0]
         if other := column.first(f"regexp_matches(s, '{CURRENCY}') AND NOT contains(s, '{symbol}')"):
-            raise column.refusal(other, f"is in another currency than {priced.value!r}. Convert them to one.")
+            raise column.refusal(other, f"is in another currency than {priced.value!r}.", "Convert them to one.")
     # Zero is the same on both scales.
     percent = column.first("contains(s, '%')")
     if percent and (bare := column.first("NOT contains(s, '%') AND regexp_matches(s, '[1-9]')")):
         rare, usual = sorted((percent, bare), key=lambda each: (each.rows, -each.row))
-        raise column.refusal(rare, f"is on another scale than {usual.value!r}. Write % after all or after none.")
+        raise column.refusal(rare, f"is on another scale than {usual.value!r}.", "Write % after all or after none.")
 
 
 def note_codes(column: Column) -> None:
@@ -103,11 +103,11 @@ def _mark(column: Column, marks: Collection[str]) -> str:
         return column.dialect.decimal
     if "." in found and "," in found:
         rare, usual = sorted((found["."], found[","]), key=lambda each: (each.rows, -each.row))
-        raise column.refusal(rare, f"has another decimal mark than {usual.value!r}. Write them in one way.")
+        raise column.refusal(rare, f"has another decimal mark than {usual.value!r}.", "Write them in one way.")
     if "." in found:
         return "."
     if ".?" in found and ("," in found or ",?" in found or "," in marks):
-        raise column.refusal(found[".?"], f"may have a decimal point or a thousands separator. {_FLAG}")
+        raise column.refusal(found[".?"], "may have a decimal point or a thousands separator.", _FLAG)
     if ",?" in found and "," not in found and set(marks) != {","}:
-        raise column.refusal(found[",?"], f"may have a decimal comma or a thousands separator. {_FLAG}")
+        raise column.refusal(found[",?"], "may have a decimal comma or a thousands separator.", _FLAG)
     return "," if "," in found or ",?" in found else "."

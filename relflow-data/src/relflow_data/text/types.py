@@ -42,7 +42,7 @@ def typed(column: Column, value: str, wanted: pa.DataType, marks: Collection[str
         return f"CAST({numbers.number(column, value, marks, rounded=True)} AS DOUBLE)"
     if pa.types.is_nested(wanted):
         if found := column.first("true"):
-            raise column.refusal(found, f"is one value, but the model reads {wanted}. Nest it, in JSON or Parquet.")
+            raise column.refusal(found, f"is one value, but the model reads {wanted}.", "Nest it, in JSON or Parquet.")
         return "NULL"
     [name] = column.connection.from_arrow(pa.table({"v": pa.nulls(0, wanted)})).types
     if found := column.first(f"try_cast(s AS {name}) IS NULL"):

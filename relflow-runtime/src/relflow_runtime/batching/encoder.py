@@ -231,7 +231,8 @@ def _runs(root: Level, levels: list[Level], most: int) -> Iterator[slice]:
     if counts.max() > (limit := max(most, MAX_RECORD_ITEMS)):
         raise DataError(
             f"Row {root.rows[counts.argmax()]:,} keeps {counts.max():,} items in all its branches, and a record may "
-            f"keep {limit:,}. Lower the branches' lengths, or raise batch_items if there is memory for it."
+            f"keep {limit:,}. Lower the branches' lengths, or raise batch_items if there is memory for it.",
+            row=root.rows[counts.argmax()],
         )
     ends, start = np.cumsum(counts), 0
     while start < len(root):

@@ -129,7 +129,9 @@ class Feed:
         if not (valid := np.isfinite(weights) & (weights >= 0)).all():
             raise DataError(
                 f"Row {rows.numbers[valid.argmin()]:,} has {column[int(valid.argmin())].as_py()!r} in {self.weight!r}, "
-                "but a sample weight is a finite number from 0 up. Fix it, or drop the row."
+                "but a sample weight is a finite number from 0 up. Fix it, or drop the row.",
+                option="sample_weight",
+                row=rows.numbers[valid.argmin()],
             )
         return weights / self.mean_weight
 

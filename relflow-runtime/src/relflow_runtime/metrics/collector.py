@@ -22,7 +22,7 @@ Scores = dict[str, dict[str, float]]
 
 
 @dataclass
-class _Window:
+class _Totals:
     """One stage's figures since they were last closed. Keys are an address and a name."""
 
     sums: dict[tuple[str, str], tuple[Any, float]] = field(default_factory=dict)
@@ -32,8 +32,10 @@ class _Window:
 
 
 class Tracker:
+    """The running metrics of each stage."""
+
     def __init__(self) -> None:
-        self._windows: defaultdict[Strata, _Window] = defaultdict(_Window)
+        self._totals: defaultdict[Strata, _Totals] = defaultdict(_Totals)
         self._group: tuple[float, float] | None = None
 
     @contextmanager
@@ -49,55 +51,55 @@ class Tracker:
         self, strata: Strata, address: str, name: str, value: Tensor | float | Metric, count: float | None
     ) -> None:
         """Record a mean over `count` things. Without a count, each batch counts once."""
-        window, key = self._windows[strata], (str(address), name)
+        totals, key = self._totals[strata], (str(address), name)
         scale, share = self._group or (1.0, 1.0)
         count = scale * (share if count is None else float(count))
         if isinstance(value, Metric):
             _detach(value)
             if self._group is not None:
-                window.unweighted.add(key)
-            known = window.metrics.setdefault(key, [])
+                totals.unweighted.add(key)
+            known = totals.metrics.setdefault(key, [])
             if not any(value is each for each in reversed(known)):
                 known.append(value)
         elif isinstance(value, Tensor) and value.numel() != 1:
             raise ValueError(f"track() takes a scalar or a Metric, and {name!r} has the shape {tuple(value.shape)}.")
         elif count:
-            total, weight = window.sums.get(key, (0.0, 0.0))
+            total, weight = totals.sums.get(key, (0.0, 0.0))
             number = value.detach().double() if isinstance(value, Tensor) and not value.is_cpu else _number(value)
-            window.sums[key] = (total + number * count, weight + count)
+            totals.sums[key] = (total + number * count, weight + count)
 
     def objective(self, strata: Strata, address: str, loss: Tensor, count: float) -> None:
         """Record a datatype's loss, under a name that it cannot overwrite by tracking one of its own."""
         self.track(strata, address, "", loss, count)
 
     def count(self, strata: Strata, address: str, answers: int) -> None:
-        counts = self._windows[strata].counts
+        counts = self._totals[strata].counts
         counts[str(address)] = counts.get(address, 0) + answers
 
     def set_aside(self, strata: Strata) -> None:
         """Take over the state of the stage's Metric objects, so that another stage can use them."""
-        metrics = self._windows[strata].metrics
+        metrics = self._totals[strata].metrics
         copies = {key: [merged(parts)] for key, parts in metrics.items()}
         _reset(metrics.values())
         metrics.update(copies)
 
     def discard(self, strata: Strata) -> None:
-        _reset(self._windows.pop(strata, _Window()).metrics.values())
+        _reset(self._totals.pop(strata, _Totals()).metrics.values())
 
     def close(self, strata: Strata) -> Scores:
         """The stage's figures over all ranks, which then start again."""
-        window = self._gathered(strata)
-        scores: Scores = {address: {} for address in window.counts}
-        for (address, name), (total, weight) in window.sums.items():
+        totals = self._gathered(strata)
+        scores: Scores = {address: {} for address in totals.counts}
+        for (address, name), (total, weight) in totals.sums.items():
             if name:
                 scores.setdefault(address, {})[name] = total / weight
-        for (address, name), parts in window.metrics.items():
-            prefix = "unweighted_" if (address, name) in window.unweighted else ""
+        for (address, name), parts in totals.metrics.items():
+            prefix = "unweighted_" if (address, name) in totals.unweighted else ""
             computed = _computed(address, name, parts)
             scores.setdefault(address, {}).update({prefix + each: value for each, value in computed.items()})
-        for address, count in window.counts.items():
-            if (address, "") in window.sums:
-                total, weight = window.sums[address, ""]
+        for address, count in totals.counts.items():
+            if (address, "") in totals.sums:
+                total, weight = totals.sums[address, ""]
                 scores[address]["loss"] = total / weight
             scores[address]["count"] = count
         self.discard(strata)
@@ -105,17 +107,17 @@ class Tracker:
 
     def state(self) -> dict[str, Any]:
         """The running means of an unfinished epoch, for a checkpoint."""
-        window = self._gathered(Strata.train)
-        return {"sums": window.sums, "counts": window.counts}
+        totals = self._gathered(Strata.train)
+        return {"sums": totals.sums, "counts": totals.counts}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._windows[Strata.train] = _Window(**state)
+        self._totals[Strata.train] = _Totals(**state)
 
-    def _gathered(self, strata: Strata) -> _Window:
-        own = self._windows[strata]
+    def _gathered(self, strata: Strata) -> _Totals:
+        own = self._totals[strata]
         sums = {key: (float(total), weight) for key, (total, weight) in own.sums.items()}
-        whole = _Window()
-        for part in ranks.gather(_Window(sums, own.counts, own.metrics, own.unweighted)):
+        whole = _Totals()
+        for part in ranks.gather(_Totals(sums, own.counts, own.metrics, own.unweighted)):
             whole.unweighted |= part.unweighted
             for key, (total, weight) in part.sums.items():
                 before = whole.sums.get(key, (0.0, 0.0))

@@ -26,7 +26,7 @@ from relflow_runtime.metrics.sample_weights import answers_in, by_weight, narrow
 from relflow_runtime.network.network import Network
 
 
-class _Carry(torch.autograd.Function):
+class _KnownGradients(torch.autograd.Function):
     """Hands gradients that are already known to the one backward pass that Lightning and DDP expect."""
 
     @staticmethod
@@ -52,7 +52,7 @@ def summed(loss_of: Callable[[Bound], Tensor], parts: Sequence[Bound], parameter
             more = torch.autograd.grad(loss, learning, allow_unused=True)
             gradients = [b if a is None else a if b is None else a + b for a, b in zip(gradients, more, strict=True)]
         losses.append(loss.detach())
-    total: Tensor = _Carry.apply(torch.stack(losses).sum(), gradients, *learning)  # type: ignore[no-untyped-call]
+    total: Tensor = _KnownGradients.apply(torch.stack(losses).sum(), gradients, *learning)  # type: ignore[no-untyped-call]
     return total
 
 
@@ -74,7 +74,10 @@ class Objective:
         return total
 
     def _target(self, leaf: RequestBase, part: Bound, prediction: Prediction) -> Tensor:
-        """Weighted sums over counts of positions. Over a batch's own weight, a heavy record would count too little."""
+        """One target's loss, as a weighted sum divided by the number of positions.
+
+        Dividing by the batch's total weight would cancel the weight of a heavy record.
+        """
         assert prediction.state is not None
         whole, weights, strata = _selected(leaf, part), position_weights(leaf, part), part.strata
         field = _weighted(leaf, part, whole, weights)

@@ -58,7 +58,7 @@ class Network(nn.Module):
 
     def assemble(self, schema: Schema, branches: dict[str, BranchNetwork], leaves: dict[str, LeafNetwork]) -> None:
         """Become the network of `schema`, with these parts. If this fails, nothing has changed."""
-        share(schema, leaves, seniors=vars(self).get("leaves", ()))
+        share(schema, leaves, previous=vars(self).get("leaves", ()))
         self.schema, self.branches, self.leaves = schema, branches, leaves
         self._modules.clear()
         for address, module in (*branches.items(), *leaves.items()):

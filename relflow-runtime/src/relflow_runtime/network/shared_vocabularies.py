@@ -9,15 +9,15 @@ from relflow.schema.tree import Schema
 from relflow_runtime.network.leaf import LeafNetwork
 
 
-def share(schema: Schema, leaves: Mapping[str, LeafNetwork], seniors: Mapping[str, LeafNetwork]) -> None:
-    """Make each named vocabulary one. `seniors` were in use just now, so their rows are the latest.
+def share(schema: Schema, leaves: Mapping[str, LeafNetwork], previous: Mapping[str, LeafNetwork]) -> None:
+    """Make each named vocabulary one. The `previous` leaves were in use just now, so their rows are the latest.
 
     If this fails, nothing has changed.
     """
 
     def precedence(member: LeafNetwork) -> tuple[int, bool]:
         own, address = _vocabulary(member), member.leaf.address
-        return -len(own), not (address in seniors and own.continues(seniors[address].vocabulary))
+        return -len(own), not (address in previous and own.continues(previous[address].vocabulary))
 
     groups = [
         sorted((leaves[leaf.address] for leaf in members), key=precedence) for members in schema.vocabularies.values()

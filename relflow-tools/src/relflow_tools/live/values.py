@@ -16,7 +16,7 @@ import relflow as rf
 from relflow_data.column_names import is_text
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, reason
-from relflow_data.text.columns import DATE, Column
+from relflow_data.text.columns import DATE, CellError, Column
 from relflow_data.text.types import typed
 from relflow_tools.live.rows import FAILURES, Columns
 from relflow_tools.nest.rounded_keys import lost_digits, rounded
@@ -139,11 +139,10 @@ class Reader:
             )
             try:
                 sql = typed(column, "v", field.type, self.marks)
-            except rf.DataError as error:
+            except CellError as error:
                 # The reader's remedies are flags, which a request does not have.
-                problem = re.split(r"(?<=\S)\. [A-Z](?!.*')|\. Correct it", str(error))[0].rstrip(".")
                 raise rf.DataError(
-                    f"{problem}. In training it had the type {field.type}. Give numbers as numbers, times as "
+                    f"{error.problem} In training it had the type {field.type}. Give numbers as numbers, times as "
                     "2024-03-01T08:30:00, and null for a missing value."
                 ) from None
             read = self.connection.sql(f"SELECT {sql} FROM _rf_cells").to_arrow_table()
