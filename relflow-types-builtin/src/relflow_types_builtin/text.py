@@ -69,9 +69,10 @@ class Embedder(rf.EmbedderBase):
             with torch.random.fork_rng(devices=[]):
                 reader = text_encoder.reader(self.request.model, self.request.revision, self.request.max_tokens)
         except (OSError, ValueError) as error:
-            raise rf.PluginError(
-                f"{self.address}: the encoder {self.request.model!r} cannot be loaded ({error!s:.300}). "
-                "Name a Hugging Face model or a folder that has safetensors weights and needs no custom code."
+            raise rf.PluginError.at(
+                self.address,
+                f"the encoder {self.request.model!r} cannot be loaded ({error!s:.300}). "
+                "Name a Hugging Face model or a folder that has safetensors weights and needs no custom code.",
             ) from error
         return reader.read(texts, device)
 
@@ -80,9 +81,10 @@ class Embedder(rf.EmbedderBase):
         with torch.autocast(vectors.device.type, enabled=False):  # bfloat16 has no number between 0.996 and 1.
             likeness = vectors[0] @ self.probe.to(vectors.dtype)
         if likeness < 0.999:
-            raise rf.PluginError(
-                f"{self.address}: {self.request.model!r} is not the encoder that this field was trained with. "
-                "Restore that one, and pin it with revision=."
+            raise rf.PluginError.at(
+                self.address,
+                f"{self.request.model!r} is not the encoder that this field was trained with. "
+                "Restore that one, and pin it with revision=.",
             )
         # Row 0 is for the positions without a value, whose id is -1.
         vectors[0] = 0

@@ -32,7 +32,7 @@ class calling:  # noqa: N801
             return
         if self.reads_data and isinstance(error, ValueError):
             origin = f"{self.component} of datatype {self.leaf.extension.name!r}"
-            raise DataError(f"{self.leaf.address}: {error} (from {origin})") from error
+            raise DataError.at(self.leaf.address, f"{error} (from {origin})") from error
         raise fault(self.leaf, f"{self.component} raised {type(error).__name__}: {error}") from error
 
 

@@ -132,9 +132,10 @@ class Extension:
         if array.is_null(nan_is_null=True).false_count == 0:
             return pa.nulls(len(array))
         example = array.filter(array.is_valid())[0].as_py()
-        raise DataError(
-            f"{address}: the data has the type {array.type}, with values such as {example!r:.80}, but "
-            f"{self.name} takes {self._families}. Cast the column, or choose another datatype."
+        raise DataError.at(
+            address,
+            f"the data has the type {array.type}, with values such as {example!r:.80}, but "
+            f"{self.name} takes {self._families}. Cast the column, or choose another datatype.",
         )
 
     def check(self, address: str, *, reconstructed: bool, embedded: bool) -> None:

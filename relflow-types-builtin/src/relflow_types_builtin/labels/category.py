@@ -63,7 +63,7 @@ class Request(labels.LabelRequest):
         """
         embedder = cls.embedder_in(model, address)
         if not model.idle:
-            raise rf.TrainingError(f"{address}: labels cannot be initialized while a Trainer runs. Wait until it ends.")
+            raise rf.TrainingError.at(address, "labels cannot be initialized while a Trainer runs. Wait until it ends.")
         given, matrix = pretrained_vectors.read(vectors, embedder.request)
         rows = torch.from_numpy(pretrained_vectors.project(matrix, model.schema.d_model))  # (labels, d_model)
         slots = torch.from_numpy(embedder.vocabulary.admit(given))

@@ -63,10 +63,10 @@ class Request(options.LabelRequest):
         embedder = cls.embedder_in(model, address)
         most = embedder.request.bounds[1]
         if not model.idle:
-            raise rf.TrainingError(f"{address}: labels cannot be assigned while a Trainer runs. Wait until it ends.")
+            raise rf.TrainingError.at(address, "labels cannot be assigned while a Trainer runs. Wait until it ends.")
         for label, number in assignments.items():
             if not isinstance(number, int | np.integer) or not 0 <= number < most:
-                raise rf.DataError(f"{address}: cannot put {label!r} in {number!r}. Map labels to 0 to {most - 1}.")
+                raise rf.DataError.at(address, f"cannot put {label!r} in {number!r}. Map labels to 0 to {most - 1}.")
         slots = options.admit(embedder, list(assignments))
         chosen = functional.one_hot(torch.tensor(list(assignments.values()), dtype=torch.int64), most)
         embedder.table.weight.data[slots] = (_ASSIGNED_LOGIT * chosen.to(embedder.toll) + embedder.toll) / _GAIN

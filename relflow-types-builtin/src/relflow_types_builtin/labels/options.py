@@ -128,13 +128,13 @@ def named_as_code(name: str) -> bool:
 def admit(embedder: Any, given: list[Any]) -> Tensor:
     """The slots of labels that the user names. New ones join the vocabulary, with no exposures."""
     if len({type(label) for label in given}) > 1:
-        raise rf.DataError(f"{embedder.address}: the labels have several types. Give them all as one.")
+        raise rf.DataError.at(embedder.address, "the labels have several types. Give them all as one.")
     try:
         column = embedder.request.extension.prepare(pa.array(given), embedder.address)
     except (pa.ArrowException, OverflowError) as error:
-        raise rf.DataError(f"{embedder.address}: a label has no Arrow form ({error}). Give it as a string.") from error
+        raise rf.DataError.at(embedder.address, f"a label has no Arrow form ({error}). Give it as a string.") from error
     if column.null_count:
-        raise rf.DataError(f"{embedder.address}: None and NaN are not labels. Leave them out.")
+        raise rf.DataError.at(embedder.address, "None and NaN are not labels. Leave them out.")
     field = as_labels(rf.RaggedField.packed(column, embedder.address, np.arange(len(column))))
     dictionary = rf.Labels.collect(field)
     return torch.from_numpy(embedder.vocabulary.admit(dictionary)[dictionary.ids(field.values)])

@@ -27,12 +27,12 @@ def read(snapshot: Snapshot, request: rf.RequestBase) -> tuple[rf.Labels, NDArra
     field = _labels(given, request)
     matrix = _matrix(vectors, address)
     if len(matrix) != len(field.values):
-        raise rf.DataError(f"{address}: {len(field.values):,} labels have {len(matrix):,} vectors. Give one for each.")
+        raise rf.DataError.at(address, f"{len(field.values):,} labels have {len(matrix):,} vectors. Give one for each.")
     field.require(np.isfinite(matrix).all(axis=1), "whose vector has a null, NaN or infinity. Leave the label out.")
     labels = rf.Labels.collect(field)
     field.require(labels.ids(field.values) == np.arange(len(matrix)), "as an earlier row does. Give each label once.")
     if (matrix == matrix[0]).all():
-        raise rf.DataError(f"{address}: no two vectors differ, so they tell no labels apart. Give trained vectors.")
+        raise rf.DataError.at(address, "no two vectors differ, so they tell no labels apart. Give trained vectors.")
     return labels, matrix
 
 
@@ -65,22 +65,24 @@ def _columns(snapshot: Snapshot, address: str) -> tuple[Any, Any]:
             with pq.ParquetFile(Path(snapshot).expanduser()) as file:
                 snapshot = file.read()
         except (OSError, pa.ArrowException) as error:
-            raise rf.DataError(
-                f"{address}: cannot read {snapshot} ({error}). Give the Parquet file that embed_train wrote."
+            raise rf.DataError.at(
+                address, f"cannot read {snapshot} ({error}). Give the Parquet file that embed_train wrote."
             ) from error
     if isinstance(snapshot, pa.Table | pa.RecordBatch):
         named = zip(snapshot.column_names, snapshot.columns, strict=True)
         columns = [column for name, column in named if name != "run_id" or snapshot.num_columns == 2]
         if sorted(isinstance(column.type, _LISTS) for column in columns) != [False, True]:
-            raise rf.DataError(
-                f"{address}: the snapshot has the columns {snapshot.column_names}. "
-                "Select one column of labels and one of lists of numbers."
+            raise rf.DataError.at(
+                address,
+                f"the snapshot has the columns {snapshot.column_names}. "
+                "Select one column of labels and one of lists of numbers.",
             )
         snapshot = tuple(sorted(columns, key=lambda column: isinstance(column.type, _LISTS)))
     if not isinstance(snapshot, tuple) or len(snapshot) != 2:
-        raise rf.DataError(
-            f"{address}: this {type(snapshot).__name__} is not a snapshot. "
-            "Give a Parquet path, an Arrow table, or a pair (labels, vectors)."
+        raise rf.DataError.at(
+            address,
+            f"this {type(snapshot).__name__} is not a snapshot. "
+            "Give a Parquet path, an Arrow table, or a pair (labels, vectors).",
         )
     return snapshot[0], snapshot[1]
 
@@ -90,15 +92,15 @@ def _labels(given: Any, request: rf.RequestBase) -> rf.RaggedField:
     try:
         column = given if isinstance(given, pa.Array | pa.ChunkedArray) else pa.array(given)
     except (pa.ArrowException, OverflowError, TypeError) as error:
-        raise rf.DataError(f"{address}: the labels are not a column ({error}). Give them all in one type.") from error
+        raise rf.DataError.at(address, f"the labels are not a column ({error}). Give them all in one type.") from error
     if not len(column):
-        raise rf.DataError(f"{address}: the snapshot is empty. Give one that has labels.")
+        raise rf.DataError.at(address, "the snapshot is empty. Give one that has labels.")
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     column = request.extension.prepare(column, address)
     if column.null_count:
         row = pc.index(column.is_null(), True).as_py()
-        raise rf.DataError(f"{address}: row {row:,} of the snapshot has no label. Leave it out.")
+        raise rf.DataError.at(address, f"row {row:,} of the snapshot has no label. Leave it out.")
     return as_labels(rf.RaggedField.packed(column, address, np.arange(len(column))))
 
 
@@ -107,14 +109,14 @@ def _matrix(vectors: Any, address: str) -> NDArray[Any]:
     if isinstance(vectors, pa.Array | pa.ChunkedArray) and isinstance(vectors.type, _LISTS) and len(vectors):
         sizes = pc.list_value_length(vectors).fill_null(0).to_numpy()
         for row in np.flatnonzero(sizes != sizes[0])[:1]:
-            raise rf.DataError(
-                f"{address}: the vector in row {row:,} has {sizes[row]} numbers, and the first {sizes[0]}. {remedy}"
+            raise rf.DataError.at(
+                address, f"the vector in row {row:,} has {sizes[row]} numbers, and the first {sizes[0]}. {remedy}"
             )
         vectors = np.asarray(pc.list_flatten(vectors)).reshape(len(sizes), sizes[0])
     try:
         matrix = np.asarray(vectors)
     except (RuntimeError, TypeError, ValueError) as error:
-        raise rf.DataError(f"{address}: the vectors are not a matrix ({error}). {remedy}") from error
+        raise rf.DataError.at(address, f"the vectors are not a matrix ({error}). {remedy}") from error
     if matrix.ndim != 2 or not matrix.size or matrix.dtype.kind not in "fiu":
-        raise rf.DataError(f"{address}: the vectors have the shape {matrix.shape} and type {matrix.dtype}. {remedy}")
+        raise rf.DataError.at(address, f"the vectors have the shape {matrix.shape} and type {matrix.dtype}. {remedy}")
     return matrix

@@ -144,9 +144,10 @@ class Embedder(rf.ValueEmbedder):
                     self.zoned.fill_(zoned)
                 if self.zoned == int(not zoned):
                     has, learned = ("a", "without") if zoned else ("no", "with")
-                    raise rf.DataError(
-                        f"{self.address}: {example}, with {has} time zone, but this field learned times {learned} one. "
-                        "Convert the column, or train with timezone= to say which clock both are on."
+                    raise rf.DataError.at(
+                        self.address,
+                        f"{example}, with {has} time zone, but this field learned times {learned} one. "
+                        "Convert the column, or train with timezone= to say which clock both are on.",
                     )
         return checked
 
