@@ -76,7 +76,8 @@ class Contestant:
             return -as_numbers(medians)
         if pa.types.is_duration(medians.type):
             times = sorted({max(datetime.timedelta(seconds=each), datetime.timedelta.resolution) for each in times})
-        with self.model.override(leaf.address, **{option: tuple(times)}):
+        options: dict[str, Any] = {option: tuple(times)}
+        with self.model.override(leaf.address, **options):
             output = self.output(leaf, self._predicted(self.data))
         entries, sizes = nested_paths.unnest(pc.struct_field(output, ["horizons"]))
         return np.bincount(nested_paths.owners(sizes), as_numbers(entries.field("probability")), len(output)) / len(
