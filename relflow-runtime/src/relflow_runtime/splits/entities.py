@@ -121,7 +121,8 @@ def _has_copies(inputs: Sequence[_Column]) -> bool:
     distinct = len(np.unique(whole))
     if not max(_FEWEST_ENTITIES, len(whole) / _MOST_ROWS_EACH) <= distinct < len(whole):
         return False
-    if not all(each.label or pa.types.is_boolean(each.kind) for each in inputs):
+    # A single column of amounts or lists shows nothing of how often its values would meet by chance.
+    if sum(not (each.label or pa.types.is_boolean(each.kind)) for each in inputs) == 1:
         return True
     return bool(_chance(whole) > _BEYOND_CHANCE * np.prod([each.chance for each in inputs]))
 
