@@ -123,11 +123,16 @@ def requiring(what: str) -> Iterator[None]:
         ) from None
 
 
+def nearest(name: str, known: Iterable[str], likeness: float = 0.0) -> str | None:
+    """The known name that is most like `name`, whatever their letter case, unless it is less alike than `likeness`."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=likeness)
+    return folded[matches[0]] if matches else None
+
+
 def closest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, with a leading space; empty if none is known."""
-    folded = {candidate.casefold(): candidate for candidate in known}
-    matches = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.0)
-    return f" The closest name is {folded[matches[0]]!r}." if matches else ""
+    return "" if (near := nearest(name, known)) is None else f" The closest name is {near!r}."
 
 
 class _Fallback(logging.Handler):

@@ -1,8 +1,19 @@
-"""Whether an unknown key was meant as a known one. Files and the server judge alike."""
+"""Which known name an unknown one was meant as. Files, specs and the server judge alike."""
 
 import re
+from collections.abc import Iterable
 
+from rapidfuzz.distance import OSA
+
+from relflow.errors import closest, nearest
+
+__all__ = ["closest", "misspells", "suggestion"]
+
+#: Names with fewer letters than this are one slip away from too many others.
 _SHORTEST = 4
+#: difflib's usual bound on how alike two names must be.
+_LIKENESS = 0.6
+_MOST_LISTED = 40
 
 
 def misspells(given: str, wanted: str) -> bool:
@@ -10,8 +21,12 @@ def misspells(given: str, wanted: str) -> bool:
     one, other = (re.sub(r"[\W_]", "", name.casefold()) for name in (given, wanted))
     if one == other:
         return bool(one)
-    if len(other) < _SHORTEST or abs(len(one) - len(other)) > 1 or re.findall(r"\d", one) != re.findall(r"\d", other):
-        return False
-    same = next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
-    one, other = one[same:], other[same:]
-    return one[1:] in (other, other[1:]) or one == other[1:] or (one[1::-1], one[2:]) == (other[:2], other[2:])
+    same_digits = re.findall(r"\d", one) == re.findall(r"\d", other)
+    return len(other) >= _SHORTEST and same_digits and OSA.distance(one, other, score_cutoff=1) == 1
+
+
+def suggestion(name: str, names: Iterable[str]) -> str:
+    """A sentence that offers a name that is much like `name`, or else the names to choose from."""
+    known = list(dict.fromkeys(names))
+    near = nearest(name, known, _LIKENESS)
+    return f"Did you mean {near}?" if near else f"Choose from: {', '.join(known[:_MOST_LISTED])}."

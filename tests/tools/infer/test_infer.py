@@ -16,9 +16,10 @@ import typer
 from typer.testing import CliRunner
 
 import relflow as rf
+from relflow_data import open_table
 from relflow_tools.cli import infer as command_module
 from relflow_tools.cli.options import command
-from relflow_tools.infer import infer, load_schema, sample, sizes
+from relflow_tools.infer import infer, load_schema, sizes
 
 N = 600
 RANDOM = np.random.default_rng(0)
@@ -160,7 +161,7 @@ def test_a_dropped_column_may_hold_anything(form):
     frame = pd.DataFrame({"x": NOISE, "k": [1, "a", {"b": 2}] * (N // 3), "y": YES})
     assert infer(form(frame), "y", drop=["k"]).left_out == {"/k": "dropped on request"}
     assert frame["k"][1] == "a"
-    with pytest.raises(rf.DataError, match="one type in each column"):
+    with pytest.raises(rf.DataError, match="column one type"):
         infer(form(frame), "y")
 
 
@@ -287,14 +288,13 @@ def test_a_mistake_in_a_schema_names_the_file_and_the_key(tmp_path, text, messag
 
 
 def test_a_folder_is_sampled_evenly_and_repeatably(tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "MAX_ROWS", 100)
-    monkeypatch.setattr(sample, "MAX_ROW_GROUPS", 20)
+    monkeypatch.setattr("relflow_data.source._MOST_SAMPLED_PIECES", 20)
     table = pa.table({"n": np.arange(4000), "part": np.arange(4000) // 1000})
     pq.write_to_dataset(table, tmp_path, ["part"], row_group_size=100)
-    drawn, total = sample.sample(tmp_path, None)
+    drawn, total = open_table(tmp_path).sample(100, 10**6), len(open_table(tmp_path))
     assert (total, np.bincount(drawn["part"]).tolist()) == (4000, [25] * 4)
     assert drawn["part"].to_pylist() == [n // 1000 for n in drawn["n"].to_pylist()]
-    assert drawn == sample.sample(tmp_path, None)[0]
+    assert drawn == open_table(tmp_path).sample(100, 10**6)
 
 
 def test_a_stranger_outbids_a_builtin_and_a_broken_one_stops_nothing(monkeypatch, caplog):

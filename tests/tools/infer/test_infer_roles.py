@@ -14,7 +14,8 @@ import relflow as rf
 from relflow_data.roles import Roles
 from relflow_tools.cli import infer as command_module
 from relflow_tools.cli.options import command
-from relflow_tools.infer import infer, sample
+from relflow_tools.infer import infer
+from relflow_tools.infer import proposal as proposal_module
 
 N = 300
 RANDOM = np.random.default_rng(0)
@@ -42,7 +43,7 @@ def inputs(proposal):
 
 @pytest.mark.parametrize("form", ["table", "dataset", "file", "folder"])
 def test_no_target_key_or_cutoff_is_an_input(form, tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "MAX_ROWS", 200)
+    monkeypatch.setattr(proposal_module, "SAMPLE_ROWS", 200)
     table = records("again", "soon", "orders/back", "gone")
     for name in "a", "b":
         pq.write_table(table, tmp_path / f"{name}.parquet")

@@ -52,7 +52,7 @@ def test_csv_has_the_ranges_that_parquet_has(model, tmp_path, monkeypatch):
     lines = run("evaluate", "m", "d.csv", "--by", "shop").stdout.splitlines()
     assert lines[1].split() == ["shop", "rmse", "mae", "bias", "count"]
     assert lines[3].split()[::4] == ["a", "40"]
-    assert "Did you mean 'shop'" in run("evaluate", "m", "d.csv", "--by", "Shop", code=3).stderr
+    assert "Did you mean shop" in run("evaluate", "m", "d.csv", "--by", "Shop", code=3).stderr
     assert run("evaluate", "m", "d.csv").stdout.splitlines()[1].split()[0] == "rmse"
 
 

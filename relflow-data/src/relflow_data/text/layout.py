@@ -1,4 +1,8 @@
-"""Finds the separator and the header in the first lines of delimited text."""
+"""Finds the separator and the header in the first lines of delimited text.
+
+DuckDB's `sniff_csv` guesses where this refuses. It picks one of two separators that fit alike, skips the header and
+the first rows if later rows are wider, and takes Excel's `sep=;` line for the header.
+"""
 
 import csv
 import io

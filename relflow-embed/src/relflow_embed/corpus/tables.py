@@ -45,7 +45,8 @@ def bounded_duckdb(scratch: Path | None = None) -> Iterator["Connection"]:
 
 def is_table(source: Any) -> bool:
     """A series of lists is no table, though it has Arrow's stream too."""
-    return hasattr(source, "columns") or hasattr(source, "schema")
+    is_dicts = isinstance(source, list) and bool(source) and isinstance(source[0], dict)
+    return is_dicts or hasattr(source, "columns") or hasattr(source, "schema")
 
 
 def is_parquet(path: Path) -> bool:

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from relflow.arrow.hashing import hashes
 from relflow.arrow.layouts import Flags, is_list, single, stored
 from relflow.random_draws import derive, scramble
-from relflow_data.source import Source
+from relflow_data.opener import open_table
+from relflow_data.source import Data
 from relflow_runtime.splits.in_memory import Rows
 from relflow_runtime.splits.spill import Spill
 
@@ -126,11 +127,11 @@ class Stream:
 Split: TypeAlias = Rows | Stream
 
 
-def open_split(data: Source, wanted: Container[str], buffer_mb: float = BUFFER_MB) -> Split:
+def open_split(data: Data, wanted: Container[str], buffer_mb: float = BUFFER_MB) -> Split:
     """The data in memory if it is there already or fits the buffer, and as a stream otherwise."""
-    data = data.select(wanted)
-    if (scan := data.scan) is None:
-        return Rows.read(data, wanted)
+    source = open_table(data, wanted)
+    if (scan := source.scan) is None:
+        return Rows.read(source, wanted)
     tables, room = [], buffer_mb * 1e6
     for table in scan:
         tables.append(table)

@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 import relflow as rf
 from relflow_data.known_answers import known_answers
+from relflow_data.misspelling import suggestion
 from relflow_data.roles import Roles
 from relflow_tools.infer.roles import only_target
-from relflow_tools.nest.spec import Spec, closest
+from relflow_tools.nest.spec import Spec
 
 Cutoff = datetime | float
 
@@ -30,7 +31,7 @@ def chosen_targets(spec: Spec, named: Sequence[str]) -> list[str]:
     names = names or [only_target(Roles(targets=tuple(spec.targets)))]
     for name in names:
         if name not in spec.targets:
-            raise rf.SchemaError(f"--target {name}: the spec has no such target. {closest(name, spec.targets)}")
+            raise rf.SchemaError(f"--target {name}: the spec has no such target. {suggestion(name, spec.targets)}")
         target = spec.stored()["targets"][name]
         if spec.cutoffs.every and not any(target.get(key) for key in ("window", "wait", "duration", "known")):
             raise rf.SchemaError(

@@ -1,6 +1,5 @@
 """A bounded number of rows, as they are once the preprocess steps have run."""
 
-import difflib
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_data.dialect import Dialect
+from relflow_data.misspelling import suggestion
 from relflow_data.nested_paths import Indices
 from relflow_data.provenance import data_for
 from relflow_tools.models.load import opened
@@ -47,9 +47,7 @@ class Rows:
         """All of the column that a user named with `flag`."""
         names = self.whole.names
         if name not in names:
-            near = difflib.get_close_matches(name, names, 1)
-            advice = f"Did you mean {near[0]!r}?" if near else "Name a column that is outside any list."
-            raise rf.DataError(f"{flag} {name!r}: {self._name} has no such column. {advice}")
+            raise rf.DataError(f"{flag} {name!r}: {self._name} has no such column. {suggestion(name, names)}")
         if names.count(name) > 1:
             raise rf.DataError(f"{flag} {name!r}: {self._name} has several such columns. Rename all but one.")
         return self.whole.column(name)

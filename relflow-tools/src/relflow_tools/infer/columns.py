@@ -1,6 +1,5 @@
 """The sample as a tree of columns, each with all its values flat, and the names that a user gives them."""
 
-import difflib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 import relflow as rf
+from relflow_data.misspelling import closest
 from relflow_tools.infer.missing_markers import marker_of
 
 MAX_DEPTH = 32
@@ -136,7 +136,4 @@ def find(root: Column, given: str, flag: str) -> Column:
     if named:
         raise rf.SchemaError(f"{flag} {given} could be {' or '.join(each.address for each in named)}. Give one.")
     known = columns if "/" in given else [column.address.names[-1] for column in columns.values()]
-    folded = {name.casefold(): name for name in known}
-    near = difflib.get_close_matches(given.casefold(), folded, n=1, cutoff=0.0)
-    hint = f" The closest name is {folded[near[0]]!r}." if near else ""
-    raise rf.SchemaError(f"{flag} {given}: the data has no such column.{hint}")
+    raise rf.SchemaError(f"{flag} {given}: the data has no such column.{closest(given, known)}")

@@ -7,11 +7,12 @@ from typing import Any
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data.misspelling import suggestion
 from relflow_tools.live import limits
 from relflow_tools.live.isolation import Isolated
 from relflow_tools.live.recipe import Recipe, as_text
 from relflow_tools.live.rows import Columns, columns_of
-from relflow_tools.nest.spec import closest, time_or_number
+from relflow_tools.nest.spec import time_or_number
 
 
 class RecordBuilder:
@@ -61,7 +62,7 @@ class RecordBuilder:
         for name in tables:
             if name not in recipe.known:
                 raise rf.DataError(
-                    f"tables: the spec has no table {name!s:.100}. {closest(str(name)[:100], recipe.inputs)}"
+                    f"tables: the spec has no table {name!s:.100}. {suggestion(str(name)[:100], recipe.inputs)}"
                 )
         for name in recipe.inputs:
             if name not in tables:

@@ -10,8 +10,8 @@ from typing import Any
 import duckdb
 
 import relflow as rf
+from relflow_data.misspelling import suggestion
 from relflow_tools.nest.clock import CONVERT
-from relflow_tools.nest.spec import closest
 
 _FORBIDDEN = {
     "WINDOW": "a window function",
@@ -58,7 +58,7 @@ def column(name: str, columns: Collection[str], place: str) -> str:
         raise rf.SchemaError(
             f"{place}: {name} needs dates, but the time is a plain number. Write time_ago, or {CONVERT}."
         )
-    raise rf.SchemaError(f"{place}: there is no column {name}. {closest(name, columns)}")
+    raise rf.SchemaError(f"{place}: there is no column {name}. {suggestion(name, columns)}")
 
 
 @functools.cache
@@ -244,7 +244,7 @@ def _check_call(node: dict[str, Any], place: str, grouped: bool) -> bool:
     name, functions = node["function_name"].lower(), pure_functions()
     if name not in functions:
         raise rf.SchemaError(
-            f"{place}: {name}() is unknown, or depends on more than its arguments. {closest(name, functions)}"
+            f"{place}: {name}() is unknown, or depends on more than its arguments. {suggestion(name, functions)}"
         )
     if functions[name] and not grouped:
         raise rf.SchemaError(f"{place}: {name}() aggregates rows. Use it in a level with group, or in a target.")

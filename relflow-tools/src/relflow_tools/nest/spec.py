@@ -1,6 +1,5 @@
 """The YAML file that says how tables become records."""
 
-import difflib
 import json
 import operator
 import os
@@ -16,17 +15,12 @@ from pydantic import BeforeValidator, Field, model_validator
 
 import relflow as rf
 from relflow_data.databases.relations import without_password
+from relflow_data.misspelling import suggestion
 from relflow_data.strict_yaml import read_yaml
 
 MAX_BYTES = 1_000_000
 #: Levels of YAML. A list of records takes two.
 MAX_DEPTH = 40
-
-
-def closest(name: str, names: Iterable[str]) -> str:
-    known = {each.lower(): each for each in names}
-    near = difflib.get_close_matches(name.lower(), known, n=1)
-    return f"Did you mean {known[near[0]]}?" if near else f"Choose from: {', '.join(list(known.values())[:40])}."
 
 
 def instant(value: object) -> datetime:
@@ -108,7 +102,7 @@ class Part(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
                 # In braces, a comma splits a URL, and what follows it may be part of a password.
                 raise ValueError("there is an unknown key. Put the database's URL in quotes")
             if key not in names:
-                raise ValueError(f"unknown key {key}. {closest(str(key), names)}")
+                raise ValueError(f"unknown key {key}. {suggestion(str(key), names)}")
         return given
 
 

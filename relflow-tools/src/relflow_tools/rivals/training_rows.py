@@ -57,9 +57,7 @@ def training_rows(
     roles = roles_of(training_file(source)) or roles
     # A model that was fitted with --keep may read a target.
     rows = replace(open_table(train), stated_roles=roles.model_copy(update={"kept": roles.targets}))
-    fitted, held = model.split(
-        rows, preprocess=list(preprocess), sample_weight=weight if weight in rows.names else None
-    )
+    fitted, held = model.split(rows, preprocess=preprocess, sample_weight=weight if weight in rows.names else None)
     # A few rows may have a class each, so that the model could spare none.
     return TrainingRows(fitted, held, notes) if len(held) else TrainingRows(fitted[:-1], fitted[-1:], notes)
 

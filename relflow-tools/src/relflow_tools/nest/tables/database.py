@@ -9,11 +9,12 @@ import pyarrow as pa
 import relflow as rf
 from relflow_data.column_names import check_names
 from relflow_data.duckdb_connection import scratch
+from relflow_data.misspelling import suggestion
 from relflow_data.roles import EDITION, SourceTable
 from relflow_tools.nest.expressions import Expression, column, parse, quote
 from relflow_tools.nest.memory import Memory
 from relflow_tools.nest.rounded_keys import KEPT, SHORTENED, long_numbers, lost_digits, rounded
-from relflow_tools.nest.spec import Spec, Table, closest
+from relflow_tools.nest.spec import Spec, Table
 from relflow_tools.nest.tables.as_of import AsOf
 from relflow_tools.nest.tables.bare_dates import bare_dates
 from relflow_tools.nest.tables.corrections import corrected, without_repeats
@@ -69,7 +70,7 @@ class Database(Workspace):
 
     def source(self, name: str, place: str) -> Source:
         if name not in self.spec.tables:
-            raise rf.SchemaError(f"{place}: there is no table {name}. {closest(name, self.spec.tables)}")
+            raise rf.SchemaError(f"{place}: there is no table {name}. {suggestion(name, self.spec.tables)}")
         if name not in self._sources:
             self._sources[name] = None
             with blaming(f"tables.{name}"), scratch(self.connection):

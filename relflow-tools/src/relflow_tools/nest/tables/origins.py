@@ -14,8 +14,9 @@ from relflow_data.databases.relations import database_file, database_relation
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, Relation, reason
 from relflow_data.file_kinds import COLUMNAR, located
+from relflow_data.misspelling import suggestion
 from relflow_data.opener import open_table, relation
-from relflow_tools.nest.spec import Spec, Table, closest, local_file
+from relflow_tools.nest.spec import Spec, Table, local_file
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,13 @@ class Frame:
 
     def read(self, connection: Connection) -> Relation:
         place = f"tables.{self.name}"
-        if not hasattr(self.frame, "__arrow_c_stream__"):
-            raise rf.SchemaError(
-                f"{place} is a {type(self.frame).__name__}. "
-                "Give a path, or a pandas, polars or Arrow table, or a DuckDB relation."
-            )
         try:
-            rows = pa.RecordBatchReader.from_stream(self.frame)
+            # A frame is streamed, since it may be a DuckDB relation that is larger than memory.
+            frame = self.frame if hasattr(self.frame, "__arrow_c_stream__") else open_table(self.frame).read()
+        except rf.DataError as error:
+            raise rf.DataError(f"{place}: {error}") from error
+        try:
+            rows = pa.RecordBatchReader.from_stream(frame)
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise rf.DataError(
                 f"{place} cannot be read ({reason(error)}). Give each column one type and a name of its own."
@@ -111,7 +112,7 @@ def origins(spec: Spec, folder: Path, given: Mapping[str, Any], dialect: Dialect
     """`given` has paths and frames to read in place of what the spec names."""
     for name in given:
         if name not in spec.tables:
-            raise rf.SchemaError(f"--table {name}: the spec has no such table. {closest(name, spec.tables)}")
+            raise rf.SchemaError(f"--table {name}: the spec has no such table. {suggestion(name, spec.tables)}")
     keys = frozenset(_key_names(spec.model_dump()))
     return {name: _origin(name, table, folder, given.get(name), dialect, keys) for name, table in spec.tables.items()}
 
