@@ -26,6 +26,19 @@ def train(blocks, report, workers=2, **runtime):
         return backend.train_one_group(fresh_table(), blocks, report)
 
 
+@pytest.fixture(scope="module")
+def one_worker():
+    """A worker takes a second to start, so the tests that leave it whole share it."""
+    with backend_for(spec_for("processes", 1)) as backend:
+        yield backend
+
+
+@pytest.fixture(scope="module")
+def two_workers():
+    with backend_for(spec_for("processes", 2)) as backend:
+        yield backend
+
+
 def signed_in(folder):
     return [int(path.name) for path in folder.iterdir()]
 
@@ -43,26 +56,25 @@ def test_two_workers_learn_one_table_and_leave_nothing(tmp_path):
     assert len(shared_blocks()) == len(before)
 
 
-def test_one_worker_gives_the_table_of_inprocess():
+def test_one_worker_gives_the_table_of_inprocess(one_worker):
     meter = Meter()
     expected = backend_for(spec_for("inprocess", 1)).train_one_group(fresh_table(), meter.blocks(3), meter.report)
-    np.testing.assert_array_equal(train(meter.blocks(3), meter.report, workers=1), expected)
+    np.testing.assert_array_equal(one_worker.train_one_group(fresh_table(), meter.blocks(3), meter.report), expected)
 
 
-def test_the_same_worker_goes_on_from_the_table_of_each_stretch(tmp_path):
+def test_the_same_worker_goes_on_from_the_table_of_each_stretch(tmp_path, one_worker):
     meter, tables = Meter(), []
-    for name in ("inprocess", "processes"):
-        (folder := tmp_path / name).mkdir()
-        with backend_for(spec_for(name, 1)) as backend:
-            first = backend.train_one_group(fresh_table(), meter.blocks(2, sign_in=folder), meter.report)
-            first *= 0.5
-            tables.append(backend.train_one_group(first, meter.blocks(2, sign_in=folder), meter.report))
+    for backend in (backend_for(spec_for("inprocess", 1)), one_worker):
+        (folder := tmp_path / backend.label).mkdir()
+        first = backend.train_one_group(fresh_table(), meter.blocks(2, sign_in=folder), meter.report)
+        first *= 0.5
+        tables.append(backend.train_one_group(first, meter.blocks(2, sign_in=folder), meter.report))
     np.testing.assert_array_equal(*tables)
     assert len(signed_in(folder)) == 1
 
 
 @pytest.mark.parametrize(("pending", "capacity"), [(1, 1), (3, 1), (1, 5)])
-def test_a_stalled_report_holds_workers_at_their_capacities_and_loses_no_tally(pending, capacity):
+def test_a_stalled_report_holds_workers_at_their_capacities_and_loses_no_tally(two_workers, pending, capacity):
     meter = Meter()
     bound = 1 + capacity + 2 * pending  # being reported, queued, and with the workers
 
@@ -73,7 +85,8 @@ def test_a_stalled_report_holds_workers_at_their_capacities_and_loses_no_tally(p
             assert meter.drawn == bound
         meter.report(tally)
 
-    train(meter.blocks(30, size=64), report, pending_per_worker=pending, worker_metrics_q_max=capacity)
+    two_workers.spec = spec_for("processes", 2, pending_per_worker=pending, worker_metrics_q_max=capacity)
+    two_workers.train_one_group(fresh_table(), meter.blocks(30, size=64), report)
     assert meter.pairs == 30 * 64
 
 

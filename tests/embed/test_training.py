@@ -1,8 +1,9 @@
 import json
-import os
+import multiprocessing
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ import relflow as rf
 from relflow_embed import read_snapshot, run_embed_train
 from relflow_embed.engine import blocks, draws, inputs, sgns, simd, spool
 from relflow_embed.engine.vocabulary import Vocabulary
+from tests.embed import other_cpu
 from tests.embed.corpus import pair_table, planted, planted_spec, purity, spec_for
 
 COUNTS = pa.table({"token_id": [5, 10**12, -3, 8, 5], "count": [60, 16, 1000, 4, 21]})
@@ -28,13 +30,36 @@ def batches(spec, folder):
     return np.array(vocabulary.ids), [block.batch() for block in blocks.plan(spooled, vocabulary, spec.compute)]
 
 
+def pairs_met(ids, made):
+    rows = np.concatenate([batch.pairs for batch in made])
+    times = np.bincount(rows[:, 0] * len(ids) + rows[:, 1]).tolist()
+    return Counter({tuple(ids[[*divmod(at, len(ids))]].tolist()): count for at, count in enumerate(times) if count})
+
+
+@pytest.fixture(scope="module", params=["this CPU", "the other kind of CPU"])
+def step(request, tmp_path_factory):
+    """`sgns.step`, with vectors of 8 floats and of 16."""
+    if request.param == "this CPU":
+        yield sgns.step
+        return
+    features, lanes = ("", 8) if simd.LANES == 16 else ("+avx512f", 16)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        assert process.submit(other_cpu.become, features, str(tmp_path_factory.mktemp("numba"))).result() == lanes
+
+        def step_there(table, batch):
+            table[:], tally = process.submit(other_cpu.stepped, table, batch).result()
+            return tally
+
+        yield step_there
+
+
 def test_training_imports_no_torch():
     program = "import sys; from relflow_embed import run_embed_train; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
 @pytest.mark.parametrize(("dim", "tokens", "offset"), [(5, 30, 0), (48, 30, 1), (20, 900, 0.5)])
-def test_a_step_follows_the_gradient_that_autograd_finds(dim, tokens, offset):
+def test_a_step_follows_the_gradient_that_autograd_finds(step, dim, tokens, offset):
     random, rate = np.random.default_rng(0), 3e-5
     table = sgns.initial_table(tokens, dim, seed=0)
     table[:, :dim] = random.normal(0, 0.3, (tokens, dim))
@@ -49,7 +74,7 @@ def test_a_step_follows_the_gradient_that_autograd_finds(dim, tokens, offset):
         loss = loss - logsigmoid(weights[centre] @ weights[context] - offset)
         loss = loss - 5 / 8 * logsigmoid(offset - weights[others] @ weights[centre]).sum()
     loss.backward()
-    tally = sgns.step(table, sgns.PairBatch(pairs, negatives, 5 / 8, (rate, rate), offset))
+    tally = step(table, sgns.PairBatch(pairs, negatives, 5 / 8, (rate, rate), offset))
     assert (weights.detach().numpy() - table) / rate == pytest.approx(weights.grad.numpy(), abs=0.05)
     assert weights.grad.abs().max() > 5
     assert tally.pairs == 76
@@ -106,7 +131,7 @@ def test_sparse_ids_are_kept_and_filtered_or_unknown_pairs_are_counted(tmp_path)
 def test_an_epoch_weighs_pairs_by_count_and_subsampling_and_negatives_by_a_power(tmp_path, power):
     pairs = pair_table([5, -3, 5], [10**12, 10**12, 5], [30_000, 30_000, 0.25])
     ids, made = batches(spec_for(tmp_path, pairs, COUNTS, epochs=40, subsample=0.1, negative_power=power), tmp_path)
-    met = Counter(map(tuple, ids[np.concatenate([batch.pairs for batch in made])].tolist()))
+    met = pairs_met(ids, made)
     ratio = 0.1 * 1097 / 1000
     assert met[5, 10**12] == 40 * 30_000
     assert met[-3, 10**12] == pytest.approx(40 * 30_000 * (ratio**0.5 + ratio), rel=1e-3)
@@ -123,7 +148,7 @@ def test_an_epoch_weighs_pairs_by_count_and_subsampling_and_negatives_by_a_power
 def test_sorted_pairs_are_shuffled_in_bounded_blocks_without_bursts(tmp_path, monkeypatch):
     for module, name, size in [
         (spool, "_ROWS_IN_A_PART", 500),
-        (spool, "_MOST_HEAVY", 50),
+        (spool, "_MAX_HEAVY_PAIRS", 50),
         (inputs, "_ROWS_AT_ONCE", 700),
     ]:
         monkeypatch.setattr(module, name, size)
@@ -233,34 +258,21 @@ def test_a_block_takes_its_contexts_from_one_band_and_comes_in_runs(tmp_path, mo
     pairs, counts = planted()
     ids, made = batches(spec_for(tmp_path, pairs, counts, epochs=1), tmp_path)
     assert [len(set(batch.pairs[:, 1] % 3)) for batch in made] == [1] * 9
-    met = Counter(map(tuple, ids[np.concatenate([batch.pairs for batch in made])].tolist()))
+    met = pairs_met(ids, made)
     assert set(met) == set(zip(pairs[0].to_pylist(), pairs[1].to_pylist(), strict=True))
     assert met.total() == pytest.approx(38_000, rel=0.01)
     assert all(np.mean(np.diff(batch.pairs[:, 0]) == 0) > 0.8 for batch in made)
 
 
 @pytest.mark.parametrize("score", [-900, -17, -3, -0.2, 0, 1, 5, 17, 900])
-def test_a_step_and_its_loss_are_right_at_any_score(score):
+def test_a_step_and_its_loss_are_right_at_any_score(step, score):
     table = sgns.initial_table(3, 16, seed=0)
     table[:] = 0
     table[:, 0], table[1, 1], table[2, 2] = (1, score, score), 1, 1
-    tally = sgns.step(table, sgns.PairBatch(np.array([[0, 1]]), np.array([[2] * 6 + [0, 1]]), 0.5, (0.1, 0.1)))
+    tally = step(table, sgns.PairBatch(np.array([[0, 1]]), np.array([[2] * 6 + [0, 1]]), 0.5, (0.1, 0.1)))
     chance = np.exp(-np.logaddexp(0, -score))
     assert (table[0, 1] * 10, table[0, 2] * 10 / 3) == pytest.approx((1 - chance, -chance), abs=1e-4)
     assert tally.loss == pytest.approx(np.logaddexp(0, -score) + 3 * np.logaddexp(0, score), rel=1e-6)
-
-
-def test_a_step_is_right_with_the_vectors_of_the_other_kind_of_cpu(tmp_path):
-    features, lanes = ("", 8) if simd.LANES == 16 else ("+avx512f", 16)
-    program = f"""
-from unittest import mock
-import pytest
-with mock.patch("numba.core.codegen.get_host_cpu_features", return_value={features!r}):
-    from relflow_embed.engine import simd
-assert simd.LANES == {lanes}
-raise SystemExit(pytest.main([{__file__!r}, "-k", "autograd or any_score"]))
-"""
-    subprocess.run([sys.executable, "-c", program], env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, check=True)
 
 
 def test_a_batch_with_too_few_negatives_is_refused():

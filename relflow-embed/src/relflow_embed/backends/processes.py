@@ -41,7 +41,7 @@ class Processes(Backend):
         self.folder = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else Path(tempfile.gettempdir())
         self.workers: list[_Worker] = []
         with ExitStack() as stack:
-            with self._refusing(0):
+            with self._checking_room(0):
                 self.memory = stack.enter_context(tempfile.TemporaryFile(dir=self.folder, buffering=0))
             for number in range(self.spec.runtime.workers):
                 self.workers.append(_Worker(number, self.memory))
@@ -75,14 +75,14 @@ class Processes(Backend):
 
         Later stretches write over it. The file never shrinks, since a slow worker may be about to map it.
         """
-        with self._refusing(table.nbytes - self.memory.seek(0, os.SEEK_END)):
+        with self._checking_room(table.nbytes - self.memory.seek(0, os.SEEK_END)):
             self.memory.seek(0)
             rest = table.data.cast("B")
             while rest:
                 rest = rest[self.memory.write(rest) :]
 
     @contextmanager
-    def _refusing(self, size: int) -> Iterator[None]:
+    def _checking_room(self, size: int) -> Iterator[None]:
         free = shutil.disk_usage(self.folder).free
         needs = f"{size / 1e6:,.1f} MB of shared memory" if size else "shared memory"
         refusal = (

@@ -13,10 +13,10 @@ from relflow_embed.engine.backend import Backend, Block
 from relflow_embed.engine.sgns import GROUP, SHARED, PairBatch, Rows, Table, Tally, aligned, step
 
 #: A step moves each row that it touches twice, so it takes several pairs for each row of the table to pay for that.
-_PAIRS_PER_ROW, _FEWEST_PAIRS, _MOST_PAIRS = 10, 1 << 13, 1 << 19
+_PAIRS_PER_ROW, _MIN_STEP_PAIRS, _MAX_STEP_PAIRS = 10, 1 << 13, 1 << 19
 
 #: About how much of its way to its best place a row covers in one update, at a learning rate of one.
-_STIFFNESS = 0.25
+_CONVERGENCE_PER_UPDATE = 0.25
 
 
 class RayParameterServer(Backend):
@@ -38,7 +38,7 @@ class RayParameterServer(Backend):
 
 
 def _steps(blocks: Iterable[Block], tokens: int) -> Iterator[PairBatch]:
-    most = min(max(_PAIRS_PER_ROW * tokens, _FEWEST_PAIRS), _MOST_PAIRS)
+    most = min(max(_PAIRS_PER_ROW * tokens, _MIN_STEP_PAIRS), _MAX_STEP_PAIRS)
     for block in blocks:
         batch = block.batch()
         if len(batch):
@@ -95,7 +95,7 @@ class Shard:
         np.concatenate([before for before, _ in gathered], out=local)
         tally = step(local, replace(batch, pairs=place[batch.pairs], negatives=place[batch.negatives]))
 
-        settled = -np.expm1(np.float32(-_STIFFNESS * sum(batch.rates) / 2) * updates[distinct])
+        settled = -np.expm1(np.float32(-_CONVERGENCE_PER_UPDATE * sum(batch.rates) / 2) * updates[distinct])
         pushes, start = [], 0
         for rows, (before, seen) in zip(wanted, gathered, strict=True):
             span = slice(start, start + len(rows))

@@ -16,7 +16,7 @@ from relflow_embed.sinks.output_kinds import MARK
 #: A basket's weights give an item about this many updates in an epoch, within these bounds for each time it is bought.
 #: On retail's October, hit rates stopped rising at about 3,000.
 _UPDATES_OF_AN_ITEM, _UPDATES_OF_A_PURCHASE = 3000, (5, 30)
-_WHOLE = 2**24  # Shares are summed as whole numbers of this many parts, which is exact in any order.
+_PARTS_PER_SHARE = 2**24  # Shares are summed as whole numbers of this many parts, which is exact in any order.
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,10 @@ def count_baskets(corpus: Corpus, path: Path, scratch: Path, *, max_partners: in
     kept, chunks = _frequent(corpus)
     updates = float(np.clip(_UPDATES_OF_AN_ITEM / corpus.counts[kept].mean(), *_UPDATES_OF_A_PURCHASE))
     partners = np.arange(max_partners + 1).clip(1)
-    columns = {"count": (np.ones_like(partners), 1.0), "weight": (_WHOLE // partners, _WHOLE / updates)}
+    columns = {
+        "count": (np.ones_like(partners), 1.0),
+        "weight": (_PARTS_PER_SHARE // partners, _PARTS_PER_SHARE / updates),
+    }
     return _write(_partners(chunks(), max_partners, np.random.default_rng(seed)), corpus, kept, columns, path, scratch)
 
 
@@ -83,7 +86,7 @@ def _windows(chunks: Iterator[Numbers], keep: NDArray[np.float32], window: int, 
 
 
 def _partners(chunks: Iterator[Numbers], limit: int, rng: np.random.Generator) -> Meetings:
-    """Seat each basket in a ring at random and pair an item with the `limit` nearest: in a small one, with all.
+    """Shuffle each basket into a ring, and pair an item with the `limit` nearest there. In a small one, that is all.
 
     A meeting's mark is how many partners each of its items has.
     """

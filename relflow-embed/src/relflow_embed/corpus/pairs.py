@@ -15,7 +15,7 @@ import relflow as rf
 from relflow_data import Dialect
 from relflow_embed.corpus import MAX_PARTNERS, MIN_COUNT, PASSES, SUBSAMPLE, WINDOW
 from relflow_embed.corpus.counts import Corpus, count_baskets, count_windows
-from relflow_embed.corpus.passages import BREAK, Numbers, respelled
+from relflow_embed.corpus.passages import BREAK, Numbers, as_id_type
 from relflow_embed.corpus.sources import Names, Source
 from relflow_embed.manifest.generated import FILES, manifest_text
 from relflow_embed.sinks import output_kinds
@@ -31,7 +31,7 @@ def _replay(spool: IO[bytes], sizes: list[int]) -> Iterator[Numbers]:
         yield np.frombuffer(spool.read(4 * size), np.int32)
 
 
-def _within(name: str, value: float, low: float, high: float) -> None:
+def _check_range(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         raise rf.DataError(f"{name} is {value!r}. Give a number from {low:,} to {high:,}.")
 
@@ -78,12 +78,12 @@ def make_pairs(
     turns tokens into integers or strings, to match a snapshot that they will update. `date_format`, `first_year`,
     `separator` and `encoding` say how a table is written, as in a `Dialect`.
     """
-    _within("min_count", min_count, 1, 2**62)
-    _within("window", window, 1, 1000)
-    _within("subsample", subsample or 0, 0, 1)
-    _within("passes", passes, 1, 100)
-    _within("max_partners", max_partners, 2, 10_000)
-    _within("seed", seed, 0, 2**63 - 1)
+    _check_range("min_count", min_count, 1, 2**62)
+    _check_range("window", window, 1, 1000)
+    _check_range("subsample", subsample or 0, 0, 1)
+    _check_range("passes", passes, 1, 100)
+    _check_range("max_partners", max_partners, 2, 10_000)
+    _check_range("seed", seed, 0, 2**63 - 1)
     check_folder(out := Path(out_dir).absolute(), source)
     dialect = Dialect(separator, date_format=date_format, encoding=encoding, first_year=first_year)
     given = Source.of(source, column=column, group=group, order_by=order_by, dialect=dialect, baskets=baskets)
@@ -115,7 +115,7 @@ def make_pairs(
                 raise rf.DataError(
                     f"{name}: no token occurs {min_count} times. Lower min_count to {counts.max()} or less."
                 )
-            tokens = lexicon.tokens() if id_type is None else respelled(lexicon.tokens(), id_type, name)
+            tokens = lexicon.tokens() if id_type is None else as_id_type(lexicon.tokens(), id_type, name)
             corpus = Corpus(kind, lambda: _replay(spool, sizes), tokens, counts, min_count)
             if subsample is None or given.baskets:
                 frequent = _MIN_COUNT_TO_SUBSAMPLE / counts[counts >= min_count].sum()

@@ -84,7 +84,7 @@ def as_tokens(values: pa.Array, where: str) -> pa.Array:
     return values
 
 
-def respelled(tokens: pa.Array, id_type: pa.DataType, where: str) -> pa.Array:
+def as_id_type(tokens: pa.Array, id_type: pa.DataType, where: str) -> pa.Array:
     """Integers as text, or text as integers if that changes no spelling: 007 must not become 7."""
     if pa.types.is_integer(id_type) and not pa.types.is_integer(tokens.type):
         odd = tokens.filter(pc.invert(pc.match_substring_regex(tokens, "^(0|-?[1-9][0-9]*)$")))

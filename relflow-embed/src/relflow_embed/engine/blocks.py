@@ -15,7 +15,7 @@ from relflow_embed.engine.vocabulary import Vocabulary
 from relflow_embed.manifest.spec import Compute
 
 _PAIRS_IN_A_BLOCK = 2**22  # in the largest; most are far smaller
-_LAST_RATE = 1e-3
+_FINAL_RATE_FACTOR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def plan(spool: Spool, vocabulary: Vocabulary, compute: Compute, scale: float = 
         for number in np.random.default_rng([compute.seed, 1, turn]).permutation(len(parts)).tolist():
             file, band, weight = parts[number]
             before, done = done, done + weight / rounds
-            first, last = (max(_LAST_RATE, 1 - at / spool.weight / compute.epochs) for at in (before, done))
+            first, last = (max(_FINAL_RATE_FACTOR, 1 - at / spool.weight / compute.epochs) for at in (before, done))
             yield SpooledBlock(
                 shares=((file, scale / rounds), (band.heavy, scale / rounds / len(band.parts))),
                 negatives=negatives,

@@ -26,7 +26,7 @@ Part: TypeAlias = Path | pa.Array | np.ndarray
 #: Raised whenever the same inputs and settings would be cut into other blocks. Format 1 never scaled counts up.
 FORMAT = 2
 
-_ANEW = "leave out --resume to start anew."
+_RESTART = "leave out --resume to start anew."
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _opened(path: Path) -> Iterator[Any]:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
             yield saved
     except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
-        raise rf.TrainingError(f"{path} cannot be read as a checkpoint ({error}). Restore it, or {_ANEW}") from error
+        raise rf.TrainingError(f"{path} cannot be read as a checkpoint ({error}). Restore it, or {_RESTART}") from error
 
 
 def _digest(parts: Iterable[Part]) -> str:
@@ -106,7 +106,7 @@ class Checkpoint:
         if not self.path.exists():
             raise rf.TrainingError(
                 f"There is no checkpoint at {self.path}: the run has finished, stopped before its first, or had "
-                f"another output. Give the same output, or {_ANEW}"
+                f"another output. Give the same output, or {_RESTART}"
             )
         with _opened(self.path) as saved:
             state = json.loads(saved["state"].tobytes())
@@ -118,7 +118,7 @@ class Checkpoint:
         for name, value in settings.items():
             if (now := self._settings.get(name)) != value:
                 raise rf.TrainingError(
-                    f"Cannot resume from {self.path}: {name} was {value}, and is now {now}. Put it back, or {_ANEW}"
+                    f"Cannot resume from {self.path}: {name} was {value}, and is now {now}. Put it back, or {_RESTART}"
                 )
 
     def pin(self, name: str, parts: Iterable[Part], now: bool = False) -> None:
@@ -135,7 +135,7 @@ class Checkpoint:
             name, parts = self._unread.popitem()
             if self._inputs.setdefault(name, fingerprint := _digest(parts)) != fingerprint:
                 raise rf.TrainingError(
-                    f"Cannot resume from {self.path}: {name} has changed since then. Put it back, or {_ANEW}"
+                    f"Cannot resume from {self.path}: {name} has changed since then. Put it back, or {_RESTART}"
                 )
 
     def restore(self, table: Table) -> None:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 import relflow as rf
 from relflow_data.file_kinds import check_plain_folder
+from relflow_embed.manifest.rules import type_family
 
 _ROWS_AT_ONCE = 2**19
 
@@ -58,13 +59,6 @@ class Chunk:
         return names, coded.indices.fill_null(len(names) - 1).to_numpy()
 
 
-def _kind(datatype: pa.DataType) -> str:
-    datatype = datatype.value_type if pa.types.is_dictionary(datatype) else datatype
-    if datatype in (pa.string(), pa.large_string(), pa.string_view()):
-        return "text"
-    return "integer" if pa.types.is_integer(datatype) else "float" if pa.types.is_floating(datatype) else str(datatype)
-
-
 class Input:
     """A file, a folder or a glob, whose files all have the declared columns."""
 
@@ -78,7 +72,7 @@ class Input:
             raise rf.DataError(f"{path} matches no file. Paths in a manifest are relative to the manifest.")
         if not path.is_file():
             check_plain_folder(self.files)
-        self.kinds = {name: _kind(pa.type_for_alias(declared)) for name, declared in columns.items()}
+        self.kinds = {name: type_family(pa.type_for_alias(declared)) for name, declared in columns.items()}
         sizes = {file: self._check(file, columns) for file in self.files}
         self.files, self.rows = [file for file in self.files if sizes[file]], sum(sizes.values())
         if not self.rows:
@@ -96,7 +90,7 @@ class Input:
                     "column into the file: a folder's name, as in key=value, is not read."
                 )
             found = schema.field(name).type
-            if _kind(found) != self.kinds[name] and (_kind(found), self.kinds[name]) != ("integer", "float"):
+            if type_family(found) != self.kinds[name] and (type_family(found), self.kinds[name]) != ("integer", "real"):
                 raise rf.DataError(f"{file}: {name!r} is {found}, but the manifest declares {declared}. Change one.")
         return int(rows)
 

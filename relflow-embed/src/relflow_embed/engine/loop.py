@@ -24,7 +24,7 @@ from relflow_embed.errors import ManifestError
 from relflow_embed.manifest.spec import Compute, EmbedTrainModeSpec, Runtime
 
 _RECENT_REPORTS = 8
-_FEW_UPDATES = 100
+_MIN_UPDATES_PER_TOKEN = 100
 _DIVERGED = "Training diverged: the vectors are no longer finite."
 
 logger = logging.getLogger("relflow.embed")
@@ -37,7 +37,7 @@ def material_groups(spec: EmbedTrainModeSpec) -> list[str]:
     return groups
 
 
-def _calmer(spec: EmbedTrainModeSpec) -> str:
+def _advice_on_divergence(spec: EmbedTrainModeSpec) -> str:
     rate = "embed_learning_rate" if spec.start_from is None else "embed_update_learning_rate"
     return f"Lower params.compute.{rate} or embed_negative_samples."
 
@@ -47,7 +47,7 @@ def _untrained_loss(compute: Compute) -> float:
     return math.log1p(math.exp(compute.score_offset)) + compute.negatives * math.log1p(math.exp(-compute.score_offset))
 
 
-class _Meter:
+class _LiveMetrics:
     """Keeps the live metrics as reports of work come in."""
 
     def __init__(self, stats: EmbedTrainStats, planned: float, publish: Callable[[], None], remedy: str) -> None:
@@ -131,21 +131,21 @@ def run_train_over_groups(
             plan = blocks.plan(
                 pairs, vocabulary.for_negatives(compute.min_token_count), compute, scale=stats.count_scale
             )
-            meter = _Meter(stats, planned, publish, _calmer(spec))
+            meter = _LiveMetrics(stats, planned, publish, _advice_on_divergence(spec))
             table = _in_stretches(spec.runtime, backend, table, kind, plan, meter, checkpoint)
     if not np.isfinite(table).all():
-        raise rf.TrainingError(f"{_DIVERGED} {_calmer(spec)}")
+        raise rf.TrainingError(f"{_DIVERGED} {_advice_on_divergence(spec)}")
     stats.metrics["progress"] = 1.0
     vectors = np.ascontiguousarray(table[:, : compute.dim])
     if start is not None:
         stats.start_cosine = start.compare(vectors, vocabulary)
-    elif (each := stats.metrics["pairs_trained"] / len(vocabulary)) < _FEW_UPDATES:
+    elif (each := stats.metrics["pairs_trained"] / len(vocabulary)) < _MIN_UPDATES_PER_TOKEN:
         logger.warning(
             f"A token was trained on {each:.1f} pairs on average, so the vectors are still mostly random. "
             "Raise params.compute.embed_min_token_updates or embed_epochs."
         )
     elif stats.metrics["loss"] > _untrained_loss(compute):
-        logger.warning(f"The loss ended above that of untrained vectors. {_calmer(spec)}")
+        logger.warning(f"The loss ended above that of untrained vectors. {_advice_on_divergence(spec)}")
     return vocabulary, vectors
 
 
@@ -155,7 +155,7 @@ def _in_stretches(
     table: Table,
     kind: str,
     plan: Iterable[Block],
-    meter: _Meter,
+    meter: _LiveMetrics,
     checkpoint: Checkpoint,
 ) -> Table:
     """Train the blocks that the checkpoint lacks. Between two stretches no work is in flight, so it is saved there."""

@@ -99,9 +99,9 @@ def step(table: Table, batch: PairBatch) -> Tally:
     times[:, :RUN], times[:, RUN:] = np.arange(RUN) < sizes, sizes * batch.weight
     shared, changes, (steps, wanted) = *aligned(2, SHARED * table.shape[1]), aligned(2, LINE)
     wanted[:], sums = np.arange(LINE) < RUN, np.zeros(4)
-    _train(
-        table, pairs, negatives, batch.weight, batch.offset, *batch.rates, shared, changes, times, steps, wanted, sums
-    )
+    # Numba would compile the kernel again for each mix of integers and floats.
+    weight, offset, first, last = map(float, (batch.weight, batch.offset, *batch.rates))
+    _train(table, pairs, negatives, weight, offset, first, last, shared, changes, times, steps, wanted, sums)
     return Tally(len(batch), int(sums[0]), *sums[1:].tolist())
 
 

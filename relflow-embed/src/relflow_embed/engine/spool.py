@@ -20,8 +20,8 @@ from relflow_embed.manifest.spec import EmbedTrainModeSpec
 RECORD = np.dtype([("centre", "<u4"), ("context", "<u4"), ("weight", "<f8")])
 
 _ROWS_IN_A_PART = 2**20
-_MOST_HEAVY = 2**15
-_MOST_THREADS = 4
+_MAX_HEAVY_PAIRS = 2**15  # A pair is heavy if it has more than one in so many of the updates.
+_MAX_THREADS = 4
 _TOKENS_IN_A_BAND = 2**11  # At 128 dimensions they fill a megabyte, which a core keeps in its own cache.
 
 
@@ -98,7 +98,7 @@ def write(spec: EmbedTrainModeSpec, kind: str, vocabulary: Vocabulary, folder: P
     columns = [*filters.wanted, pairs.center_column, pairs.context_column, pairs.count_column, pairs.source_column]
     survival = vocabulary.survival(spec.compute.subsample)
 
-    def dealt(chunk: Chunk, selected: NDArray[np.bool_]) -> tuple[Any, ...]:
+    def partitioned(chunk: Chunk, selected: NDArray[np.bool_]) -> tuple[Any, ...]:
         counts, sources = chunk.counts(pairs.count_column), {}
         centres, contexts = (
             vocabulary.rows(chunk.tokens(name, needed=selected)) for name in (pairs.center_column, pairs.context_column)
@@ -124,14 +124,14 @@ def write(spec: EmbedTrainModeSpec, kind: str, vocabulary: Vocabulary, folder: P
             with file.open("ab") as appended:
                 appended.write(part.data)
 
-    threads = min(spec.runtime.workers, _MOST_THREADS)
+    threads = min(spec.runtime.workers, _MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         waiting: deque[Future[Any]] = deque()
         for chunk in source.chunks([name for name in dict.fromkeys(columns) if name], threads=threads > 1):
             selected = filters.select(chunk)
             spool.rows_read += len(selected)
             spool.rows_selected += int(np.count_nonzero(selected))
-            waiting.append(pool.submit(dealt, chunk, selected))
+            waiting.append(pool.submit(partitioned, chunk, selected))
             if len(waiting) >= threads:
                 append(*waiting.popleft().result())
         for each in waiting:
@@ -148,21 +148,21 @@ def write(spec: EmbedTrainModeSpec, kind: str, vocabulary: Vocabulary, folder: P
 
 
 def _sum_parts(spool: Spool, files: list[Path], tokens: int, threads: int) -> None:
-    def settle(file: Path) -> tuple[int, float, NDArray[Any]]:
+    def sum_part(file: Path) -> tuple[int, float, NDArray[Any]]:
         records = np.empty(0, RECORD)
         # In pieces, since one pair may fill any number of rows.
         with file.open("rb") as spilled:
             while len(more := np.fromfile(spilled, RECORD, count=2 * _ROWS_IN_A_PART)):
                 records = np.concatenate([records, more]) if len(records) else more
                 records = records[: merge(records, np.empty_like(records), *np.zeros((2, tokens), np.uint32))]
-        heavy = records["weight"] > spool.weight / _MOST_HEAVY
+        heavy = records["weight"] > spool.weight / _MAX_HEAVY_PAIRS
         light = records.take(np.flatnonzero(~heavy))
         light.tofile(file)
         return len(records), float(light["weight"].sum()), records[heavy]
 
     slices = len(files) // len(spool.bands)
     with ThreadPoolExecutor(threads) as pool:
-        for number, (distinct, weight, heavy) in enumerate(pool.map(settle, files)):
+        for number, (distinct, weight, heavy) in enumerate(pool.map(sum_part, files)):
             band = spool.bands[number // slices]
             with band.heavy.open("ab") as apart:
                 apart.write(heavy.data)

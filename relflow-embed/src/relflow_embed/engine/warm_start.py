@@ -16,7 +16,7 @@ from relflow_embed.sinks import read_snapshot
 
 _REMEDY = "Start from a snapshot that a training run wrote."
 #: Below this mean cosine, what was built on the old vectors is unlikely to work with the new.
-_DRIFTED = 0.8
+_MIN_MEAN_COSINE = 0.8
 
 logger = logging.getLogger("relflow.embed")
 
@@ -69,7 +69,7 @@ class Start:
         old, new = self.vectors, vectors[self._rows(vocabulary)]
         lengths = np.sqrt(np.einsum("ij,ij->i", old, old), dtype=np.float64) * np.sqrt(np.einsum("ij,ij->i", new, new))
         cosine = float(np.mean(np.einsum("ij,ij->i", old, new) / np.maximum(lengths, 1e-30)))
-        if cosine < _DRIFTED:
+        if cosine < _MIN_MEAN_COSINE:
             logger.warning(
                 f"The update moved the old tokens far: their mean cosine with {self.path} is {cosine:.2f}. Lower "
                 "params.compute.embed_update_learning_rate, and start from vectors that were trained with the same "

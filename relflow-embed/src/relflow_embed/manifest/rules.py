@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +36,19 @@ def _require(holds: object, key: str, message: str) -> None:
         raise ManifestError(f"{key}: {message}")
 
 
+def type_family(datatype: pa.DataType) -> str:
+    """A file's column may have any type of the family that the manifest declares."""
+    datatype = datatype.value_type if pa.types.is_dictionary(datatype) else datatype
+    if datatype in (pa.string(), pa.large_string(), pa.string_view()):
+        return "text"
+    return "integer" if pa.types.is_integer(datatype) else "real" if pa.types.is_floating(datatype) else str(datatype)
+
+
 def _family(alias: str, key: str) -> str:
     try:
-        kind = pa.type_for_alias(alias)
+        return type_family(pa.type_for_alias(alias))
     except ValueError:
         raise ManifestError(f"{key}: {alias!r} is not an Arrow type. Use, say, string, int64 or float64.") from None
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        return "text"
-    return "integer" if pa.types.is_integer(kind) else "real" if pa.types.is_floating(kind) else "other"
 
 
 def _input(manifest: schema.Manifest, section: str) -> schema.Input:
@@ -209,7 +215,8 @@ def _compute(manifest: schema.Manifest) -> spec.Compute:
     )
     minimums = {keys.embed_min_token_count, keys.min_token_count} - {None}
     _require(len(minimums) < 2, "params.compute.min_token_count", "contradicts embed_min_token_count. Keep one.")
-    settings = schema.given(spec.Compute, keys) | {"kinds": kinds}
+    settings = schema.given(spec.Compute, keys)
+    settings["kinds"] = kinds
     if minimums:
         settings["min_token_count"] = minimums.pop()
     if "max_updates" in settings:  # It may be written as 1e9.
@@ -232,7 +239,7 @@ def _checkpoint(manifest: schema.Manifest, base: Path, file: Path | None) -> Pat
 
 
 def _runtime(keys: Any, checkpoint: Path | None) -> spec.Runtime:
-    runtime = spec.Runtime(**schema.given(spec.Runtime, keys) | {"checkpoint_path": checkpoint})
+    runtime = replace(spec.Runtime(**schema.given(spec.Runtime, keys)), checkpoint_path=checkpoint)
     _require(
         runtime.backend != "inprocess" or runtime.workers == 1,
         "params.runtime.parallelism.workers",

@@ -33,7 +33,7 @@ def training_folders(snapshot: Vectors) -> list[Path]:
     """The folders with the pairs and counts of a run and of each that it updated, or none if any of them is gone."""
     folders: list[Path] = []
     start = None if isinstance(snapshot, tuple) else snapshot
-    while start is not None and (folder := _counted(start)) and folder not in folders:
+    while start is not None and (folder := _counts_folder(start)) and folder not in folders:
         folders.append(folder)
         if (start := _started_from(start, folder)) is None:
             return folders
@@ -43,7 +43,7 @@ def training_folders(snapshot: Vectors) -> list[Path]:
     return []
 
 
-def _counted(snapshot: Source) -> Path | None:
+def _counts_folder(snapshot: Source) -> Path | None:
     """The folder of the manifest or the snapshot, if the counts are there."""
     for path in (snapshot, getattr(located(snapshot), "path", None)):
         if isinstance(path, str | PathLike):

@@ -17,7 +17,7 @@ from relflow_embed.query.cosines import Space
 Descriptions = Any
 
 
-def _counted(reader: TableReader, columns: Sequence[str] | None) -> pa.Table:
+def _description_counts(reader: TableReader, columns: Sequence[str] | None) -> pa.Table:
     # The Parquet file of a filtered data frame brings its index along.
     wanted = columns or [name for name in reader.names if name.strip() and not name.startswith("__index_level_")]
     if len(wanted) != 2:
@@ -52,7 +52,7 @@ def describe(space: Space, names: Descriptions, columns: Sequence[str] | None = 
         texts = [{"token": str(token), "name": name} for token, name in names.items() if isinstance(name, str)]
         names = pa.Table.from_pylist(texts, pa.schema({"token": pa.string(), "name": pa.string()}))
     reader = TableReader(names, columns or ())
-    table = _counted(reader, columns).sort_by([("rows_sum", "descending"), ("name", "ascending")])
+    table = _description_counts(reader, columns).sort_by([("rows_sum", "descending"), ("name", "ascending")])
     tokens, texts = table["token"].combine_chunks(), table["name"].combine_chunks()
     if not columns and (space.rows(texts) >= 0).any() and not (space.rows(tokens) >= 0).any():
         tokens, texts = texts, tokens

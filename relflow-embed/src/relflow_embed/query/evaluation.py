@@ -110,7 +110,7 @@ def _pairs(reader: tables.TableReader, wanted: list[str], space: Space) -> HeldO
     return HeldOut(a[kept], sets, weights[kept] / weights[kept].sum(), sets * 2**31 + b[kept], sizes)
 
 
-def _held_out(
+def _read_held_out(
     data: Any, dialect: Dialect, space: Space, column: Names, group: Names, partner: str | None, weight: str | None
 ) -> HeldOut:
     data = Path(data) if isinstance(data, str | PathLike) else data
@@ -147,7 +147,7 @@ def evaluate(
     if not 1 <= k <= MAX_K:
         raise rf.DataError(f"k is {k!r}. Give a number from 1 to {MAX_K:,}.")
     space = Space.of(snapshot)
-    held = _held_out(data, Dialect(separator, encoding=encoding), space, column, group, partner, weight)
+    held = _read_held_out(data, Dialect(separator, encoding=encoding), space, column, group, partner, weight)
     asked, top = np.unique(held.tokens), min(k, len(space.ids) - 1)
     lists = np.vstack([rows for rows, _ in nearest(unit(space.vectors), asked[:, None], top)])
     scores = {"vectors": held.score(asked, lists)}

@@ -41,7 +41,7 @@ def _ranks(values: NDArray[Any]) -> NDArray[np.float64]:
     return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[inverse])
 
 
-def _rated(path: str | PathLike[str]) -> Iterator[tuple[str, str, float]]:
+def _rated_pairs(path: str | PathLike[str]) -> Iterator[tuple[str, str, float]]:
     for number, (place, line) in enumerate(_lines(path)):
         cells = [cell.strip(' "') for cell in line.split(next((mark for mark in "\t;," if mark in line), None))]
         try:
@@ -59,7 +59,7 @@ def _rated(path: str | PathLike[str]) -> Iterator[tuple[str, str, float]]:
 
 def evaluate_similarity(snapshot: Vectors, path: str | PathLike[str]) -> dict[str, Any]:
     """How the cosines of pairs of words correlate with people's scores. Pairs with an unknown word are left out."""
-    rated, (rows, _, units) = list(_rated(path)), _words(snapshot)
+    rated, (rows, _, units) = list(_rated_pairs(path)), _words(snapshot)
     pairs = np.array([[rows.get(_folded(word), -1) for word in each[:2]] for each in rated], int).reshape(-1, 2)
     known = (pairs >= 0).all(axis=1)
     scores = np.array([each[2] for each in rated])[known]

@@ -54,14 +54,14 @@ def check(output: QdrantOutput) -> None:
             f"The {place(output)} exists and is not an alias, so it cannot be replaced in one step. "
             "Choose another name for the output's collection, or delete that one."
         )
-    if aliased is not None and not _ours(output, aliased):
+    if aliased is not None and not _match_run_name(output, aliased):
         raise SinkError(
             f"The {place(output)} is an alias of {aliased!r}, which no run wrote, so it is left as it is. "
             "Choose another name for the output's collection, or delete that alias."
         )
 
 
-def _ours(output: QdrantOutput, name: str) -> re.Match[str] | None:
+def _match_run_name(output: QdrantOutput, name: str) -> re.Match[str] | None:
     """A match, with the time of its making, if a run gave a collection this name."""
     return re.fullmatch(rf"{re.escape(output.collection)}--(\d+)-[0-9a-f]{{8}}", name)
 
@@ -171,6 +171,6 @@ def _batches(payloads: list[dict[str, Any]], dim: int) -> Iterator[tuple[int, in
 def _delete_old(client: Any, output: QdrantOutput, previous: str | None) -> None:
     """Delete the replaced snapshot and what killed runs left, but nothing that an alias names or that is not ours."""
     for name in set(_collections(client)) - set(_aliases(client).values()):
-        match = _ours(output, name)
+        match = _match_run_name(output, name)
         if match and (name == previous or output.path or time.time() - int(match[1]) > ABANDONED_SECONDS):
             client.delete_collection(name)
