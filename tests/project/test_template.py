@@ -126,13 +126,16 @@ def test_the_usual_datatypes_take_few_lines_of_code(packages, name, limit):
     assert {"loss", "output", "write"} <= {getattr(node, "name", None) for node in ast.parse(text).body}
 
 
-def test_generated_packages_pass_ruff_and_mypy(packages):
+def test_generated_packages_pass_ruff_and_mypy(packages, tmp_path):
     generated = [packages[f"my_{kind}"] for kind in KINDS]
     assert "All checks passed" in run(sys.executable, "-m", "ruff", "check", "--no-cache", *generated, cwd=ROOT)
     assert "already formatted" in run(sys.executable, "-m", "ruff", "format", "--check", *generated, cwd=ROOT)
-    # From the root, whose cache already holds torch.
+    # From the root, whose cache already holds torch. That holds only while mypy skips the same libraries.
+    skipped = re.findall(r"^\[\[tool.mypy.overrides]]\n.*?\n\n", (ROOT / "pyproject.toml").read_text(), re.M | re.S)
+    config = tmp_path / "pyproject.toml"
+    config.write_text("".join(skipped) + (generated[0] / "pyproject.toml").read_text())
     files = (*map(source_of, generated), generated[0] / "noxfile.py")
-    settings = ("--config-file", generated[0] / "pyproject.toml")
+    settings = ("--config-file", config)
     assert "no issues found in 5 source files" in run(sys.executable, "-m", "mypy", *settings, *files, cwd=ROOT)
 
 
