@@ -57,7 +57,8 @@ def copy_checkout(destination):
 
 @pytest.fixture
 def environment(tmp_path):
-    return Environment(tmp_path / "environment")
+    # It is only an extra, which torchmetrics would take a second to import.
+    return Environment(tmp_path / "environment", without=("transformers",))
 
 
 @pytest.fixture

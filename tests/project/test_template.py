@@ -94,7 +94,9 @@ def packages(folder):
 
 @pytest.fixture(scope="module")
 def environment(folder, packages):
-    environment = Environment(folder / "environment")
+    # A plugin's own environment has none of these, and every process would take seconds to import them.
+    absent = ("huggingface_hub", "matplotlib", "schemathesis", "scipy", "transformers")
+    environment = Environment(folder / "environment", without=absent)
     ours = (ROOT / f"relflow-{part}" for part in PARTS)
     environment.pip("wheel", "--no-deps", "--wheel-dir", folder, *ours, *packages.values())
     environment.pip("install", "--no-compile", *folder.glob("*.whl"))
