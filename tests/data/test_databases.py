@@ -193,9 +193,9 @@ def test_missing_file_is_not_created(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_missing_driver_names_the_extra(tmp_path, monkeypatch):
+def test_missing_driver_names_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "adbc_driver_sqlite.dbapi", None)
-    with pytest.raises(rf.SchemaError, match=r"relflow-tools\[sqlite\]"):
+    with pytest.raises(rf.SchemaError, match="pip install adbc-driver-sqlite"):
         read(in_sqlite(tmp_path, "CREATE TABLE t (n)"), tmp_path, "t")
 
 

@@ -173,7 +173,7 @@ def test_the_tools_nest_predict_and_serve_without_torch(tools):
 def test_fit_without_torch_says_what_to_install(tools):
     done = attempt(tools.relflow, "fit", "records", "--out", "shop.relflow", cwd=tools.folder)
     assert done.returncode != 0
-    assert "relflow-runtime" in done.stderr or "relflow-tools[fit]" in done.stderr
+    assert "relflow-tools[fit]" in done.stderr
     assert "Traceback" not in done.stderr
 
 

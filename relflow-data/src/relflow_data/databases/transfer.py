@@ -25,7 +25,7 @@ class Transfer:
         try:
             module = importlib.import_module(f"adbc_driver_{name}.dbapi")
         except ImportError:
-            raise rf.SchemaError(f"{self.place} needs a driver. Run: pip install 'relflow-tools[{name}]'") from None
+            raise rf.SchemaError(f"{self.place} needs a driver. Run: pip install adbc-driver-{name}") from None
         self.failures += (module.Error,)
         return module
 
