@@ -82,8 +82,8 @@ class Roles(pydantic.BaseModel, frozen=True):
     edition: int = 1
     facts: tuple[str, ...] = ()
     delays: dict[str, Delay] = {}
-    kept: tuple[str, ...] = pydantic.Field((), exclude=True)
-    derived_from: tuple[str, ...] = pydantic.Field((), exclude=True)
+    kept: tuple[str, ...] = pydantic.Field(default=(), exclude=True)
+    derived_from: tuple[str, ...] = pydantic.Field(default=(), exclude=True)
 
     def attached(self, schema: pa.Schema) -> pa.Schema:
         entry = {_KEY: self.model_dump_json()}

@@ -1,10 +1,10 @@
 """Files and datasets, read a little at a time and as often as needed."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 from urllib.parse import unquote
 
 import numpy as np
@@ -12,14 +12,11 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from relflow.arrow.layouts import Indices
+from relflow.arrow.layouts import Flags, Indices
 from relflow.errors import DataError, logger
 from relflow_data import in_memory
 from relflow_data.column_names import EVERYTHING
 from relflow_data.file_kinds import check_plain_folder, located, naming
-
-if TYPE_CHECKING:
-    from relflow_data.known_answers import KnownAnswers
 
 _CHUNK_BYTES = 2**19  # as stored, which is several times less than in memory
 _CHUNK_ROWS = 4096
@@ -80,12 +77,12 @@ class Scan:
                 logger.warning(f"{problem} It is read as null there.")
         return cls(dataset, dataset.schema, names, _pieces(fragments))
 
-    def as_known(self, known: "KnownAnswers") -> "Scan":
-        """The same files, which lose the rows and answers that were not yet known as they are read."""
-        sizes = [int(known.rows[piece.first : piece.first + piece.rows].sum()) for piece in self.pieces]
+    def filtered(self, kept: Flags, apply: Callable[[pa.Table, int], pa.Table]) -> "Scan":
+        """Only the `kept` rows. `apply` picks them from a table, given the number of its first row, and edits them."""
+        sizes = [int(kept[piece.first : piece.first + piece.rows].sum()) for piece in self.pieces]
         firsts = (np.cumsum(sizes) - sizes).tolist()
         pieces = [Piece(*each) for each in zip(self.pieces, firsts, sizes, strict=True) if each[-1]]
-        return _KnownScan(self.dataset, self.schema, self.columns, pieces, known)
+        return _FilteredScan(self.dataset, self.schema, self.columns, pieces, apply)
 
     def __len__(self) -> int:
         return self.pieces[-1].first + self.pieces[-1].rows if self.pieces else 0
@@ -165,15 +162,15 @@ class Scan:
 
 
 @dataclass(frozen=True, eq=False)
-class _KnownScan(Scan):
+class _FilteredScan(Scan):
     """Each piece's source is a piece of the whole data."""
 
-    known: "KnownAnswers"
+    apply: Callable[[pa.Table, int], pa.Table]
 
     def read(self, piece: Piece) -> Iterator[pa.Table]:
         first = piece.source.first
         for table in super().read(piece.source):
-            if len(rows := self.known.apply(table, first)):
+            if len(rows := self.apply(table, first)):
                 yield rows
             first += len(table)
 

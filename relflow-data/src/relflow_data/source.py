@@ -73,7 +73,7 @@ class Source:
         from relflow_data.scans import Scan  # Slow to import, and most data is in memory already.
 
         scan = (Scan.of_path if is_path else Scan.of_dataset)(self.data, self.columns)
-        return scan if self.known is None else scan.as_known(self.known)
+        return scan if self.known is None else scan.filtered(self.known.rows, self.known.apply)
 
     @property
     def schema(self) -> pa.Schema:

@@ -90,7 +90,7 @@ def fit(
     resumed = resume and declared is None
     earlier = _earlier(folder / CHECKPOINT if resumed else start_from, target, checkpoint=resumed)
     declared = declared if earlier is None else earlier.schema
-    needed = {sample_weight, *(validate.columns if isinstance(validate, rf.Holdout) else ())} - {None}
+    needed = {*filter(None, [sample_weight]), *(validate.columns if isinstance(validate, rf.Holdout) else ())}
     if declared is None:
         unread = named_by(() if preprocess else [name for name in drop if name not in needed])
         data = open_table(data, split="train", dialect=dialect, unread=unread)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jinja2
 import pyarrow as pa
 
 import relflow as rf
@@ -16,13 +17,23 @@ from relflow_tools.infer.columns import find, root_of
 from relflow_tools.infer.datatypes import Bidders
 from relflow_tools.infer.fields import Planner, target_field
 from relflow_tools.infer.leaks import Leaks
-from relflow_tools.infer.notebook import as_html
 from relflow_tools.infer.roles import Declared, only_target
 from relflow_tools.infer.schema_file import document, parse
 from relflow_tools.infer.warnings import remarks
 
 #: A schema is proposed from at most so many rows and bytes.
 SAMPLE_ROWS, SAMPLE_BYTES = 50_000, 128 * 2**20
+# The classes keep a notebook from reading the text between two dollar signs as a formula.
+_NOTEBOOK_TABLES = jinja2.Template(
+    """<div class="tex2jax_ignore mathjax_ignore">
+{% for heads, rows in tables if rows %}<table>
+<thead><tr>{% for head in heads %}<th style="text-align:left">{{ head }}</th>{% endfor %}</tr></thead>
+<tbody>{% for row in rows %}
+<tr>{% for cell in row %}<td style="text-align:left">{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</tbody></table>
+{% endfor %}</div>""",
+    autoescape=True,
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,18 @@ class Proposal:
     remarks: dict[str, str] = field(default_factory=dict)
 
     def _repr_html_(self) -> str:
-        return as_html(self.schema, self.reasons, self.left_out, self.settings, self.remarks)
+        nodes = (node for node in self.schema.root.walk() if node is not self.schema.root)
+        settings = [(name, getattr(self.schema, name), why) for name, why in self.settings.items()]
+        tables = [
+            (
+                ("Field", "Type", "Why"),
+                [(node.address, node.type, self.reasons.get(node.address, "")) for node in nodes],
+            ),
+            (("To check", "Why"), list(self.remarks.items())),
+            (("Left out", "Why"), list(self.left_out.items())),
+            (("Setting", "Value", "Why"), settings),
+        ]
+        return str(_NOTEBOOK_TABLES.render(tables=tables))
 
 
 def infer(
