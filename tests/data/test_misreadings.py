@@ -96,8 +96,10 @@ def test_commands_say_what_the_model_does_not_know(write, caplog):
     assert "same number" not in said("fit", "a.csv", "--schema", schema, "--out", "m", "--epochs", 1)
     assert rf.Model.load("m").input_schema().types == [pa.string()]
     write("b.csv", "code,y", *["1.100,Yes", "1.20,No"] * 10)
+    assert said("predict", "m", "b.csv", "--out", "p.csv").count("/code: 100% of its values") == 1
+    write("b.csv", "code,y", "1.100,Yes", "1.20,No")
     assert "/code: 100% of its values" in said("predict", "m", "b.csv", "--out", "p.csv")
-    assert "new labels" not in said("predict", "m", "a.csv", "--out", "p.csv", "--text", "code")
+    assert "/code:" not in said("predict", "m", "a.csv", "--out", "p.csv", "--text", "code")
     evaluated = said("evaluate", "m", "b.csv")
     assert "/y: 100% of the answers" in evaluated
     assert "training observations" not in evaluated

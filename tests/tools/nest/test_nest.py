@@ -182,9 +182,11 @@ def test_the_documented_file_runs(run, tmp_path):
     assert train["orders"][0].as_py() == [{"days_ago": 27, "status": "paid", "lines": [{"sku": "b", "amount": 6}]}]
 
 
-def test_a_list_without_a_default_is_null_where_nothing_came_and_is_reported(run):
-    notes, table = run(SPEC.replace("sum(amount), default: 0", "list(DISTINCT amount)"))
-    assert (table["spend"].to_pylist(), notes["null_lists", "targets.spend"]) == ([None, [20], None, None], 1)
+def test_a_list_is_empty_where_nothing_came_unless_it_is_made_null(run):
+    _, table = run(SPEC.replace("sum(amount), default: 0", "list(DISTINCT amount)"))
+    assert table["spend"].to_pylist() == [[], [20], None, None]
+    notes, table = run(SPEC.replace("sum(amount), default: 0", "'nullif(list(DISTINCT amount), [])'"))
+    assert (table["spend"].to_pylist(), notes["null_values", "targets.spend"]) == ([None, [20], None, None], 1)
 
 
 def test_candidates_come_from_another_table_also_for_scoring(run, tmp_path):

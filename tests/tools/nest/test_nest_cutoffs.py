@@ -176,7 +176,7 @@ def test_a_list_target_has_the_windows_distinct_values_in_order(sales):
             targets = {
                 "next": sorted({r["x"] for r in coming}, key=lambda x: x or 99),
                 "large": sorted({str(x) for x in known(coming) if x > 2}),
-                "ordered": sorted({r["cart"] for r in coming}, reverse=True) or None,
+                "ordered": sorted({r["cart"] for r in coming}, reverse=True),
             }
             past = sorted({r["cart"] for r in before(sales, cutoff, who=who)})
             unknown = dict.fromkeys(targets) if window(sales, cutoff, who) is None else {}

@@ -28,7 +28,11 @@ _KEYWORDS = re.compile(r"current_(date|time|timestamp|schema|catalog|role|user)|
 _COLLECTING = {"list", "array_agg", "string_agg", "group_concat", "listagg"}
 _ORDERED = {"first", "last", "any_value", "arbitrary", *_COLLECTING}
 #: What these aggregates are of no rows. SQL makes them null, which would mean unknown.
-_OF_NOTHING = dict.fromkeys(("sum", "fsum", "kahan_sum", "sumkahan", "count_if", "countif"), "0") | {"bool_or": "false"}
+_OF_NOTHING = {
+    **dict.fromkeys(("sum", "fsum", "kahan_sum", "sumkahan", "count_if", "countif"), "0"),
+    **dict.fromkeys(("list", "array_agg"), "[]"),
+    "bool_or": "false",
+}
 
 #: A column and any members of it, in lower case.
 Path = tuple[str, ...]

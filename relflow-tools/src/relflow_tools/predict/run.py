@@ -1,6 +1,8 @@
 """A saved or exported model's predictions, as a file or as a pandas frame."""
 
+import contextlib
 import importlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any, cast
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data import open_table
 from relflow_data.dialect import Dialect
 from relflow_data.output_kinds import predictions
 from relflow_data.outputs import check_writable, replacing
@@ -21,6 +24,11 @@ from relflow_tools.predict.rankings import label_rows
 from relflow_tools.predict.threshold import check_threshold, with_decisions
 
 Steps = Sequence[Callable[..., Any]]
+
+logger = logging.getLogger("relflow")
+
+#: A field is named if over this share of its labels in so many first rows are new.
+_NOTABLE_SHARE, _SAMPLE_ROWS = 0.1, 1_000
 
 
 def predict(
@@ -74,7 +82,21 @@ def predict(
         if threshold is not None:
             batches = with_decisions(batches, loaded.schema, threshold)
         write(counted(batches if target is None else label_rows(batches, target, retained)), partial)
+    # The sample only advises: a step may refuse it although it took the real batches.
+    with contextlib.suppress(rf.RelflowError, pa.ArrowException):
+        _note_new_labels(loaded, open_table(rows).head(_SAMPLE_ROWS), preprocess)
     return written
+
+
+def _note_new_labels(model: "rf.Model", sample: pa.Table, preprocess: Steps) -> None:
+    """Names the fields with too few rows or new labels for the warning of drift, which the others have had."""
+    for address, found in model.summarize(sample, preprocess=list(preprocess)).items() if len(sample) else ():
+        training = (model.training_summary or {}).get(address)
+        if (found.unknown or 0) > _NOTABLE_SHARE and not (training and found.unlike(training)):
+            logger.warning(
+                f"{address}: {found.unknown:.0%} of its values in the first {len(sample):,} rows never came up in "
+                "training. Check their spelling, letter case and leading zeros."
+            )
 
 
 def predict_frame(

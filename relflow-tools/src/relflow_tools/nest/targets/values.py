@@ -147,10 +147,7 @@ def plan_window(database: Database, root: Node, target: Target, place: str) -> A
             f"records whose {place} is null",
             f"{records} WHERE {covered} AND {inside} AND {name} IS NULL",
         )
-        if listed:
-            database.note("null_lists", place, unanswered, f"{null}, not an empty list, for want of default: []")
-        else:
-            database.note("null_values", place, unanswered, f"{null}, as {target.value} has no value for them")
+        database.note("null_values", place, unanswered, f"{null}, as {target.value} has no value for them")
         message = f"{null}, as its window runs past the end of {source.name}"
         database.note("open_windows", place, f"{records} WHERE ({covered}) IS NOT TRUE", message)
         message = f"{null}, as its window reaches into the next split"
