@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import StrEnum, auto
 from typing import Any
 
 from relflow.errors import PluginError
 
 
-class Role(Enum):
+class Role(StrEnum):
     """What an option is for, so that tools can use it under any name: `top: Annotated[int, rf.Role.ranking_length]`.
 
     Attributes:

@@ -51,4 +51,4 @@ def infer(
         members = ("reasons", "left_out", "settings", "remarks")
         print_json({"schema": schema, **{name: getattr(proposal, name) for name in members}})
     elif not out:
-        print(proposal.yaml, end="")
+        print(signed(proposal.yaml), end="")
