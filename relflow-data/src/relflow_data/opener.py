@@ -81,7 +81,7 @@ def read_table(
     dialect: Dialect | None = None,
     remembered: Dialect | None = None,
 ) -> pa.Table:
-    """A CSV, TSV, JSON, JSON Lines, .xlsx or Parquet file, or a folder of Parquet files.
+    """A CSV, TSV, JSON, JSON Lines, .xlsx, Arrow or Parquet file, or a folder of Parquet files.
 
     Args:
         path: A local path, never a pattern or a URL.

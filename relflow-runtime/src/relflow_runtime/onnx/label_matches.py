@@ -1,6 +1,6 @@
 """The graph of all that compares labels within a run: matching, pointing, counts and kinds.
 
-It is the counterpart of `batching/holdings.py` and `batching/counts.py`, with the modules that they feed.
+It is the counterpart of `batching/label_matches.py`, `batching/label_counts.py` and `network/label_layers.py`.
 """
 
 from collections.abc import Callable, Sequence
