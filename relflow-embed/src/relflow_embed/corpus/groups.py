@@ -65,7 +65,7 @@ def _load(duck: Connection, table: TableReader, names: Columns, lexicon: Lexicon
     if not kept:
         raise rf.DataError(f"{table.name} has no rows, or all lack {needed}. Check that it is the right source.")
     if kept < rows:
-        logging.getLogger(__name__).warning(
+        logging.getLogger("relflow.embed").warning(
             "%s: %s of %s rows have no %s, and are left out.", table.name, f"{rows - kept:,}", f"{rows:,}", needed
         )
 

@@ -93,7 +93,7 @@ class Source:
         is_text = isinstance(self.data, Path) and not self.column
         lexicon = passages.Lexicon("\0" if is_text else None)
         if is_text and tables.looks_like_csv(self.data):
-            logging.getLogger(__name__).warning(
+            logging.getLogger("relflow.embed").warning(
                 "%s is read as text, but looks like a table. %s.", self.name, _NAME_THE_COLUMNS
             )
         if self.group:

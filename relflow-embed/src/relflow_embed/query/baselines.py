@@ -26,7 +26,7 @@ _LEFT_OUT = (
     "Run `pairs` on that data, and name its folder with --trained-on."
 )
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("relflow.embed")
 
 
 def training_folders(snapshot: Vectors) -> list[Path]:
