@@ -43,7 +43,11 @@ def read(data: Any, wanted: Container[str]) -> pa.Table:
 
 def take(table: pa.Table, numbers: Indices) -> pa.Table:
     """`Table.take`, also from views."""
-    return table.cast(pa.schema(without_views(pa.struct(table.schema)), table.schema.metadata)).take(numbers)
+    for number, column in enumerate(table.schema):
+        # Only where it is needed: Arrow's cast breaks a list of structs that has a member of nothing but nulls.
+        if (plain := without_views(column.type)) != column.type:
+            table = table.set_column(number, column.with_type(plain), table[number].cast(plain))
+    return table.take(numbers)
 
 
 def without_views(datatype: pa.DataType) -> pa.DataType:
