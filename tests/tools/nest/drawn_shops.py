@@ -96,13 +96,16 @@ def with_another_future(rng, shop, moment, cutoff, event=None):
     ]
     items = [row for row in old["items"] if row["order_id"] in {order["order_id"] for order in orders}]
     tables = {
-        "customers": [row for row in old["customers"] if row["customer"] in {order["customer"] for order in orders}],
+        "customers": list(old["customers"]),
         "products": [row for row in old["products"] if row["sku"] in {item["sku"] for item in items}],
         "orders": orders,
         "items": items,
         "tiers": [row for row in old["tiers"] if shop.known(row["since"], moment)],
         "asks": [row for row in old["asks"] if row["asked"] <= cutoff],
     }
+    # A customer who has been asked about has turned up, even with no order yet.
+    seen = {row["customer"] for row in (*orders, *tables["asks"])}
+    tables["customers"] = [row for row in tables["customers"] if row["customer"] in seen]
     return _continued(rng, replace(shop, tables=tables), moment, asked_from=cutoff + 0.5)
 
 
