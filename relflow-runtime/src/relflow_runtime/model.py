@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, cast
 import pyarrow as pa
 
 from relflow.arrow.summary import Summary
-from relflow.errors import DataError, ModelFileError, SchemaError
+from relflow.errors import DataError, ModelFileError, SchemaError, TrainingError
 from relflow.schema import edits
 from relflow.schema.selection import Selector
 from relflow.schema.tree import Schema, preset
@@ -116,6 +116,7 @@ class Model(Module, Mutable):
         shuffle: bool = True,
         buffer_mb: float = BUFFER_MB,
         num_workers: int = 0,
+        trees: bool = False,
         **trainer: Any,
     ) -> Self:
         """Train, from the present weights and with a new optimizer, and return the model.
@@ -145,6 +146,7 @@ class Model(Module, Mutable):
             shuffle: Whether rows come in a new order every epoch.
             buffer_mb: Files with more data than this are streamed, and shuffled this much at a time.
             num_workers: Processes that encode batches ahead of the model.
+            trees: End with `fit_trees` on the same rows, within the same `minutes`.
             **trainer: Arguments for Lightning's Trainer, such as `max_epochs` and `devices`. `max_epochs` is 500, and
                 without validation 10 epochs or 300 steps, whichever is longer. `max_steps` and `max_time` lift that.
         """
@@ -163,6 +165,7 @@ class Model(Module, Mutable):
             dropout,
             monitor,
             minutes,
+            trees,
         )
         data = ArrowDataModule(
             self,
@@ -183,6 +186,43 @@ class Model(Module, Mutable):
         }
         fitting.fit(self, data, plan, trainer, began, fed)
         return self
+
+    def fit_trees(
+        self,
+        train: Data,
+        validate: Data | Holdout | float = "auto",
+        *,
+        preprocess: Steps = None,
+        sample_weight: str | None = None,
+        seed: int | None = None,
+        minutes: float | None = None,
+    ) -> Self:
+        """Blend the trained network with boosted trees and a regression on counts of labels, and return the model.
+
+        Give it the arguments that `fit` had, so that the network has not learned from the validation rows. The
+        members' weights are chosen on those, and the members are then fitted again with them. Judge the model by
+        other rows. Further training drops the members, and so does a change to the fields that they read.
+        """
+        end = math.inf if minutes is None else time.time() + 60 * minutes
+        self._require_no_override("fit_trees")
+        if not self.history and not self.blend.batches_taught:
+            raise TrainingError("fit_trees() weighs the trees against a trained network. Call fit first.")
+        if validate is None:
+            raise SchemaError("fit_trees() weighs the members on validation. Leave validate= out, or give rows.")
+        steps = self.trained_with.resolve(preprocess)
+        self.trained_with.require(Feed.of(self.schema, steps).steps)
+        data = ArrowDataModule(self, train, validate, preprocess=steps, sample_weight=sample_weight, seed=seed)
+        fitting.add_trees(self, data, self.schema.seed if seed is None else seed, end)
+        return self
+
+    @property
+    def members(self) -> dict[str, Any]:
+        """By address, for each target that is a blend: the members' `weights`, and how it validated.
+
+        `network` has the metrics of the network alone. `blend` has the whole model's, from before the members were
+        `refitted` with the validation rows, and with each row's weights chosen on other rows.
+        """
+        return {} if self.blend.members is None else copy.deepcopy(self.blend.members.validation)
 
     def split(
         self,
@@ -245,6 +285,7 @@ class Model(Module, Mutable):
         if not len(rows):
             raise DataError("There are no rows to fit a baseline on. Check the path, and the filters of any steps.")
         blind = copy.deepcopy(self)
+        blind.blend.members = None
         blind.cpu().eval().requires_grad_(False)
         means = {} if train is not None else baseline.mean_vectors(blind, rows, weighted=weight is not None)
         if spare := baseline.beside_the_targets(self.network):
@@ -392,7 +433,15 @@ class Model(Module, Mutable):
             raise ModelFileError(f"{path} was not written. {problem}")
         self._warn_if_unfitted("the file holds nothing learned")
         columns = input_schema(self.network, self.trained_with.as_stored(), targets=False)
-        saving.write(Path(path).expanduser(), self.state_dict(), self.network, self.trained_with, self.history, columns)
+        saving.write(
+            Path(path).expanduser(),
+            self.state_dict(),
+            self.network,
+            self.trained_with,
+            self.history,
+            columns,
+            self.members,
+        )
 
     def to_onnx(self) -> bytes:  # type: ignore[override]
         """The contents of an ONNX file that predicts as this model does. `relflow export` also checks that it does."""

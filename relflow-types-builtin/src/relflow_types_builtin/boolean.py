@@ -21,6 +21,7 @@ boolean = rf.Extension(
     types=(bool | int | float,),
     packed=True,
     weighted=True,
+    features="numbers",
     maximized=(*binary_metrics.MAXIMIZED, "accuracy"),
 )
 
@@ -97,6 +98,7 @@ class Decoder(rf.DecoderBase):
     """Predicts how far the odds are from the base rate, so a rare answer is calibrated from the first step."""
 
     normalized, score_member, zero_is_prior = False, "shift", True
+    task = "binary"
     offset: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
@@ -138,8 +140,7 @@ def _base_rate(module: rf.ModelView, address: rf.Address) -> Tensor:
 
 
 def _logits(module: rf.ModelView, prediction: rf.Prediction) -> Tensor:
-    logits: Tensor = prediction.payload["shift"].float() + _base_rate(module, prediction.address)
-    return logits
+    return prediction.blended(prediction.payload["shift"].float() + _base_rate(module, prediction.address))
 
 
 @boolean.register

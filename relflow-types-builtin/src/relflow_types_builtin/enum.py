@@ -22,6 +22,7 @@ enum = rf.Extension(
     types=(str, int | float),
     packed=True,
     weighted=True,
+    features="label",
     maximized=RANKING,
     structural={"labels": "Embedder"},
 )
@@ -92,6 +93,8 @@ class Embedder(rf.ValueEmbedder):
 
 @enum.register
 class Decoder(rf.DecoderBase):
+    task = "classes"
+
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.head = nn.Linear(schema.d_model, len(self.request.labels))
@@ -102,7 +105,8 @@ class Decoder(rf.DecoderBase):
 
 @enum.register
 def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
-    logits, truths = prediction.payload["logits"][batch.answered], batch.targets["content"][batch.answered]
+    logits = prediction.blended(prediction.payload["logits"])[batch.answered]
+    truths = batch.targets["content"][batch.answered]
     log_loss, count = batch.weighted_mean(functional.cross_entropy(logits, truths, reduction="none"))
     for name, value in {"log_loss": log_loss, "accuracy": batch.weighted_mean(logits.argmax(1) == truths)[0]}.items():
         module.track((prediction.address, strata, name, "content"), value=value, count=count)
@@ -119,7 +123,8 @@ def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
 def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
     request = module.schema.requests[prediction.address]
     k = min(request.topk, len(request.labels))
-    probabilities, places = (part.flatten().cpu().numpy() for part in prediction.payload["logits"].softmax(-1).topk(k))
+    chances = prediction.blended(prediction.payload["logits"]).softmax(-1)
+    probabilities, places = (part.flatten().cpu().numpy() for part in chances.topk(k))
     entries = pa.StructArray.from_arrays([request.choices.take(places), probabilities], ["value", "probability"])
     starts = np.arange(0, len(entries) + 1, k, dtype=np.int32)
     members = [*entries.take(starts[:-1]).flatten(), pa.ListArray.from_arrays(starts, entries)]

@@ -14,7 +14,14 @@ import relflow as rf
 from relflow_types_builtin.numbers import quantities
 from relflow_types_builtin.numbers.scale import LARGEST, Scale, observed
 
-vector = rf.Extension(name="vector", types=(int | float,), packed=True, weighted=True, structural={"width": "Embedder"})
+vector = rf.Extension(
+    name="vector",
+    types=(int | float,),
+    packed=True,
+    weighted=True,
+    features="numbers",
+    structural={"width": "Embedder"},
+)
 
 
 @vector.register

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -36,12 +36,17 @@ class DecoderBase(nn.Module, ABC):
             training rows.
         comparable_loss: If training minimises another loss than validation reports, the training metric that is in the
             unit of the latter. Learning curves show that one.
+        task: Lets trees and a regression learn the target too. It says what the targets' content and the scores are:
+            for "binary", 0 or 1 and the log odds; for "number", the number and its mean; for "classes", a label as an
+            input's `features="label"` has it, and a last axis with a logit for each slot or place. `loss` and `write`
+            pass their scores through `prediction.blended`, and an Export through `decoded.blended`.
     """
 
     normalized: ClassVar[bool] = True
     score_member: ClassVar[str | None] = None
     zero_is_prior: ClassVar[bool] = False
     comparable_loss: ClassVar[str | None] = None
+    task: Literal["binary", "classes", "number"] | None = None
 
     def __init__(self, schema: Schema, address: Address, conditioned: bool = True) -> None:
         super().__init__()

@@ -4,7 +4,7 @@ import importlib.util
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
@@ -32,6 +32,10 @@ class Extension:
             built or loaded, so import them inside the components.
         packed: Positions are independent, so every component gets the geometry `(n,)` without padding.
         weighted: `loss` and `calibrate` honour `batch.sample_weight`. Otherwise `loss` is called for each weight.
+        features: What an input offers the trees that are blended with the network. "numbers": the content is one number
+            or a row of them at each position. "label": it is one label, as a `LabelField` has it, or as its place in a
+            fixed list. "labels": the field's `held` labels, any number at each position. To export trees that read one
+            of the first two, `Export.encode` gives that content. Without this, only the network reads the field.
         structural: Each option that decides the shape or the meaning of learned state, with the component that is
             built from it, "Embedder" or "Decoder". The latter counts only in a field that has a decoder. Without this,
             every option counts as structural.
@@ -55,6 +59,7 @@ class Extension:
         requires: Mapping[str, str] | None = None,
         packed: bool = False,
         weighted: bool = False,
+        features: Literal["numbers", "label", "labels"] | None = None,
         structural: Mapping[str, str] | None = None,
         maximized: Iterable[str] = (),
         version: int = 1,
@@ -78,7 +83,10 @@ class Extension:
             isinstance(structural, Mapping) and all(each in ("Embedder", "Decoder") for each in structural.values())
         ):
             raise self.fault('structural= maps an option to "Embedder" or "Decoder", as in {"width": "Embedder"}.')
+        if features not in (None, "numbers", "label", "labels"):
+            raise self.fault(f'features={features!r} is none of "numbers", "label" and "labels". Choose one, or None.')
         self.types = types
+        self.features = features
         self.requires = dict(requires or {})
         self.packed = packed
         self.weighted = weighted

@@ -131,8 +131,9 @@ class Schema(Options):
         return {leaf.address: leaf for target in self.targets for leaf in self.uncut_holders(target)}
 
     def holds(self, leaf: RequestBase) -> bool:
-        """Whether the network needs to know which labels a field's items have."""
-        return leaf.vocabulary_name is not None or leaf.address in self.counted or leaf.address in self.kinds
+        """Whether the model needs to know which labels a field's items have."""
+        named = leaf.vocabulary_name is not None or (leaf.extension.features == "labels" and not leaf.always_hidden)
+        return named or leaf.address in self.counted or leaf.address in self.kinds
 
     @cached_property
     def columns(self) -> frozenset[str]:

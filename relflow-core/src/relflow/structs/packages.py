@@ -42,6 +42,8 @@ class Prediction:
 
     In a shared vocabulary, `new_labels` has the batch's unknown labels that -2, -3 and so on stand for. Unknown answers
     are among them, so use it only to name labels that the record holds.
+
+    `blend` is None unless the target has members beside the network. Call `blended`, which allows for that.
     """
 
     address: Address
@@ -49,6 +51,11 @@ class Prediction:
     state: Tensor | None = None  # (..., len(Tokens)) logits, owned by the runtime
     embedding: Tensor | None = None  # (..., d_model) of unit length, if the leaf has embed=True
     new_labels: Sequence[Any] = ()
+    blend: Callable[[Tensor], Tensor] | None = None
+
+    def blended(self, scores: Tensor) -> Tensor:
+        """The whole model's scores, from the network's for all of these positions. See `DecoderBase.task`."""
+        return scores if self.blend is None else self.blend(scores)
 
 
 def tensors_in(content: Any) -> Iterator[Tensor]:

@@ -1,6 +1,6 @@
 """Some rows as tensors: first encoded, which any process can do, and then bound to a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Generic, Self, TypeVar
 
@@ -83,6 +83,8 @@ class Bound(Encoded):
     #: For each decoded leaf that names a vocabulary: the labels that its records hold, and those that are unknown.
     pointing: Mapping[str, PointingInput]
     new_labels: Mapping[str, list[Any]]
+    #: For each target that has members beside the network, its `Prediction.blend`.
+    blends: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
 
 
 class _Values(ValueField):

@@ -81,6 +81,12 @@ class Encoder:
             for part, own in zip(parts, counts, strict=True)
         ]
 
+    def first(self, root: Level, strata: Strata, draw: Draw, most: int) -> Encoded:
+        """As many of the first records as keep `most` items, as one microbatch."""
+        levels = [level for _, level, _ in select(self.schema.root, root, strata, draw.masks)]
+        run = next(_runs(root, levels, most)) if len(root) else slice(0)
+        return self(Level.root(root.source, root.index[run], root.rows[run]), strata, draw)
+
     def _encode(
         self, selected: list[tuple[Branch, Level, Selection]], strata: Strata, draw: Draw, kept: GroupCache | None
     ) -> Encoded:

@@ -1,6 +1,7 @@
 """A model without Lightning: its learned state, and the four things that every caller does with a batch."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from relflow.structs.packages import Prediction
 from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Batch, Bound, Encoded
 from relflow_runtime.batching.binding import bind
+from relflow_runtime.blend.module import Blend
 from relflow_runtime.inference.output import Writer
 from relflow_runtime.metrics import loss
 from relflow_runtime.metrics.collector import Tracker
@@ -28,6 +30,7 @@ class Executor(nn.Module):
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         self.network = Network(schema)
+        self.blend = Blend()
         self.trained_with = TrainedWith()
         self.tracker = Tracker()
         #: One entry for each epoch of every fit so far.
@@ -82,15 +85,21 @@ class Executor(nn.Module):
             warnings.warn(message, RelflowWarning, stacklevel=2)
 
     def _bound(self, batch: Batch[Encoded]) -> Batch[Bound]:
-        parts = [part if isinstance(part, Bound) else bind(self, self.network, part) for part in batch.parts]
-        return Batch(parts, batch.origin)
+        return Batch([part if isinstance(part, Bound) else self._bind(part) for part in batch.parts], batch.origin)
+
+    def _bind(self, part: Encoded) -> Bound:
+        if part.strata == Strata.train:
+            self.blend.retire()
+        bound = bind(self, self.network, part)
+        return bound if self.blend.members is None else replace(bound, blends=self.blend.of(self.network, part))
 
     def _run(self, part: Bound) -> tuple[dict[str, Tensor], dict[str, Prediction]]:
         """Every branch's tokens, and the predictions."""
         network = self.network
         tokens = network(part.layouts)
         decoded = {address: each for address, each in part.positions.items() if len(each.selected)}
-        return tokens, {address: network.decode(address, tokens, each, part) for address, each in decoded.items()}
+        own = {address: network.decode(address, tokens, each, part) for address, each in decoded.items()}
+        return tokens, own | {at: replace(own[at], blend=blend) for at, blend in part.blends.items() if at in own}
 
     def _loss(self, batch: Batch[Encoded]) -> Tensor:
         """The loss, with the metrics recorded in `tracker`."""

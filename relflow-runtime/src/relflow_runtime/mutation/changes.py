@@ -10,6 +10,7 @@ from relflow.schema import edits
 from relflow.schema.nodes import Node
 from relflow.schema.selection import Selector, enclosed, matching, required
 from relflow.schema.tree import Schema
+from relflow_runtime.blend.module import Blend
 from relflow_runtime.mutation.shelf import Shelf
 from relflow_runtime.mutation.transplant import Parts, forget_misfits, invalidated, transplant
 from relflow_runtime.network.network import Network
@@ -24,6 +25,7 @@ class Mutable:
     """
 
     network: Network
+    blend: Blend
     shelf: Shelf
     trained_with: TrainedWith
     _overrides = 0
@@ -96,7 +98,7 @@ class Mutable:
         Training in the block is kept, except by the nodes that were reset or given another vocabulary.
         """
         self._require_idle("override")
-        schema, earlier = self.schema, self._parts()
+        schema, earlier, members, taught = self.schema, self._parts(), self.blend.members, self.blend.batches_taught
         discarded = self._update(earlier, selector, reset, options)
         # Labels that a field learns apart from the others could not be shared with them again.
         names = {address: leaf.vocabulary_name for address, leaf in self.schema.requests.items()}
@@ -108,6 +110,7 @@ class Mutable:
             self._overrides -= 1
             left = self.schema
             transplant(self.network, self.shelf, schema, self._parts().restoring(earlier, discarded))
+            self.blend.members = members if self.blend.batches_taught == taught else None
             if reset is None:
                 forget_misfits(self.shelf, left, schema, kept=earlier.spare)
 
@@ -128,15 +131,20 @@ class Mutable:
         addresses = dict.fromkeys(str(node.address) for node in required(self.schema, selector))
         schema = edits.updated(self.schema, addresses, options)
         discarded = invalidated(parts, self.schema, schema, addresses, reset)
-        transplant(self.network, self.shelf, schema, parts.without(discarded))
+        self._transplant(schema, parts, discarded)
         return discarded
 
     def _parts(self) -> Parts:
         return Parts.of(self.network, self.shelf)
 
     def _become(self, schema: Schema, discarded: Collection[str] = ()) -> Self:
-        transplant(self.network, self.shelf, schema, self._parts().without(discarded))
+        self._transplant(schema, self._parts(), discarded)
         return self
+
+    def _transplant(self, schema: Schema, parts: Parts, discarded: Collection[str]) -> None:
+        before = self.schema
+        transplant(self.network, self.shelf, schema, parts.without(discarded))
+        self.blend.follow(before, schema, discarded)
 
     def _require_idle(self, verb: str) -> None:
         if not self.idle:

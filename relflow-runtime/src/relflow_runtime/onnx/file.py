@@ -49,6 +49,8 @@ def _exports(model: Executor) -> dict[str, ExportBase]:
             f"The preprocess step {steps[0]!r} is Python code, which cannot be exported. Fit a model on what the steps "
             "return, and run them yourself before scoring; or serve this model as it is."
         )
+    if model.blend.members is not None:
+        raise SchemaError("A model with trees cannot be exported. Fit it with --no-trees.")
     if problem := broken_weights(model.network):
         raise ModelFileError(f"The model was not exported. {problem}")
     written, exports, refused = Writer(model).types, {}, []

@@ -10,7 +10,7 @@ from relflow.errors import ModelFileError
 from relflow_runtime.storage import archive
 
 #: Raising this takes a step in `migrations.py`, and a folder in `tests/stored`.
-FORMAT = 3
+FORMAT = 4
 
 History = list[dict[str, Any]]
 
@@ -28,6 +28,7 @@ class Header:
         targets: The addresses of the targets.
         columns: The columns that `predict` reads, each with its Arrow type as text.
         provenance: The model's `provenance`.
+        members: The model's `members`.
     """
 
     format: int
@@ -38,6 +39,7 @@ class Header:
     targets: tuple[str, ...] | None
     columns: dict[str, str] | None
     provenance: dict[str, Any] = field(default_factory=dict)
+    members: dict[str, Any] = field(default_factory=dict)
 
 
 def read_header(path: str | os.PathLike[str]) -> Header:
@@ -49,7 +51,7 @@ def read_header(path: str | os.PathLike[str]) -> Header:
         if "description" not in saved:
             return Header(*known, description=None, targets=None, columns=None)
         described = saved["description"], tuple(saved["targets"]), dict(saved["columns"])
-        return Header(*known, *described, dict(saved.get("provenance", {})))
+        return Header(*known, *described, dict(saved.get("provenance", {})), dict(saved.get("members", {})))
 
 
 def parse(text: str | bytes) -> dict[str, Any]:

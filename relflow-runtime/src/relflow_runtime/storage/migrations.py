@@ -78,8 +78,12 @@ def _from_format_2(header: Json, state: State) -> None:
             state.setdefault(key.removesuffix("out.weight") + "strength", torch.tensor(1.0))
 
 
+def _from_format_3(header: Json, state: State) -> None:
+    """Format 4 may have members beside the network, which an earlier relflow would pass over."""
+
+
 #: By the format that each step upgrades to the next.
-_STEPS: dict[int, Callable[[Json, State], None]] = {1: _from_format_1, 2: _from_format_2}
+_STEPS: dict[int, Callable[[Json, State], None]] = {1: _from_format_1, 2: _from_format_2, 3: _from_format_3}
 
 
 # The datatypes' versions.

@@ -54,7 +54,13 @@ def header_of(network: Network, trained_with: TrainedWith, history: History, **m
 
 
 def write(
-    path: Path, state: State, network: Network, trained_with: TrainedWith, history: History, columns: pa.Schema
+    path: Path,
+    state: State,
+    network: Network,
+    trained_with: TrainedWith,
+    history: History,
+    columns: pa.Schema,
+    members: dict[str, Any],
 ) -> None:
     """Write the model's file. Its header also has what a reader without torch could not work out."""
     header = header_of(
@@ -64,6 +70,7 @@ def write(
         description=describe(network),
         targets=[leaf.address for leaf in network.schema.targets],
         columns={column.name: str(column.type) for column in columns},
+        members=members,
     )
     # Copies, since safetensors refuses tensors that share memory.
     tensors = safetensors.torch.save({name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()})

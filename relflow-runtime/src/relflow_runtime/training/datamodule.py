@@ -79,6 +79,8 @@ class ArrowDataModule(LightningDataModule):
         self._origin: tuple[Roles | None, Dialect | None] = None, None
         #: What loggers are told of `validate`.
         self.validated_on: Holdout | str | None = None
+        #: All the rows to validate on, of which a fit may take only a spread.
+        self.held_out: Split | None = None
         others = {Strata.test: test, Strata.predict: predict}
         if train is not None:
             opened = TrainingRows.of(model, self._feed, train, validate)
@@ -86,7 +88,7 @@ class ArrowDataModule(LightningDataModule):
             self.validated_on = "given data" if isinstance(opened.validate, Source) else opened.validate
             self._splits[Strata.train], held = opened.split(model, seed, buffer_mb)
             if held is not None:
-                self._splits[Strata.validate] = held
+                self._splits[Strata.validate] = self.held_out = held
         elif isinstance(validate, Holdout | float | int):
             raise SchemaError(f"validate={validate!r} is a fraction of the training data. Pass train= too.")
         else:

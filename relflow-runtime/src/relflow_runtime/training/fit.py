@@ -23,6 +23,7 @@ from relflow_runtime.inference.evaluation import calibrate
 from relflow_runtime.inference.output_summaries import of_predictions
 from relflow_runtime.storage import saving
 from relflow_runtime.training import accelerators, checkpoints
+from relflow_runtime.training.blending import Blending, blended_targets
 from relflow_runtime.training.datamodule import ArrowDataModule
 from relflow_runtime.training.deadline import Deadline
 from relflow_runtime.training.distributed import refuse_what_cannot_grow
@@ -34,6 +35,8 @@ from relflow_runtime.training.progress import FitProgress
 _MAX_EPOCHS = 500
 _UNVALIDATED_EPOCHS = 10
 _UNVALIDATED_STEPS = 300
+#: Under a time limit, the network's share of it, if trees follow.
+_NETWORK_TIME_SHARE = 0.6
 _RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "learning_rate": (lambda value: 0 < value < math.inf, "a number above 0"),
     "weight_decay": (lambda value: 0 <= value < math.inf, "a number from 0 up"),
@@ -70,6 +73,7 @@ class Plan:
     dropout: float | None
     monitor: str | None
     minutes: float | None
+    trees: bool
 
     def __post_init__(self) -> None:
         for name, (fits, wanted) in _RANGES.items():
@@ -106,7 +110,8 @@ def fit(
     if plan.minutes is not None:
         validation = data.val_dataloader()
         rows = len(validation) * validation.loading.batch_size if isinstance(validation, Loader) else 0
-        deadline = Deadline(began, plan.minutes, rows // model.schema.batch_size)
+        share = _NETWORK_TIME_SHARE if plan.trees and blended_targets(model) else 1
+        deadline = Deadline(began, share * plan.minutes, rows // model.schema.batch_size)
         options["callbacks"].insert(0, deadline)
     settings = {"lr": plan.learning_rate, "weight_decay": plan.weight_decay}
     model._settings = {name: value for name, value in settings.items() if value is not None}
@@ -133,11 +138,25 @@ def fit(
     data.teardown("fit")
     loader = data.train_dataloader()
     calibrate(model, loader.split, loader.feed, None if deadline is None else deadline.spare_seconds)
+    if plan.trees:
+        add_trees(model, data, fed["data_seed"], math.inf if plan.minutes is None else began + 60 * plan.minutes)
     if isinstance(held := data.val_dataloader(), Loader) and (deadline is None or deadline.spare_seconds > 1):
         # Steps may refuse to predict rows that they let the model validate on.
         with suppress(RelflowError):
             inputs = with_held_out_labels(model, held.split, held.feed)
             model.trained_with.summary = inputs | of_predictions(model, held.split, held.feed)
+
+
+def add_trees(model: Module, data: ArrowDataModule, seed: int, end: float) -> None:
+    """`end` is when the work must be over, by `time.time`."""
+    if data.held_out is None:
+        logger.info("The network predicts alone, since trees need rows to validate on.")
+        return
+    loader = data.train_dataloader()
+    blending = Blending(model, loader.split, data.held_out, loader.feed.knowing(model.network), seed)
+    blending.clock.end = end
+    blending.learn()
+    blending.finish()
 
 
 def _trainer_options(

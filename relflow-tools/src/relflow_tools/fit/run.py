@@ -46,6 +46,7 @@ def fit(
     resume: bool = False,
     start_from: "rf.Model | str | os.PathLike[str] | None" = None,
     minutes: float | None = None,
+    trees: bool = True,
     dialect: Dialect | None = None,
     **options: Any,
 ) -> rf.Model:
@@ -69,6 +70,7 @@ def fit(
         resume: Go on from the checkpoint.
         start_from: A model to train further, in place of `target`. What it learned as text is read as text.
         minutes: End within this time, which counts reading and saving too.
+        trees: Blend the network with trees, as `Model.fit_trees` does. False gives the network alone.
         dialect: How text files are written.
         **options: For `Model.fit`.
     """
@@ -117,7 +119,7 @@ def fit(
         given = {"preprocess": list(preprocess), "sample_weight": sample_weight, "seed": seed, **options}
         before = written(folder)
         try:
-            model.fit(train, validate, checkpoint=folder, resume=resume, **given)
+            model.fit(train, validate, checkpoint=folder, resume=resume, trees=trees, **given)
         except KeyboardInterrupt:
             # Only a fit that got as far as a checkpoint has anything to keep, and ranks keep theirs to themselves.
             if written(folder) != before and options.get("devices", 1) == 1:

@@ -23,6 +23,7 @@ category = rf.Extension(
     arrow=labels.MATCHERS,
     packed=True,
     weighted=True,
+    features="label",
     maximized=(*labels.RANKING, *binary_metrics.MAXIMIZED),
     structural={},
     version=2,
@@ -101,6 +102,7 @@ class Decoder(labels.QueryDecoder):
         super().__init__(schema, address)
         self.ranking = binary_metrics.Ranking()
         self.warned = False
+        self.task = None if self.request.exclude_seen else "classes"
 
     def positive_slot(self, module: rf.ModelView) -> int | None:
         """None without a positive label, and with one that training has not met, which is warned of once."""

@@ -22,6 +22,7 @@ cluster = rf.Extension(
     arrow=options.MATCHERS,
     packed=True,
     weighted=True,
+    features="label",
     maximized=options.RANKING,
     structural={"bounds": "Embedder"},
 )

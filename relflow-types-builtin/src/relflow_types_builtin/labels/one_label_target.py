@@ -1,6 +1,7 @@
 """The loss, the metrics and the output of a target that is one label of a vocabulary."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,16 +26,29 @@ def _offset(module: rf.ModelView, address: rf.Address) -> float:
     return math.log1p(module.embedder(address).vocabulary.total)
 
 
-def _pointed(module: rf.ModelView, prediction: rf.Prediction) -> Pointed:
+def _scoring(module: rf.ModelView, prediction: rf.Prediction) -> tuple[Scorer, Tensor, Pointed]:
+    """The scorer, and for every position, flat, its query and the labels that its record holds."""
     address = prediction.address
-    return Pointed.of(prediction, module.schema.requests[address], _offset(module, address))
+    scorer, queries = _scorer(module, address), prediction.payload["query"].flatten(0, -2)
+    pointed = Pointed.of(prediction, module.schema.requests[address], _offset(module, address))
+    if prediction.blend is None or pointed.excluded:
+        return scorer, queries, pointed
+    # A blend has few classes. Each query becomes its logits for all of them, and each key picks one out.
+    size, known = len(scorer.vocabulary), pointed.held & (pointed.labels >= 0)
+    own = scorer.logits(queries, torch.arange(size, device=queries.device))
+    own[known.nonzero()[:, 0], pointed.labels[known]] = pointed.logits[known]
+    # The known labels keep their joint chance, since only the network can name one that training never met.
+    logits = prediction.blended(own).log_softmax(1) + own.logsumexp(1, keepdim=True)
+    picker = Scorer(scorer.vocabulary, lambda slots: functional.one_hot(slots, size).float(), torch.zeros_like)
+    unknown = replace(pointed, held=pointed.held & ~known, logits=pointed.logits.masked_fill(known, -torch.inf))
+    return picker, logits, unknown
 
 
 def log_odds(module: rf.ModelView, prediction: rf.Prediction, slot: int) -> Tensor:
     """Of one label against all others, for every position, flat."""
-    queries = prediction.payload["query"].flatten(0, -2)
+    scorer, queries, pointed = _scoring(module, prediction)
     own = others = queries.new_full((len(queries),), -torch.inf, dtype=torch.float32)
-    for slots, logits in _scorer(module, prediction.address).blocks(queries, _pointed(module, prediction)):
+    for slots, logits in scorer.blocks(queries, pointed):
         own = torch.logaddexp(own, logits.masked_fill(slots != slot, -torch.inf).logsumexp(1))
         others = torch.logaddexp(others, logits.masked_fill(slots == slot, -torch.inf).logsumexp(1))
     # With `exclude_seen` there may be no label at all.
@@ -54,16 +68,11 @@ def _survey(scorer: Scorer, queries: Tensor, pointed: Pointed, k: int) -> tuple[
 def loss(module: rf.ModelView, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata) -> Tensor:
     """Cross-entropy. An answer that the model cannot name adds nothing to it, and lowers `coverage`."""
     address, answered = prediction.address, batch.answered
-    scorer, truths = _scorer(module, address), batch.targets["content"][answered]
-    pointed = _pointed(module, prediction)[answered.flatten()]
+    (scorer, queries, pointed), truths = _scoring(module, prediction), batch.targets["content"][answered]
+    queries, pointed = queries[answered.flatten()], pointed[answered.flatten()]
     columns = pointed.find(torch.arange(len(truths), device=truths.device), truths)
     known = torch.where(columns >= 0, not pointed.excluded, truths >= 0)
-    queries, truths, pointed, columns = (
-        prediction.payload["query"][answered][known],
-        truths[known],
-        pointed[known],
-        columns[known],
-    )
+    queries, truths, pointed, columns = queries[known], truths[known], pointed[known], columns[known]
     coverage, total = batch.weighted_mean(known)
 
     def track(name: str, value: Tensor, count: float) -> None:
@@ -105,9 +114,9 @@ def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
 
 
 def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
-    scorer, queries = _scorer(module, prediction.address), prediction.payload["query"].flatten(0, -2)
+    scorer, queries, pointed = _scoring(module, prediction)
     k = module.schema.requests[prediction.address].topk
-    normalizer, best = _survey(scorer, queries, _pointed(module, prediction), k)
+    normalizer, best = _survey(scorer, queries, pointed, k)
     topk = entries(scorer.vocabulary, prediction, best.slots, (best.logits - normalizer[:, None]).exp(), best.named)
     offsets = topk.offsets.to_numpy()
     first = topk.values.take(pa.array(offsets[:-1], mask=offsets[:-1] == offsets[1:]))

@@ -21,6 +21,7 @@ set_ = rf.Extension(
     arrow=labels.MATCHERS,
     packed=True,
     weighted=True,
+    features="labels",
     maximized=labels.RANKING,
     structural={},
 )

@@ -19,6 +19,7 @@ number = rf.Extension(
     arrow=quantities.MATCHERS,
     packed=True,
     weighted=True,
+    features="numbers",
     structural={"by": "Embedder"},
     version=2,
     migrate=migrations.number,
@@ -89,7 +90,7 @@ class Decoder(quantities.MeanDecoder):
     """Its output passes through a sinh: linear near the mean, and able to reach a heavy tail in a few steps."""
 
     normalized, score_member, zero_is_prior = False, "standard", True
-    comparable_loss = "squared_error"
+    comparable_loss, task = "squared_error", "number"
     curved: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
@@ -115,13 +116,21 @@ def _deviance(raw: Tensor, truths: Tensor) -> Tensor:
     return 2 * (potential - best.cosh() - _CURVE * truths * (given - best)) / _CURVE**2
 
 
+def _values(module: rf.ModelView, prediction: rf.Prediction) -> Tensor:
+    """The whole model's predictions. A blend stays within training's range too."""
+    means = _means(module, prediction.address, prediction.payload["standard"])
+    if prediction.blend is None:
+        return means
+    return prediction.blended(means).clamp(*module.embedder(prediction.address).scale.standard[2:, 0])
+
+
 @number.register
 def loss(module: rf.ModelView, prediction: rf.Prediction, batch: quantities.TensorField, strata: rf.Strata) -> Tensor:
     """Squared error in standard deviations. Training takes its counterpart for the decoder's curve."""
     address, answered = prediction.address, batch.answered
     scale = module.embedder(address).scale
     raw, truths = prediction.payload["standard"][answered], batch.targets["content"][answered]
-    errors = _means(module, address, raw) - truths
+    errors = _values(module, prediction)[answered] - truths
     squared_error, count = batch.weighted_mean((errors / scale()[1][0]).square())
     if strata == rf.Strata.train:
         # The decoder names this as its `comparable_loss`.
@@ -144,7 +153,7 @@ def output(module: rf.ModelView, address: rf.Address) -> pa.StructType:
 
 @number.register
 def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructType) -> pa.StructArray:
-    values = _means(module, prediction.address, prediction.payload["standard"])
+    values = _values(module, prediction)
     return pa.StructArray.from_arrays([quantities.in_unit(values, datatype[0].type)], fields=list(datatype))
 
 

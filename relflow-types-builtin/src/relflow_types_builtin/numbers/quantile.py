@@ -21,6 +21,7 @@ quantile = rf.Extension(
     arrow=quantities.MATCHERS,
     packed=True,
     weighted=True,
+    features="numbers",
     structural={"quantiles": "Decoder"},
     version=2,
     migrate=migrations.quantity,

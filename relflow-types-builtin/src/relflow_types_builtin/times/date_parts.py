@@ -22,6 +22,7 @@ date_parts = rf.Extension(
     types=instants.TYPES,
     packed=True,
     weighted=True,
+    features="numbers",
     maximized="*_accuracy",
     structural={"parts": "Embedder"},
 )

@@ -21,6 +21,7 @@ elapsed = rf.Extension(
     types=instants.TYPES,
     packed=True,
     weighted=True,
+    features="numbers",
     structural={},
     version=2,
     migrate=migrations.quantity,
