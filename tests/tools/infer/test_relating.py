@@ -106,6 +106,22 @@ def test_a_price_that_its_product_fixes_has_no_scale_of_its_own():
     assert infer(records(drawn(3), orders=lines), "y").schema.requests["/orders/price"].by is None
 
 
+def test_a_label_that_only_goes_with_high_or_low_values_names_no_measurement():
+    random = np.random.default_rng(0)
+    places = random.integers(1, 25, (N, 5))
+    outcomes = np.array(["finished", "lapped", "retired"])[(places - 1) // 8]
+    results = [
+        [{"status": status, "place": place + random.random()} for status, place in zip(*row, strict=True)]
+        for row in zip(outcomes.tolist(), places.tolist(), strict=True)
+    ]
+    assert infer(records(drawn(3), results=results), "y").schema.requests["/results/place"].by is None
+
+
+def test_a_list_that_never_has_a_second_item_holds_no_measurements():
+    places = [[{"state": f"s{n % 20}", "longitude": n % 20 + n / N}] for n in range(N)]
+    assert infer(records(drawn(3), place=places), "y").schema.requests["/place/longitude"].by is None
+
+
 @pytest.fixture(scope="module")
 def model():
     items = rf.Branch(length=4, parameter=rf.Category, value=rf.Number(by="parameter"))

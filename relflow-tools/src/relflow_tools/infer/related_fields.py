@@ -23,6 +23,11 @@ _RECURRING, _ABOVE_CHANCE = 0.05, 1.5
 _EXPLAINED, _VALUES_A_LABEL = 0.6, 20
 #: A number that its label all but fixes, as a product does its price, has no scale of its own to learn.
 _FIXED = 0.998
+#: Kinds of measurement differ in unit, so some vary by under this share of their column's spread. A label that only
+#: goes with high or low values, as a race's outcome does with the place, leaves each of its groups wider than that.
+_NARROW_SPREAD = 0.1
+#: The share of the values that such kinds must hold. It is 16% in an ICU's readings, and 0.2% in Formula 1's results.
+_MIN_NARROW_SHARE = 0.03
 #: More labels than this name things, as products do, and not kinds of measurement.
 _MOST_KINDS = 1000
 _MOST_VALUES = 100_000
@@ -131,7 +136,7 @@ def _found(asked: Column, held: Column, elsewhere: bool = False) -> float:
 def kinds(numbers: list[Column], labelled: list[Column]) -> dict[Column, tuple[str, str]]:
     """For each number in a list whose sibling says what it measures: that sibling's name, and why."""
     siblings = defaultdict[tuple[str, ...], dict[Column, NDArray[np.int64]]](dict)
-    for label in (each for each in labelled if len(each.owners) > 1 and not each.nested):
+    for label in (each for each in labelled if _several_to_a_record(each) and not each.nested):
         coded = _spread(label).dictionary_encode()
         if 2 <= len(coded.dictionary) <= _MOST_KINDS:
             siblings[label.address.names[:-1]][label] = np.asarray(coded.indices.fill_null(-1))
@@ -142,11 +147,31 @@ def kinds(numbers: list[Column], labelled: list[Column]) -> dict[Column, tuple[s
             ranks, valid = np.asarray(pc.rank(values, tiebreaker="min"), np.float64), np.asarray(values.is_valid())
             shares = {label: _explained(ranks[valid], codes[valid]) for label, codes in beside.items()}
             label = max(shares, key=shares.__getitem__)
-            if shares[label] >= _EXPLAINED:
+            if shares[label] >= _EXPLAINED and _narrow_share(values, beside[label]) >= _MIN_NARROW_SHARE:
                 name = label.address.names[-1]
                 given = str(label.address) if name.startswith("/") else name
                 found[number] = given, f"{name} explains {shares[label]:.0%} of their order"
     return found
+
+
+def _several_to_a_record(column: Column) -> bool:
+    """A list that never has a second item, such as a row that was looked up, holds no series of measurements."""
+    return len(column.owners) > 1 and bool((np.diff(column.owners["/"]) == 0).any())
+
+
+def _narrow_share(values: pa.Array, codes: NDArray[np.int64]) -> float:
+    """The share of the values whose label's values do vary, but too little to show on the scale of them all."""
+    known = np.asarray(values.is_valid()) & (codes >= 0)
+    plain = values.cast(pa.int64()) if pa.types.is_duration(values.type) else values
+    numbers, codes = np.asarray(plain.filter(known).cast(pa.float64(), safe=False)), codes[known]
+    groups = np.split(numbers[codes.argsort()], np.bincount(codes).cumsum()[:-1])
+    narrow = _NARROW_SPREAD * _middle_range(numbers)
+    return sum(len(each) for each in groups if len(each) and 0 < _middle_range(each) < narrow) / len(numbers)
+
+
+def _middle_range(numbers: NDArray[np.float64]) -> float:
+    """From the 10th percentile to the 90th."""
+    return float(np.ptp(np.quantile(numbers, [0.1, 0.9], method="nearest")))
 
 
 def _spread(column: Column) -> pa.Array:
