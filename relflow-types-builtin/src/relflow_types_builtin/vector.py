@@ -92,11 +92,11 @@ class Decoder(rf.DecoderBase):
 def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, strata: rf.Strata) -> Tensor:
     address = prediction.address
     mean, deviation = module.embedder(address).scale()
-    errors: Tensor = (prediction.payload["standard"] - (batch.targets["content"] - mean) / deviation)[batch.answered]
+    errors: Tensor = (prediction.payload["standard"] * deviation - (batch.targets["content"] - mean))[batch.answered]
     if strata != rf.Strata.train:
-        module.decoder(address).rmse.update(*batch.weighted_mean((errors * deviation).square()))
+        module.decoder(address).rmse.update(*batch.weighted_mean(errors.square()))
         module.track((address, strata, "rmse", "content"), value=module.decoder(address).rmse)
-    return batch.weighted_mean(errors.square())[0]
+    return batch.weighted_mean((errors / module.loss_scale(address, strata, deviation)).square())[0]
 
 
 @vector.register

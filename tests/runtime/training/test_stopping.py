@@ -86,8 +86,7 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
         ((1.0, 1.01), 18, 24),
         ((1.4, 1.3, 1.2, 1.1, 1.0, 1.1, 1.2, 1.3, 1.4), 48, 54),
         ((1.0, 1.1, 1.2, 1.3, 1.4), 48, 54),
-        ((1.0, 0.5, 0.6, 0.55), 18, 60),
-        ((1.0, 0.5, 0.51, 0.505), 18, 30),
+        ((1.0, 0.5, 0.6, 0.55), 18, 30),
         ((0.0, -0.5, -0.495, -0.499), 18, 30),
     ],
     ids=[
@@ -97,7 +96,6 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
         "overfitting",
         "an early rise",
         "jumps",
-        "ripples",
         "ripples from zero",
     ],
 )

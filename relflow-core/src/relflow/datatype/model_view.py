@@ -29,6 +29,13 @@ class ModelView(Protocol):
     def source_type(self, address: str) -> pa.DataType | None:
         """The Arrow type that the leaf at `address` was first trained on, if it has been."""
 
+    def loss_scale(self, address: str, strata: Strata, learned: Tensor) -> Tensor:
+        """What to divide errors by, given a scale that training keeps learning, such as a running deviation.
+
+        While a fit validates, it is the scale of its first validation, so that its losses can be compared. At any other
+        time it is `learned` itself.
+        """
+
     def track(self, key: tuple[str, Strata, str, str], value: Tensor | float | Any, count: float | None = None) -> Any:
         """Record a mean over `count` things, or a Metric, under `(address, strata, metric, component)`.
 

@@ -61,6 +61,10 @@ class Executor(nn.Module):
         """The Arrow type that the leaf at `address` was first trained on, if it has been."""
         return self.network.leaves[self.schema.leaf(address).address].source.datatype
 
+    def loss_scale(self, address: str, strata: Strata, learned: Tensor) -> Tensor:
+        """What a datatype divides its errors by. Outside a fit, that is the scale that it has learned."""
+        return learned
+
     def track(
         self, key: tuple[str, Strata, str, str], value: Tensor | float | Metric, count: float | None = None
     ) -> Any:

@@ -60,9 +60,6 @@ class Monitor:
 _PATIENCE_STEPS, _PATIENCE_SHARE = 120, 0.2
 #: It waits this long while it has gained under 2% and stays within 0.3% of its best: a first plateau can be long.
 _PLATEAU_STEPS, _PLATEAU_MAX_GAIN, _PLATEAU_TOLERANCE = 500, 0.02, 0.003
-#: It waits as long once the loss has risen and then fallen, each time by this share of the first loss. A few huge
-#: values make it jump so, and hide its trend. On retail's spend, waiting cut the RMSE by 10 to 15% for 3 seeds of 8.
-_SPIKE_SHARE = 0.02
 #: Patience starts anew only when the loss falls by both this share and this amount.
 _MIN_RELATIVE_GAIN, _MIN_ABSOLUTE_GAIN = 1e-3, 1e-4
 #: It stops at once when so many validations in a row were each worse than the last, and the last was this much worse
@@ -86,7 +83,6 @@ class EarlyStopping(Callback):
         self.waited = 0  # validations since then
         self.losses: list[float] = []  # the first, and the last few
         self.coverage = 0.0  # the share of answers that the model has labels for, summed over the targets
-        self.erratic = False  # whether the loss has had a spike
 
     @property
     def state_key(self) -> str:
@@ -104,7 +100,7 @@ class EarlyStopping(Callback):
         steps = max(_PATIENCE_STEPS, _PATIENCE_SHARE * trainer.global_step)
         gain, gap = self.losses[0] - self.best_loss, self.losses[-1] - self.best_loss
         flat = gain < _PLATEAU_MAX_GAIN * size and gap <= _PLATEAU_TOLERANCE * size
-        if flat or self.erratic:
+        if flat:
             steps = max(steps, _PLATEAU_STEPS)
         steps_between = max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
         return (rising and recent[-1] - self.best_loss > _OVERFIT_SHARE * size) or self.waited >= min(
@@ -135,7 +131,7 @@ class EarlyStopping(Callback):
                 # A loss leaves out the answers that the model cannot name yet, so the earlier losses were too low.
                 self.best_loss = self.loss_at_last_gain = math.inf
                 self.losses, self.coverage = [], coverage
-                pl_module._epoch, self.erratic = pl_module._last_validation, False
+                pl_module._epoch = pl_module._last_validation
             self._record_validation(loss, pl_module)
             trainer.should_stop |= self._should_stop(trainer)
         if self.average:
@@ -143,9 +139,6 @@ class EarlyStopping(Callback):
 
     def _record_validation(self, loss: float, model: Any) -> None:
         self.losses = [(self.losses or [loss])[0], *self.losses[1:][-_OVERFIT_VALIDATIONS:], loss]
-        if len(self.losses) > 2:
-            size = max(abs(self.losses[0]), abs(self.best_loss))  # A monitored metric may start at 0.
-            self.erratic |= self.losses[-2] - max(self.losses[-3], loss) > _SPIKE_SHARE * size
         if loss < self.best_loss:
             self.best_loss = loss
             if self.restore_best:
@@ -168,7 +161,7 @@ class EarlyStopping(Callback):
             pl_module.load_state_dict(self.best_state)
 
     def state_dict(self) -> dict[str, Any]:
-        names = "best_loss", "best_state", "waited", "losses", "coverage", "erratic", "monitor"
+        names = "best_loss", "best_state", "waited", "losses", "coverage", "monitor"
         state = {name: getattr(self, name) for name in names}
         # These keys are part of the checkpoint's format.
         return {**state, "mark": self.loss_at_last_gain, "average": self.average and self.average.state_dict()}

@@ -40,6 +40,7 @@ class Module(Executor, LightningModule):
         self._tables: list[Table] = []
         self._last_validation: dict[str, Any] = {}
         self._epoch: dict[str, Any] = {}  # this epoch's best validation, for the history
+        self._loss_scales: dict[str, Tensor] = {}  # by address, as this fit's first validation found them
         self._writer: Writer | None = None
         self._step: tuple[Batch[Any], Batch[Bound]] | None = None
 
@@ -54,6 +55,11 @@ class Module(Executor, LightningModule):
     def idle(self) -> bool:
         """Whether no Trainer is running this model."""
         return not lightning_internals.is_running(self)
+
+    def loss_scale(self, address: str, strata: Strata, learned: Tensor) -> Tensor:
+        if strata == Strata.train or self.idle or self.trainer.state.fn != "fit" or self.trainer.sanity_checking:
+            return learned
+        return self._loss_scales.setdefault(str(address), learned.clone()).to(learned.device)
 
     def _close(self, strata: Strata) -> tuple[float | None, Scores]:
         scores = self.tracker.close(strata)
@@ -113,7 +119,7 @@ class Module(Executor, LightningModule):
         return [_Cleanup(), *(factory() for extension in extensions for factory in extension.callbacks)]
 
     def setup(self, stage: str) -> None:
-        self._tables, self._epoch, self.tracker = tables_in(self), {}, Tracker()
+        self._tables, self._epoch, self._loss_scales, self.tracker = tables_in(self), {}, {}, Tracker()
         ranks.join(self.trainer.world_size)
         distributed.unshare(self)
         distributed.exempt_from_ddp(self)
@@ -187,6 +193,7 @@ class Module(Executor, LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         header = saving.header_of(self.network, self.trained_with, self.history)
         checkpoint["relflow"] = {"header": header, "tracker": self.tracker.state(), "epoch": self._epoch}
+        checkpoint["relflow"]["loss_scales"] = self._loss_scales
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = saving.from_checkpoint(checkpoint)
@@ -194,7 +201,7 @@ class Module(Executor, LightningModule):
         self.trained_with.provenance = saved.provenance | self.trained_with.provenance
         if self._resume_as(saved.schema):
             self.setup("fit")
-        self._epoch = checkpoint["relflow"]["epoch"]
+        self._epoch, self._loss_scales = checkpoint["relflow"]["epoch"], checkpoint["relflow"].get("loss_scales", {})
         if self.global_rank == 0:
             self.tracker.restore(checkpoint["relflow"]["tracker"])
 

@@ -131,7 +131,7 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: quantities.Tens
     scale = module.embedder(address).scale
     raw, truths = prediction.payload["standard"][answered], batch.targets["content"][answered]
     errors = _values(module, prediction)[answered] - truths
-    squared_error, count = batch.weighted_mean((errors / scale()[1][0]).square())
+    squared_error, count = batch.weighted_mean((errors / module.loss_scale(address, strata, scale()[1][0])).square())
     if strata == rf.Strata.train:
         # The decoder names this as its `comparable_loss`.
         module.track((address, strata, "squared_error", "content"), squared_error, count)

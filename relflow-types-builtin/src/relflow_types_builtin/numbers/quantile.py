@@ -91,8 +91,8 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: quantities.Tens
         for name, values in (("pinball", _pinball(shortfall, levels)), *below):
             module.track((address, strata, name, "content"), *batch.weighted_mean(values))
     mean, deviation = module.embedder(address).scale()
-    shortfall = (truths.asinh() - mean[1]) / deviation[1] - prediction.payload["standard"][answered]
-    return batch.weighted_mean(_pinball(shortfall, levels))[0]
+    shortfall = truths.asinh() - mean[1] - prediction.payload["standard"][answered] * deviation[1]
+    return batch.weighted_mean(_pinball(shortfall / module.loss_scale(address, strata, deviation[1]), levels))[0]
 
 
 @quantile.register

@@ -142,6 +142,15 @@ class Curve:
             rest = (functional.logsigmoid(-before) + (-torch.expm1(-rise) / width).log()).where(wide, rest)
         return (came + (earliest > 0) * rest).where(observed, (durations > 0) * lasted)
 
+    @property
+    def time_unit(self) -> Tensor:
+        """One unit of standard time, in logarithms of a duration. A density is per this unit."""
+        return self.slopes.new_tensor(_terms(self.scale)[1])
+
+    def has_density(self, durations: Tensor, observed: Tensor) -> Tensor:
+        """Where `log_likelihood` is of a density, and not of a chance."""
+        return observed & (self._earliest(durations) > 0)
+
     def terms(self) -> Tensor:
         """`(positions, 1 + PIECES)`: what `mean_chance` needs of each curve."""
         return torch.cat([self.heights[:, None], self.slopes], dim=1)

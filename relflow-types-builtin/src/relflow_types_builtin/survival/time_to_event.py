@@ -134,7 +134,9 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, st
         answers = torch.stack([durations, events, binary_metrics.weights_of(batch), times, *reached], dim=1)
         survival.update(torch.cat([curve.terms(), answers, curve.by(horizons)], dim=1))
         module.track((address, strata, "survival", "content"), value=survival)
-    return batch.weighted_mean(-curve.log_likelihood(durations, events > 0))[0]
+    stretch = (curve.time_unit / module.loss_scale(address, strata, curve.time_unit)).log()
+    losses = stretch * curve.has_density(durations, events > 0) - curve.log_likelihood(durations, events > 0)
+    return batch.weighted_mean(losses)[0]
 
 
 @time_to_event.register

@@ -139,12 +139,11 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: TensorField, st
     """Squared error. A target with no age adds nothing to it."""
     address, answered = prediction.address, batch.answered
     scale = module.embedder(address).scale
-    standard, truths = prediction.payload["standard"][answered], batch.targets["content"][answered]
-    if strata != rf.Strata.train and len(truths):
-        errors = scale.restore(standard) - truths
+    errors = scale.restore(prediction.payload["standard"][answered]) - batch.targets["content"][answered]
+    if strata != rf.Strata.train and len(errors):
         module.track((address, strata, "mae", "content"), *batch.weighted_mean(errors.abs()))
     valued: Tensor = batch.trainable & (batch.targets["state"] == rf.Tokens.valued)
-    squared, count = batch.weighted_mean((standard - scale.standardize(truths)).square())
+    squared, count = batch.weighted_mean((errors / module.loss_scale(address, strata, scale()[1][0])).square())
     total = float(valued.sum() if batch.sample_weight is None else batch.sample_weight[valued].sum())
     return squared * (count / total if total else 0.0)
 
