@@ -63,8 +63,8 @@ def test_a_wait_that_is_predicted_less_sharply_has_a_higher_loss():
 
 
 def test_a_resumed_fit_keeps_the_unit(tmp_path):
+    stopping = {"checkpoint": tmp_path, "checkpoint_steps": 1, "callbacks": [at("on_train_batch_start", 3)]}
     with pytest.raises(PowerCutError):
-        stopping = {"checkpoint": tmp_path, "checkpoint_steps": 1, "callbacks": [at("on_train_batch_start", 3)]}
         validations(rf.Number(mask=True), float, **stopping)
     last = validations(rf.Number(mask=True), float, resume=tmp_path)[-1]
     assert last["loss"] == pytest.approx(last["rmse"] ** 2 / np.var(SIZES[:4]))

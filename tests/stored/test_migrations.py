@@ -16,7 +16,7 @@ STORED = Path(__file__).parent
 #: Written in format 2, with /orders/price and /q inactive, and the decoder of /spend shelved.
 SHELVED = STORED / "shelved-2"
 ROWS = json.loads((SHELVED / "rows.json").read_text())
-LATER = (".strength", ".normalizes", ".curved", ".waves.gains", ".waves.sample")
+LATER = (".strength", ".normalizes", ".curved", ".skewed", ".waves.gains", ".waves.sample")
 
 
 def restored(model):
@@ -32,7 +32,7 @@ def switched_off(state):
     expected = dict(state)
     for key, tensor in state.items():
         gain = 0.2 if "/orders/" in key else 4.0
-        for ending, value in zip(LATER, (1.0, True, False, gain, 0.0), strict=True):
+        for ending, value in zip(LATER, (1.0, True, False, False, gain, 0.0), strict=True):
             if key.endswith(ending):
                 expected[key] = torch.full_like(tensor, value)
     return expected
@@ -61,7 +61,7 @@ def test_a_resumed_fit_can_end_with_the_best_state_of_an_earlier_format(tmp_path
     stopping = checkpoint["callbacks"]["Keeper"]
     expected = rf.Model.load(SHELVED / "model.relflow")
     best = switched_off(stopping["best_state"])
-    expected.load_state_dict({key: torch.tensor(2) if key.endswith(".version") else best[key] for key in best})
+    expected.load_state_dict(expected.state_dict() | {key: best[key] for key in best if not key.endswith(".version")})
     stopping.update(best_state=without_later_tensors(stopping["best_state"]), best_loss=-1.0)
     checkpoint["state_dict"] = without_later_tensors(checkpoint["state_dict"])
     torch.save(checkpoint, tmp_path / "last.ckpt")

@@ -29,7 +29,9 @@ def quantity(version: int, options: Options, state: State, ancestors: Sequence[O
 
 
 def number(version: int, options: Options, state: State, ancestors: Sequence[Options]) -> tuple[Options, State]:
-    """In version 1, a decoder that does not say that it is curved is linear."""
+    """In version 1, a decoder that does not say that it is curved is linear. Before 3, no curve is skewed."""
+    if version < 3 and "decoder.head.weight" in state:
+        state["decoder.skewed"] = torch.tensor(False)
     if version < 2 and "decoder.head.weight" in state:
         state.setdefault("decoder.curved", torch.tensor(False))
     return quantity(version, options, state, ancestors)

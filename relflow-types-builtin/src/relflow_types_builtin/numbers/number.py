@@ -10,6 +10,7 @@ from torch import Tensor
 import relflow as rf
 from relflow_types_builtin import migrations
 from relflow_types_builtin.numbers import quantities
+from relflow_types_builtin.numbers.mean_curve import MeanCurve
 from relflow_types_builtin.numbers.measurements import Kinds, Measurements
 from relflow_types_builtin.numbers.scale import Scale
 
@@ -21,12 +22,9 @@ number = rf.Extension(
     weighted=True,
     features="numbers",
     structural={"by": "Embedder"},
-    version=2,
+    version=3,
     migrate=migrations.number,
 )
-
-_CURVE = 0.5
-_MAX_SINH_INPUT = 12.0  # Past this, a sinh is far beyond any standardised value, and would soon overflow.
 
 
 @number.register
@@ -87,16 +85,21 @@ for component in (quantities.Group, quantities.observe, quantities.learn):
 
 @number.register
 class Decoder(quantities.MeanDecoder):
-    """Its output passes through a sinh: linear near the mean, and able to reach a heavy tail in a few steps."""
+    """Its output passes through a `MeanCurve`. In earlier models that is never skewed, or there is none."""
 
     normalized, score_member, zero_is_prior = False, "standard", True
     comparable_loss, task = "squared_error", "number"
     curved: Tensor
+    skewed: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.rmse = quantities.RootMeanSquare()
         self.register_buffer("curved", torch.tensor(True))
+        self.register_buffer("skewed", torch.tensor(True))
+
+    def curve(self, scale: Scale) -> MeanCurve:
+        return MeanCurve.of(scale) if self.skewed else MeanCurve()
 
 
 def _means(module: rf.ModelView, address: rf.Address, raw: Tensor) -> Tensor:
@@ -104,16 +107,8 @@ def _means(module: rf.ModelView, address: rf.Address, raw: Tensor) -> Tensor:
     scale: Scale = module.embedder(address).scale
     if not module.decoder(address).curved:
         return scale.restore(raw)
-    means = scale.restore((_CURVE * raw.double()).clamp(-_MAX_SINH_INPUT, _MAX_SINH_INPUT).sinh() / _CURVE)
+    means = scale.restore(module.decoder(address).curve(scale)(raw.double()))
     return means.clamp(scale.standard[2, 0], scale.standard[3, 0])
-
-
-def _deviance(raw: Tensor, truths: Tensor) -> Tensor:
-    """The loss whose gradient is the error itself. As squared error is, it is least at the conditional mean."""
-    given, best = _CURVE * raw.double(), (_CURVE * truths).asinh()
-    within = given.clamp(-_MAX_SINH_INPUT, _MAX_SINH_INPUT)
-    potential = within.cosh() + within.sinh() * (given - within)
-    return 2 * (potential - best.cosh() - _CURVE * truths * (given - best)) / _CURVE**2
 
 
 def _values(module: rf.ModelView, prediction: rf.Prediction) -> Tensor:
@@ -136,7 +131,7 @@ def loss(module: rf.ModelView, prediction: rf.Prediction, batch: quantities.Tens
         # The decoder names this as its `comparable_loss`.
         module.track((address, strata, "squared_error", "content"), squared_error, count)
         if module.decoder(address).curved:
-            return batch.weighted_mean(_deviance(raw, scale.standardize(truths)))[0]
+            return batch.weighted_mean(module.decoder(address).curve(scale).deviance(raw, scale.standardize(truths)))[0]
     else:
         rmse = module.decoder(address).rmse
         rmse.update(*batch.weighted_mean(errors.square()))
@@ -171,7 +166,7 @@ class Export(rf.ExportBase):
         raw = (rf.through(self.decoder.head, decoded.pooled).column(0) + decoded.counted).cast("float64")
         if not self.decoder.curved:
             return {"value": raw * deviation + mean}
-        standard = (raw * _CURVE).clamp(-_MAX_SINH_INPUT, _MAX_SINH_INPUT).sinh() / _CURVE
+        standard = self.decoder.curve(self.embedder.scale)(raw)
         return {"value": (standard * deviation + mean).clamp(least, greatest)}
 
 
