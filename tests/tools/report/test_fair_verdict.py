@@ -10,8 +10,8 @@ import pytest
 import relflow as rf
 from relflow_tools import report
 from relflow_tools.rivals import compete, learners
-from relflow_tools.rivals.aggregates import Features
 from relflow_tools.rivals.concordance import Waits
+from relflow_tools.rivals.features import Features
 
 QUIET = {"enable_progress_bar": False, "average": None}
 
@@ -54,13 +54,13 @@ def test_learners_are_fitted_again_with_the_validation_rows_with_or_without_ligh
     """Only the validation rows show what the label 3 means."""
     monkeypatch.setattr(learners, "_RATE", 0.3)
     monkeypatch.setattr(learners, "_ROUNDS", 20)
-    monkeypatch.setattr("relflow_tools.rivals.boosting.sys", type(sys)("sys"))
-    monkeypatch.setattr("relflow_tools.rivals.boosting.sys.platform", platform, raising=False)
+    monkeypatch.setattr("relflow_data.tabular.boosting.sys", type(sys)("sys"))
+    monkeypatch.setattr("relflow_data.tabular.boosting.sys.platform", platform, raising=False)
     codes = np.concatenate([np.arange(300) % 3, np.arange(200) % 4, np.arange(4)])
     answers, rows = np.array([0, 1, 2, 0])[codes], np.split(np.arange(504), [300, 500])
     answers = np.where(codes == 3, 1, answers) if kind == "classes" else 1.0 + codes
     lesson = learners.Lesson(answers, 3 if kind == "classes" else None, *rows, np.ones(504), rates=kind == "rates")
-    matrix = np.stack([codes, codes, np.full(504, np.nan), np.arange(504) * 7 % 300], 1).astype(np.float32)
+    matrix = np.stack([codes, codes, np.full(504, np.nan), np.arange(504) * 7 % 300]).astype(np.float32)
     for predicted in learners.trees(Features(matrix, [0, 3]), lesson, 0), learners.linear(np.eye(4)[codes], lesson):
         assert (predicted.argmax(1) if kind == "classes" else predicted) == pytest.approx(answers[-4:], abs=0.3)
 

@@ -2,7 +2,6 @@
 
 import datetime
 import math
-import statistics
 from decimal import Decimal
 
 import numpy as np
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import relflow as rf
-from relflow_tools.rivals.aggregates import Groups, features
+from relflow_tools.rivals.features import features
 from relflow_tools.rivals.levels import Layout, flattened
 from relflow_tools.rivals.questions import Choice, Material, Ranking, YesOrNo
 
@@ -22,20 +21,20 @@ def scores(question, rows):
     return {name: np.nanmean(each) for name, each in question.rivals(material, material.truths(("y",)))}
 
 
-def test_group_statistics_pass_over_nulls():
-    lists = [[3.0, math.nan, 1.0, 2.5], [], [math.nan], [7.0]]
-    groups = Groups(np.repeat(range(4), list(map(len, lists))), 4, np.concatenate(lists))
-    kept = [[each for each in values if not math.isnan(each)] for values in lists]
-    for found, how, fewest in [
-        (groups.sum(), sum, 0),
-        (groups.mean(), statistics.mean, 1),
-        (groups.spread(), statistics.stdev, 2),
-        (groups.least(), min, 1),
-        (groups.most(), max, 1),
-        (groups.first(), lambda each: each[0], 1),
-        (groups.last(), lambda each: each[-1], 1),
-    ]:
-        np.testing.assert_allclose(found, [how(each) if len(each) >= fewest else math.nan for each in kept])
+def test_features_are_the_same_a_few_records_at_a_time(monkeypatch):
+    random = np.random.default_rng(0)
+
+    def lines():
+        return [{"c": f"c{random.integers(4)}", "n": random.normal()} for _ in range(random.integers(4))]
+
+    rows = [{"c": f"c{n % 5}", "orders": [{"lines": lines()} for _ in range(n % 4)]} for n in range(60)]
+    records = flattened([pa.Table.from_pylist(rows)], Layout())
+    whole = features(records).matrix
+    monkeypatch.setattr("relflow_tools.rivals.features._ITEMS_AT_ONCE", 7)
+    np.testing.assert_array_equal(features(records).matrix, whole)
+    bought = [[line for order in row["orders"] for line in order["lines"]] for row in rows]
+    own = [sum(line["n"] for line in each if line["c"] == row["c"]) for row, each in zip(rows, bought, strict=True)]
+    assert np.isclose(whole, own, atol=1e-5).all(axis=1).any()
 
 
 def test_ndcg_counts_every_true_label_once():
@@ -53,7 +52,7 @@ def test_other_rows_change_no_feature_of_training():
 
     train = table(["a", "bb", "bb"], 1.0)
     alone, beside = (features(flattened([train, *more], Layout())) for more in ([], [table(["z", "a", "a"], 50.0)]))
-    np.testing.assert_array_equal(alone.matrix, beside.matrix[:3])
+    np.testing.assert_array_equal(alone.matrix, beside.matrix[:, :3])
 
 
 def test_list_is_read_in_the_models_order():
@@ -84,7 +83,7 @@ def test_list_is_read_in_the_models_order():
 )
 def test_every_kind_of_column_tells_its_values_apart(column):
     tables = [pa.table({"c": column}), pa.table({"c": column[1:]}), pa.table({"c": pa.nulls(1)})]
-    matrix = np.nan_to_num(features(flattened(tables, Layout())).matrix, nan=-1)
+    matrix = np.nan_to_num(features(flattened(tables, Layout())).matrix.T, nan=-1)
     assert (matrix[0] != matrix[1]).any()
     np.testing.assert_array_equal(matrix[1:3], matrix[3:5])
 

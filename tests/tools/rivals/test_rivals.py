@@ -181,7 +181,7 @@ def test_planted_target_key_cutoff_and_baseline_never_reach_a_rival(churn, lesso
     finally:
         del churn.provenance["roles"]
     # The keys decide which rows are held out, and so the rows' order.
-    np.testing.assert_array_equal(*(matrix[np.argsort(matrix[:, 0])] for matrix, _ in lessons))
+    np.testing.assert_array_equal(*(matrix[:, np.argsort(matrix[0])] for matrix, _ in lessons))
     assert found.left_out.keys() == {"churned", "later", "who", "at", "own", "visits"}
     assert found.contests[0].resampled == ("who",)
 
@@ -219,7 +219,7 @@ def test_field_masked_only_in_training_is_an_input_and_a_target_in_a_list_is_ski
 
 def months_of(lesson):
     matrix, rows = lesson
-    return [set(np.round(matrix[each, 0] / 100).astype(int).tolist()) for each in (rows.train, rows.validate)]
+    return [set(np.round(matrix[0, each] / 100).astype(int).tolist()) for each in (rows.train, rows.validate)]
 
 
 def test_trees_stop_on_the_validation_split_unless_it_is_judged(churn, lessons, tmp_path):

@@ -98,6 +98,7 @@ class Figures:
 
     `untried_fields` have no importance. Of those, `screened_fields` moved the predictions less than the others did.
     The rivals were fitted on the columns `rival_inputs`, and `rival_notes` qualify the comparison with them.
+    `overlap` is the one of those that says that some judged rows are training rows.
     """
 
     all_rows: int
@@ -115,6 +116,7 @@ class Figures:
     rival_notes: tuple[str, ...] = ()
     sample_weight: str | None = None
     copies: float = 1.0
+    overlap: str | None = None
 
 
 @dataclass(frozen=True)
@@ -200,9 +202,9 @@ def measure(
     history = [Epoch(_training_loss(model.schema, each), each.get("validate_loss")) for each in model.history]
     overflow = [_overflow(records, branch) for branch in model.schema.branches.values() if _is_read_list(branch)]
     counts = source.count, len(sample), fitted_on, shuffled.rows, shuffled.untried
-    inputs, notes = (results.inputs, results.notes) if results else ((), ())
+    inputs, notes, overlap = (results.inputs, results.notes, results.overlap) if results else ((), (), None)
     figures = Figures(
-        *counts, targets, history, labels, overflow, shuffled.screened, by, inputs, notes, weight, per_answer
+        *counts, targets, history, labels, overflow, shuffled.screened, by, inputs, notes, weight, per_answer, overlap
     )
     return figures, comparisons
 

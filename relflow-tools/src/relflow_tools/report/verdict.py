@@ -21,8 +21,6 @@ _MOSTLY_UNKNOWN_SHARE = 0.5
 _MAX_DROPPED_SHARE = 0.2
 #: Sound rivals that find no pattern may trail the guess a little by luck.
 _WORSE_THAN_A_GUESS = 0.1
-#: The words by which `compete` notes that some judged rows were trained on.
-_OVERLAP = "are training rows too"
 #: From the worst outcome to the best.
 _PLACES = {"behind": "behind", "level": "level with", "ahead": "ahead of"}
 
@@ -57,7 +55,7 @@ def judge(figures: Figures) -> Verdict:
         if target.gain is not None and _unknown(target) < _MOSTLY_UNKNOWN_SHARE
     ]
     summary += [_in_segments(target, figures.by) for target in figures.targets if target.contest and target.segments]
-    summary += [note for note in figures.rival_notes if _OVERLAP not in note]
+    summary += [note for note in figures.rival_notes if note != figures.overlap]
     if unjudged := [target.address for target in figures.targets if _unknown(target) >= _MOSTLY_UNKNOWN_SHARE]:
         headline = f"This data cannot judge the model: training never met most answers of {', '.join(unjudged)}."
         concerns.sort(key=lambda concern: concern.kind != "unknown_labels")
@@ -244,9 +242,8 @@ def _of_training(figures: Figures) -> Iterator[Concern]:
 
 
 def _of_data(figures: Figures) -> Iterator[Concern]:
-    for note in figures.rival_notes:
-        if _OVERLAP in note:
-            yield Concern("overlap", "Judged on training rows", note)
+    if figures.overlap:
+        yield Concern("overlap", "Judged on training rows", figures.overlap)
     for field in figures.labels:
         if field.unknown > _MAX_UNKNOWN_SHARE * field.count:
             cost = "the model can only compare them within a record" if field.shared else "they tell the model nothing"

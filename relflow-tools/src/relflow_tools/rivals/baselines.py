@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
+from relflow_data.column_names import is_text
 from relflow_data.nested_paths import owners, path_to, unnest
 from relflow_tools.models.load import target_named
-from relflow_tools.rivals.levels import Flags, Numbers, as_numbers, as_text, is_list, is_number, is_text, plain
+from relflow_tools.rivals.levels import Flags, Numbers, as_numbers, as_text, is_list, is_number, plain
 from relflow_tools.rivals.questions import Choice, Quantity, Question, Ranking, Wait, YesOrNo
 
 _WORDS = {"true": "true", "yes": "true", "false": "false", "no": "false"}

@@ -1,6 +1,6 @@
 """Rivals for a list of labels: the most popular, the record's own again, and trees that choose among both."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from relflow_data.nested_paths import Indices
-from relflow_tools.rivals.aggregates import Features, Groups, age_of, inherited, item_numbers
+from relflow_data.tabular.arrays import Groups
+from relflow_tools.rivals.features import Features, singles
 from relflow_tools.rivals.learners import Lesson, trees
 from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place, as_text
 
@@ -111,7 +112,7 @@ class Baskets:
         # A training record's own answer must not count towards its label's popularity.
         popularity = self.popularity[pairs.label] - right * self.votes[pairs.record]
         columns = [times, *self._described(pairs, pair, chosen, ages), _coarse(popularity)]
-        features = Features(np.stack(columns, 1, dtype=np.float32), [])
+        features = Features(np.stack(columns, dtype=np.float32), [])
         chances = np.zeros(len(pairs.keys))
         lesson = Lesson(right.astype(np.int64), 2, train, validate, judged, self.lesson.weights_of(pairs.record))
         chances[judged] = trees(features, lesson, seed)[:, 1]
@@ -119,12 +120,13 @@ class Baskets:
 
     def _described(self, pairs: Pairs, pair: Indices, chosen: Flags, ages: Collection[Place]) -> Iterator[np.ndarray]:
         """Features of each pair. `pair` is that of each `chosen` item."""
-        count, outer = len(pairs.keys), self.chain[0]
-        for values in item_numbers(self.chain, chosen):
-            groups = Groups(pair, count, values)
-            yield from (each.astype(np.float32) for each in (groups.sum(), groups.least(), groups.most()))
-        lists = list(inherited(self.chain))
-        dated = [found[at] for items, at in lists if (found := age_of(items, ages)) is not None]
+        count, outer, lists = len(pairs.keys), self.chain[0], list(_inherited(self.chain))
+        groups = Groups(pair, count)
+        for items, at in lists:
+            for numbers in (*items.numbers.values(), items.back):
+                values = singles(numbers[at[chosen]].astype(np.float64))[None]
+                yield from (groups.sums(np.nan_to_num(values))[0], -groups.maxima(-values)[0], groups.maxima(values)[0])
+        dated = [items.numbers[place][at] for items, at in lists if (place := items.age(ages)) is not None]
         age = np.nan_to_num((dated[0] if dated else outer.back[lists[-1][1]])[chosen]).clip(0)
         for half_life in np.quantile(age[self.chain[-1].trained[chosen]], _HALF_LIVES):
             yield np.bincount(pair, 0.5 ** (age / (half_life or 1)), count)
@@ -134,13 +136,21 @@ class Baskets:
         visits = np.unique(pair * len(outer) + lists[-1][1][chosen]) // len(outer)
         orders = np.bincount(outer.record, minlength=len(self.records))[pairs.record]
         yield np.bincount(visits, minlength=count) / orders.clip(1)
-        yield from (values[pairs.record] for values in self.records.numbers.values())
+        yield from (singles(values)[pairs.record] for values in self.records.numbers.values())
 
     def _best(self, pairs: Pairs, k: int, *merits: np.ndarray) -> tuple[Indices, pa.Array]:
         judged = np.flatnonzero(np.isin(pairs.record, self.lesson.judged))
         order = judged[np.lexsort((*(-each[judged] for each in reversed(merits)), pairs.record[judged]))]
         best = order[places_within(pairs.record[order]) < k]
         return pairs.record[best], self.values.take(pairs.label[best])
+
+
+def _inherited(chain: Sequence[Level]) -> Iterator[tuple[Level, Indices]]:
+    """Each list of a chain, innermost first, and for each innermost item the item of that list that it is in."""
+    places = np.arange(len(chain[-1]))
+    for items in reversed(chain):
+        yield items, places
+        places = items.owner[places]
 
 
 def _labels_in(items: Level, answers: pa.Array) -> Iterator[Labels]:

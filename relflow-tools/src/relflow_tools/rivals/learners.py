@@ -1,29 +1,24 @@
 """Boosted trees and a linear model. Each is tuned on the validation rows, and then fitted again with them."""
 
-import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow.compute as pc
-from scipy import sparse
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.feature_extraction.text import TfidfTransformer
-from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
+from scipy import sparse, special
 
 from relflow_data.nested_paths import Indices, owners, unnest
-from relflow_tools.rivals.aggregates import Features
-from relflow_tools.rivals.boosting import Examples, Settings, boost
+from relflow_data.tabular.boosting import Examples, Settings, boost
+from relflow_data.tabular.regression import Learner, sparse_counts, tf_idf
+from relflow_tools.rivals.features import Features
 from relflow_tools.rivals.levels import Labels, Level, Numbers
 
 #: No chance counts as less, so that one confident mistake does not make a log loss infinite.
 LEAST_CHANCE = 1e-6
 
-_RATE, _ROUNDS, _PATIENCE = 0.03, 2_000, 50
+_RATE, _ROUNDS, _PATIENCE, _LEAVES, _FEATURE_SHARE = 0.03, 2_000, 50, 15, 0.5
 #: From this many rows times classes, a faster rate takes a fraction of the time for nearly the same loss.
 _LARGE_ROWS, _LARGE_RATE, _LARGE_PATIENCE = 150_000, 0.08, 20
-#: The inverse strengths of the linear model's penalty, strongest first.
-_INVERSE_PENALTIES = (0.1, 0.3, 1, 3, 10, 30, 100)
 _WORDS_OF_PROSE = 4
 
 
@@ -49,41 +44,55 @@ class Lesson:
     def weights_of(self, rows: Indices) -> Numbers | None:
         return None if self.weights is None else self.weights[rows]
 
-    def loss(self, predicted: Numbers) -> float:
-        answers = self.answers[self.validate]
-        if self.rates:
-            losses = predicted - answers * np.log(predicted)
-        elif self.classes is None:
-            losses = np.square(predicted - answers)
-        else:
-            losses = -np.log(predicted[np.arange(len(answers)), answers].clip(LEAST_CHANCE))
-        return float(np.average(losses, weights=self.weights_of(self.validate)))
+    @property
+    def objective(self) -> Literal["binary", "multiclass", "poisson", "regression"]:
+        if self.classes:
+            return "multiclass" if self.classes > 2 else "binary"
+        return "poisson" if self.rates else "regression"
+
+    @property
+    def _centre(self) -> float:
+        """Learners work in single precision, which would round away small differences of large numbers."""
+        return float(self.answers[self.train].mean()) if self.objective == "regression" else 0
+
+    def examples(self, matrix: Any, rows: Indices) -> Examples:
+        return Examples(matrix, self.answers[rows] - self._centre, self.weights_of(rows))
+
+    def predicted(self, scores: np.ndarray) -> Numbers:
+        """From a learner's `(outputs, rows)` scores, each row's number or its chance of each class."""
+        scores = scores.astype(np.float64)
+        if self.classes:
+            logits = scores if self.classes > 2 else np.concatenate([np.zeros_like(scores), scores])
+            return np.asarray(special.softmax(logits.T, axis=1))
+        return np.asarray(np.exp(scores[0]) if self.rates else scores[0] + self._centre)
 
 
 def trees(features: Features, lesson: Lesson, seed: int) -> Numbers:
     """For each judged row, a number or the chance of each class."""
     classes = lesson.classes or 0
+    if classes and len(only := np.unique(lesson.answers[lesson.train])) == 1:
+        return np.eye(classes)[only.repeat(len(lesson.judged))]
     large = len(lesson.train) * (classes if classes > 2 else 1) >= _LARGE_ROWS
     settings = Settings(
-        "multiclass" if classes > 2 else "binary" if classes else "poisson" if lesson.rates else "regression",
+        lesson.objective,
         classes,
         features.labelled,
         rate=_LARGE_RATE if large else _RATE,
         rounds=_ROUNDS,
         patience=_LARGE_PATIENCE if large else _PATIENCE,
-        seed=seed % 2**31,
+        leaves=_LEAVES,
+        feature_share=_FEATURE_SHARE,
+        seed=seed,
     )
-    # LightGBM holds answers in single precision, which would round away small differences of large numbers.
-    centre = 0 if classes or lesson.rates else lesson.answers[lesson.train].mean()
 
     def examples(rows: Indices) -> Examples:
-        return Examples(features.matrix[rows], lesson.answers[rows] - centre, lesson.weights_of(rows))
+        return lesson.examples(features.matrix[:, rows], rows)
 
-    best, _ = boost(settings, examples(lesson.train), examples(lesson.validate))
+    best = boost(settings, examples(lesson.train), examples(lesson.validate)).rounds
     # More rows bear more rounds.
-    rounds = max(1, round(best * len(lesson.taught) / len(lesson.train)))
-    _, predict = boost(replace(settings, rounds=rounds), examples(lesson.taught))
-    return predict(features.matrix[lesson.judged]) + centre
+    rounds = round(best * len(lesson.taught) / len(lesson.train))
+    forest = boost(replace(settings, rounds=rounds), examples(lesson.taught))
+    return lesson.predicted(forest.scores(features.matrix.take(lesson.judged, axis=1)))
 
 
 def label_counts(records: Level) -> Any:
@@ -102,13 +111,11 @@ def label_counts(records: Level) -> Any:
     if not blocks:
         return None
     counts = sparse.hstack(blocks, format="csr")
-    return TfidfTransformer(sublinear_tf=True).fit(counts[records.trained]).transform(counts)
+    return tf_idf(counts[records.trained]).transform(counts)
 
 
 def _counted(rows: Indices, codes: Indices, height: int, width: int) -> Any:
-    kept = (codes >= 0) & (codes < width)
-    cells = rows[kept].astype(np.int32), codes[kept].astype(np.int32)
-    return sparse.csr_array((np.ones(kept.sum()), cells), shape=(height, width))
+    return sparse_counts([(rows, codes, np.ones(len(codes)))], [width], height)
 
 
 def _words(labels: Labels) -> Any:
@@ -121,29 +128,9 @@ def _words(labels: Labels) -> Any:
 
 
 def linear(counts: Any, lesson: Lesson) -> Numbers:
-    """As `trees`. The penalty is loosened for as long as that helps on the validation rows."""
-    model = LogisticRegression(max_iter=300, warm_start=True) if lesson.classes else Ridge()
-    if lesson.rates:
-        model = PoissonRegressor(max_iter=300, warm_start=True)
-
-    def fit(rows: Indices, looseness: float) -> None:
-        weights = lesson.weights_of(rows)
-        # The Poisson regression's penalty is set against the mean of the losses, and the others' against their sum.
-        rows_in_loss = weights.sum() if lesson.rates and weights is not None else 1.0
-        model.set_params(**{"C": looseness} if lesson.classes else {"alpha": 1 / looseness / rows_in_loss})
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model.fit(counts[rows], lesson.answers[rows], sample_weight=weights)
-
-    def predicted(rows: Indices) -> Numbers:
-        if lesson.classes is None:
-            return np.asarray(model.predict(counts[rows]), np.float64)
-        return np.asarray(model.predict_proba(counts[rows]), np.float64)
-
-    least, best = np.inf, _INVERSE_PENALTIES[0]
-    for looseness in _INVERSE_PENALTIES:
-        fit(lesson.train, looseness)
-        if (loss := lesson.loss(predicted(lesson.validate))) >= least:
-            break
-        least, best = loss, looseness
-    fit(lesson.taught, best)
-    return predicted(lesson.judged)
+    """As `trees`."""
+    learner = Learner(lesson.objective)
+    train, validate = (lesson.examples(counts[rows], rows) for rows in (lesson.train, lesson.validate))
+    learner.tune(train, validate)
+    weights, intercepts = learner.fit(lesson.examples(counts[lesson.taught], lesson.taught))
+    return lesson.predicted((counts[lesson.judged] @ weights.T + intercepts).T)

@@ -1,6 +1,6 @@
 """Nested records as flat arrays: for the records, and for each list, its items' numbers and labels."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 import relflow as rf
+from relflow_data.column_names import is_text
 from relflow_data.nested_paths import Indices, owners, unnest, values_at
 
 Numbers: TypeAlias = NDArray[np.float64]
@@ -33,10 +34,6 @@ def plain(values: pa.Array) -> pa.Array:
 
 def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_nested(kind) and (hasattr(kind, "value_type") or pa.types.is_map(kind)))
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -108,6 +105,11 @@ class Level:
     def back(self) -> Indices:
         """How many items follow each in its list."""
         return np.cumsum(np.bincount(self.owner))[self.owner] - 1 - np.arange(len(self))
+
+    def age(self, ages: Collection[Place]) -> Place | None:
+        """The numbers that say how long ago each item was, by the records' roles or else by a name like `days_ago`."""
+        named = [place for place in self.numbers if place in ages]
+        return next(iter(named or (place for place in self.numbers if place[-1].endswith("_ago"))), None)
 
     def chains(self) -> Iterator[tuple["Level", ...]]:
         """Each list beneath this level, after the lists that it is in."""

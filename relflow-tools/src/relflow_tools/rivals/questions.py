@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 from relflow_data.nested_paths import Indices, Path, as_records, owners, unnest, values_at
 from relflow_tools.predict.rankings import ranked_member
 from relflow_tools.predict.threshold import chance_member
-from relflow_tools.rivals import aggregates, learners
+from relflow_tools.rivals import learners
 from relflow_tools.rivals.baskets import Baskets, places_within
 from relflow_tools.rivals.concordance import Waits
+from relflow_tools.rivals.features import Features, features
 from relflow_tools.rivals.learners import LEAST_CHANCE, Lesson
 from relflow_tools.rivals.levels import Flags, Labels, Level, Numbers, Place, as_numbers, as_text, is_list, plain
 from relflow_tools.rivals.results import Metric
@@ -44,8 +45,8 @@ class Material:
     weights: Numbers | None = None
 
     @cached_property
-    def features(self) -> aggregates.Features:
-        return aggregates.features(self.records, self.ages)
+    def features(self) -> Features:
+        return features(self.records, self.ages)
 
     @cached_property
     def counts(self) -> Any:

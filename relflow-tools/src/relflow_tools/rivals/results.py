@@ -129,7 +129,8 @@ class Results:
         left_out: Why each other column was kept from them.
         training_rows: How many rows they were fitted on.
         notes: Sentences on what a reader should know, such as that some judged rows were trained on.
-        training_sample: Some of those rows, as the preprocess steps leave them, if there were any.
+        overlap: The one of the notes that says so.
+        training_sample: Some of the training rows, as the preprocess steps leave them, if there were any.
     """
 
     contests: list[Contest]
@@ -138,6 +139,7 @@ class Results:
     left_out: dict[str, str] = field(default_factory=dict)
     training_rows: int = 0
     notes: tuple[str, ...] = ()
+    overlap: str | None = None
     training_sample: pa.Table | None = field(default=None, repr=False, compare=False)
     _cards: Sequence[Scorecard] = field(default=(), repr=False, compare=False)
     _entities: Entities | None = field(default=None, repr=False, compare=False)

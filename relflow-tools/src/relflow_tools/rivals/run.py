@@ -88,10 +88,10 @@ def compete(
     try:
         if train is not None:
             rows = training_rows(model, train, data, roles, dialect, preprocess, weight)
-            notes += rows.notes
+            notes += [rows.overlap] if rows.overlap else []
             tables = [stepped(each, preprocess) for each in (rows.train, rows.validate)]
             sample = tables[0].take(drawn(len(tables[0]), _SAMPLED_ROWS, seed))
-            found = dataclasses.replace(found, training_sample=sample)
+            found = dataclasses.replace(found, training_sample=sample, overlap=rows.overlap)
         if train is not None and entered:
             read = inputs.chosen(model.schema, [*tables, judged], known, weight, seed)
             material, count = read.material, len(read.material.records) - len(judged)

@@ -26,9 +26,11 @@ _MARGIN = 0.1
 
 @dataclass(frozen=True)
 class TrainingRows:
+    """`overlap` is a note on the judged rows that were among them, if there were any."""
+
     train: pa.Table
     validate: pa.Table
-    notes: list[str]
+    overlap: str | None
 
 
 def training_rows(
@@ -40,26 +42,26 @@ def training_rows(
     preprocess: Any = (),
     weight: str | None = None,
 ) -> TrainingRows:
-    train, notes = _whole(model, training_file(source), dialect, weight), []
+    train, overlap = _whole(model, training_file(source), dialect, weight), None
     if (shared := _among(train, judged, roles)).any():
         if shared.sum() > len(train) - 3:
             raise rf.DataError("The training rows are the rows to judge by. Judge by others, such as a test split.")
         train = train.filter(~shared)
-        notes.append(
+        overlap = (
             f"{shared.sum():,} of the judged rows are training rows too. The rivals were not fitted on them. If the "
             "model was, it seems better than it is."
         )
     if file := split_file(source, "validate"):
         validate = _whole(model, file, dialect, weight) if ds.dataset(file).count_rows() else pa.table({})
         if len(validate) and not _among(validate, judged, roles).any():
-            return TrainingRows(train, validate, notes)
+            return TrainingRows(train, validate, overlap)
     # Each file says when its own answers were known.
     roles = roles_of(training_file(source)) or roles
     # A model that was fitted with --keep may read a target.
     rows = replace(open_table(train), stated_roles=roles.model_copy(update={"kept": roles.targets}))
     fitted, held = model.split(rows, preprocess=preprocess, sample_weight=weight if weight in rows.names else None)
     # A few rows may have a class each, so that the model could spare none.
-    return TrainingRows(fitted, held, notes) if len(held) else TrainingRows(fitted[:-1], fitted[-1:], notes)
+    return TrainingRows(fitted, held, overlap) if len(held) else TrainingRows(fitted[:-1], fitted[-1:], overlap)
 
 
 def _whole(model: rf.Model, source: Any, dialect: Dialect | None, weight: str | None) -> pa.Table:

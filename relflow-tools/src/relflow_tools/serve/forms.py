@@ -11,6 +11,7 @@ import pyarrow as pa
 from pydantic_core import CoreSchema, PydanticCustomError, SchemaValidator
 from pydantic_core import core_schema as cs
 
+from relflow_data.column_names import is_text
 from relflow_data.misspelling import misspells
 
 Keys = tuple[str, ...]
@@ -22,10 +23,6 @@ _DURATION = SchemaValidator(cs.timedelta_schema())
 
 def is_list(datatype: pa.DataType) -> bool:
     return isinstance(datatype, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not pa.types.is_map(datatype)
-
-
-def is_text(datatype: pa.DataType) -> bool:
-    return datatype in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def has_map(datatype: pa.DataType) -> bool:
