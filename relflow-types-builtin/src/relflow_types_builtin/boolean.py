@@ -169,13 +169,17 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 @boolean.register
 class Export(rf.ExportBase):
+    def encode(self, source: rf.Source) -> rf.Symbol:
+        return source.booleans().cast(np.int64)
+
     def embed(self, source: rf.Source) -> rf.Symbol:
         direction = self.embedder.direction
-        return source.graph.constant(torch.stack([-direction, direction]))[source.booleans().cast(np.int64)]
+        return source.graph.constant(torch.stack([-direction, direction]))[self.encode(source)]
 
     def write(self, decoded: rf.Decoded) -> dict[str, rf.Symbol]:
         shift = rf.through(self.decoder.head, decoded.pooled).column(0) + decoded.counted
-        return {"probability": (shift + (self.decoder.offset + _base_rate(self.module, self.address))).sigmoid()}
+        logits = shift + (self.decoder.offset + _base_rate(self.module, self.address))
+        return {"probability": decoded.blended(logits).sigmoid()}
 
 
 @boolean.register

@@ -133,12 +133,15 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 @enum.register
 class Export(rf.ExportBase):
+    def encode(self, source: rf.Source) -> rf.Symbol:
+        return source.labels(self.request.labels)
+
     def embed(self, source: rf.Source) -> rf.Symbol:
-        return rf.through(self.embedder.rows, source.labels(self.request.labels))
+        return rf.through(self.embedder.rows, self.encode(source))
 
     def write(self, decoded: rf.Decoded) -> dict[str, Any]:
         labels, k = self.request.labels, min(self.request.topk, len(self.request.labels))
-        chances, places = rf.through(self.decoder.head, decoded.pooled).softmax().topk(k)
+        chances, places = decoded.blended(rf.through(self.decoder.head, decoded.pooled)).softmax().topk(k)
         topk = rf.Entries({"value": rf.Slots(places, labels), "probability": chances})
         return {"value": rf.Slots(places.column(0), labels), "probability": chances.column(0), "topk": topk}
 

@@ -113,9 +113,12 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 @vector.register
 class Export(rf.ExportBase):
+    def encode(self, source: rf.Source) -> rf.Symbol:
+        return source.numbers(width=self.request.width, low=-LARGEST, high=LARGEST)
+
     def embed(self, source: rf.Source) -> rf.Symbol:
         mean, deviation = self.embedder.scale()
-        rows = source.numbers(width=self.request.width, low=-LARGEST, high=LARGEST)
+        rows = self.encode(source)
         return rf.through(self.embedder.project, ((rows - mean) / deviation).clamp(-20, 20))
 
     def write(self, decoded: rf.Decoded) -> dict[str, rf.Symbol]:

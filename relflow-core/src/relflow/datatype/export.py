@@ -40,7 +40,7 @@ class Source:
 
     A result has a row for each item of the field's branch, with zeros or the slot -1 where there is no value.
     `member` is a key of a struct, or several that lead into nested ones. `reason` ends the sentence that refuses a
-    value, as for `field.require`.
+    value, as for `field.require`. However often it is asked for, each way is read once.
 
     Attributes:
         address: The field's address.
@@ -140,8 +140,12 @@ class Source:
 
     def _declared(self, kind: str, member: Keys, reason: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
         keys = [member] if isinstance(member, str) else list(member)
-        name = f"{self.address}:{kind}{len(self.readings) or ''}"
-        self.readings.append({"kind": kind, "name": name, "member": keys, "reason": reason, **options})
+        wanted = {"kind": kind, "member": keys, "reason": reason, **options}
+        for at, reading in enumerate(self.readings):
+            if wanted.items() <= reading.items():
+                self.readings.append(self.readings.pop(at))  # `like` means the last.
+                return reading
+        self.readings.append({"name": f"{self.address}:{kind}{len(self.readings) or ''}", **wanted})
         return self.readings[-1]
 
     def _read(
@@ -202,11 +206,17 @@ class Decoded:
         point: For a field that names a vocabulary, `point(pointer, features)` runs a Pointer, and gives `held`,
             `held_labels` and `held_scores` with a padded row for each item. `features` is None, or a function from
             `(pairs,)` slots to their features.
+        blend: None unless the target has members beside the network. Call `blended`, which allows for that.
     """
 
     pooled: Symbol
     counted: Symbol | float
     point: Point
+    blend: Callable[[Symbol], Symbol] | None = None
+
+    def blended(self, scores: Symbol) -> Symbol:
+        """As `Prediction.blended`, for `(items,)` or `(items, 1)` scores, or for `(items, classes)` logits."""
+        return scores if self.blend is None else self.blend(scores)
 
 
 class ExportBase:
@@ -226,7 +236,7 @@ class ExportBase:
         return self.module.decoder(self.address)
 
     def encode(self, source: Source) -> Symbol:
-        """The content that the TensorField gives, with a row for each item. Only the default `embed` calls it."""
+        """The content that the TensorField gives, with a row for each item. The default `embed` and trees read it."""
         raise NotImplementedError("Define Export.encode or Export.embed")
 
     def embed(self, source: Source) -> Symbol:

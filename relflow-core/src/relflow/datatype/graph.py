@@ -36,13 +36,14 @@ class Graph:
         self.inputs: dict[str, tuple[Symbol, tuple[int | str, ...]]] = {}
         self.outputs: dict[str, tuple[Symbol, tuple[int | str, ...]]] = {}
         self._known: dict[tuple[Any, ...], Symbol] = {}
+        self._results: dict[tuple[Any, ...], list[Symbol]] = {}
 
     def constant(self, values: Any, dtype: DTypeLike | None = None) -> "Symbol":
         """A tensor, an array or a number, stored in the file."""
         if isinstance(values, Tensor):
             values = values.detach().cpu().to(torch.float32 if values.dtype == torch.bfloat16 else values.dtype).numpy()
         array = np.array(values, dtype)
-        key = array.dtype, array.shape, array.tobytes()  # A shared table is stored once.
+        key = _hashable(array)  # A shared table is stored once.
         if key not in self._known:
             self._known[key] = Symbol(self, f"c{len(self.constants)}", array.dtype)
             self.constants[self._known[key].name] = array
@@ -56,10 +57,12 @@ class Graph:
         """As `op`, for an operator with several results."""
         given = [each if isinstance(each, Symbol) else self.constant(each) for each in inputs]
         kinds = [given[0].dtype if each is None else np.dtype(each) for each in dtypes]
-        results = [Symbol(self, f"v{len(self.nodes)}_{number}", kind) for number, kind in enumerate(kinds)]
-        names = (tuple(each.name for each in symbols) for symbols in (given, results))
-        self.nodes.append(Node(operator, next(names), next(names), attributes))
-        return results
+        key = operator, tuple(each.name for each in given), tuple(kinds), _hashable([*attributes.items()])
+        if key not in self._results:  # The same operation is recorded once.
+            results = [Symbol(self, f"v{len(self.nodes)}_{number}", kind) for number, kind in enumerate(kinds)]
+            self.nodes.append(Node(operator, key[1], tuple(each.name for each in results), attributes))
+            self._results[key] = results
+        return list(self._results[key])
 
     def maker(self, symbol: "Symbol") -> Node | None:
         """The operation whose result it is."""
@@ -95,6 +98,12 @@ class Graph:
         self.nodes.append(Node("Identity", (value.name,), (name,), {}))
         self.outputs[name] = value, shape
         return name
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else repr(value)
 
 
 def _binary(operator: str, dtype: DTypeLike | None = None, swapped: bool = False) -> Any:

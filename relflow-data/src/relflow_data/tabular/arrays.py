@@ -34,8 +34,9 @@ class Groups:
         return self._reduced(np.add, values.astype(np.float64), 0).astype(np.float32)
 
     def maxima(self, values: Array) -> Array:
-        """`(columns, groups)`, passing over NaN. A group with no value has NaN."""
-        return self._reduced(np.fmax, values, np.nan)
+        """`(columns, groups)`, passing over NaN and -inf. A group with no value has NaN."""
+        found = self._reduced(np.fmax, values, -np.inf)
+        return np.where(found > -np.inf, found, np.nan)
 
     def _reduced(self, how: np.ufunc, values: Array, empty: float) -> Array:
         found = np.full((len(values), self.count + 1), empty, values.dtype)

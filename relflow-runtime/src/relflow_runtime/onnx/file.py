@@ -16,6 +16,7 @@ from relflow_runtime.inference.executor import Executor
 from relflow_runtime.inference.output import Writer
 from relflow_runtime.metrics.diagnostics import broken_weights
 from relflow_runtime.network.torch_state import frozen
+from relflow_runtime.onnx import trees
 from relflow_runtime.onnx.manifest import manifest
 from relflow_runtime.onnx.network import Passes
 
@@ -49,11 +50,10 @@ def _exports(model: Executor) -> dict[str, ExportBase]:
             f"The preprocess step {steps[0]!r} is Python code, which cannot be exported. Fit a model on what the steps "
             "return, and run them yourself before scoring; or serve this model as it is."
         )
-    if model.blend.members is not None:
-        raise SchemaError("A model with trees cannot be exported. Fit it with --no-trees.")
     if problem := broken_weights(model.network):
         raise ModelFileError(f"The model was not exported. {problem}")
     written, exports, refused = Writer(model).types, {}, []
+    read = () if model.blend.members is None else model.blend.members.fields
     for leaf in model.schema.leaves:
         export, decoder = leaf.extension.components.get("Export"), model.network.leaves[leaf.address].decoder
         if export is None:
@@ -62,6 +62,8 @@ def _exports(model: Executor) -> dict[str, ExportBase]:
             refused.append(f"{leaf.address} ({leaf.type} exports only as an input)")
         elif decoder is not None and type(decoder).pool is not DecoderBase.pool:
             refused.append(f"{leaf.address} ({leaf.type} pools in a way of its own)")
+        elif leaf.address in read and leaf.extension.features != "labels" and export.encode is ExportBase.encode:
+            refused.append(f"{leaf.address} ({leaf.type} has no Export.encode, which a model with trees needs)")
         else:
             with checks.calling(leaf, "Export"):
                 exports[str(leaf.address)] = export(model, leaf.address)
@@ -96,9 +98,10 @@ def _serialized(graph: Graph, described: str) -> bytes:
         for ends in (graph.inputs, graph.outputs)
     )
     weights = [numpy_helper.from_array(values, name) for name, values in constants.items()]
+    opsets = {"": _OPSET} | {each.domain: trees.OPSET for each in nodes if each.domain == trees.DOMAIN}
     file = helper.make_model(
         helper.make_graph(nodes[::-1], "relflow", inputs, outputs, weights),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
+        opset_imports=[helper.make_opsetid(*each) for each in opsets.items()],
         ir_version=_IR_VERSION,
         producer_name="relflow",
     )

@@ -114,7 +114,7 @@ def by_kind(pool: KindPool, tokens: Symbol, holding: Holding, width: int) -> Sym
     return through(pool.out, items.summed(items.graph.cat(weighed), 2 * width) / KIND_SUM_NORM)
 
 
-def _tallied(keys: Symbol) -> tuple[Symbol, Symbol]:
+def tallied(keys: Symbol) -> tuple[Symbol, Symbol]:
     """The distinct keys, none negative, and their counts. Sorting them is faster than Unique."""
     graph, padded = keys.graph, keys.graph.cat([keys, keys.alike([-1])])
     ordered = padded.topk(padded.size())[0]
@@ -129,7 +129,7 @@ def _but_last(values: Symbol) -> Symbol:
 def counted(holding: Holding, records: Symbol) -> Callable[[LabelCounts], Symbol]:
     """From a target's weights to its `(records,)` scores, by the counts of a field's labels."""
     known = holding.known()
-    distinct, counts = _tallied(known.items.climb("/", known.index) * COUNT_BUCKETS + known.labels % COUNT_BUCKETS)
+    distinct, counts = tallied(known.items.climb("/", known.index) * COUNT_BUCKETS + known.labels % COUNT_BUCKETS)
     owners, values = distinct / COUNT_BUCKETS, counts.log() + 1
     values = values / (values * values).added(owners, records).sqrt()[owners]
     return lambda path: _scores(path, values.alike(path.weight)[distinct % COUNT_BUCKETS] * values, owners, records)

@@ -27,6 +27,7 @@ from relflow_runtime.inference.input_schema import input_schema
 from relflow_runtime.inference.output import Writer
 from relflow_runtime.inference.prediction import Predictions
 from relflow_runtime.network.description import describe
+from relflow_runtime.onnx.blend import Blender, blenders, width_of
 from relflow_runtime.onnx.items import acting
 from relflow_runtime.onnx.network import Passes
 
@@ -39,7 +40,7 @@ _ORIGIN = ("file", "sheet", "database", "table", "query")
 
 
 def manifest(model: Executor, passes: Passes) -> str:
-    root = _Describing(passes, Writer(model).types).branch(model.schema.root)
+    root = _Describing(passes, Writer(model).types, blenders(model.blend.members, passes)).branch(model.schema.root)
     targets = [model.network.leaves[leaf.address] for leaf in model.schema.targets]
     widths = [len(each.vocabulary) for each in targets if each.vocabulary is not None]
     widths += [
@@ -51,7 +52,7 @@ def manifest(model: Executor, passes: Passes) -> str:
         "root": root,
         "vocabularies": list(map(_vocabulary, passes.vocabularies)),
         "attends": bool(model.schema.n_layers),
-        "widest": max([1, *widths]),
+        "widest": max([1, *widths]) + width_of(model.blend.members),
         "batch_size": model.schema.batch_size,
         "schema": json.loads(model.schema.to_json()),
         "description": describe(model.network),
@@ -78,8 +79,10 @@ def _vocabulary(known: Choices) -> Json:
 
 
 class _Describing:
-    def __init__(self, passes: Passes, types: Mapping[Any, pa.StructType | None]) -> None:
-        self.passes, self.graph, self.types = passes, passes.graph, types
+    def __init__(
+        self, passes: Passes, types: Mapping[Any, pa.StructType | None], blends: Mapping[str, Blender]
+    ) -> None:
+        self.passes, self.graph, self.types, self.blends = passes, passes.graph, types, blends
 
     def branch(self, branch: Branch) -> Json:
         items, fields = self.passes.items[branch.address], []
@@ -107,9 +110,12 @@ class _Describing:
             logits = decoded.pooled @ node.state_head.weight.T + node.state_head.prior()
             states = self.graph.output(f"{leaf.address}:states", logits.softmax(), axis, len(Tokens))
             if (datatype := self.types[leaf.address]) is not None:
+                blend = self.blends.get(leaf.address)
                 with checks.calling(leaf, "Export.write"):
-                    written = self.passes.exports[leaf.address].write(decoded)
+                    written = self.passes.exports[leaf.address].write(replace(decoded, blend=blend))
                     members = self._member(written, datatype, f"{leaf.address}:out", (axis,))["members"]
+                if blend is not None and not blend.called:
+                    raise checks.fault(leaf, "Export.write leaves out the trees. Pass its scores to decoded.blended.")
         return {
             **self._node("leaf", leaf, None if decoded is None else decoded.pooled, axis),
             "type": leaf.type,

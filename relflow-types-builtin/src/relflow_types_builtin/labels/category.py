@@ -154,8 +154,11 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 @category.register
 class Export(rf.ExportBase):
+    def encode(self, source: rf.Source) -> rf.Symbol:
+        return source.labels(self.embedder.vocabulary)
+
     def embed(self, source: rf.Source) -> rf.Symbol:
-        return rf.through(self.embedder.table, source.labels(self.embedder.vocabulary))
+        return rf.through(self.embedder.table, self.encode(source))
 
     def write(self, decoded: rf.Decoded) -> dict[str, Any]:
         unmet = {} if self.request.positive is None else dict.fromkeys(["positive_value", "positive_probability"])

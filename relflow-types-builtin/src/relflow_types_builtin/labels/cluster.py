@@ -174,10 +174,13 @@ class Decoder(PointingDecoder):
 
 @cluster.register
 class Export(rf.ExportBase):
+    def encode(self, source: rf.Source) -> rf.Symbol:
+        return source.labels(self.embedder.vocabulary)
+
     def embed(self, source: rf.Source) -> rf.Symbol:
         embedder = self.embedder
         shares = torch.cat([embedder.shares(embedder.table.rows()), embedder.unavailable.softmax(0)[None]])
-        slots = source.labels(embedder.vocabulary).clamp(-1)  # An unknown label takes the last row.
+        slots = self.encode(source).clamp(-1)  # An unknown label takes the last row.
         vectors: rf.Symbol = source.graph.constant(shares)[slots] @ embedder.centres
         return vectors
 

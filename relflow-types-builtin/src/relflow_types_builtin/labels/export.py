@@ -29,15 +29,21 @@ class Logits:
         every = torch.arange(size, device=export.decoder.head.weight.device)
         values = queries @ scorer.keys(every).T + scorer.priors(every)
         if pointer is None:
-            return cls(values, scorer.vocabulary)
+            return cls(decoded.blended(values), scorer.vocabulary)
         features = torch.nn.functional.pad(pointer.features(every.cpu()), (0, 0, 0, 1))
         held, labels, scores = decoded.point(pointer.pointer, lambda pairs: graph.constant(features)[pairs.clamp(-1)])
         # Padding and unknown labels have no slot to give up, so they take a spare one at the end.
-        values = graph.cat([values, graph.full([queries.size(), 1], -math.inf, np.float32)])
+        spare, known = graph.full([queries.size(), 1], -math.inf, np.float32), held & (labels >= 0)
+        values, places = graph.cat([values, spare]), known.where(labels, size)
         barred = graph.full([held.size(0), held.size(1)], -math.inf, np.float32)
-        values = graph.op("ScatterElements", values, (held & (labels >= 0)).where(labels, size), barred, axis=1)
         scores = barred if export.request.exclude_seen else held.where(scores + (HELD_LOGIT_BIAS + offset), barred)
-        return cls(graph.cat([values, scores]), scorer.vocabulary, labels)
+        if decoded.blend is None:
+            values = graph.op("ScatterElements", values, places, barred, axis=1)
+            return cls(graph.cat([values, scores]), scorer.vocabulary, labels)
+        # In a blend the known labels stay in their slots, and keep their joint chance.
+        own = graph.op("ScatterElements", values, places, scores, axis=1).column(range(size))
+        values = graph.op("LogSoftmax", decoded.blended(own)) + graph.op("ReduceLogSumExp", own, [1])
+        return cls(graph.cat([values, spare, known.where(barred, scores)]), scorer.vocabulary, labels)
 
     def slots(self, places: rf.Symbol) -> rf.Symbol:
         """The labels at `(items, k)` places among the values."""

@@ -154,8 +154,11 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 @number.register
 class Export(rf.ExportBase):
+    def encode(self, source: rf.Source) -> rf.Symbol:
+        return quantities.read(self, source)
+
     def embed(self, source: rf.Source) -> rf.Symbol:
-        numbers = quantities.read(self, source)
+        numbers = self.encode(source)
         for beside in map(source.reference, self.request.references()):
             vectors: rf.Symbol = self.embedder.measurements.exported(source, numbers, beside)
             return vectors
@@ -164,10 +167,10 @@ class Export(rf.ExportBase):
     def write(self, decoded: rf.Decoded) -> dict[str, rf.Symbol]:
         mean, deviation, least, greatest = self.embedder.scale.standard[:, 0]
         raw = (rf.through(self.decoder.head, decoded.pooled).column(0) + decoded.counted).cast("float64")
-        if not self.decoder.curved:
-            return {"value": raw * deviation + mean}
-        standard = self.decoder.curve(self.embedder.scale)(raw)
-        return {"value": (standard * deviation + mean).clamp(least, greatest)}
+        means = raw * deviation + mean
+        if self.decoder.curved:
+            means = (self.decoder.curve(self.embedder.scale)(raw) * deviation + mean).clamp(least, greatest)
+        return {"value": means if decoded.blend is None else decoded.blended(means).clamp(least, greatest)}
 
 
 @number.register

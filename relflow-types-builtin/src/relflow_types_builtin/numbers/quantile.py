@@ -112,8 +112,11 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 @quantile.register
 class Export(rf.ExportBase):
+    def encode(self, source: rf.Source) -> rf.Symbol:
+        return quantities.read(self, source)
+
     def embed(self, source: rf.Source) -> rf.Symbol:
-        return quantities.embedded(self.embedder, quantities.read(self, source))
+        return quantities.embedded(self.embedder, self.encode(source))
 
     def write(self, decoded: rf.Decoded) -> dict[str, rf.Entries]:
         graph, levels, (mean, deviation) = decoded.pooled.graph, self.request.quantiles, self.embedder.scale()

@@ -202,11 +202,14 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 @date_parts.register
 class Export(rf.ExportBase):
-    def embed(self, source: rf.Source) -> rf.Symbol:
-        graph, request, embedder = source.graph, self.request, self.embedder
+    def encode(self, source: rf.Source) -> rf.Symbol:
+        request, embedder = self.request, self.embedder
         zoned = bool(embedder.zoned) if request.timezone is None and embedder.zoned >= 0 else None
         places = calendar_export.places(source.times(timezone=request.timezone, clock=True, zoned=zoned))
-        content = graph.stack([places[part] for part in request.parts]).cast(np.float32)
+        return source.graph.stack([places[part] for part in request.parts])
+
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        graph, embedder, content = source.graph, self.embedder, self.encode(source).cast(np.float32)
         angles = (content.unsqueeze() * embedder.steps).reshape(source.count, embedder.steps.numel())
         return rf.through(embedder.project, graph.cat([angles.sin(), angles.cos()]))
 

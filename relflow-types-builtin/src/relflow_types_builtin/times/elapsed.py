@@ -161,12 +161,16 @@ def write(module: rf.ModelView, prediction: rf.Prediction, datatype: pa.StructTy
 
 @elapsed.register
 class Export(rf.ExportBase):
-    def embed(self, source: rf.Source) -> rf.Symbol:
+    def encode(self, source: rf.Source) -> rf.Symbol:
         reference = source.reference(self.request.since)
         then = reference.times(timezone=_reference_zone(self.module.schema, self.request))
         micros = then - source.times(timezone=self.request.timezone, like=reference)
         source.state = (source.valued & ~reference.valued).where(rf.Tokens.other.value, source.state)
-        return quantities.embedded(self.embedder, micros.cast(np.float64) / 1e6)
+        seconds: rf.Symbol = micros.cast(np.float64) / 1e6
+        return seconds
+
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        return quantities.embedded(self.embedder, self.encode(source))
 
     def write(self, decoded: rf.Decoded) -> dict[str, rf.Symbol]:
         mean, deviation = self.embedder.scale()
