@@ -94,10 +94,17 @@ def test_no_other_class_overrides_a_private_member():
     assert found == []
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+def test_only_one_module_reads_scikit_learns_trees_by_their_private_names():
+    """tests/data/tabular/test_forest.py checks that they still mean what it takes them to."""
+    for name in "._predictors", "._baseline_prediction":
+        assert [path.stem for path in SOURCES if name in path.read_text()] == ["boosting"]
+
+
+@pytest.mark.parametrize("library", [*LIBRARIES, "scikit-learn"])
 def test_a_declared_range_ends_with_the_minor_version_that_is_tested(library):
-    project = tomllib.loads((ROOT / LIBRARIES[library] / "pyproject.toml").read_text())["project"]
-    lines = [*project["dependencies"], *project.get("optional-dependencies", {}).get(library, ())]
+    part, extra = ("relflow-data", "trees") if library == "scikit-learn" else (LIBRARIES[library], library)
+    project = tomllib.loads((ROOT / part / "pyproject.toml").read_text())["project"]
+    lines = [*project["dependencies"], *project.get("optional-dependencies", {}).get(extra, ())]
     (allowed,) = (each.specifier for each in map(Requirement, lines) if each.name == library)
     pins = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines() if "==" in line)
     pinned = Version(pins[library])
