@@ -6,8 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +27,7 @@ from relflow_tools import infer
 
 ROUNDS = 5
 STEPS = 150
+BLENDED_TASKS = ("retail", "adult", "icu")
 PEAK = "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
 FIRST_ANSWERS = {
     "saved": "import json, sys, relflow; relflow.Model.load(sys.argv[1]).predict([json.load(sys.stdin)])",
@@ -93,6 +96,26 @@ def speeds(data: Path, peer: Path) -> str:
     return table(("Retail", "Not exported", "Exported", "Ratio"), rows)
 
 
+def cost_of_trees(folder: Path) -> tuple[str, ...]:
+    """The default model's export against that of its network alone, by CPU time."""
+    train, test = (pq.read_table(folder / f"{split}.parquet") for split in ("train", "test"))
+    model = rf.Model(infer(train, "y").schema).fit(train, enable_progress_bar=False)
+    scorers = [Scorer.load(model.to_onnx()), Scorer.load(model.fit_trees(train).to_onnx())]
+    test = test.drop_columns("y")
+    records = spread(test, SINGLE_ROWS).to_pylist()
+    one = np.median([[cpu_seconds(each.predict_one, row) for each in scorers] for row in records * ROUNDS], axis=0)
+    whole = np.median([[cpu_seconds(each.predict, test) for each in scorers] for _ in range(ROUNDS)], axis=0)
+    gap, _ = difference(*(each.predict(test, warn=False)["y"].combine_chunks() for each in (model, scorers[1])))
+    times = f"{1e3 * one[0]:.2f} ms", f"{1e3 * one[1]:.2f} ms", f"{one[1] / one[0]:.2f}", f"{whole[1] / whole[0]:.2f}"
+    return f"`{folder.name}`", *times, f"{gap:.1e}"
+
+
+def cpu_seconds(predict: Callable[[Any], object], data: Any) -> float:
+    start = time.process_time()
+    predict(data)
+    return time.process_time() - start
+
+
 def difference(ours: pa.Array, theirs: pa.Array) -> tuple[float, int]:
     """The largest between numbers, as a share of those above 1; and the count of other values that differ."""
     if pa.types.is_struct(ours.type):
@@ -123,4 +146,8 @@ def measure(data: Path, peer: Path) -> str:
     pa.set_cpu_count(1)
     header = ("Arena task", "Test records", "Largest difference", "Labels in another place", "Times as fast")
     tasks = sorted(each for each in (data / "arena").iterdir() if each.is_dir())
-    return f"{speeds(data, peer)}\n\n{table(header, map(agreement, tasks))}"
+    trees = table(
+        ("One record", "Network alone", "With trees", "Ratio", "Ratio on a table", "Largest difference"),
+        (cost_of_trees(data / "arena" / name) for name in BLENDED_TASKS),
+    )
+    return f"{speeds(data, peer)}\n\n{trees}\n\n{table(header, map(agreement, tasks))}"

@@ -54,6 +54,36 @@ class Exported(rf.ExportBase):
         return {"value": rf.through(self.decoder.head, decoded.pooled).column(0) * self.request.unit}
 
 
+class BlendedHead(Head):
+    task = "number"
+
+
+class BlendedExport(Exported):
+    def encode(self, source):
+        return source.numbers() / self.request.unit
+
+    def write(self, decoded):
+        return {"value": decoded.blended(rf.through(self.decoder.head, decoded.pooled).column(0)) * self.request.unit}
+
+
+def blended(prediction):
+    return prediction.blended(prediction.payload["value"])
+
+
+def blended_error(prediction, batch):
+    return (blended(prediction) - batch.targets["content"])[batch.answered].square().mean()
+
+
+#: The parts with which it joins the trees, as an input and as a target.
+JOINS = {
+    "features": "numbers",
+    "decoder": BlendedHead,
+    "error": blended_error,
+    "scores": blended,
+    "export": BlendedExport,
+}
+
+
 def squared_error(prediction, batch):
     return (prediction.payload["value"] - batch.targets["content"])[batch.answered].square().mean()
 
@@ -74,9 +104,11 @@ def defined(
     compared=None,
     group=None,
     export=None,
+    features=None,
+    scores=lambda prediction: prediction.payload["value"],
 ):
     """Registers the datatype "specimen". `seen(embedder, mean)` learns from each training batch."""
-    extension = rf.Extension(name="specimen", types=(int | float,), packed=packed, weighted=weighted)
+    extension = rf.Extension(name="specimen", types=(int | float,), packed=packed, weighted=weighted, features=features)
 
     def loss(module: rf.Model, prediction: rf.Prediction, batch: rf.TensorFieldBase, strata: rf.Strata):
         if metric:
@@ -87,7 +119,7 @@ def defined(
         return pa.struct({"value": pa.float32()})
 
     def write(module, prediction, datatype):
-        values = prediction.payload["value"] * module.schema.requests[prediction.address].unit
+        values = scores(prediction) * module.schema.requests[prediction.address].unit
         return pa.StructArray.from_arrays([written(values).flatten().numpy()], ["value"])
 
     def observe(field, *, address, schema, state, learn):

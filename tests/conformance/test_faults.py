@@ -15,7 +15,19 @@ from torch.nn import functional
 
 import relflow as rf
 from relflow.testing import Violation
-from tests.conformance.specimen import Exported, Field, Head, Line, Options, defined, rules_of, squared_error, suite
+from tests.conformance.specimen import (
+    JOINS,
+    BlendedExport,
+    Exported,
+    Field,
+    Head,
+    Line,
+    Options,
+    defined,
+    rules_of,
+    squared_error,
+    suite,
+)
 
 
 def altering(change):
@@ -218,6 +230,16 @@ class ExportedWithoutBias(Exported):
         return {"value": (decoded.pooled @ self.decoder.head.weight.T).column(0) * self.request.unit}
 
 
+class EncodedWithoutUnit(BlendedExport):
+    def encode(self, source):
+        return source.numbers()
+
+
+class BlendedInUnits(BlendedExport):
+    def write(self, decoded):
+        return {"value": decoded.blended(Exported.write(self, decoded)["value"])}
+
+
 def unmasked_error(prediction, batch):
     return (prediction.payload["value"] - batch.targets["content"]).square().mean()
 
@@ -321,6 +343,21 @@ FAULTS = {
     "a group that forgets the bias": ("group_equals_fields_alone", {"group": Unbiased, "packed": True}),
     "an exported input that forgets an option": ("exported_equals_eager", {"export": ExportedWithoutUnit}),
     "an exported target that forgets the bias": ("exported_equals_eager", {"export": ExportedWithoutBias}),
+    "numbers declared as a label": ("trees_read_the_declared_features", {"features": "label"}),
+    "exported features that forget an option": (
+        "trees_read_the_declared_features",
+        JOINS | {"export": EncodedWithoutUnit},
+    ),
+    "a loss that leaves out the blend": ("blend_changes_loss_and_output_alike", JOINS | {"error": squared_error}),
+    "a write that drops the blend": (
+        "blend_changes_loss_and_output_alike",
+        JOINS | {"scores": lambda each: 0 * each.blended(each.payload["value"]) + each.payload["value"]},
+    ),
+    "a write that blends other scores": (
+        "blend_changes_loss_and_output_alike",
+        JOINS | {"scores": lambda each: each.blended(each.payload["value"] + 1) - 1},
+    ),
+    "an export that blends in other units": ("blend_changes_loss_and_output_alike", JOINS | {"export": BlendedInUnits}),
     "an encoding that depends on the process": ("forked_workers_change_nothing", {"field": ByProcess}),
     "a request that no other process can import": ("spawned_workers_change_nothing", {}),
     "learning without the other ranks": (
@@ -427,6 +464,7 @@ def test_every_rule_that_a_plugin_can_break_on_a_cpu_has_a_fault():
         compared=max,
         group=Unbiased,
         export=Exported,
+        features="numbers",
     ):
         rules = rules_of(suite(processes=("fork", "spawn", "ddp")))
     assert rules == {rule for rule, _ in FAULTS.values()}

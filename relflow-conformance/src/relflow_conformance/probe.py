@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,7 +11,7 @@ from torch.nn import functional
 from relflow.address import Address
 from relflow.arrow.ragged import RaggedField
 from relflow.datatype.decoder import DecoderBase
-from relflow.datatype.export import ExportBase, Source, through
+from relflow.datatype.export import Decoded, ExportBase, Source, through
 from relflow.datatype.graph import Symbol
 from relflow.datatype.simple import ValueEmbedder, ValueField
 from relflow.datatype.tensorfield import Context, TensorFieldBase
@@ -50,6 +51,8 @@ class Embedder(ValueEmbedder):
 
 @probe.register
 class Decoder(DecoderBase):
+    task = "classes"
+
     def __init__(self, schema: Schema, address: Address) -> None:
         super().__init__(schema, address)
         self.head = nn.Linear(schema.d_model, CLASSES)
@@ -60,11 +63,27 @@ class Decoder(DecoderBase):
 
 @probe.register
 def loss(module: Model, prediction: Prediction, batch: TensorFieldBase, strata: Strata) -> Tensor:
-    answered = batch.answered
-    return functional.cross_entropy(prediction.payload["logits"][answered], batch.targets["content"][answered])
+    logits, answered = prediction.blended(prediction.payload["logits"]), batch.answered
+    return functional.cross_entropy(logits[answered], batch.targets["content"][answered])
+
+
+@probe.register
+def output(module: Model, address: Address) -> pa.StructType:
+    return pa.struct({"log_odds": pa.float32()})
+
+
+@probe.register
+def write(module: Model, prediction: Prediction, datatype: pa.StructType) -> pa.StructArray:
+    """Of 1 against 0."""
+    logits = prediction.blended(prediction.payload["logits"]).float().cpu().numpy()
+    return pa.StructArray.from_arrays([logits[:, 1] - logits[:, 0]], fields=list(datatype))
 
 
 @probe.register
 class Export(ExportBase):
     def embed(self, source: Source) -> Symbol:
         return through(self.embedder.rows, source.numbers(low=0, high=CLASSES - 1).cast(np.int64))
+
+    def write(self, decoded: Decoded) -> dict[str, Symbol]:
+        logits = decoded.blended(through(self.decoder.head, decoded.pooled))
+        return {"log_odds": logits.column(1) - logits.column(0)}

@@ -76,6 +76,11 @@ class Subject:
         """The data's flags hide the leaf and skip it."""
         return [Mask(query="hide", reconstruct=self.can_be_target), Mask(query="skip", skip=True)]
 
+    @property
+    def input_masks(self) -> list[Mask]:
+        """As `masks`, but nothing is reconstructed."""
+        return [Mask(query="hide"), Mask(query="skip", skip=True)]
+
     @cached_property
     def pool(self) -> Pool:
         return Pool.draw(self.strategy, self.seed, self.arrow_type)

@@ -9,12 +9,23 @@ from hypothesis.strategies import SearchStrategy
 
 from relflow.errors import PluginError
 from relflow_conformance.rule import Rule
-from relflow_conformance.rules import basics, encoding, export, learning, masking, predictions, processes, state, tools
+from relflow_conformance.rules import (
+    basics,
+    blending,
+    encoding,
+    export,
+    learning,
+    masking,
+    predictions,
+    processes,
+    state,
+    tools,
+)
 from relflow_conformance.subject import Companions, Subject
 
 RULES = tuple(
     each
-    for topic in (basics, encoding, masking, tools, learning, predictions, state, export, processes)
+    for topic in (basics, encoding, masking, tools, learning, predictions, state, export, blending, processes)
     for each in vars(topic).values()
     if isinstance(each, Rule)
 )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 import relflow as rf
 
-extension = rf.Extension(name="geo_point", types=(dict,), packed=True)
+extension = rf.Extension(name="geo_point", types=(dict,), packed=True, features="numbers")
 
 EARTH_RADIUS_KM = 6371.0
 LATITUDES = "but a latitude is from -90 to 90. Check that the members are not swapped."
@@ -114,11 +114,13 @@ def compare(truth: pa.Array, output: pa.StructArray) -> dict[str, pa.Table]:
 
 @extension.register
 class Export(rf.ExportBase):
-    def embed(self, source: rf.Source) -> rf.Symbol:
-        graph, octaves = source.graph, self.embedder.octaves
+    def encode(self, source: rf.Source) -> rf.Symbol:
         north = source.numbers("latitude", low=-90, high=90, reason=LATITUDES) * (np.pi / 180)
         east = source.numbers("longitude", low=-360, high=360, reason=LONGITUDES) * (np.pi / 180)
-        content = graph.stack([north.cos() * east.cos(), north.cos() * east.sin(), north.sin()]).cast(np.float32)
+        return source.graph.stack([north.cos() * east.cos(), north.cos() * east.sin(), north.sin()]).cast(np.float32)
+
+    def embed(self, source: rf.Source) -> rf.Symbol:
+        graph, octaves, content = source.graph, self.embedder.octaves, self.encode(source)
         angles = (content.unsqueeze() * 2 ** np.arange(1, octaves + 1)).reshape(source.count, 3 * octaves)
         waves = graph.cat([angles.sin(), angles.cos()])
         vectors: rf.Symbol = rf.through(self.embedder.coarse, content) + rf.through(self.embedder.fine, waves)

@@ -7,7 +7,6 @@ from typing import Any
 
 from relflow.datatype.export import ExportBase
 from relflow.errors import PluginError, SchemaError
-from relflow.schema.mask import Mask
 from relflow_conformance.cases import SHAPES, Case, Item, Shape
 from relflow_conformance.differences import columns_of, same_output
 from relflow_conformance.rule import rule
@@ -33,7 +32,7 @@ def _cases(subject: Subject) -> list[Case]:
 def _models(subject: Subject, shape: Shape) -> dict[str, Model]:
     components = subject.extension.components
     if components["Export"].write is ExportBase.write and "write" in components:
-        return {"As an input": subject.new_model(shape, mask=[Mask(query="hide"), Mask(query="skip", skip=True)])}
+        return {"As an input": subject.new_model(shape, mask=subject.input_masks)}
     models = {"With its masks": subject.new_model(shape)}
     if shape == SHAPES[1] and subject.can_be_target:
         models["Always hidden"] = subject.new_model(shape, mask=True)
@@ -51,15 +50,19 @@ def _compare(subject: Subject, model: Model, case: Case, when: str) -> None:
         same_output(scorer.predict(table), output, columns_of(expected[0]), f"{when}, once exported")
 
 
+def compare_exported(subject: Subject, model: Model, case: Case, when: str) -> None:
+    try:
+        _compare(subject, model, case, when)
+    except AssertionError:
+        # Rounding may swap two labels that are all but tied. Other weights undo a tie, and leave a fault.
+        _compare(subject, subject.with_noise(model), case, when)
+    except SchemaError as error:
+        if not any(f"{option}=" in str(error) for option in subject.options):
+            raise
+
+
 @rule(applies=lambda subject: "Export" in subject.extension.components, cases=_cases, shrinks=30)
 def exported_equals_eager(subject: Subject, case: Case) -> None:
     """An exported model predicts what the model does, unless Export refuses one of the options by its name."""
     for when, model in _models(subject, case.shape).items():
-        try:
-            _compare(subject, model, case, when)
-        except AssertionError:
-            # Rounding may swap two labels that are all but tied. Other weights undo a tie, and leave a fault.
-            _compare(subject, subject.with_noise(model), case, when)
-        except SchemaError as error:
-            if not any(f"{option}=" in str(error) for option in subject.options):
-                raise
+        compare_exported(subject, model, case, when)
