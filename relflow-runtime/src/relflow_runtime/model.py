@@ -11,8 +11,7 @@ from typing import Any, Literal, Self, cast
 import pyarrow as pa
 
 from relflow.arrow.summary import Summary
-from relflow.errors import DataError, ModelFileError, SchemaError, TrainingError
-from relflow.schema import edits
+from relflow.errors import DataError, ModelFileError, SchemaError
 from relflow.schema.selection import Selector
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
@@ -40,6 +39,7 @@ from relflow_runtime.splits.holdout import Holdout
 from relflow_runtime.splits.in_memory import Rows
 from relflow_runtime.splits.streamed import BUFFER_MB, open_split, sample
 from relflow_runtime.storage import archive, saving
+from relflow_runtime.storage.header import checked_members
 from relflow_runtime.training import checkpoints
 from relflow_runtime.training import fit as fitting
 from relflow_runtime.training.datamodule import ArrowDataModule
@@ -88,10 +88,10 @@ class Model(Module, Mutable):
         return cls(preset("xl", declared))
 
     def __repr__(self) -> str:
-        return describe(self.network)
+        return describe(self.network, self.members)
 
     def _repr_html_(self) -> str:
-        return as_html(self.network)
+        return as_html(self.network, self.members)
 
     def fit(
         self,
@@ -196,6 +196,7 @@ class Model(Module, Mutable):
         sample_weight: str | None = None,
         seed: int | None = None,
         minutes: float | None = None,
+        enable_progress_bar: bool = True,
     ) -> Self:
         """Blend the trained network with boosted trees and a regression on counts of labels, and return the model.
 
@@ -203,16 +204,11 @@ class Model(Module, Mutable):
         members' weights are chosen on those, and the members are then fitted again with them. Judge the model by
         other rows. Further training drops the members, and so does a change to the fields that they read.
         """
-        end = math.inf if minutes is None else time.time() + 60 * minutes
+        began, steps = time.time(), self.trained_with.resolve(preprocess)
         self._require_no_override("fit_trees")
-        if not self.history and not self.blend.batches_taught:
-            raise TrainingError("fit_trees() weighs the trees against a trained network. Call fit first.")
-        if validate is None:
-            raise SchemaError("fit_trees() weighs the members on validation. Leave validate= out, or give rows.")
-        steps = self.trained_with.resolve(preprocess)
         self.trained_with.require(Feed.of(self.schema, steps).steps)
         data = ArrowDataModule(self, train, validate, preprocess=steps, sample_weight=sample_weight, seed=seed)
-        fitting.add_trees(self, data, self.schema.seed if seed is None else seed, end)
+        fitting.fit_trees(self, data, self.schema.seed if seed is None else seed, began, minutes, enable_progress_bar)
         return self
 
     @property
@@ -222,7 +218,7 @@ class Model(Module, Mutable):
         `network` has the metrics of the network alone. `blend` has the whole model's, from before the members were
         `refitted` with the validation rows, and with each row's weights chosen on other rows.
         """
-        return {} if self.blend.members is None else copy.deepcopy(self.blend.members.validation)
+        return {} if self.blend.members is None else checked_members(self.blend.members.validation)
 
     def split(
         self,
@@ -285,17 +281,7 @@ class Model(Module, Mutable):
         if not len(rows):
             raise DataError("There are no rows to fit a baseline on. Check the path, and the filters of any steps.")
         blind = copy.deepcopy(self)
-        blind.blend.members = None
-        blind.cpu().eval().requires_grad_(False)
-        means = {} if train is not None else baseline.mean_vectors(blind, rows, weighted=weight is not None)
-        if spare := baseline.beside_the_targets(self.network):
-            blind._become(edits.without(blind.schema, spare))
-        blind.cpu().eval().requires_grad_(False)
-        constants = baseline.ignore_records(blind.network)
-        if train is None:
-            baseline.recall_constants(blind.network, means)
-        else:
-            baseline.fit_constants(blind, constants, rows, weight if weight in rows.column_names else None)
+        baseline.make_constant(blind, blind._become, rows, weight, from_rows=train is not None)
         if sample_weight in rows.column_names and sample_weight not in table.column_names:
             sample_weight = None
         return blind.evaluate(table, preprocess=False, sample_weight=sample_weight, warn=False)
@@ -463,7 +449,5 @@ class Model(Module, Mutable):
     @classmethod
     def _restored(cls, saved: saving.Contents) -> Self:
         model = cls(saved.schema)
-        model.load_state_dict(saved.state)
-        model.history = saved.history
-        model.trained_with.summary, model.trained_with.provenance = saved.summary, saved.provenance
+        model._restore(saved)
         return model

@@ -9,9 +9,10 @@ from relflow_tools.models.load import AnyModel, is_exported, is_scorer, predicti
 
 
 def inspect(model: AnyModel) -> dict[str, Any]:
-    """The tree as text, the schema, the columns that are read, the steps, provenance and history, as JSON values.
+    """The tree as text, the schema, the columns that are read, the steps, provenance, members and history, as JSON.
 
-    An exported model has no history, and has an `identity`: the SHA-256 of its file.
+    `members` is as `Model.members`. An exported model has neither those nor a history, and has an `identity`:
+    the SHA-256 of its file.
     """
     refuse_absent(model)
     if isinstance(model, str | os.PathLike):
@@ -37,6 +38,7 @@ def _of_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         "columns": header.columns,
         "preprocess": list(header.preprocess),
         "provenance": header.provenance,
+        "members": header.members,
         "schema": header.schema,
         "history": header.history,
     }
@@ -52,6 +54,7 @@ def _of_exported(scorer: Any) -> dict[str, Any]:
         "columns": {column.name: str(column.type) for column in model.input_schema()},
         "preprocess": [],
         "provenance": model.provenance,
+        "members": {},
         "identity": scorer.identity,
         "schema": scorer.manifest.get("schema"),
         "history": [],
@@ -65,6 +68,7 @@ def _of_model(model: "rf.Model") -> dict[str, Any]:
         "columns": {column.name: str(column.type) for column in model.input_schema()},
         "preprocess": list(model.preprocess_names),
         "provenance": model.provenance,
+        "members": model.members,
         "schema": json.loads(model.schema.to_json()),
         "history": model.history,
     }

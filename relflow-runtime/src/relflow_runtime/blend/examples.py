@@ -62,13 +62,13 @@ class Table:
 
 
 class Reader:
-    """Numbers the labels in its own way, the commonest first, so it does not wait for the network's vocabularies."""
+    """Turns rows into a `Table`. It gives each label a code of its own, since features go by how common a label is."""
 
     def __init__(self, encoder: Encoder, feed: Feed, targets: Sequence[RequestBase], train: Split) -> None:
         self.encoder, self.feed, self.targets = encoder, feed, targets
         self.fields = readable(encoder.schema)
         self.vocabularies: defaultdict[str, Vocabulary] = defaultdict(Vocabulary)
-        part = self._spread_of(train)
+        part = _sample_of(train, encoder, feed)
         self._rank_labels(part)
         records = self._level(part, self._admit)
         self.plan: Plan = plan_for(records)
@@ -77,12 +77,11 @@ class Reader:
         #: How many rows fit the budget.
         self.room = min(int(MEMORY_BUDGET / row_bytes), MAX_ROWS)
 
-    def read(self, split: Split, strata: Strata, share: float, stop: Callable[[], bool]) -> Table | None:
-        """That share of the rows, or as many as come before `stop`. Only training's labels become known."""
-        if share < 1:
-            count = int(share * len(split)) + 1
-            logger.info(f"The trees get an even spread of {count:,} of the {len(split):,} rows to {strata} on.")
-            split = split.only(np.isin(np.arange(len(split)), np.linspace(0, len(split) - 1, count).astype(np.int64)))
+    def read(self, split: Split, strata: Strata, most: int, stop: Callable[[], bool]) -> Table | None:
+        """An even spread of at `most` so many rows, or those read before `stop`. Only training's labels get codes."""
+        if most < len(split):
+            logger.info(f"The trees get an even spread of {most:,} of the {len(split):,} rows to {strata} on.")
+            split = even_spread(split, most)
         coder, tables = self._admit if strata == Strata.train else self._find, []
         for part in self._parts(split, strata):
             records = self._level(part, coder)
@@ -106,13 +105,8 @@ class Reader:
             if len(prepared := self.feed.prepared(rows, strata)):
                 yield from self.feed.encoded(rows, prepared, self.encoder, Strata.validate, Draw.fixed(schema)).parts
 
-    def _spread_of(self, train: Split) -> Encoded:
-        """Random rows of training as one microbatch."""
-        drawn = next(sample(train).dealt(_PLANNING_ROWS, seed=0))
-        rows = self.feed.prepared(drawn, Strata.train)
-        return self.encoder.first(rows.level(), Strata.validate, Draw.fixed(self.encoder.schema), _PLANNING_ITEMS)
-
     def _rank_labels(self, part: Encoded) -> None:
+        """Give the labels of these records the first codes, the commonest first."""
         met: dict[str, Labels] = {}
 
         def unchanged(address: str, labels: Labels) -> Indices:
@@ -136,6 +130,24 @@ class Reader:
 
     def _find(self, address: str, labels: Labels) -> Indices:
         return self.vocabularies[address].find(labels)
+
+
+def even_spread(split: Split, most: int) -> Split:
+    chosen = np.zeros(len(split), np.bool_)
+    chosen[np.linspace(0, len(split) - 1, min(most, len(split))).astype(np.int64)] = True
+    return split.only(chosen)
+
+
+def classes_in_sample(leaf: RequestBase, train: Split, encoder: Encoder, feed: Feed) -> int:
+    """How many different answers some random rows have. All rows have at least as many."""
+    answers = _answers(leaf, _sample_of(train, encoder, feed), lambda _, labels: np.arange(len(labels.objects)))
+    return len(np.unique(answers[~np.isnan(answers)]))
+
+
+def _sample_of(train: Split, encoder: Encoder, feed: Feed) -> Encoded:
+    """Random rows as one microbatch."""
+    rows = feed.prepared(next(sample(train).dealt(_PLANNING_ROWS, seed=0)), Strata.train)
+    return encoder.first(rows.level(), Strata.validate, Draw.fixed(encoder.schema), _PLANNING_ITEMS)
 
 
 def _answers(leaf: RequestBase, part: Encoded, coder: Coder) -> np.ndarray:

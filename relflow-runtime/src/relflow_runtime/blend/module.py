@@ -1,9 +1,6 @@
 """The members as a part of the model: in its `state_dict`, in each prediction, and gone once they are stale."""
 
-import json
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import fields, is_dataclass
-from functools import partial
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -13,23 +10,16 @@ from torch import Tensor, nn
 from relflow.arrow.layouts import Indices
 from relflow.errors import logger
 from relflow.growth.labels import Labels
-from relflow.plugins.advice import Role
-from relflow.schema.nodes import Node, RequestBase
 from relflow.schema.tree import Schema
-from relflow_data.tabular.aggregates import Plan
-from relflow_data.tabular.forest import Forest
-from relflow_data.tabular.regression import Regression
+from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Encoded
+from relflow_runtime.batching.encoder import Draw, Encoder
+from relflow_runtime.blend import layout
 from relflow_runtime.blend.levels import BatchReading, level_of
-from relflow_runtime.blend.members import NETWORK, Members, Target, padded
+from relflow_runtime.blend.members import NETWORK, Members, padded
+from relflow_runtime.blend.staleness import harmful_changes
 from relflow_runtime.network.network import Network
-
-#: The key of the JSON that says how the other tensors make up the members.
-_LAYOUT = "layout"
-_STORED: dict[str, Any] = {kind.__name__: kind for kind in (Members, Target, Plan, Forest, Regression)}
-#: Options that change neither what the members read nor what the network's scores mean.
-_HARMLESS = {"description", "embed", "weight", "batch_size", "batch_items", "dropout", "fields"}
-_HARMLESS_ROLES = (Role.ranking_length, Role.ranking_filter, Role.horizons, Role.label_dropout)
+from relflow_runtime.splits.in_memory import Rows
 
 
 class Blend(nn.Module):
@@ -38,7 +28,8 @@ class Blend(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.members: Members | None = None
-        self.batches_taught = 0
+        #: Rises whenever the network learns or is given other weights.
+        self.revision = 0
 
     def of(self, network: Network, part: Encoded) -> dict[str, Callable[[Tensor], Tensor]]:
         """For each target that has members, what blends the network's scores for this microbatch with theirs."""
@@ -49,36 +40,42 @@ class Blend(nn.Module):
             blends[address] = blender(target.weights[NETWORK], target.weighted(scores))
         return blends
 
-    def retire(self) -> None:
+    def drop_for_training(self) -> None:
         """The network is about to learn, so the members' weights will no longer suit it."""
         if self.members is not None:
-            logger.info("Training drops the model's trees. To blend them in again afterwards, call fit_trees.")
-        self.members, self.batches_taught = None, self.batches_taught + 1
+            logger.info("Training drops the model's trees, which were weighed against the network as it was.")
+        self.members, self.revision = None, self.revision + 1
 
-    def follow(self, before: Schema, after: Schema, discarded: Collection[str]) -> None:
+    def drop_if_stale(self, before: Schema, after: Schema, discarded: Collection[str]) -> None:
         """Keep the members through a change of the schema only if that leaves every score as it was."""
-        if self.members is None:
-            return
-        old, new = _options(before), _options(after)
-        if changed := [*discarded, *(address for address in old if old[address] != new.get(address))]:
+        if self.members is not None and (changed := [*discarded, *harmful_changes(before, after)]):
             self.members = None
             logger.warning(
                 f"The model's trees were fitted before {min(changed)} changed, so the network now predicts alone. "
                 "To blend them in again, call fit_trees."
             )
 
+    def check_against(self, network: Network) -> None:
+        """Raise a ValueError unless members from a file suit its network. Scoring no records tries every index."""
+        if self.members is None:
+            return
+        try:
+            scores_of(self.members, network, Encoder.of(network)(Rows.none().level(), Strata.predict, Draw(0, 0)))
+            for address, target in self.members.targets.items():
+                if getattr(network.leaves[address].decoder, "task", None) != target.task:
+                    raise TypeError(f"{address} has another task")
+        except (ArithmeticError, AssertionError, LookupError, TypeError) as error:
+            raise ValueError(f"its trees do not suit its fields: {error!r}") from error
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        arrays: list[np.ndarray] = []
         if self.members is not None:
-            layout = json.dumps(self.members, default=partial(_as_json, arrays)).encode()
-            named = {_LAYOUT: np.frombuffer(layout, np.uint8), **{str(at): each for at, each in enumerate(arrays)}}
-            destination.update({f"{prefix}{name}": torch.tensor(each) for name, each in named.items()})
+            destination.update({prefix + name: each for name, each in layout.to_tensors(self.members).items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
-        self.members = None
-        if prefix + _LAYOUT in state_dict:
-            layout = state_dict[prefix + _LAYOUT].cpu().numpy().tobytes()
-            self.members = json.loads(layout, object_hook=partial(_from_json, state_dict, prefix))
+        # The network gets other weights too. That is how training in child processes comes back.
+        self.members, self.revision = None, self.revision + 1
+        own = {name.removeprefix(prefix): each for name, each in state_dict.items() if name.startswith(prefix)}
+        self.members = layout.from_tensors(own)
 
 
 def scores_of(members: Members, network: Network, part: Encoded) -> dict[str, dict[str, np.ndarray]]:
@@ -101,45 +98,16 @@ def scores_of(members: Members, network: Network, part: Encoded) -> dict[str, di
 
 
 def blender(weight: float | np.ndarray, others: np.ndarray) -> Callable[[Tensor], Tensor]:
-    """From the network's weight, and the `(scores, positions)` weighted sum of the other members."""
+    """What turns the network's scores into the blend's.
+
+    `weight` is the network's, for all positions or for each. `others` is the `(scores, positions)` weighted sum of the
+    other members.
+    """
 
     def blend(own: Tensor) -> Tensor:
         flat = own.reshape(others.shape[1], -1)
         theirs = padded(others, flat.shape[1], 1 - float(np.mean(weight)))
-        mixed = flat * torch.as_tensor(weight, dtype=own.dtype).reshape(-1, 1).to(own) + torch.from_numpy(theirs.T).to(
-            own
-        )
-        return mixed.view(own.shape)
+        share = torch.as_tensor(weight, dtype=own.dtype).reshape(-1, 1).to(own)
+        return (flat * share + torch.from_numpy(theirs.T).to(own)).view(own.shape)
 
     return blend
-
-
-def _options(schema: Schema) -> dict[str, dict[str, Any]]:
-    nodes = {str(node.address): node.model_dump(exclude=_harmless(node)) for node in schema.root.walk()}
-    return nodes | {"/": schema.model_dump(exclude=_HARMLESS)}
-
-
-def _harmless(node: Node) -> set[str]:
-    if not isinstance(node, RequestBase):
-        return _HARMLESS
-    options = {node.option_for(role) or "" for role in _HARMLESS_ROLES}
-    if node.always_hidden and (structural := node.extension.structural) is not None:
-        # Members do not read a target, and such options only say how its scores are written.
-        options |= type(node).model_fields.keys() - RequestBase.model_fields.keys() - structural.keys()
-    return _HARMLESS | options - {node.option_for(Role.excludes_held) or ""}
-
-
-def _as_json(arrays: list[np.ndarray], value: Any) -> dict[str, Any]:
-    if is_dataclass(value):
-        return {"$type": type(value).__name__, **{each.name: getattr(value, each.name) for each in fields(value)}}
-    arrays.append(value)
-    return {"$tensor": len(arrays) - 1}
-
-
-def _from_json(state: Mapping[str, Tensor], prefix: str, value: dict[str, Any]) -> Any:
-    if "$tensor" in value:
-        return state[f"{prefix}{value['$tensor']}"].cpu().numpy().copy()
-    if "$type" in value:
-        kind = _STORED[value.pop("$type")]
-        return kind(**{name: tuple(each) if isinstance(each, list) else each for name, each in value.items()})
-    return value

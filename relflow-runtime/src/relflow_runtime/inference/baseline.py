@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from relflow.datatype.pointer import Held, Pointer
 from relflow.plugins.advice import Role
+from relflow.schema import edits
+from relflow.schema.tree import Schema
 from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Batch, Bound
 from relflow_runtime.batching.encoder import Draw, Encoder
@@ -53,6 +55,26 @@ def _batches(model: Executor, rows: pa.Table, weight: str | None) -> Iterator[tu
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         chunk = Rows.read(rows.slice(start, _ROWS_AT_ONCE), feed.columns)
         yield model._bound(feed.encoded(chunk, chunk, encoder, Strata.test, draw)), len(chunk) / len(rows)
+
+
+def make_constant(
+    model: Executor, become: Callable[[Schema], object], rows: pa.Table, weight: str | None, from_rows: bool
+) -> None:
+    """Make the model give every record one prediction: the best for `rows`, or else what it knows of its training.
+
+    `become` gives the model another schema.
+    """
+    model.blend.members = None
+    model.cpu().eval().requires_grad_(False)
+    means = {} if from_rows else mean_vectors(model, rows, weighted=weight is not None)
+    if spare := beside_the_targets(model.network):
+        become(edits.without(model.schema, spare))
+    model.cpu().eval().requires_grad_(False)
+    constants = ignore_records(model.network)
+    if from_rows:
+        fit_constants(model, constants, rows, weight if weight in rows.column_names else None)
+    else:
+        recall_constants(model.network, means)
 
 
 def mean_vectors(model: Executor, rows: pa.Table, weighted: bool) -> dict[str, Tensor]:

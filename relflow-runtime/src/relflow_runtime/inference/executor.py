@@ -82,9 +82,13 @@ class Executor(nn.Module):
         """The prediction of each leaf that has selected positions."""
         return self._run(self._bound(batch).parts[0])[1]
 
-    def _warn_if_unfitted(self, consequence: str) -> None:
+    @property
+    def _fitted(self) -> bool:
         # A loop of one's own leaves no history, but its batches teach the fields their types.
-        if not self.history and all(leaf.source.datatype is None for leaf in self.network.leaves.values()):
+        return bool(self.history) or any(leaf.source.datatype is not None for leaf in self.network.leaves.values())
+
+    def _warn_if_unfitted(self, consequence: str) -> None:
+        if not self._fitted:
             message = f"This model was never fitted, so {consequence}. Call fit first, or load a fitted model."
             warnings.warn(message, RelflowWarning, stacklevel=2)
 
@@ -93,7 +97,7 @@ class Executor(nn.Module):
 
     def _bind(self, part: Encoded) -> Bound:
         if part.strata == Strata.train:
-            self.blend.retire()
+            self.blend.drop_for_training()
         bound = bind(self, self.network, part)
         return bound if self.blend.members is None else replace(bound, blends=self.blend.of(self.network, part))
 

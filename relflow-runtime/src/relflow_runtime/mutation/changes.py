@@ -98,7 +98,7 @@ class Mutable:
         Training in the block is kept, except by the nodes that were reset or given another vocabulary.
         """
         self._require_idle("override")
-        schema, earlier, members, taught = self.schema, self._parts(), self.blend.members, self.blend.batches_taught
+        schema, earlier, members, revision = self.schema, self._parts(), self.blend.members, self.blend.revision
         discarded = self._update(earlier, selector, reset, options)
         # Labels that a field learns apart from the others could not be shared with them again.
         names = {address: leaf.vocabulary_name for address, leaf in self.schema.requests.items()}
@@ -110,7 +110,7 @@ class Mutable:
             self._overrides -= 1
             left = self.schema
             transplant(self.network, self.shelf, schema, self._parts().restoring(earlier, discarded))
-            self.blend.members = members if self.blend.batches_taught == taught else None
+            self.blend.members = members if self.blend.revision == revision else None
             if reset is None:
                 forget_misfits(self.shelf, left, schema, kept=earlier.spare)
 
@@ -144,7 +144,7 @@ class Mutable:
     def _transplant(self, schema: Schema, parts: Parts, discarded: Collection[str]) -> None:
         before = self.schema
         transplant(self.network, self.shelf, schema, parts.without(discarded))
-        self.blend.follow(before, schema, discarded)
+        self.blend.drop_if_stale(before, schema, discarded)
 
     def _require_idle(self, verb: str) -> None:
         if not self.idle:

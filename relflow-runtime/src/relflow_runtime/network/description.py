@@ -1,7 +1,8 @@
 """What `print(model)` and a notebook show."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from html import escape
+from typing import Any
 
 from torch import nn
 
@@ -11,12 +12,12 @@ from relflow.schema.nodes import Branch, Node
 from relflow_runtime.network.network import Network
 
 
-def describe(network: Network) -> str:
-    """The schema as a tree, with each node's type, options, masks and size."""
-    return "\n".join([_title(network), *_lines(network, network.schema.root, "")])
+def describe(network: Network, members: Mapping[str, Any] | None = None) -> str:
+    """The schema as a tree, with each node's type, options, masks and size. `members` is as `Model.members`."""
+    return "\n".join([_title(network), *_lines(network, network.schema.root, ""), *_blends(members or {})])
 
 
-def as_html(network: Network) -> str:
+def as_html(network: Network, members: Mapping[str, Any]) -> str:
     """The same tree as a table, with the targets in bold."""
     rows, targets = [], {leaf.address for leaf in network.schema.targets}
     for node in (node for node in network.schema.root.walk() if node is not network.schema.root):
@@ -31,8 +32,15 @@ def as_html(network: Network) -> str:
     # The classes keep a notebook from reading the text between two dollar signs as a formula.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(_title(network))}</p><table>'
-        f"<thead>{_row('th', ('Field', 'Declaration', 'Size'))}</thead><tbody>{''.join(rows)}</tbody></table></div>"
+        f"<thead>{_row('th', ('Field', 'Declaration', 'Size'))}</thead><tbody>{''.join(rows)}</tbody></table>"
+        f"{''.join(f'<p>{escape(line)}</p>' for line in _blends(members))}</div>"
     )
+
+
+def _blends(members: Mapping[str, Any]) -> Iterator[str]:
+    for address, own in members.items():
+        shares = (f"{share:.0%} {name}" for name, share in own["weights"].items() if share)
+        yield f"{address} is a blend: {', '.join(shares)}."
 
 
 def _row(tag: str, cells: tuple[str, ...]) -> str:

@@ -61,12 +61,12 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 @contextmanager
 def blaming(path: Path, *also: type[Exception]) -> Iterator[None]:
     """Reports the errors that malformed contents cause, and those of `also`, as damage to the file."""
-    malformed: tuple[type[Exception], ...] = (AttributeError, KeyError, TypeError, ValueError, RuntimeError, *also)
+    malformed = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
     try:
         yield
     except RelflowError:
         raise
-    except malformed as error:
+    except malformed + also as error:
         raise ModelFileError(
             f"{path} is damaged, or is not a saved model ({error!s:.300}). Copy it again or save it again. "
             "A checkpoint is opened with Model.load_from_checkpoint."

@@ -67,7 +67,7 @@ def write(
         network,
         trained_with,
         history,
-        description=describe(network),
+        description=describe(network, members),
         targets=[leaf.address for leaf in network.schema.targets],
         columns={column.name: str(column.type) for column in columns},
         members=members,

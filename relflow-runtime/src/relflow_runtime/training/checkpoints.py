@@ -16,11 +16,15 @@ from lightning.pytorch.callbacks import Checkpoint
 from relflow import signals
 from relflow.errors import ModelFileError, SchemaError, logger
 from relflow.files import replacing
+from relflow_runtime.inference.executor import Executor
 from relflow_runtime.metrics.diagnostics import broken_weights
+from relflow_runtime.storage import saving
 from relflow_runtime.storage.archive import refuse_exported
 from relflow_runtime.training import lightning_internals
 
 NAME = "last.ckpt"
+#: Where a checkpoint holds the trained network, if the fit stopped after that, while the trees grew.
+_TRAINED = "trained"
 _UNREADABLE = (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
 
 
@@ -128,6 +132,23 @@ def _optimizers(trainer: Trainer) -> str:
     return " with ".join(type(part).__name__ for part in parts)
 
 
+def trained_network(checkpoint: dict[str, Any]) -> saving.Contents | None:
+    """What `record_trained` left in a checkpoint. A fit that resumes from it has only the trees left to do."""
+    return saving.from_checkpoint(checkpoint[_TRAINED]) if _TRAINED in checkpoint else None
+
+
+def record_trained(source: Path, path: Path, model: Executor | None) -> None:
+    """Write the checkpoint `source` to `path`, with this model as its trained network, or with none."""
+    checkpoint = read(source, mapped=False)
+    checkpoint.pop(_TRAINED, None)
+    if model is not None:
+        header = saving.header_of(model.network, model.trained_with, model.history)
+        checkpoint[_TRAINED] = {"relflow": {"header": header}, "state_dict": model.state_dict()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, ModelFileError) as partial:
+        torch.save(checkpoint, partial)
+
+
 def to_resume(folder: Path | None, resume: bool | str | os.PathLike[str] | None) -> Path | None:
     """The checkpoint that `fit(checkpoint=folder, resume=resume)` goes on from, if any."""
     if resume is True:
@@ -144,7 +165,7 @@ def to_resume(folder: Path | None, resume: bool | str | os.PathLike[str] | None)
     return path
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read(path: str | os.PathLike[str], mapped: bool = True) -> dict[str, Any]:
     """A checkpoint's contents. It may hold tensors and plain values, and nothing that runs."""
     refuse_exported(path)
     try:
@@ -152,7 +173,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:
             if member := archive.testzip():
                 raise ValueError(f"the checksum of {member} is wrong")
-        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
         if not isinstance(checkpoint, dict) or "relflow" not in checkpoint:
             raise ValueError("it holds no relflow model")
     except _UNREADABLE as error:

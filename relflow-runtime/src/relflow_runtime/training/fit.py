@@ -16,21 +16,21 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
 from relflow import signals
-from relflow.errors import ModelFileError, RelflowError, SchemaError, closest, logger
+from relflow.errors import ModelFileError, RelflowError, SchemaError, TrainingError, closest, logger
 from relflow_runtime.batching.loader import Loader
 from relflow_runtime.batching.summaries import with_held_out_labels
 from relflow_runtime.inference.evaluation import calibrate
 from relflow_runtime.inference.output_summaries import of_predictions
 from relflow_runtime.storage import saving
 from relflow_runtime.training import accelerators, checkpoints
-from relflow_runtime.training.blending import Blending, blended_targets
+from relflow_runtime.training.blending import Blending
 from relflow_runtime.training.datamodule import ArrowDataModule
 from relflow_runtime.training.deadline import Deadline
 from relflow_runtime.training.distributed import refuse_what_cannot_grow
 from relflow_runtime.training.early_stopping import EarlyStopping, Monitor
 from relflow_runtime.training.launch import launching
 from relflow_runtime.training.module import Module
-from relflow_runtime.training.progress import FitProgress
+from relflow_runtime.training.progress import FitProgress, activity
 
 _MAX_EPOCHS = 500
 _UNVALIDATED_EPOCHS = 10
@@ -76,10 +76,8 @@ class Plan:
     trees: bool
 
     def __post_init__(self) -> None:
-        for name, (fits, wanted) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not fits(value)):
-                raise SchemaError.of_option(name, f"is not {wanted}. Pass one, or leave it out.", value)
+        for name in _RANGES:
+            _check_range(name, getattr(self, name))
         if self.optimizer is not None and (self.learning_rate, self.weight_decay) != (None, None):
             raise SchemaError(
                 "learning_rate= and weight_decay= set the default optimizer. With optimizer=, set them there."
@@ -96,12 +94,52 @@ class Plan:
             )
 
 
+def _check_range(name: str, value: Any) -> None:
+    fits, wanted = _RANGES[name]
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not fits(value)):
+        raise SchemaError.of_option(name, f"is not {wanted}. Pass one, or leave it out.", value)
+
+
 def fit(
     model: Module, data: ArrowDataModule, plan: Plan, given: dict[str, Any], began: float, fed: dict[str, Any]
 ) -> None:
     """`began` is when the call of `Model.fit` did, by `time.time`. `fed` is what loggers are told of the data."""
+    end = math.inf if plan.minutes is None else began + 60 * plan.minutes
+    last, trained = None if plan.checkpoint is None else plan.checkpoint / checkpoints.NAME, None
     if plan.resume is not None:
-        model._resume_as(saving.from_checkpoint(checkpoints.read(plan.resume)).schema)
+        checkpoint = checkpoints.read(plan.resume)
+        model._resume_as(saving.from_checkpoint(checkpoint).schema)
+        trained = checkpoints.trained_network(checkpoint)
+        del checkpoint  # It maps a file that will be replaced.
+    if trained is None:
+        blended = plan.trees and end < math.inf and None in _blending(model, data, 0, end).obstacles().values()
+        _train_network(model, data, plan, given, began, fed, _NETWORK_TIME_SHARE if blended else 1)
+        source = last
+    else:
+        logger.info("The checkpoint's network has finished its training.")
+        model._restore(trained)
+        source = plan.resume
+    try:
+        if plan.trees:
+            _add_trees(model, data, fed["data_seed"], end, given.get("enable_progress_bar") is not False)
+    except BaseException:
+        if last is not None and source is not None and source.exists():
+            checkpoints.record_trained(source, last, model)
+        raise
+    if last is not None and source is not None and trained is not None:
+        # As after any finished fit, resuming with a higher limit trains the network further.
+        checkpoints.record_trained(source, last, None)
+
+
+def _train_network(
+    model: Module,
+    data: ArrowDataModule,
+    plan: Plan,
+    given: dict[str, Any],
+    began: float,
+    fed: dict[str, Any],
+    time_share: float,
+) -> None:
     monitor = None if plan.monitor is None else Monitor.of(model.schema, plan.monitor)
     if monitor is not None and not data.val_dataloader():
         raise SchemaError.of_option("monitor", "compares validations, and there are none. Give data to validate on.")
@@ -110,8 +148,7 @@ def fit(
     if plan.minutes is not None:
         validation = data.val_dataloader()
         rows = len(validation) * validation.loading.batch_size if isinstance(validation, Loader) else 0
-        share = _NETWORK_TIME_SHARE if plan.trees and blended_targets(model) else 1
-        deadline = Deadline(began, share * plan.minutes, rows // model.schema.batch_size)
+        deadline = Deadline(began, time_share * plan.minutes, rows // model.schema.batch_size)
         options["callbacks"].insert(0, deadline)
     settings = {"lr": plan.learning_rate, "weight_decay": plan.weight_decay}
     model._settings = {name: value for name, value in settings.items() if value is not None}
@@ -138,8 +175,6 @@ def fit(
     data.teardown("fit")
     loader = data.train_dataloader()
     calibrate(model, loader.split, loader.feed, None if deadline is None else deadline.spare_seconds)
-    if plan.trees:
-        add_trees(model, data, fed["data_seed"], math.inf if plan.minutes is None else began + 60 * plan.minutes)
     if isinstance(held := data.val_dataloader(), Loader) and (deadline is None or deadline.spare_seconds > 1):
         # Steps may refuse to predict rows that they let the model validate on.
         with suppress(RelflowError):
@@ -147,16 +182,41 @@ def fit(
             model.trained_with.summary = inputs | of_predictions(model, held.split, held.feed)
 
 
-def add_trees(model: Module, data: ArrowDataModule, seed: int, end: float) -> None:
-    """`end` is when the work must be over, by `time.time`."""
+def fit_trees(
+    model: Module, data: ArrowDataModule, seed: int, began: float, minutes: float | None, progress: bool
+) -> None:
+    """`began` is when the call of `Model.fit_trees` did, by `time.time`."""
+    _check_range("minutes", minutes)
     if data.held_out is None:
-        logger.info("The network predicts alone, since trees need rows to validate on.")
-        return
+        raise SchemaError(
+            "fit_trees() weighs the trees on validation rows, and there are none. Give some as validate=."
+        )
+    if not model._fitted:
+        raise TrainingError("fit_trees() weighs the trees against a trained network. Call fit first.")
+    _add_trees(model, data, seed, math.inf if minutes is None else began + 60 * minutes, progress)
+
+
+def _blending(model: Module, data: ArrowDataModule, seed: int, end: float) -> Blending:
     loader = data.train_dataloader()
-    blending = Blending(model, loader.split, data.held_out, loader.feed.knowing(model.network), seed)
-    blending.clock.end = end
-    blending.learn()
-    blending.finish()
+    return Blending(model, loader.split, data.held_out, loader.feed.knowing(model.network), seed, end)
+
+
+def _add_trees(model: Module, data: ArrowDataModule, seed: int, end: float, progress: bool) -> None:
+    """`end` is when the work must be over, by `time.time`."""
+    blending, earlier = _blending(model, data, seed, end), model.blend.members
+    try:
+        with activity(progress) as show:
+            blending.learn(show)
+            blending.weigh(show)
+            # Monitoring compares new predictions with these, so they are made before the members learn the rows.
+            if model.blend.members is not earlier and isinstance(held := data.val_dataloader(), Loader):
+                with suppress(RelflowError):
+                    model.trained_with.summary = model.trained_with.summary | of_predictions(
+                        model, held.split, held.feed
+                    )
+            blending.refit(show)
+    finally:
+        data.teardown("fit")
 
 
 def _trainer_options(

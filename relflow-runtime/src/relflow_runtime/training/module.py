@@ -205,6 +205,13 @@ class Module(Executor, LightningModule):
         if self.global_rank == 0:
             self.tracker.restore(checkpoint["relflow"]["tracker"])
 
+    def _restore(self, saved: saving.Contents) -> None:
+        """Become a stored model of the same schema."""
+        self.load_state_dict(saved.state)
+        self.blend.check_against(self.network)
+        self.history, self.trained_with.summary = saved.history, saved.summary
+        self.trained_with.provenance = saved.provenance | self.trained_with.provenance
+
     def _resume_as(self, saved: Schema) -> bool:
         """Refuse a checkpoint of another schema. For one of an earlier edition, become that, and say so."""
         earlier = saved.edition != self.schema.edition

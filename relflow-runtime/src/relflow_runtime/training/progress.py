@@ -1,16 +1,31 @@
-"""One progress bar for a whole fit."""
+"""What a fit shows of its progress: one bar for the network, and a spinner for the trees."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 _SECONDS_BETWEEN_LINES = 5
 #: The training loss that is shown is a mean over about fifty steps.
 _LOSS_SMOOTHING = 0.98
+
+
+@contextmanager
+def activity(enabled: bool) -> Iterator[Callable[[str], None]]:
+    """Gives what shows the step at hand, for work of unknown length: beside a running clock, or in a log as a line."""
+    console = Console(stderr=True, quiet=not enabled)
+    if not enabled or not (console.is_terminal or console.is_jupyter):
+        yield lambda step: console.out(f"{step}.", highlight=False)
+        return
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, refresh_per_second=4) as spinner:
+        task = spinner.add_task("", total=None, visible=False)
+        yield lambda step: spinner.update(task, description=step, visible=True)
 
 
 class FitProgress(ProgressBar):

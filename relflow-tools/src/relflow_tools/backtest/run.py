@@ -52,7 +52,7 @@ def backtest(
         tables: As for `nest`.
         dialect: How text files are written.
         memory: About how much memory `nest` may use.
-        **options: For each `fit`, such as `minutes` and `max_epochs`.
+        **options: For each `fit`, such as `minutes`, `trees` and `max_epochs`.
     """
     if not isinstance(folds, int) or folds < 1:
         raise rf.SchemaError(f"folds={folds!r} is not a number of cutoffs. Give a whole number from 1 up.")

@@ -9,6 +9,7 @@ import typer
 
 import relflow_tools as tools
 from relflow_data.dialect import Dialect
+from relflow_tools.cli.models import NoTrees
 from relflow_tools.cli.nest import Tables, table_files
 from relflow_tools.cli.options import Json, print_json
 
@@ -29,6 +30,7 @@ def backtest(
     ] = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="Stop each fit after this many, if not earlier.")] = None,
     minutes: Annotated[float | None, typer.Option(help="End each fit within this time.")] = None,
+    no_trees: NoTrees = False,
     seed: Annotated[int, typer.Option(help="Decides the training and the intervals.")] = 0,
     accelerator: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="auto takes a GPU that works.")] = "auto",
     table: Tables = None,
@@ -50,6 +52,7 @@ def backtest(
         dialect=dialect,
         memory=memory,
         minutes=minutes,
+        trees=not no_trees,
         accelerator=accelerator,
         **({} if epochs is None else {"max_epochs": epochs}),
     )

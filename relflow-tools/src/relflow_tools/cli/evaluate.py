@@ -1,6 +1,6 @@
 """`relflow evaluate`, and the table of metrics that `fit` and `inspect` print too."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -50,10 +50,18 @@ def print_scores(scores: Mapping[str, Mapping[str, float]]) -> None:
     """A row for each metric, the telling ones first. Rows with and without unknown labels also have a column each."""
     for address, named in scores.items():
         groups = {"all": "", "known": "known_", "unseen": "unseen_"} if "unseen_count" in named else {"": ""}
-        width = max(22, *map(len, ordered(named)), 0)
-        print(f"{address:<{width + 2}}", *(f"{title:>12}" for title in groups))
-        for name in ordered(named):
-            print(f"  {name:<{width}}", *(f"{_cell(named.get(prefix + name)):>12}" for prefix in groups.values()))
+        columns = {
+            title: {name: named.get(prefix + name) for name in ordered(named)} for title, prefix in groups.items()
+        }
+        print_columns(address, ordered(named), columns)
+
+
+def print_columns(address: str, names: Sequence[str], columns: Mapping[str, Mapping[str, float | None]]) -> None:
+    """A row for each of these metrics, and under each title its values."""
+    width = max(22, *map(len, names), 0)
+    print(f"{address:<{width + 2}}", *(f"{title:>12}" for title in columns))
+    for name in names:
+        print(f"  {name:<{width}}", *(f"{_cell(each.get(name)):>12}" for each in columns.values()))
 
 
 def _print_segments(by: str, segments: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:

@@ -10,11 +10,13 @@ import typer
 import relflow as rf
 import relflow_tools as tools
 from relflow_data.dialect import Dialect
-from relflow_tools.cli.evaluate import Weight, print_scores
+from relflow_tools.cli.evaluate import Weight, print_columns, print_scores
 from relflow_tools.cli.options import Accelerator, DataFile, Json, PredictingFile, Preprocess, print_json, steps
+from relflow_tools.evaluate.metric_names import ordered
 from relflow_tools.models.load import refuse_exported
 
 Columns = list[str] | None
+NoTrees = Annotated[bool, typer.Option("--no-trees", help="The network alone, with no trees blended in.")]
 
 
 def _column(text: str) -> Any:
@@ -38,7 +40,7 @@ def fit(
     preprocess: Preprocess = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="Stop after this many, if not earlier.")] = None,
     minutes: Annotated[float | None, typer.Option(help="End within this time, with the best model so far.")] = None,
-    no_trees: Annotated[bool, typer.Option("--no-trees", help="The network alone, with no trees blended in.")] = False,
+    no_trees: NoTrees = False,
     start_from: Annotated[Path | None, typer.Option(metavar="MODEL", help="Train this model further.")] = None,
     monitor: Annotated[str | None, typer.Option(metavar="METRIC", help="What to stop on, if not the loss.")] = None,
     learning_rate: Annotated[float | None, typer.Option(help="Of AdamW.")] = None,
@@ -91,7 +93,9 @@ def fit(
     model.history = [{**epoch, "epoch": number} for number, epoch in enumerate(model.history[earlier:])]
     facts = tools.inspect(model)
     if json:
-        print_json({"model": out, **{name: facts[name] for name in ("targets", "columns", "epochs", "best_epoch")}})
+        print_json(
+            {"model": out, **{name: facts[name] for name in ("targets", "columns", "epochs", "best_epoch", "members")}}
+        )
     else:
         _print_training(facts)
         print(f"Saved {out}")
@@ -161,6 +165,14 @@ def inspect(model: PredictingFile, *, json: Json = False) -> None:
 
 
 def _print_training(facts: Mapping[str, Any]) -> None:
-    best = facts["best_epoch"]
-    print(f"Epochs: {facts['epochs']}" + (f". The best on validation was number {best['epoch'] + 1}:" if best else ""))
-    print_scores(best["validate"] if best else {})
+    best, members = facts["best_epoch"], facts["members"]
+    alone = {address: named for address, named in (best["validate"] if best else {}).items() if address not in members}
+    number = f". The best on validation was number {best['epoch'] + 1}{':' if alone else '.'}" if best else ""
+    print(f"Epochs: {facts['epochs']}{number}")
+    print_scores(alone)
+    for address, own in members.items():
+        print(f"On validation, the blend for {address} and its network alone:")
+        print_columns(address, ordered(own["blend"]), {"blend": own["blend"], "network": own["network"]})
+        print("Weights:", ", ".join(f"{share:.0%} {name}" for name, share in own["weights"].items()))
+    if any(own["refitted"] for own in members.values()):
+        print("All but the network were then refitted with the validation rows, so judge the model on test rows.")

@@ -117,12 +117,13 @@ def fit(
         )
     with checkpointing(folder, resume):
         given = {"preprocess": list(preprocess), "sample_weight": sample_weight, "seed": seed, **options}
-        before = written(folder)
+        before, history = written(folder), model.history
         try:
             model.fit(train, validate, checkpoint=folder, resume=resume, trees=trees, **given)
         except KeyboardInterrupt:
-            # Only a fit that got as far as a checkpoint has anything to keep, and ranks keep theirs to themselves.
-            if written(folder) != before and options.get("devices", 1) == 1:
+            # Only a fit that got as far as a checkpoint has anything to keep. Ranks keep theirs to themselves until
+            # the network is trained, and then hand it back with a new history.
+            if written(folder) != before and (options.get("devices", 1) == 1 or model.history is not history):
                 _save_interrupted(model, path)
             raise
         check_writable(path, MODEL)  # A file may have come there during the fit.

@@ -40,6 +40,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         *,
         keep: Sequence[str] | bool = (),
         drop: Sequence[str] = (),
+        trees: bool = True,
         d_model: int | None = None,
         n_layers: int | None = None,
         batch_size: int | None = None,
@@ -59,6 +60,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         Args:
             keep: Columns to use although they look like identifiers or leaks, or True for all of them.
             drop: Columns to leave out.
+            trees: Blend the network with trees, as `Model.fit_trees` does. False gives the network alone.
             d_model: As for `rf.Schema`; so are `n_layers`, `batch_size` and `dropout`.
             learning_rate: As for `Model.fit`; so are `weight_decay`, `max_epochs`, `patience` and `minutes`.
             validate: The fraction of the rows to stop early on, an `rf.Holdout`, or None to train on all.
@@ -68,6 +70,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """
         self.keep = keep
         self.drop = drop
+        self.trees = trees
         self.d_model = d_model
         self.n_layers = n_layers
         self.batch_size = batch_size
@@ -127,7 +130,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             model = rf.Model(rf.Schema(**declared | {"seed": seed}))
             for name, column in spare.items():
                 table = table.append_column(name, column)
-            given = self._given("learning_rate", "weight_decay", "max_epochs", "patience", "minutes")
+            given = self._given("trees", "learning_rate", "weight_decay", "max_epochs", "patience", "minutes")
             if weights is not None:
                 given["sample_weight"] = _unused("sample_weight", table.column_names)
                 table = table.append_column(given["sample_weight"], pa.array(weights))

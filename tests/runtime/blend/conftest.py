@@ -1,0 +1,1 @@
+from tests.core.datatype.conftest import scalar  # noqa: F401
