@@ -86,6 +86,7 @@ nav:
   - Reference:
       - glossary.md
       - Models:
+          - blend.md
           - schema.md
           - masking.md
           - fitting.md

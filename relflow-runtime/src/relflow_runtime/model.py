@@ -25,6 +25,7 @@ from relflow_runtime.batching import summaries
 from relflow_runtime.batching.batch import Batch
 from relflow_runtime.batching.encoder import Draw, Encoder
 from relflow_runtime.batching.pipeline import Feed
+from relflow_runtime.blend.validation import checked_members
 from relflow_runtime.inference import baseline, evaluation, prediction
 from relflow_runtime.inference.input_schema import input_schema
 from relflow_runtime.inference.output_summaries import of_predictions
@@ -39,7 +40,6 @@ from relflow_runtime.splits.holdout import Holdout
 from relflow_runtime.splits.in_memory import Rows
 from relflow_runtime.splits.streamed import BUFFER_MB, open_split, sample
 from relflow_runtime.storage import archive, saving
-from relflow_runtime.storage.header import checked_members
 from relflow_runtime.training import checkpoints
 from relflow_runtime.training import fit as fitting
 from relflow_runtime.training.datamodule import ArrowDataModule

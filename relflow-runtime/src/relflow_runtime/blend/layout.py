@@ -14,7 +14,7 @@ from relflow_data.tabular.aggregates import MAX_LABEL_CODES, Plan
 from relflow_data.tabular.forest import Forest
 from relflow_data.tabular.regression import Regression
 from relflow_runtime.blend.members import NETWORK, Members, Target
-from relflow_runtime.storage.header import checked_members
+from relflow_runtime.blend.validation import checked_members
 
 _LAYOUT = "layout"
 #: A layout can name only these classes, which hold data and nothing else.

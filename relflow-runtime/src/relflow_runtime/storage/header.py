@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from relflow.errors import ModelFileError
+from relflow_runtime.blend.validation import checked_members
 from relflow_runtime.storage import archive
 
 #: Raising this takes a step in `migrations.py`, and a folder in `tests/stored`.
@@ -52,21 +53,6 @@ def read_header(path: str | os.PathLike[str]) -> Header:
             return Header(*known, description=None, targets=None, columns=None)
         described = saved["description"], tuple(saved["targets"]), dict(saved["columns"])
         return Header(*known, *described, dict(saved.get("provenance", {})), checked_members(saved.get("members", {})))
-
-
-def checked_members(stored: Any) -> dict[str, Any]:
-    """A copy of `Model.members` as a file has it. Any other shape raises one of the errors that `blaming` reports."""
-
-    def numbers(named: dict[str, Any]) -> dict[str, float]:
-        return {name: value if isinstance(value, int) else float(value) for name, value in named.items()}
-
-    return {
-        address: {
-            **{key: numbers(own[key]) for key in ("weights", "blend", "network")},
-            "refitted": bool(own["refitted"]),
-        }
-        for address, own in stored.items()
-    }
 
 
 def parse(text: str | bytes) -> dict[str, Any]:
