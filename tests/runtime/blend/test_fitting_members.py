@@ -184,6 +184,13 @@ def test_a_network_that_wins_all_the_weight_keeps_no_members(monkeypatch, caplog
     assert "it won all the weight" in caplog.text
 
 
+def test_a_decoder_with_an_unknown_task_is_a_fault_of_its_plugin(monkeypatch):
+    model = declared()
+    monkeypatch.setattr(model.decoder("/churns"), "task", "yes or no")
+    with pytest.raises(rf.PluginError, match=r"/churns.*task='yes or no'"):
+        blended(model, max_steps=1)
+
+
 def test_fit_trees_refuses_what_it_cannot_use():
     with pytest.raises(rf.TrainingError, match="Call fit first"):
         declared().fit_trees(TRAIN)

@@ -58,7 +58,7 @@ def test_the_file_holds_resolved_json_and_safetensors(model, path):
             safetensors.torch.load(archive.read("state.safetensors")),
         )
     assert differing(state, model.state_dict()) == []
-    assert (header["format"], header["schema"]["n_layers"], header["history"]) == (3, 0, model.history)
+    assert (header["format"], header["schema"]["n_layers"], header["history"]) == (4, 0, model.history)
     assert header["schema"]["fields"]["orders"]["overflow"] == "tail"
     assert header["fields"]["/orders/sku"] == {
         "distribution": "relflow-types-builtin",
@@ -112,8 +112,8 @@ def rewrite(path, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header: header.update(format=4), "format 4.*up to 3"),
-        (lambda header: header["fields"]["/age"].update(version=7), "/age.*version 7.*version 2"),
+        (lambda header: header.update(format=5), "format 5.*up to 4"),
+        (lambda header: header["fields"]["/age"].update(version=7), "/age.*version 7.*version 3"),
         (lambda header: header["schema"]["fields"]["age"].update(type="absent"), "Install relflow-types-builtin"),
         (lambda header: header["schema"].update(d_model=32), "is damaged"),
         (lambda header: header["schema"].update(fields=[]), "is damaged"),

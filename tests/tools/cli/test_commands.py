@@ -50,6 +50,8 @@ def model(files, monkeypatch):
 def test_fit_infers_a_schema_and_reports_its_best_epoch(files, model):
     result = json.loads((files / "fit.json").read_text())
     assert result["columns"] == {"zip": "string", "visits": "int64"}
+    assert result["members"] == model.members != {}
+    model.blend.members = None  # An epoch's metrics are the network's.
     assert result["best_epoch"]["validate"]["/buys"] == close(model.evaluate(ROWS)["/buys"])
     assert not (files / "m.relflow.checkpoint").exists()
 

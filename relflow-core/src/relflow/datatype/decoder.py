@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,7 @@ class DecoderBase(nn.Module, ABC):
     score_member: ClassVar[str | None] = None
     zero_is_prior: ClassVar[bool] = False
     comparable_loss: ClassVar[str | None] = None
-    task: Literal["binary", "classes", "number"] | None = None
+    task: str | None = None
 
     def __init__(self, schema: Schema, address: Address, conditioned: bool = True) -> None:
         super().__init__()

@@ -11,6 +11,8 @@ from relflow_data.tabular.forest import Forest
 from relflow_data.tabular.levels import Level
 from relflow_data.tabular.regression import Regression
 
+#: What a decoder may declare as its `task`.
+Task = Literal["binary", "classes", "number"]
 NETWORK, TREES, RANDOM_TREES, LABEL_COUNTS = "network", "boosted trees", "randomised trees", "label counts"
 #: The log of the chance that a member gives a label which was never an answer.
 NEVER = -14.0
@@ -35,7 +37,7 @@ class Target:
         classes: For classes, the members' class for each of the decoder's, or -1.
     """
 
-    task: Literal["binary", "classes", "number"]
+    task: Task
     members: dict[str, Forest | Regression]
     weights: dict[str, float]
     centre: float = 0.0

@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import torch
 
+from relflow.datatype import checks
 from relflow.schema.nodes import RequestBase
 from relflow.tokens import Strata
 from relflow_data.tabular.boosting import Settings
@@ -15,7 +17,7 @@ from relflow_runtime.batching.pipeline import Feed
 from relflow_runtime.blend.examples import Reader, Table, classes_in_sample
 from relflow_runtime.blend.learning import MAX_CLASSES, MIN_TRAINING_ANSWERS, MIN_VALIDATION_ANSWERS, Clock, Student
 from relflow_runtime.blend.levels import readable
-from relflow_runtime.blend.members import Members, Target
+from relflow_runtime.blend.members import Members, Target, Task
 from relflow_runtime.inference.executor import Executor
 from relflow_runtime.splits.streamed import Split
 from relflow_runtime.training.weighing import say_why_alone, weighed
@@ -57,6 +59,8 @@ class Blending:
         task = self.model.decoder(leaf.address).task
         if task is None:
             return f"trees have no way to learn this {leaf.type}"
+        if task not in get_args(Task):
+            raise checks.fault(leaf, f"its Decoder has task={task!r}. Choose one of {get_args(Task)}, or None.")
         if len(leaf.enclosing_scopes) > 1:
             return "it is in a list, and trees give one answer for each record"
         if readable(self.model.schema) == ("/",):
