@@ -19,13 +19,14 @@ class GraphGroups(Groups):
     def sums(self, values: Symbol, weights: Symbol | None = None) -> Symbol:
         if weights is not None:
             values = self.graph.op("Flatten", weights.unsqueeze(1) * values, axis=2)
-        return self._reduced("add", values.cast(np.float64), 0).cast(np.float32)
+        return self._scattered("add", values.cast(np.float64), 0).cast(np.float32)
 
     def maxima(self, values: Symbol) -> Symbol:
-        found = self._reduced("max", _is_nan(values).where(-np.inf, values), -np.inf)
-        return found.eq(-np.inf).where(np.nan, found)
+        found = self._scattered("max", _is_nan(values).where(-np.inf, values), -np.inf)
+        empty: Symbol = found.eq(-np.inf)
+        return empty.where(np.nan, found)
 
-    def _reduced(self, how: str, values: Symbol, empty: float) -> Symbol:
+    def _scattered(self, how: str, values: Symbol, empty: float) -> Symbol:
         """A spare group at the end takes the items that have none."""
         graph = self.graph
         owners = graph.op("Expand", self.owner, graph.op("Shape", values, dtype=np.int64))
