@@ -17,7 +17,7 @@ from relflow_runtime.blend import members
 from relflow_runtime.onnx import trees
 from relflow_runtime.onnx.arrays import GraphArrays
 from relflow_runtime.onnx.file import _serialized
-from relflow_runtime.training import blending
+from relflow_runtime.training import blending, weighing
 from relflow_scoring import Scorer
 from relflow_scoring.graph import Graph as Session
 from tests.conformance.specimen import JOINS, Exported, defined
@@ -61,7 +61,7 @@ SCHEMAS = {
 @pytest.fixture(autouse=True)
 def few_trees_and_every_member(monkeypatch):
     monkeypatch.setattr(blending, "Settings", partial(Settings, rounds=4, rate=0.5))
-    monkeypatch.setattr(blending, "best_weights", lambda task, scores, *_: np.full(len(scores), 1 / len(scores)))
+    monkeypatch.setattr(weighing, "best_weights", lambda task, scores, *_: np.full(len(scores), 1 / len(scores)))
 
 
 def blend_of(**declared):
