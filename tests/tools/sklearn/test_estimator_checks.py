@@ -8,6 +8,7 @@ import pytest
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from relflow_tools import RelflowClassifier, RelflowRegressor
+from tests.runtime.blend.shoppers import few_rounds
 
 #: A narrow network and large steps, which still reach the scores that the checks ask for.
 SMALL = {"d_model": 8, "max_epochs": 2, "learning_rate": 0.03, "batch_size": 16}
@@ -25,7 +26,8 @@ INAPPLICABLE = {
 )
 def test_the_estimators_pass(estimator, check, monkeypatch):
     monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # Or one check skips itself.
-    check(estimator)
+    with few_rounds():
+        check(estimator)
 
 
 @pytest.mark.parametrize(("kind", "method"), [(RelflowClassifier, "predict_proba"), (RelflowRegressor, "predict")])

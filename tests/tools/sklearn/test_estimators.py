@@ -19,7 +19,7 @@ import relflow as rf
 from relflow_data.roles import Roles
 from relflow_tools import RelflowClassifier, RelflowRegressor, infer
 
-QUICK = {"d_model": 8, "max_epochs": 1, "random_state": 0}
+QUICK = {"d_model": 8, "max_epochs": 1, "random_state": 0, "trees": False}
 LEARNING = QUICK | {"max_epochs": 4, "learning_rate": 0.03}
 
 
