@@ -220,6 +220,20 @@ class Model(Module, Mutable):
         """
         return {} if self.blend.members is None else checked_members(self.blend.members.validation)
 
+    def without_trees(self) -> Self:
+        """A copy in which the network predicts alone. This model does not change."""
+        alone = copy.deepcopy(self, {id(self.blend.members): None})
+        alone._overrides = 0
+        return alone
+
+    def refitted_on(self, data: Data, *, preprocess: StepsOrDone = None) -> bool:
+        """Whether `data` is all or part of the validation rows that the trees were fitted again with.
+
+        Figures on those flatter the model, and `evaluate` warns of it. A few rows, or rows that are nearly all alike,
+        cannot be told from others.
+        """
+        return evaluation.was_refitted_on(self, self._opened(data, Strata.test), self._feed(preprocess))
+
     def split(
         self,
         data: Data,

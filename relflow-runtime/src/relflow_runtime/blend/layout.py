@@ -14,11 +14,12 @@ from relflow_data.tabular.aggregates import MAX_LABEL_CODES, Plan
 from relflow_data.tabular.forest import Forest
 from relflow_data.tabular.regression import Regression
 from relflow_runtime.blend.members import NETWORK, Members, Target
+from relflow_runtime.blend.refitted_rows import RefittedRows
 from relflow_runtime.blend.validation import checked_members
 
 _LAYOUT = "layout"
 #: A layout can name only these classes, which hold data and nothing else.
-_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Members, Target, Plan, Forest, Regression)}
+_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Members, Target, Plan, Forest, Regression, RefittedRows)}
 #: Far above what a fit gives. They keep a small file from making a prediction take hours or all memory.
 _MAX_SPLITS, _MAX_WINDOWS, _MAX_PRODUCTS = 62, 64, 4_096
 
@@ -61,6 +62,8 @@ def _soundness(members: Members) -> Iterator[Any]:
     yield checked_members(members.validation).keys() == members.targets.keys()
     yield from (codes.ndim == 1 and codes.dtype.kind == "i" and (codes >= -1).all() for codes in members.codes.values())
     yield from _plan_soundness(members.plan)
+    if (rows := members.refitted_on) is not None:
+        yield rows.bits.dtype == np.uint8 and rows.bits.size and rows.count >= 0 and 0 <= rows.repeated <= 1
     for target in members.targets.values():
         yield target.members and target.weights.keys() == {NETWORK, *target.members}
         yield min(target.weights.values()) >= 0 and math.isclose(sum(target.weights.values()), 1, abs_tol=1e-6)

@@ -10,6 +10,7 @@ from relflow_data.tabular.arrays import NUMPY, Array, Arrays
 from relflow_data.tabular.forest import Forest
 from relflow_data.tabular.levels import Level
 from relflow_data.tabular.regression import Regression
+from relflow_runtime.blend.refitted_rows import RefittedRows
 
 #: What a decoder may declare as its `task`.
 Task = Literal["binary", "classes", "number"]
@@ -77,6 +78,7 @@ class Members:
         plan: The features that the trees read.
         targets: By address, those that have members.
         validation: By address, the `weights`, and the metrics of the `blend` and of the `network` alone, as JSON.
+        refitted_on: Knows the validation rows again, if some members were fitted on them. It is never exported.
     """
 
     fields: tuple[str, ...]
@@ -84,6 +86,7 @@ class Members:
     plan: Plan
     targets: dict[str, Target]
     validation: dict[str, Any]
+    refitted_on: RefittedRows | None = None
 
     def scores(self, records: Level, arrays: Arrays = NUMPY) -> dict[str, dict[str, Array]]:
         """By the target's address and the member's name."""

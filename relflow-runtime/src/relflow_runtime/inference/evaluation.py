@@ -2,23 +2,26 @@
 
 import math
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from relflow.arrow.layouts import Flags
 from relflow.datatype import checks
 from relflow.datatype.tensorfield import TensorFieldBase
-from relflow.errors import DataError, SchemaError
+from relflow.errors import DataError, RelflowWarning, SchemaError
 from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.packages import Prediction
 from relflow.tokens import Strata
 from relflow_data.source import Source
-from relflow_runtime.batching.batch import Batch, Bound
+from relflow_runtime.batching.batch import Batch, Bound, Encoded
 from relflow_runtime.batching.encoder import Draw, Encoder
 from relflow_runtime.batching.pipeline import Feed
 from relflow_runtime.batching.summaries import Watch
+from relflow_runtime.blend.members import Members
+from relflow_runtime.blend.refitted_rows import Hashes, RefittedRows, hashes_of
 from relflow_runtime.inference.executor import Executor
 from relflow_runtime.metrics.collector import Scores
 from relflow_runtime.metrics.diagnostics import warn_of_rare_labels
@@ -28,11 +31,21 @@ from relflow_runtime.splits.streamed import Split, open_split
 
 #: The most rows to calibrate on, and the fewest that are worth it when there is no time for all.
 _MAX_CALIBRATION_ROWS, _MIN_CALIBRATION_ROWS = 250_000, 2_000
+_REFITTED = (
+    "These are the validation rows, which the model's trees were fitted on in the end, so the figures flatter it. "
+    "Judge it by other rows, such as a test split. `relflow inspect` and `model.members` say how it validated before."
+)
 
 
 def _batches(
-    model: Executor, split: Split, feed: Feed, strata: Strata, chosen: Flags | None = None, watch: Watch | None = None
+    model: Executor, split: Split, feed: Feed, strata: Strata, chosen: Flags | None = None
 ) -> Iterator[Batch[Bound]]:
+    return map(model._bound, _encoded(model, split, feed, strata, chosen))
+
+
+def _encoded(
+    model: Executor, split: Split, feed: Feed, strata: Strata, chosen: Flags | None = None, watch: Watch | None = None
+) -> Iterator[Batch[Encoded]]:
     """The rows in order. `chosen` picks among them as they are after preprocessing."""
     encoder, draw, done = Encoder.of(model.network), Draw.fixed(model.schema), 0
     if chosen is not None and not feed.steps:
@@ -43,7 +56,7 @@ def _batches(
             prepared, done = prepared.only(np.flatnonzero(chosen[done:][: len(prepared)])), done + len(prepared)
         if watch is not None:
             watch.add(prepared)
-        yield model._bound(feed.encoded(rows, prepared, encoder, strata, draw))
+        yield feed.encoded(rows, prepared, encoder, strata, draw)
 
 
 def evaluate(model: Executor, data: Source, feed: Feed, warn: bool) -> Scores:
@@ -54,9 +67,18 @@ def evaluate(model: Executor, data: Source, feed: Feed, warn: bool) -> Scores:
     if not len(split):
         raise DataError("The data has no rows to evaluate. Check the path or the filter that produced it.")
     warn_of_rare_labels(model.network)
-    watch = Watch(model, warn)
-    scores, unseen = _score(model, _batches(model, split, feed, Strata.test, watch=watch))
+    watch, members, hashes = Watch(model, warn), model.blend.members, list[Hashes]()
+    refitted = members.refitted_on if members and warn else None
+
+    def bound(batch: Batch[Encoded]) -> Batch[Bound]:
+        if members and refitted:
+            hashes.append(_hashes(model, members, [batch]))
+        return model._bound(batch)
+
+    scores, unseen = _score(model, map(bound, _encoded(model, split, feed, Strata.test, watch=watch)))
     watch.warn(Strata.test)
+    if refitted and refitted.hold(np.concatenate(hashes)):
+        warnings.warn(_REFITTED, RelflowWarning, stacklevel=3)
     if not len(unseen):
         raise DataError("The preprocess steps leave no rows to evaluate. Check their filters.")
     if unseen.any():
@@ -64,6 +86,23 @@ def evaluate(model: Executor, data: Source, feed: Feed, warn: bool) -> Scores:
             for address, part in _score(model, _batches(model, split, feed, Strata.test, chosen))[0].items():
                 scores[address] |= {f"{group}_{name}": value for name, value in part.items()}
     return scores
+
+
+def refitted_rows(model: Executor, members: Members, validate: Split, feed: Feed) -> RefittedRows:
+    return RefittedRows.of(_hashes(model, members, _encoded(model, validate, feed, Strata.validate)))
+
+
+def was_refitted_on(model: Executor, data: Source, feed: Feed) -> bool:
+    if (members := model.blend.members) is None or members.refitted_on is None:
+        return False
+    batches = _encoded(model, open_split(data, feed.columns), feed, Strata.test)
+    return members.refitted_on.hold(_hashes(model, members, batches))
+
+
+def _hashes(model: Executor, members: Members, batches: Iterable[Batch[Encoded]]) -> Hashes:
+    parts = (part for batch in batches for part in batch.parts if len(part.rows))
+    hashes = (hashes_of(model.network, members.fields, sorted(members.targets), part) for part in parts)
+    return np.concatenate([np.zeros(0, np.uint64), *hashes])
 
 
 def _score(model: Executor, batches: Iterator[Batch[Bound]]) -> tuple[Scores, Flags]:

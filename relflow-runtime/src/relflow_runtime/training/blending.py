@@ -18,6 +18,7 @@ from relflow_runtime.blend.examples import Reader, Table, classes_in_sample
 from relflow_runtime.blend.learning import MAX_CLASSES, MIN_TRAINING_ANSWERS, MIN_VALIDATION_ANSWERS, Clock, Student
 from relflow_runtime.blend.levels import readable
 from relflow_runtime.blend.members import Members, Target, Task
+from relflow_runtime.inference.evaluation import refitted_rows
 from relflow_runtime.inference.executor import Executor
 from relflow_runtime.splits.streamed import Split
 from relflow_runtime.training.weighing import say_why_alone, weighed
@@ -131,7 +132,7 @@ class Blending:
 
     def refit(self, show: Callable[[str], None]) -> None:
         """Fit the model's members again with the validation rows too, for each target that there is time for."""
-        if self.model.blend.members is None:
+        if self.model.blend.members is None or self.validate is None:
             return
         members = self.unpruned
         for address, target in self.unpruned.targets.items():
@@ -144,6 +145,7 @@ class Blending:
                     members,
                     targets=members.targets | {address: replace(target, members=student.relearned(target.members))},
                     validation=members.validation | {address: members.validation[address] | {"refitted": True}},
+                    refitted_on=members.refitted_on or refitted_rows(self.model, members, self.validate, self.feed),
                 )
                 self.model.blend.members = members.pruned()
 

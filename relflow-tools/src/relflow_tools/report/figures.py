@@ -38,12 +38,21 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class Blend:
+    """Each member's weight by its name, the greatest first, and the metrics of the `network` alone on the same rows."""
+
+    weights: dict[str, float]
+    network: dict[str, float]
+
+
+@dataclass(frozen=True)
 class Target:
     """`gain` is the share of the baseline's loss that the model removes, if there are answers to judge by.
 
     `baseline` is the constant guess. The rivals are in `contest`, and `outcome` is against the best of them.
     `uncontested` says why there is no contest although rivals were asked for. A time to an event has `curves` and
-    `horizons`. `shift` is how far the answers have moved from training's, if that is far.
+    `horizons`. `shift` is how far the answers have moved from training's, if that is far. `blend` is None if the
+    network predicts alone.
     """
 
     address: str
@@ -60,6 +69,7 @@ class Target:
     curves: list[survival.Curve] = field(default_factory=list)
     horizons: list[survival.Horizon] = field(default_factory=list)
     shift: Shift | None = None
+    blend: Blend | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,8 @@ class Figures:
 
     `untried_fields` have no importance. Of those, `screened_fields` moved the predictions less than the others did.
     The rivals were fitted on the columns `rival_inputs`, and `rival_notes` qualify the comparison with them.
-    `overlap` is the one of those that says that some judged rows are training rows.
+    `overlap` is the one of those that says that some judged rows are training rows. With `refitted`, they are
+    the validation rows that the model's trees were fitted again with. `history` is the network's.
     """
 
     all_rows: int
@@ -117,6 +128,7 @@ class Figures:
     sample_weight: str | None = None
     copies: float = 1.0
     overlap: str | None = None
+    refitted: bool = False
 
 
 @dataclass(frozen=True)
@@ -180,6 +192,7 @@ def measure(
     constant, fitted_on = guessed(model, table, taught, answers, trained_weight, seed)
     records, (copies, per_answer) = nested_paths.as_records(table), _copies(table, weight, seed)
     comparisons = _comparisons(model, records, copies)
+    blends = _blends(model, table, weight)
     shuffled = shuffles(model, table, seed, stages.next(), weight)
     targets = [
         Target(
@@ -196,6 +209,7 @@ def measure(
             survival.curves(comparisons.get(address, {}).get("waits")),
             survival.horizons(comparisons.get(address, {}).get("chances")),
             shift_of(constant[address], fitted_on or _answers_trained_on(model, address)),
+            blends.get(address),
         )
         for address, metrics in scores.items()
     ]
@@ -203,10 +217,18 @@ def measure(
     overflow = [_overflow(records, branch) for branch in model.schema.branches.values() if _is_read_list(branch)]
     counts = source.count, len(sample), fitted_on, shuffled.rows, shuffled.untried
     inputs, notes, overlap = (results.inputs, results.notes, results.overlap) if results else ((), (), None)
-    figures = Figures(
-        *counts, targets, history, labels, overflow, shuffled.screened, by, inputs, notes, weight, per_answer, overlap
-    )
-    return figures, comparisons
+    known = *counts, targets, history, labels, overflow, shuffled.screened, by, inputs, notes, weight, per_answer
+    return Figures(*known, overlap, model.refitted_on(table, preprocess=False)), comparisons
+
+
+def _blends(model: rf.Model, table: pa.Table, weight: str | None) -> dict[str, Blend]:
+    if not (members := model.members):
+        return {}
+    alone = model.without_trees().evaluate(table, preprocess=False, sample_weight=weight, warn=False)
+    return {
+        address: Blend(dict(sorted(each["weights"].items(), key=lambda pair: -pair[1])), alone[address])
+        for address, each in members.items()
+    }
 
 
 def _answers_trained_on(model: rf.Model, address: str) -> float:

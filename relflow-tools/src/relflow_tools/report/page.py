@@ -101,7 +101,7 @@ def report(
         figures=figures,
         names=metric_names,
         resampled=resampled,
-        curves=plots.of_history(figures.history),
+        curves=plots.of_history(figures.history, blended=bool(model.members)),
         plots={
             each.address: [*plots.of_target(each, comparisons.get(each.address, {})), *of_waits(model, each)]
             for each in figures.targets

@@ -50,12 +50,14 @@ def of_target(target: Target, tables: Mapping[str, pa.Table]) -> Iterator[Plot]:
         yield Plot("Residuals", caption, picture(_residuals, pairs))
 
 
-def of_history(history: Sequence[Epoch]) -> Plot | None:
+def of_history(history: Sequence[Epoch], blended: bool = False) -> Plot | None:
     if all(epoch.train is None and epoch.validate is None for epoch in history):
         return None
-    caption = "Both lines should fall. If the held-out one turns up, the model has begun to memorise."
+    caption = "Both lines should fall. If the held-out one turns up, the network has begun to memorise."
     if all(epoch.validate is None for epoch in history):
-        caption = "No rows were held out in training, so this cannot show whether the model memorised."
+        caption = "No rows were held out in training, so this cannot show whether the network memorised."
+    if blended:
+        caption = f"These are the network's, before it was blended with the other members. {caption}"
     return Plot("Learning curves", caption, picture(_curves, history))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from relflow_tools.evaluate.metric_names import described
-from relflow_tools.report.figures import Figures, Target
+from relflow_tools.report.figures import Blend, Figures, Target
 from relflow_tools.report.guess import Shift
 from relflow_tools.report.html import number, signed
 from relflow_tools.rivals.contests import Contest, Standing
@@ -15,6 +15,8 @@ _MIN_GAIN = 0.02
 _FEW_ANSWERS = 200
 _MAX_CALIBRATION_ERROR = 0.05
 _MAX_OVERFIT_GAP = 0.2
+#: A network with less weight than this in a blend has been made up for, since the weights come from held-out rows.
+_MAIN_WEIGHT = 0.5
 _DOMINANT_SHARE, _FIELDS_TO_DOMINATE = 0.9, 3
 _MAX_UNKNOWN_SHARE = 0.1
 _MOSTLY_UNKNOWN_SHARE = 0.5
@@ -54,12 +56,20 @@ def judge(figures: Figures) -> Verdict:
         for target in figures.targets
         if target.gain is not None and _unknown(target) < _MOSTLY_UNKNOWN_SHARE
     ]
+    summary += [_of_blend(target, target.blend) for target in figures.targets if target.blend]
     summary += [_in_segments(target, figures.by) for target in figures.targets if target.contest and target.segments]
     summary += [note for note in figures.rival_notes if note != figures.overlap]
     if unjudged := [target.address for target in figures.targets if _unknown(target) >= _MOSTLY_UNKNOWN_SHARE]:
         headline = f"This data cannot judge the model: training never met most answers of {', '.join(unjudged)}."
         concerns.sort(key=lambda concern: concern.kind != "unknown_labels")
         return Verdict("poor", headline, summary, concerns)
+    if figures.refitted:
+        text = (
+            "These are the validation rows. The trees were fitted again with them, so every figure here flatters the "
+            "model, and thresholds will not hold. Judge it by other rows, such as a test split."
+        )
+        headline = "This data cannot judge the model: its trees were fitted on these rows."
+        return Verdict("poor", headline, summary, [Concern("refitted", "Judged on validation rows", text), *concerns])
     useful = [_beats_a_guess(target) for target in figures.targets]
     if not any(useful):
         return Verdict("poor", "Do not rely on this model: it does no better than a guess.", summary, concerns)
@@ -122,6 +132,18 @@ def _standing(contest: Contest) -> str:
         f'{contest.address}: {_PLACES[best.outcome]} "{best.rival}". {described(contest.metric)[0]} is '
         f"{number(contest.score)} against {number(best.score)}, where {better} is better. The model's lead is "
         f"{_lead(best)}, from resampling {resampled(contest)}."
+    )
+
+
+def _of_blend(target: Target, blend: Blend) -> str:
+    shares = ", ".join(f"{weight:.0%} {name}" for name, weight in blend.weights.items() if weight)
+    if target.contest and target.contest.network:
+        name, alone, whole = described(target.contest.metric)[0], target.contest.network.score, target.contest.score
+    else:
+        name, alone, whole = "Loss", blend.network.get("loss", math.nan), target.metrics.get("loss", math.nan)
+    return (
+        f"{target.address} is a blend of {shares}. {name} is {number(alone)} for the network alone, against the "
+        f"blend's {number(whole)}."
     )
 
 
@@ -228,15 +250,15 @@ def _of_target(target: Target, copies: float) -> Iterator[Concern]:
 
 def _of_training(figures: Figures) -> Iterator[Concern]:
     epochs = [(each.validate, each.train) for each in figures.history if each.validate and each.train]
-    if epochs:
+    if epochs and any(not each.blend or each.blend.weights["network"] >= _MAIN_WEIGHT for each in figures.targets):
         validate, train = min(epochs)
         # A gap that was there from the first epoch is the luck of the split, as when one outlier is held out.
         gap = validate - train - max(0, epochs[0][0] - epochs[0][1])
         # Against the loss at the start as well, since the ratio of two tiny losses means little.
         if gap > _MAX_OVERFIT_GAP * max(abs(validate), abs(epochs[0][1]) / 2):
             text = (
-                f"At its best epoch the loss was {train:.3g} on training rows and {validate:.3g} on held-out ones. "
-                "It has partly memorised them: add rows, or drop fields that identify a row."
+                f"At its best epoch the network's loss was {train:.3g} on training rows and {validate:.3g} on held-out "
+                "ones. It has partly memorised them: add rows, or drop fields that identify a row."
             )
             yield Concern("overfitting", "Overfitting", text)
 

@@ -34,6 +34,7 @@ class Contest:
         answers: How many were scored.
         resampled: The columns whose entities the bootstrap drew, or none if it drew records.
         few_entities: Whether so few of those hold most answers that even a large lead may count as level.
+        network: If the model is a blend, how it stands against its own network alone. That is not a rival.
     """
 
     address: str
@@ -44,3 +45,4 @@ class Contest:
     answers: int
     resampled: tuple[str, ...] = ()
     few_entities: bool = False
+    network: Standing | None = None

@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,11 @@ class Contestant:
     @cached_property
     def _predictions(self) -> pa.Array:
         return self._predicted(self.data)
+
+    @cached_property
+    def network(self) -> "Contestant":
+        """The model's network alone."""
+        return replace(self, model=self.model.without_trees())
 
     def output(self, leaf: rf.RequestBase, predictions: pa.Array | None = None) -> pa.Array:
         names = (*(branch.name for branch in reversed(leaf.ancestors[:-1])), leaf.name)

@@ -61,6 +61,7 @@ class Scorecard:
     """Each contestant's score on each of the `rows` that have an answer.
 
     Where the answers are `waits`, it has their predictions, whose scores depend on which other rows are chosen.
+    `network` has the scores of the model's network alone, if the model is a blend.
     """
 
     address: str
@@ -70,13 +71,15 @@ class Scorecard:
     rivals: dict[str, Numbers]
     waits: Waits | None = None
     weights: Numbers | None = None
+    network: Numbers | None = None
 
     def can_score(self, chosen: Flags) -> bool:
         return self.waits[chosen].comparable if self.waits else bool(chosen.any())
 
     def contest(self, chosen: Flags, entities: Entities, seed: int) -> Contest:
         groups = np.unique(entities.codes[self.rows[chosen]], return_inverse=True)[1]
-        entries = [each[chosen] for each in (self.model, *self.rivals.values())]
+        others = [*self.rivals.items(), *([] if self.network is None else [("network alone", self.network)])]
+        entries = [self.model[chosen], *(each[chosen] for _, each in others)]
         entries = list(map(self.waits[chosen].scores, entries)) if self.waits else entries
         weights = np.ones(len(groups)) if self.weights is None else self.weights[chosen]
         totals = np.stack([np.bincount(groups, weights * each) for each in entries], 1)
@@ -88,11 +91,13 @@ class Scorecard:
         unsure = (len(sizes) < _MIN_ENTITIES) | (np.abs(leads) <= _ROUNDING * scores[0])
         low, high = np.where(unsure, low.clip(max=0), low), np.where(unsure, high.clip(min=0), high)
         figures = np.stack([scores[1:], leads, low, high], 1).tolist()
-        standings = sorted(map(Standing, self.rivals, *zip(*figures, strict=True)), key=lambda each: each.lead)
+        standings = [Standing(name, *each) for (name, _), each in zip(others, figures, strict=True)]
+        network = None if self.network is None else standings.pop()
+        ranked = tuple(sorted(standings, key=lambda each: each.lead))
         name, higher = self.metric.name, self.metric.higher_is_better
         few = bool(entities.columns) and _effective(sizes) < _MIN_ENTITIES
         score = float(scores[0])
-        return Contest(self.address, name, higher, score, tuple(standings), len(groups), entities.columns, few)
+        return Contest(self.address, name, higher, score, ranked, len(groups), entities.columns, few, network)
 
 
 def _resampled(totals: np.ndarray, sizes: np.ndarray, seed: int) -> Numbers:

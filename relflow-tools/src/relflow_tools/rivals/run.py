@@ -168,7 +168,11 @@ def _entered(
         rivals[column] = each[answered]
         notes += [note] if note else []
     rows, weights = np.flatnonzero(answered), None if contestant.weights is None else contestant.weights[answered]
-    return question, Scorecard(str(leaf.address), question.metric, rows, scores[answered], rivals, waits, weights)
+    address = str(leaf.address)
+    network = (
+        contestant.network.scores(leaf, question, truth)[answered] if address in contestant.model.members else None
+    )
+    return question, Scorecard(address, question.metric, rows, scores[answered], rivals, waits, weights, network)
 
 
 def _nameable(card: Scorecard, notes: list[str]) -> Scorecard:
@@ -177,5 +181,7 @@ def _nameable(card: Scorecard, notes: list[str]) -> Scorecard:
     if not kept.all():
         notes.append(f"{card.address}: {(~kept).sum():,} answers are left out, being labels that nothing predicts.")
     rivals = {name: each[kept] for name, each in card.rivals.items()}
-    weights = None if card.weights is None else card.weights[kept]
-    return dataclasses.replace(card, rows=card.rows[kept], model=card.model[kept], rivals=rivals, weights=weights)
+    weights, network = (None if each is None else each[kept] for each in (card.weights, card.network))
+    return dataclasses.replace(
+        card, rows=card.rows[kept], model=card.model[kept], rivals=rivals, weights=weights, network=network
+    )
