@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss
 import relflow as rf
 from relflow_runtime.blend.refitted_rows import RefittedRows
 from relflow_tools import evaluate, explain, monitor, report
-from relflow_tools.report import page
+from relflow_tools.report import page, plots
 from relflow_tools.report.figures import Epoch
 from relflow_tools.report.verdict import judge
 
@@ -55,6 +55,7 @@ def found(model):
     with pytest.MonkeyPatch.context() as patch:
         # So that the report overrides the batch size, as it does for a wide table.
         patch.setattr(page, "_MANY_FIELDS", 0)
+        patch.setattr(plots, "picture", lambda *_: "")
         return report(model, TEST.append_column("coin", [np.full(len(TEST), 0.5)]), baseline="y=coin")
 
 
@@ -126,9 +127,10 @@ def test_validation_rows_are_known_again_in_any_order_type_and_part(model, netwo
     assert not network.refitted_on(VALIDATE)
 
 
-def test_report_gives_no_verdict_on_the_validation_rows(model, found):
+def test_report_gives_no_verdict_on_the_validation_rows(model, found, monkeypatch):
+    monkeypatch.setattr(plots, "picture", lambda *_: "")
     with warnings.catch_warnings(action="ignore", category=rf.RelflowWarning):
-        verdict = report(model, VALIDATE).verdict
+        verdict = report(model, VALIDATE, rows=60).verdict
     assert (verdict.level, verdict.concerns[0].kind, found.figures.refitted) == ("poor", "refitted", False)
     assert "cannot judge" in verdict.headline
 

@@ -208,14 +208,13 @@ def _add_trees(model: Module, data: ArrowDataModule, seed: int, end: float, prog
         with activity(progress) as show:
             blending.learn(show)
             blending.weigh(show)
-            # Monitoring compares new predictions with these, so they are made before the members learn the rows.
-            if model.blend.members is not earlier and isinstance(held := data.val_dataloader(), Loader):
-                with suppress(RelflowError):
-                    model.trained_with.summary = model.trained_with.summary | of_predictions(
-                        model, held.split, held.feed
-                    )
             blending.refit(show)
     finally:
+        # Monitoring compares new predictions with these. Trees give many rows one score, and refitting moves it, so
+        # only the final members will do, although they have seen the rows.
+        if model.blend.members is not earlier and isinstance(held := data.val_dataloader(), Loader):
+            with suppress(RelflowError):
+                model.trained_with.summary = model.trained_with.summary | of_predictions(model, held.split, held.feed)
         data.teardown("fit")
 
 

@@ -21,6 +21,9 @@ _RESOLUTION = 0.01
 _ROUNDING = {"field": 5e-7, "list": 0.0, "prediction": 1e-5}
 #: And within this part of their spread, which covers the rounding of a sum or a difference.
 _ROUNDING_OF_SPREAD = 1e-5
+#: Chances count as equal within this part of their mean. Where trees are sure, they gave 0.9998 to the rows that they
+#: had learned from, and 0.9997 to fresh ones.
+_SLACK_OF_CHANCES = 0.002
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,10 @@ def shift(
     missing = f"{new.missing:.0%} missing, against {old.missing:.0%}"
     found = [(abs(new.missing - old.missing), _limit(before.independent, now.independent, comparisons), missing)]
     if before.present and now.present and old.kind == new.kind != "other":
-        distance, change = _of_labels(old, new) if old.kind == "labels" else _of_numbers(old, new, _ROUNDING[kind])
+        slack = _SLACK_OF_CHANCES if kind == "prediction" and address.endswith("probability") else 0.0
+        distance, change = (
+            _of_labels(old, new) if old.kind == "labels" else _of_numbers(old, new, _ROUNDING[kind], slack)
+        )
         found.insert(0, (distance, _limit(before.present, now.present, comparisons) + _RESOLUTION, change))
     if old.unknown is not None and new.unknown is not None:
         change = f"{new.unknown:.0%} of its values are new labels, against {old.unknown:.0%}"
@@ -81,7 +87,7 @@ def _limit(before: float, now: float, comparisons: int) -> float:
     return max(LEAST_DISTANCE, math.sqrt(math.log(2 * comparisons / FALSE_ALARMS) / 2 * spread))
 
 
-def _of_numbers(old: rf.Summary, new: rf.Summary, rounding: float) -> tuple[float, str]:
+def _of_numbers(old: rf.Summary, new: rf.Summary, rounding: float, slack: float) -> tuple[float, str]:
     """The Kolmogorov-Smirnov distance, with numbers that differ only by rounding taken as equal."""
     if not (old.percentiles and new.percentiles):
         return 0.0, "no finite values to compare"
@@ -89,7 +95,7 @@ def _of_numbers(old: rf.Summary, new: rf.Summary, rounding: float) -> tuple[floa
     spread = ours[90] - ours[10] or ours[99] - ours[1]
     distance = 0.0
     for one, other in ((ours, theirs), (theirs, ours)):
-        reach = one + rounding * np.abs(one) + _ROUNDING_OF_SPREAD * spread
+        reach = one + rounding * np.abs(one) + _ROUNDING_OF_SPREAD * spread + slack * ours.mean()
         gaps = np.searchsorted(one, one, "right") - np.searchsorted(other, reach, "right")
         distance = max(distance, float(gaps.max()) / len(one))
     (low, middle, high), (was_low, was, was_high) = (

@@ -136,7 +136,7 @@ def _standing(contest: Contest) -> str:
 
 
 def _of_blend(target: Target, blend: Blend) -> str:
-    shares = ", ".join(f"{weight:.0%} {name}" for name, weight in blend.weights.items() if weight)
+    shares = ", ".join(f"{weight:.0%} {name}" for name, weight in blend.weights.items() if weight or name == "network")
     if target.contest and target.contest.network:
         name, alone, whole = described(target.contest.metric)[0], target.contest.network.score, target.contest.score
     else:
