@@ -71,7 +71,7 @@ def trees(features: Features, lesson: Lesson, seed: int) -> Numbers:
     """For each judged row, a number or the chance of each class."""
     classes = lesson.classes or 0
     if classes and len(only := np.unique(lesson.answers[lesson.train])) == 1:
-        return np.eye(classes)[only.repeat(len(lesson.judged))]
+        return np.asarray(np.eye(classes)[only.repeat(len(lesson.judged))])
     large = len(lesson.train) * (classes if classes > 2 else 1) >= _LARGE_ROWS
     settings = Settings(
         lesson.objective,
