@@ -16,7 +16,8 @@ from relflow.schema.options import Count, Options, keys_of
 MAX_NODES = 10_000
 #: The second edition added the last item and weighted sums to the pools, and the direct path from label counts.
 #: In the third, the items that `length` cuts off still count in their list's size, and for `exclude_seen`.
-EDITION = 3
+#: The fourth has no direct path from label counts to a number, where it cost 3% on Formula 1's validation rows.
+EDITION = 4
 
 PRESETS: dict[str, dict[str, int]] = {
     "xs": {"d_model": 64, "n_layers": 0, "n_heads": 4},
@@ -104,7 +105,11 @@ class Schema(Options):
             if len(leaf.enclosing_scopes) == 1 and leaf.extension.components["Decoder"].score_member
         )
         inputs = (leaf for leaf in self.leaves if len(leaf.enclosing_scopes) > 1 and not leaf.always_hidden)
-        return {leaf.address: targets for leaf in inputs} if targets and self.edition > 1 else {}
+        by_labels = tuple(
+            leaf for leaf in targets if self.edition < 4 or leaf.extension.components["Decoder"].task != "number"
+        )
+        paths = {leaf.address: targets if leaf.value_for(Role.kind_field) else by_labels for leaf in inputs}
+        return {address: own for address, own in paths.items() if own and self.edition > 1}
 
     @cached_property
     def kinds(self) -> frozenset[str]:

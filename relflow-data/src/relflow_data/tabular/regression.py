@@ -14,7 +14,6 @@ from relflow_data.tabular.levels import Level, tally
 
 #: The inverse strengths of the penalty, strongest first.
 _LOOSENESS = (0.1, 0.3, 1, 3, 10, 30, 100)
-_MAX_ITERATIONS = 300
 #: For each column of labels: the record, the code and the count of each distinct pair.
 Tallies = Sequence[tuple[Array, Array, Array]]
 
@@ -82,14 +81,14 @@ def tf_idf(train: Any) -> Any:
 
 
 class Learner:
-    """Fits scikit-learn's linear models. Here an `Examples.matrix` is sparse, and `(rows, labels)`."""
+    """Fits scikit-learn's linear models. Here an `Examples.matrix` is `(rows, inputs)`, and may be sparse."""
 
-    def __init__(self, objective: str) -> None:
+    def __init__(self, objective: str, choices: Sequence[float] = _LOOSENESS, iterations: int = 300) -> None:
         from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
-        self.objective, self.looseness = objective, _LOOSENESS[0]
+        self.objective, self.choices, self.looseness = objective, choices, choices[0]
         iterative = PoissonRegressor if objective == "poisson" else LogisticRegression
-        self.model = Ridge() if objective == "regression" else iterative(max_iter=_MAX_ITERATIONS, warm_start=True)
+        self.model = Ridge() if objective == "regression" else iterative(max_iter=iterations, warm_start=True)
 
     def fit(self, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
         """The `(outputs, labels)` weights and the `(outputs,)` intercepts."""
@@ -104,16 +103,15 @@ class Learner:
             self.model.set_params(alpha=1 / self.looseness / rows)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             self.model.fit(examples.matrix, examples.answers, sample_weight=weights)
-        return np.atleast_2d(self.model.coef_).astype(np.float32), np.atleast_1d(self.model.intercept_).astype(
-            np.float32
-        )
+        return np.array(self.model.coef_, np.float32, ndmin=2), np.array(self.model.intercept_, np.float32, ndmin=1)
 
     def tune(
         self, train: Examples, validate: Examples, stop: Callable[[], bool] = lambda: False
     ) -> tuple[np.ndarray, np.ndarray]:
         """As `fit`. The penalty is loosened for as long as that helps on `validate`, and then stays."""
         fits: list[tuple[float, float, tuple[np.ndarray, np.ndarray]]] = []
-        for self.looseness in _LOOSENESS:
+        for looseness in self.choices:
+            self.looseness = looseness
             weights, intercepts = fitted = self.fit(train)
             scores = (validate.matrix @ weights.T + intercepts).T
             loss = float(np.average(losses(self.objective, scores, validate.answers), weights=validate.weights))

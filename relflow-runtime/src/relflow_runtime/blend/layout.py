@@ -12,6 +12,7 @@ from torch import Tensor
 
 from relflow_data.tabular.aggregates import MAX_LABEL_CODES, Plan
 from relflow_data.tabular.forest import Forest
+from relflow_data.tabular.linear import Linear
 from relflow_data.tabular.regression import Regression
 from relflow_runtime.blend.members import NETWORK, Members, Target
 from relflow_runtime.blend.refitted_rows import RefittedRows
@@ -19,7 +20,9 @@ from relflow_runtime.blend.validation import checked_members
 
 _LAYOUT = "layout"
 #: A layout can name only these classes, which hold data and nothing else.
-_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Members, Target, Plan, Forest, Regression, RefittedRows)}
+_CLASSES: dict[str, Any] = {
+    kind.__name__: kind for kind in (Members, Target, Plan, Forest, Linear, Regression, RefittedRows)
+}
 #: Far above what a fit gives. They keep a small file from making a prediction take hours or all memory.
 _MAX_SPLITS, _MAX_WINDOWS, _MAX_PRODUCTS = 62, 64, 4_096
 
@@ -74,6 +77,12 @@ def _soundness(members: Members) -> Iterator[Any]:
             yield member.outputs == 1 or (target.task == "classes" and member.outputs > 1)
             if isinstance(member, Forest):
                 yield from _forest_soundness(member, max(len(members.plan.labelled()), 1))
+            elif isinstance(member, Linear):
+                yield member.features.ndim == 1 and np.isin(member.features, range(len(members.plan.labelled()))).all()
+                yield member.features.dtype.kind == "i" and member.scales.shape == (4, len(member.features), 1)
+                yield member.weights.shape == (*member.intercepts.shape, len(member.features)) and member.bend >= 0
+                yield all(np.isfinite(each).all() for each in (member.weights, member.scales, member.intercepts))
+                yield (member.scales[1] > 0).all()
             else:
                 yield min(member.known) >= 0 and member.rarity.shape == (sum(member.known),)
                 yield member.weights.shape == (*member.intercepts.shape, *member.rarity.shape)

@@ -1,7 +1,7 @@
 """The fitted members of a model, and the scores that they give."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -9,12 +9,15 @@ from relflow_data.tabular.aggregates import Plan, features
 from relflow_data.tabular.arrays import NUMPY, Array, Arrays
 from relflow_data.tabular.forest import Forest
 from relflow_data.tabular.levels import Level
+from relflow_data.tabular.linear import Linear
 from relflow_data.tabular.regression import Regression
 from relflow_runtime.blend.refitted_rows import RefittedRows
 
 #: What a decoder may declare as its `task`.
 Task = Literal["binary", "classes", "number"]
-NETWORK, TREES, RANDOM_TREES, LABEL_COUNTS = "network", "boosted trees", "randomised trees", "label counts"
+Member: TypeAlias = Forest | Linear | Regression
+NETWORK, TREES, RANDOM_TREES = "network", "boosted trees", "randomised trees"
+LINEAR, LABEL_COUNTS = "linear model", "label counts"
 #: The log of the chance that a member gives a label which was never an answer.
 NEVER = -14.0
 
@@ -39,7 +42,7 @@ class Target:
     """
 
     task: Task
-    members: dict[str, Forest | Regression]
+    members: dict[str, Member]
     weights: dict[str, float]
     centre: float = 0.0
     spread: float = 1.0
@@ -49,7 +52,10 @@ class Target:
         """Each member's `(1, records)` log odds or numbers in doubles, or its `(classes, records)` logits."""
         found = {}
         for name, member in self.members.items():
-            raw = arrays.forest(member, matrix) if isinstance(member, Forest) else member.scores(records, arrays)
+            if isinstance(member, Forest):
+                raw = arrays.forest(member, matrix)
+            else:
+                raw = member.scores(matrix if isinstance(member, Linear) else records, arrays)
             found[name] = self._for_decoder(raw, member.outputs, arrays)
         return found
 
@@ -94,15 +100,17 @@ class Members:
         return {address: target.scores(records, matrix, arrays) for address, target in self.targets.items()}
 
     def pruned(self) -> Self:
-        """The same, without the features that no tree reads."""
+        """The same, without the features that no member reads."""
         fitted = [each for target in self.targets.values() for each in target.members.values()]
-        used = np.unique(np.concatenate([np.arange(0), *(each.used() for each in fitted if isinstance(each, Forest))]))
+        used = np.unique(
+            np.concatenate([np.arange(0), *(each.used() for each in fitted if not isinstance(each, Regression))])
+        )
         places = used.searchsorted(np.arange(used.max(initial=0) + 1))
 
         def narrowed(target: Target) -> Target:
             members = target.members.items()
             return replace(
-                target, members={n: m.renumbered(places) if isinstance(m, Forest) else m for n, m in members}
+                target, members={n: m if isinstance(m, Regression) else m.renumbered(places) for n, m in members}
             )
 
         targets = {address: narrowed(target) for address, target in self.targets.items()}

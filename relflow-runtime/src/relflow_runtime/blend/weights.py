@@ -1,38 +1,56 @@
-"""Chooses how much each member counts, from the scores that they gave the validation rows."""
+"""Chooses how much each member counts, from the scores that they gave the validation rows.
+
+Validation is one sample of one period, and sees the members before they gain from its rows. So the weights lean towards
+an even share, the more if a few rows make most of the loss. Errors of a number count only beyond their mean, which is
+the period's. Over ten backtests within the benchmarks' training periods, the two lowered the RMSE by 0.25% and 0.2%.
+"""
 
 import numpy as np
 
 #: A member with less weight is not worth its time in a prediction.
 MIN_WEIGHT = 0.03
+#: The squared distance from an even share costs this share of the loss, and this many rows' worth more.
+_EVENNESS, _EVENNESS_ROWS = 0.02, 2
 _FOLDS = 5
 
 
 def best_weights(task: str, scores: np.ndarray, answers: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For `(members, outputs, rows)` scores: weights that are not negative, sum to one, and give the least loss."""
+    """For `(members, outputs, rows)` scores: weights that are not negative, sum to one, and give a low loss."""
     from scipy.optimize import minimize
 
-    weights, rows = weights / weights.sum(), np.arange(len(answers))
+    weights, even = weights / weights.sum(), np.full(len(scores), 1 / len(scores))
     if task == "number":
         scores = scores - answers
-        scores = scores / (np.sqrt(np.square(scores) @ weights).min() or 1)
+        scores = (scores - (scores @ weights)[..., None]) / (np.abs(scores).max() or 1)
     elif task == "binary":
         scores = np.concatenate([np.zeros_like(scores), scores], axis=1)
 
-    def loss(shares: np.ndarray) -> tuple[float, np.ndarray]:
+    def losses(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's weighted loss, and the slope of their sum along each share."""
         blend = np.tensordot(shares, scores, 1)
         if task == "number":
-            losses, slopes = np.square(blend[0]), 2 * blend
+            own, slopes = np.square(blend[0]), 2 * blend
         else:
             blend -= blend.max(0)
-            slopes, right = np.exp(blend), (answers.astype(np.int64), rows)
-            losses = np.log(total := slopes.sum(0)) - blend[right]
+            slopes, right = np.exp(blend), (answers.astype(np.int64), np.arange(len(answers)))
+            own = np.log(total := slopes.sum(0)) - blend[right]
             slopes /= total
             slopes[right] -= 1
-        return float(losses @ weights), np.tensordot(scores, slopes * weights, 2)
+        return own * weights, np.tensordot(scores, slopes * weights, 2)
 
-    even = np.full(len(scores), 1 / len(scores))
+    best = min((losses(shares)[0] for shares in (even, *np.eye(len(even)))), key=np.sum)
+    least = max(float(best.sum()), 1e-30)
+    pull = _EVENNESS + _EVENNESS_ROWS * np.square(best / least).sum()
+
+    def penalised(shares: np.ndarray) -> tuple[float, np.ndarray]:
+        own, slopes = losses(shares)
+        return own.sum() / least + pull * np.square(shares - even).sum(), slopes / least + 2 * pull * (shares - even)
+
     whole = {"type": "eq", "fun": lambda shares: shares.sum() - 1, "jac": np.ones_like}
-    found = minimize(loss, even, jac=True, method="SLSQP", bounds=[(0, 1)] * len(even), constraints=whole, tol=1e-9).x
+    bounds = [(0, 1)] * len(even)
+    found = minimize(penalised, even, jac=True, method="SLSQP", bounds=bounds, constraints=whole, tol=1e-9).x
+    # Where one member is all but exact, the search can fail on the others' huge losses.
+    found = min([found.clip(0) / found.clip(0).sum(), *np.eye(len(even))], key=lambda shares: penalised(shares)[0])
     found = np.where(found >= MIN_WEIGHT, found, 0)
     return np.asarray(found / found.sum())
 

@@ -137,7 +137,7 @@ class Blending:
         members = self.unpruned
         for address, target in self.unpruned.targets.items():
             student = self.students[address]
-            growth = (1 + len(student.validate) / len(student.train)) ** 2  # More rows, and as many more rounds.
+            growth = (len(student.lesson.both) / len(student.lesson.train)) ** 2  # More rows, and as many more rounds.
             seconds = _REFIT_MARGIN * growth * sum(student.seconds[name] for name in target.members)
             if time.time() + seconds < self.clock.end:
                 show(f"Refitting the trees for {address} with the validation rows")
