@@ -105,9 +105,8 @@ class Schema(Options):
             if len(leaf.enclosing_scopes) == 1 and leaf.extension.components["Decoder"].score_member
         )
         inputs = (leaf for leaf in self.leaves if len(leaf.enclosing_scopes) > 1 and not leaf.always_hidden)
-        by_labels = tuple(
-            leaf for leaf in targets if self.edition < 4 or leaf.extension.components["Decoder"].task != "number"
-        )
+        tasks = {leaf.address: leaf.extension.components["Decoder"].task for leaf in targets}
+        by_labels = tuple(leaf for leaf in targets if self.edition < 4 or tasks[leaf.address] in (None, "binary"))
         paths = {leaf.address: targets if leaf.value_for(Role.kind_field) else by_labels for leaf in inputs}
         return {address: own for address, own in paths.items() if own and self.edition > 1}
 

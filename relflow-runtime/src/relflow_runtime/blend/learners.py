@@ -18,8 +18,8 @@ Stop = Callable[[], bool]
 #: On the benchmark tasks, these rates and shares lose about 0.2% on validation to a rate of 0.03 with 30% of the
 #: features, in 60% of the time. Each tree reads this many times the root of the number of features.
 _RATE, _RANDOM_RATE, _FEATURES_PER_ROOT = 0.04, 0.05, 4
-#: Past so many values that one round reads, the rate rises with their fourth root, up to this factor.
-_CHEAP_ROUND, _MAX_RATE_FACTOR = 2e6, 3
+#: Past so many values that one round reads, the rate rises with their root, up to this factor.
+_CHEAP_ROUND, _MAX_RATE_FACTOR = 2e6, 4
 #: The rounds to wait for an improvement are this, divided by the rate.
 _PATIENCE = 1.5
 #: Finding the best of many thresholds takes most of the time if there are many features, and then gains nothing.
@@ -51,9 +51,9 @@ class Lesson:
 class Trees:
     def __init__(self, lesson: Lesson, random: bool) -> None:
         features, base = len(lesson.table.matrix), lesson.settings
-        share = min(0.5, _FEATURES_PER_ROOT / features**0.5)
+        share = 1.0 if features <= _FEATURES_PER_ROOT else min(0.5, _FEATURES_PER_ROOT / features**0.5)
         read = len(lesson.train) * base.outputs * features * share
-        rate = (_RANDOM_RATE if random else _RATE) * float(np.clip((read / _CHEAP_ROUND) ** 0.25, 1, _MAX_RATE_FACTOR))
+        rate = (_RANDOM_RATE if random else _RATE) * float(np.clip((read / _CHEAP_ROUND) ** 0.5, 1, _MAX_RATE_FACTOR))
         bins = base.bins if features <= _FEW_FEATURES else _COARSE_BINS
         settings = replace(base, rate=rate, patience=round(_PATIENCE / rate), feature_share=share, bins=bins)
         self.lesson = lesson
