@@ -81,6 +81,12 @@ def test_a_plugins_labels_count_towards_a_plugins_score(marks, packed):
     assert weights[tags.index(low)] < 0 < weights[tags.index(high)]
 
 
+def test_a_plugins_measurements_have_a_path_to_a_number(marks, monkeypatch):
+    monkeypatch.setattr(Embedder, "binds_measures", True)
+    model = rf.Model.xs(d_model=8, lines=marks().schema.branches["/lines"], y=rf.Number(mask=True))
+    assert list(model.network.leaves["/lines/tag"].counts) == ["/y"]
+
+
 @pytest.mark.parametrize("member", [None, "logit"])
 def test_a_datatype_keeps_attributes_of_its_own(marks, member):
     model = fitted(marks(member, field_with(measures="its own")), ROWS)

@@ -46,6 +46,14 @@ def test_the_first_edition_has_none_of_the_later_parts():
     assert len(fitted(ward(edition=1), ROWS).predict(ROWS)) == len(ROWS)
 
 
+@pytest.mark.parametrize(("edition", "to_a_number"), [(3, {"kind", "value", "drug", "notes"}), (4, {"value"})])
+def test_from_the_fourth_edition_only_measurements_have_a_path_to_a_number(edition, to_a_number):
+    state = ward(edition=edition, days=rf.Number(mask=True)).state_dict()
+    names = {"kind", "value", "drug", "notes"}
+    for target, expected in (("dies", names), ("days", to_a_number)):
+        assert {name for name in names if f"network./readings/{name}.counts./{target}.weight" in state} == expected
+
+
 def test_a_row_alone_equals_the_row_in_a_batch():
     model = knowing()
     assert [model.predict([row]).to_pylist()[0] for row in ROWS[:6]] == close(model.predict(ROWS).to_pylist()[:6])

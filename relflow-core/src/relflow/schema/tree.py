@@ -107,7 +107,9 @@ class Schema(Options):
         inputs = (leaf for leaf in self.leaves if len(leaf.enclosing_scopes) > 1 and not leaf.always_hidden)
         tasks = {leaf.address: leaf.extension.components["Decoder"].task for leaf in targets}
         by_labels = tuple(leaf for leaf in targets if self.edition < 4 or tasks[leaf.address] in (None, "binary"))
-        paths = {leaf.address: targets if leaf.value_for(Role.kind_field) else by_labels for leaf in inputs}
+        paths = {
+            leaf.address: by_labels if leaf.extension.features in ("label", "labels") else targets for leaf in inputs
+        }
         return {address: own for address, own in paths.items() if own and self.edition > 1}
 
     @cached_property
