@@ -23,6 +23,13 @@ def test_a_stored_model_predicts_as_it_did(folder):
     assert predicted.to_pylist() == close(stored(folder, "predicted"))
 
 
+def test_the_stored_blend_has_every_kind_of_member():
+    members = rf.read_header(Path(__file__).parent / "format-4" / "model.relflow").members
+    assert set(members) == {"/category", "/boolean", "/amount"}
+    kinds = ["network", "boosted trees", "randomised trees", "linear model", "label counts"]
+    assert all([name for name, share in own["weights"].items() if share] == kinds for own in members.values())
+
+
 @pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("exported-*")), ids=lambda folder: folder.name)
 def test_a_stored_export_and_its_model_predict_as_they_did(folder):
     rows, expected = stored(folder, "rows"), close(stored(folder, "predicted"))
