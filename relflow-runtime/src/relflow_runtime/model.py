@@ -198,7 +198,7 @@ class Model(Module, Mutable):
         minutes: float | None = None,
         enable_progress_bar: bool = True,
     ) -> Self:
-        """Blend the trained network with boosted trees and a regression on counts of labels, and return the model.
+        """Blend the trained network with boosted trees and linear models, and return the model.
 
         Give it the arguments that `fit` had, so that the network has not learned from the validation rows. The
         members' weights are chosen on those, and the members are then fitted again with them. Judge the model by

@@ -44,8 +44,8 @@ def declared(**fields):
 
 
 def few_rounds():
-    """Large steps, so that a test's trees take a moment."""
-    return mock.patch.object(blending, "Settings", functools.partial(Settings, rate=0.1, rounds=80, patience=20))
+    """So that a test's trees take a moment."""
+    return mock.patch.object(blending, "Settings", functools.partial(Settings, rounds=80))
 
 
 def blended(model=None, train=TRAIN, validate=VALIDATE, **options):

@@ -5,6 +5,7 @@ import json
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -50,13 +51,21 @@ def target(layout):
     return layout["targets"]["/churns"]
 
 
-def forest(layout):
+def member(kind, layout):
     members = (each for own in layout["targets"].values() for each in own["members"].values())
-    return next(each for each in members if each["$type"] == "Forest")
+    return next(each for each in members if each["$type"] == kind)
 
 
-def filled(name, value):
-    return lambda layout, state: state[f"blend.{forest(layout)[name]['$tensor']}"].fill_(value)
+forest, linear = partial(member, "Forest"), partial(member, "Linear")
+
+
+def filled(name, value, of=forest):
+    return lambda layout, state: state[f"blend.{of(layout)[name]['$tensor']}"].fill_(value)
+
+
+def swapped(layout, _):
+    own = linear(layout)
+    own.update(weights=own["scales"], scales=own["weights"])
 
 
 DAMAGE = {
@@ -69,6 +78,11 @@ DAMAGE = {
     "a leaf out of bounds": filled("children", -100),
     "a feature out of bounds": filled("features", 10**6),
     "NaN in a leaf": filled("leaves", torch.nan),
+    "a linear input out of bounds": filled("features", -1, linear),
+    "a linear weight of NaN": filled("weights", torch.nan, linear),
+    "a deviation of zero": filled("scales", 0, linear),
+    "an endless bend": lambda layout, _: linear(layout).update(bend=torch.inf),
+    "tensors of other shapes": swapped,
     "a weight of NaN": lambda layout, _: target(layout)["weights"].update(network=torch.nan),
     "another task": lambda layout, _: target(layout).update(task="number"),
     "other fields": lambda layout, _: layout.update(fields=["/"]),

@@ -60,7 +60,7 @@ SCHEMAS = {
 
 @pytest.fixture(autouse=True)
 def few_trees_and_every_member(monkeypatch):
-    monkeypatch.setattr(blending, "Settings", partial(Settings, rounds=4, rate=0.5))
+    monkeypatch.setattr(blending, "Settings", partial(Settings, rounds=4))
     monkeypatch.setattr(weighing, "best_weights", lambda task, scores, *_: np.full(len(scores), 1 / len(scores)))
 
 
@@ -75,6 +75,7 @@ def test_an_exported_blend_has_the_same_features_and_predictions(declared, monke
     monkeypatch.setattr(members.Members, "pruned", lambda self: plans.append(self.plan) or pruned(self))
     model = blend_of(**declared)
     assert set(model.members) == {f"/{name}" for name in (*TARGETS, "tier", "next") if name in declared}
+    assert all(members.LINEAR in each.members for each in model.blend.members.targets.values())
 
     def with_every_feature(records, plan, arrays):
         every = features(records, plans[0], arrays)

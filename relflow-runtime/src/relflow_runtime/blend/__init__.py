@@ -1,1 +1,1 @@
-"""The members that predict beside the network: boosted trees, and a regression on counts of labels."""
+"""The members that predict beside the network: boosted trees, a linear model, and a regression on label counts."""

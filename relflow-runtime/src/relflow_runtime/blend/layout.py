@@ -80,9 +80,9 @@ def _soundness(members: Members) -> Iterator[Any]:
             elif isinstance(member, Linear):
                 yield member.features.ndim == 1 and np.isin(member.features, range(len(members.plan.labelled()))).all()
                 yield member.features.dtype.kind == "i" and member.scales.shape == (4, len(member.features), 1)
-                yield member.weights.shape == (*member.intercepts.shape, len(member.features)) and member.bend >= 0
+                yield member.weights.shape == (member.outputs, len(member.features)) and member.intercepts.ndim == 1
                 yield all(np.isfinite(each).all() for each in (member.weights, member.scales, member.intercepts))
-                yield (member.scales[1] > 0).all()
+                yield (member.scales[1] > 0).all() and 0 <= member.bend <= 1
             else:
                 yield min(member.known) >= 0 and member.rarity.shape == (sum(member.known),)
                 yield member.weights.shape == (*member.intercepts.shape, *member.rarity.shape)
