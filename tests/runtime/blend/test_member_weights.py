@@ -30,9 +30,11 @@ def test_weights_lean_towards_an_even_share_the_more_if_few_rows_make_the_loss()
     assert for_errors(among_exact_rows) == pytest.approx(for_errors(few), abs=1e-3)
 
 
-def test_errors_of_a_number_count_only_beyond_their_mean():
+def test_only_a_small_mean_error_of_a_number_is_excused():
     scores = errors(200, 1, 2, 1.5)
-    assert for_errors(scores + np.array([3, 0, -1])[:, None, None]) == pytest.approx(for_errors(scores), abs=1e-3)
+    scores -= scores.mean(-1, keepdims=True)
+    assert for_errors(scores + np.array([0.2, 0, -0.3])[:, None, None]) == pytest.approx(for_errors(scores), abs=1e-3)
+    assert for_errors(errors(200, 1, 1) + np.array([3, 0])[:, None, None])[0] < 0.2
 
 
 def test_the_lean_gives_nothing_to_a_member_that_is_far_worse():

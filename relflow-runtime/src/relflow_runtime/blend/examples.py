@@ -26,8 +26,8 @@ from relflow_runtime.splits.streamed import Split, sample
 
 #: The members hold about so many bytes at most, and so many rows. Of more, they get an even spread.
 MEMORY_BUDGET, MAX_ROWS = 2 * 2**30, 1_000_000
-#: The matrix, the rows that are taken from it for a fit, and the trees' own copy. A tally has three integers.
-_MATRIX_COPIES, _BYTES_PER_TALLY = 3, 48
+#: The matrix, the rows that are taken from it for a fit, and up to two copies of a learner's. A tally has 3 integers.
+_MATRIX_COPIES, _BYTES_PER_TALLY = 4, 48
 #: Features are chosen from this many records, or from those that have this many items.
 _PLANNING_ROWS, _PLANNING_ITEMS = 2_048, 300_000
 _ROWS_AT_ONCE = 4_096

@@ -1,7 +1,7 @@
 """Chooses how much each member counts, from the scores that they gave the validation rows.
 
 Validation is one sample of one period, and sees the members before they gain from its rows. So the weights lean towards
-an even share, the more if a few rows make most of the loss. Errors of a number count only beyond their mean, which is
+an even share, the more if a few rows make most of the loss. A small mean error of a number is excused, as
 the period's. Over ten backtests within the benchmarks' training periods, the two lowered the RMSE by 0.25% and 0.2%.
 """
 
@@ -11,6 +11,8 @@ import numpy as np
 MIN_WEIGHT = 0.03
 #: The squared distance from an even share costs this share of the loss, and this many rows' worth more.
 _EVENNESS, _EVENNESS_ROWS = 0.02, 2
+#: A mean error of up to this many deviations of the errors is put down to the period. More is the member's own fault.
+_PERIOD_OFFSET = 0.25
 _FOLDS = 5
 
 
@@ -21,7 +23,10 @@ def best_weights(task: str, scores: np.ndarray, answers: np.ndarray, weights: np
     weights, even = weights / weights.sum(), np.full(len(scores), 1 / len(scores))
     if task == "number":
         scores = scores - answers
-        scores = (scores - (scores @ weights)[..., None]) / (np.abs(scores).max() or 1)
+        scores = scores / (np.abs(scores).max() or 1)
+        offsets = (scores @ weights)[..., None]
+        excused = _PERIOD_OFFSET * np.sqrt(np.square(scores - offsets) @ weights)[..., None]
+        scores = scores - offsets.clip(-excused, excused)
     elif task == "binary":
         scores = np.concatenate([np.zeros_like(scores), scores], axis=1)
 
