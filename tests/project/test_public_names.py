@@ -41,6 +41,7 @@ PUBLIC = [
     "LinearEmbedder",
     "LinearGroup",
     "Mask",
+    "Metric",
     "Model",
     "ModelFileError",
     "ModelView",

@@ -12,8 +12,9 @@ from typing import Any
 from unittest import mock
 
 import pytest
-from torchmetrics import Metric
+import torchmetrics
 
+from relflow.datatype.metric import Metric
 from relflow.errors import DataError, logger
 from relflow.plugins.extension import Extension
 from relflow_conformance.cases import Case
@@ -43,7 +44,7 @@ def component_of(error: Exception, extension: Extension) -> str | None:
     own, inherited = None, None
     for frame in _frames(error):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        for name, component in {**extension.components, "Metric": Metric}.items():
+        for name, component in [*extension.components.items(), ("Metric", Metric), ("Metric", torchmetrics.Metric)]:
             if package not in _LIBRARIES and (found := _name(frame, name, component)):
                 own, inherited = (own, inherited or found) if package == "relflow" else (found, inherited)
     return own or inherited

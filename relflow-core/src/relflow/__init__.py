@@ -8,6 +8,10 @@ from typing import Any
 
 import lazy_loader
 
+from relflow import deferred_imports as _deferred_imports
+
+_deferred_imports.install()
+
 _load, _, _CONTRACTS = lazy_loader.attach(
     __name__,
     submodules=["signals"],
@@ -22,6 +26,7 @@ _load, _, _CONTRACTS = lazy_loader.attach(
         "datatype.graph": ["Graph", "Symbol"],
         "datatype.groups": ["LinearGroup", "TableGroup"],
         "datatype.labels": ["LabelEmbedder", "LabelField", "TableEmbedder"],
+        "datatype.metric": ["Metric"],
         "datatype.model_view": ["ModelView"],
         "datatype.pointer": ["Held", "Pointer"],
         "datatype.simple": ["LinearDecoder", "LinearEmbedder", "ValueEmbedder", "ValueField"],

@@ -20,6 +20,7 @@ from relflow.datatype.groups import TableGroup as TableGroup
 from relflow.datatype.labels import LabelEmbedder as LabelEmbedder
 from relflow.datatype.labels import LabelField as LabelField
 from relflow.datatype.labels import TableEmbedder as TableEmbedder
+from relflow.datatype.metric import Metric as Metric
 from relflow.datatype.model_view import ModelView as ModelView
 from relflow.datatype.pointer import Held as Held
 from relflow.datatype.pointer import Pointer as Pointer

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Container, Sequence
 
-import duckdb
 import pyarrow as pa
 
 import relflow as rf
-from relflow_data.duckdb_connection import connect
 from relflow_data.source import Source
 
 #: Rows may be equal by chance. Past this share above training's own rate of repeats, they are the same rows.
@@ -22,6 +20,8 @@ def refuse_overlap(train: Source, validate: Source, read: Container[str]) -> Non
     known = bool(identity) and set(identity) <= set(shared)
     if not (names := identity if known else [name for name in shared if name in read]):
         return
+    import duckdb  # Slow to import.
+
     try:
         met, rows, repeated = _overlap(train, validate, names)
     except duckdb.NotImplementedException:  # DuckDB lacks some of Arrow's types, such as float16.
@@ -36,6 +36,8 @@ def refuse_overlap(train: Source, validate: Source, read: Container[str]) -> Non
 
 def _overlap(train: Source, validate: Source, names: Sequence[str]) -> tuple[int, int, float]:
     """How many validation rows are training rows, of how many, and the share of training rows that have a twin."""
+    from relflow_data.duckdb_connection import connect
+
     renamed = [f"c{number}" for number in range(len(names))]
     hashed = f"hash({', '.join(renamed)}) h"
     with connect() as connection:

@@ -4,10 +4,9 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
 import relflow as rf
+from relflow_types_builtin.kept_answers import KeptAnswers
 
 MAXIMIZED = ("auc", "average_precision")
 
@@ -18,20 +17,14 @@ def weights_of(batch: rf.TensorFieldBase) -> Tensor:
     return weights[batch.answered]
 
 
-class Ranking(Metric):
-    """AUC and average precision, which exist only once both answers have been met. torchmetrics' take no weights."""
-
-    answers: list[Tensor]
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("answers", [], dist_reduce_fx="cat")
+class Ranking(KeptAnswers):
+    """AUC and average precision, which exist only once both answers have been met."""
 
     def update(self, logits: Tensor, truths: Tensor, weights: Tensor) -> None:
-        self.answers.append(torch.stack([logits.detach().double(), truths * weights, (1 - truths) * weights], dim=1))
+        self.keep(torch.stack([logits.double(), truths * weights, (1 - truths) * weights], dim=1))
 
     def compute(self) -> dict[str, Tensor]:
-        answers = dim_zero_cat(self.answers)  # (answers, 3): the logit, its weight if true, its weight if false
+        answers = self.answers()  # (answers, 3): the logit, its weight if true, its weight if false
         logits, order = answers[:, 0].sort(descending=True)
         ends = logits.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
         # The weight of the true and the false answers above each threshold, from one that none passes.

@@ -18,7 +18,6 @@ from tests.runtime.blend.shoppers import TEST, of_three_targets, written
 
 WITHOUT_LEARNERS = """
 import json, sys
-import torchmetrics  # It imports SciPy wherever that is installed.
 blocked = "lightgbm", "sklearn", "scipy"
 sys.modules.update(dict.fromkeys([*blocked, *(name for name in sys.modules if name.startswith(blocked))]))
 import relflow as rf

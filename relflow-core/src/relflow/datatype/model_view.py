@@ -40,7 +40,7 @@ class ModelView(Protocol):
         """Record a mean over `count` things, or a Metric, under `(address, strata, metric, component)`.
 
         Its name is `metric` if `component` is "content", and otherwise `component_metric`. A mean is averaged over
-        batches and ranks. A torchmetrics Metric, which you keep on the decoder and have just updated, is merged across
-        ranks, computed and reset. It may compute a scalar or a dict of them. A metric must be finite, so do not track
-        one that has nothing to measure.
+        batches and ranks. An `rf.Metric` or a torchmetrics Metric, which you keep on the decoder and have just updated,
+        is merged across ranks, computed and reset. It may compute a scalar or a dict of them. A metric must be finite,
+        so do not track one that has nothing to measure.
         """

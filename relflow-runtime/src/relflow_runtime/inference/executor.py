@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 from torch import Tensor, nn
-from torchmetrics import Metric
 
+from relflow.datatype.metric import Metric
 from relflow.errors import RelflowWarning, SchemaError
 from relflow.schema.tree import Schema
 from relflow.structs.packages import Prediction

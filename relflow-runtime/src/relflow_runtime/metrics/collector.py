@@ -2,20 +2,20 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
-from torchmetrics import Metric
+from torch import Tensor, nn
 
+from relflow.datatype.metric import Metric
 from relflow.errors import PluginError
 from relflow.growth import ranks
 from relflow.schema.tree import Schema
 from relflow.tokens import Strata
-from relflow_runtime.metrics.torchmetrics_internals import merged
+from relflow_runtime.metrics.torchmetrics_internals import TorchMetric
 
 #: Metrics by address, then by name.
 Scores = dict[str, dict[str, float]]
@@ -48,19 +48,19 @@ class Tracker:
             self._group = None
 
     def track(
-        self, strata: Strata, address: str, name: str, value: Tensor | float | Metric, count: float | None
+        self, strata: Strata, address: str, name: str, value: Tensor | float | Metric | nn.Module, count: float | None
     ) -> None:
         """Record a mean over `count` things. Without a count, each batch counts once."""
         totals, key = self._totals[strata], (str(address), name)
         scale, share = self._group or (1.0, 1.0)
         count = scale * (share if count is None else float(count))
-        if isinstance(value, Metric):
-            _detach(value)
+        if isinstance(value, Metric | nn.Module):
+            metric = value if isinstance(value, Metric) else TorchMetric(value)
             if self._group is not None:
                 totals.unweighted.add(key)
             known = totals.metrics.setdefault(key, [])
-            if not any(value is each for each in reversed(known)):
-                known.append(value)
+            if not any(value is _tracked(each) for each in reversed(known)):
+                known.append(metric)
         elif isinstance(value, Tensor) and value.numel() != 1:
             raise ValueError(f"track() takes a scalar or a Metric, and {name!r} has the shape {tuple(value.shape)}.")
         elif count:
@@ -79,7 +79,7 @@ class Tracker:
     def set_aside(self, strata: Strata) -> None:
         """Take over the state of the stage's Metric objects, so that another stage can use them."""
         metrics = self._totals[strata].metrics
-        copies = {key: [merged(parts)] for key, parts in metrics.items()}
+        copies = {key: [parts[0].merged(parts[1:])] for key, parts in metrics.items()}
         _reset(metrics.values())
         metrics.update(copies)
 
@@ -140,25 +140,20 @@ def _reset(groups: Iterable[list[Metric]]) -> None:
             metric.reset()
 
 
-def _detach(metric: Metric) -> None:
-    """A list state keeps what it is given, and with it every step's graph. Only its new end needs a look."""
-    for state in metric.metric_state.values():
-        if isinstance(state, list):
-            for place in reversed(range(len(state))):
-                if not state[place].requires_grad:
-                    break
-                state[place] = state[place].detach()
+def _tracked(metric: Metric) -> object:
+    """The object that the datatype passed."""
+    return metric.wrapped if isinstance(metric, TorchMetric) else metric
 
 
 def _computed(address: str, name: str, parts: list[Metric]) -> dict[str, float]:
     try:
-        result = merged(parts).compute()
-        named = result if isinstance(result, dict) else {name: result}
+        result = parts[0].merged(parts[1:]).compute()
+        named = result if isinstance(result, Mapping) else {name: result}
         return {each: float(value) for each, value in named.items()}
     except Exception as error:
         raise PluginError.at(
             address,
-            f"the metric {name!r} ({type(parts[0]).__name__}) failed with {type(error).__name__}: {error}. "
+            f"the metric {name!r} ({type(_tracked(parts[0])).__name__}) failed with {type(error).__name__}: {error}. "
             "Its datatype must track a Metric that computes a scalar, or a dict of them.",
         ) from error
 

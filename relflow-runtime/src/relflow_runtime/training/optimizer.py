@@ -1,5 +1,6 @@
 """The default optimizer, and what any optimizer needs when a table grows."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -8,10 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from relflow.deferred_imports import Uncompiled
 from relflow.growth.table import Table, extended, tables_in, touched
 
 #: The rate up to a width of 64. Beyond it, the rate falls with the root of the width.
 LEARNING_RATE, WEIGHT_DECAY = 4e-3, 0.01
+
+
+def _inherited(method: Callable[..., Any]) -> Any:
+    """A method of Optimizer, without the wrapper that imports torch's compiler only to switch it off."""
+    return Uncompiled(inspect.unwrap(method), lambda: method)
 
 
 class LazyAdamW(Optimizer):
@@ -19,6 +26,10 @@ class LazyAdamW(Optimizer):
 
     That holds for every sparse gradient, and for the dense ones of `tables`, whose rows of zeros are passed over.
     """
+
+    add_param_group = _inherited(Optimizer.add_param_group)
+    state_dict = _inherited(Optimizer.state_dict)
+    load_state_dict = _inherited(Optimizer.load_state_dict)
 
     def __init__(self, groups: list[dict[str, Any]], tables: Iterable[Table] = ()) -> None:
         defaults = {

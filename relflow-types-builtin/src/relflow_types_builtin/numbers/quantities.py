@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 import relflow as rf
 from relflow_types_builtin.numbers.scale import LARGEST, Scale, learn_scales, moments, observed
@@ -154,20 +153,28 @@ class MeanDecoder(rf.DecoderBase):
         return TensorDict({"standard": self.head(pooled)[..., 0]}, pooled.shape[:-1])
 
 
-class RootMeanSquare(Metric):
-    """Summed in double precision, where torchmetrics' own would overflow on large values."""
-
-    sums: Tensor
+class RootMeanSquare(rf.Metric):
+    """Summed in double precision, since the squares of large values would overflow."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.add_state("sums", torch.zeros(2, dtype=torch.float64), dist_reduce_fx="sum")
+        self.reset()
+
+    def reset(self) -> None:
+        self.total: Tensor | float = 0.0
+        self.count = 0.0
 
     def update(self, mean_square: Tensor, count: float) -> None:
-        self.sums += torch.stack([mean_square * count, mean_square.new_tensor(count)])
+        self.total = self.total + mean_square.detach().double() * count
+        self.count += count
+
+    def merged(self, others: Sequence[Self]) -> Self:
+        whole = type(self)()
+        whole.total = sum(float(each.total) for each in (self, *others))
+        whole.count = sum(each.count for each in (self, *others))
+        return whole
 
     def compute(self) -> Tensor:
-        return (self.sums[0] / self.sums[1]).sqrt()
+        return (torch.as_tensor(self.total, dtype=torch.float64) / self.count).sqrt()
 
 
 def unit_of(module: rf.ModelView, address: rf.Address) -> pa.DataType:

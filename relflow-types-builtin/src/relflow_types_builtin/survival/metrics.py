@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torchmetrics import Metric
-from torchmetrics.utilities import dim_zero_cat
 
+from relflow_types_builtin.kept_answers import KeptAnswers
 from relflow_types_builtin.survival.curve import PIECES, mean_chance
 
 Doubles = NDArray[np.float64]
@@ -75,22 +74,19 @@ def error_of_deciles(weights: Doubles, least: Doubles, most: Doubles) -> float:
     return float(np.abs(np.average(shares, axis=1, weights=weights) - levels).mean())
 
 
-class Survival(Metric):
+class Survival(KeptAnswers):
     """Concordance and calibration. Each needs all the answers at once, and is left out where they cannot tell."""
-
-    answers: list[Tensor]
 
     def __init__(self, horizons: Mapping[str, float]) -> None:
         super().__init__()
         self.horizons = horizons
-        self.add_state("answers", [], dist_reduce_fx="cat")
 
     def update(self, answers: Tensor) -> None:
         """A row for each: its curve's `terms`, duration, event, weight, standard time, `reached`, and chances."""
-        self.answers.append(answers.detach())
+        self.keep(answers)
 
     def compute(self) -> dict[str, Tensor]:
-        curves, answers = np.hsplit(dim_zero_cat(self.answers).cpu().numpy(), [1 + PIECES])
+        curves, answers = np.hsplit(self.answers().numpy(), [1 + PIECES])
         durations, events, weights, times, least, most, *chances = answers.T
         scores = {
             "concordance": concordance(durations, events, weights, -risks(durations, events, times, curves)),
