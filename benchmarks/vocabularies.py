@@ -18,6 +18,7 @@ from benchmarks.trial import peak_megabytes
 
 FEW, MANY = 1_000, 1_000_000
 ROUNDS, WARM_UP, TIMED = 3, 20, 60
+FIT_STEPS, VALIDATE_EVERY, VALIDATION_ROWS = 1_000, 50, 1_000
 ZIPF_LABELS, ZIPF_CONTEXTS, ZIPF_ROWS, ZIPF_HELD_OUT = 10_000, 20, 30_000, (2_000, 10_000)
 
 
@@ -90,6 +91,30 @@ def inputs() -> dict[str, str]:
     }
 
 
+def fit_seconds(model: rf.Model, labels: int, steps: int) -> float:
+    """A whole call of `fit`. The rate is so low that each validation is the best so far, which costs the most."""
+    rows = records(np.random.default_rng(0).integers(labels, size=steps * model.schema.batch_size + VALIDATION_ROWS))
+    options = {"max_epochs": 1, "val_check_interval": VALIDATE_EVERY, "min_epochs": 1, "learning_rate": 1e-5}
+    start = time.process_time()
+    model.fit(rows[VALIDATION_ROWS:], rows[:VALIDATION_ROWS], enable_progress_bar=False, **options)
+    return time.process_time() - start
+
+
+def fits() -> dict[str, str]:
+    models = {size: knowing(size, target=False) for size in (FEW, MANY)}
+    fit_seconds(models[FEW], FEW, VALIDATE_EVERY)  # A first fit pays for imports.
+    seconds: dict[int, list[float]] = {size: [] for size in models}
+    for _ in range(ROUNDS):
+        for size, model in models.items():
+            seconds[size].append(fit_seconds(model, size, FIT_STEPS))
+    few, many = median(seconds[FEW]), median(seconds[MANY])
+    return {
+        f"A fit of {FIT_STEPS:,} steps, validated every {VALIDATE_EVERY}, with {MANY:,} labels, against {FEW:,}": (
+            f"{many / few:.2f} times ({many:.2f} s against {few:.2f})"
+        )
+    }
+
+
 def targets() -> dict[str, str]:
     models = {size: knowing(size, target=True) for size in (FEW, MANY)}
     return {f"Training step with {MANY:,} target labels, against {FEW:,}": training(models)}
@@ -145,6 +170,7 @@ if __name__ == "__main__":
     parts: dict[str, Callable[[], dict[str, str]]] = {
         "growth": growth,
         "inputs": inputs,
+        "fits": fits,
         "targets": targets,
         "sampling": sampling,
     }

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from relflow.growth.watch import unwatched
 from relflow.random_draws import uniform
 
 _ROWS_AT_ONCE = 4096
 #: A table with no more values than this has a dense gradient, which is then cheaper than a sparse one.
 _SMALL = 2**13
+#: Up to this many values, averaging or copying a whole table is faster than picking its rows.
+MAX_WHOLE_VALUES = 2**19
 
 
 def extended(rows: Tensor, capacity: int) -> Tensor:
@@ -65,6 +68,11 @@ class Table(nn.Module):
         """Whether lookups give a sparse gradient."""
         return self.lazy and self.weight.numel() > _SMALL
 
+    @property
+    def is_large_and_lazy(self) -> bool:
+        """Whether a step changes few of its many rows."""
+        return self.learned and self.lazy and self.weight.numel() > MAX_WHOLE_VALUES
+
     def forward(self, slots: Tensor) -> Tensor:
         """The row of each slot, and zeros where it is -1, which stands for an unknown label."""
         if self.size and (self.weight.numel() <= _SMALL or not torch.is_grad_enabled()):
@@ -108,7 +116,7 @@ class Table(nn.Module):
             rows = (draws * self.std * math.sqrt(12)).reshape(-1, width)
             if self.fade is not None:
                 rows *= np.minimum(self.fade / np.arange(start + 1, stop + 1), 1)[:, None] ** 0.5
-            self.weight.data[start:stop] = torch.from_numpy(rows)
+            unwatched(self.weight)[start:stop] = torch.from_numpy(rows)
         self.size = size
 
     def _replace(self, rows: Tensor) -> None:

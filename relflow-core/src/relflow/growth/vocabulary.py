@@ -3,7 +3,9 @@
 import copy
 import itertools
 import operator
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -48,6 +50,13 @@ class Exposures:
         np.add.at(self._blocks, slots // _BLOCK, exposures)
         self.total += int(exposures.sum())
 
+    def copy_from(self, later: "Exposures") -> None:
+        """Catch up with the counts that these were copied from. Counts only rise, so a block's sum shows a change."""
+        self.reserve(len(later.counts))
+        changed = (self._blocks != later._blocks).nonzero()[0]
+        self.counts.reshape(-1, _BLOCK)[changed] = later.counts.reshape(-1, _BLOCK)[changed]
+        self._blocks[changed], self.total = later._blocks[changed], later.total
+
     def quantiles(self, fractions: NDArray[np.float64]) -> Indices:
         """The slot at each fraction of all exposures, so uniform fractions give slots by frequency."""
         wanted = (fractions * self.total).astype(np.int64)
@@ -68,6 +77,33 @@ class _Store:
         self.capacity = 0
         self.chunks: list[pa.Array] = [pa.nulls(0)]
         self.slots: dict[Any, int] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A vocabulary at one moment. Arrow arrays never change, so the labels are not copied."""
+
+    chunks: tuple[pa.Array, ...]
+    capacity: int
+    exposures: Exposures
+    copied_from: Exposures
+
+    def state_dict(self, prefix: str) -> dict[str, Tensor]:
+        labels = pa.concat_arrays(self.chunks)
+        tensors = _tensors(labels, torch.from_numpy(self.exposures.counts[: len(labels)]), self.capacity)
+        return {prefix + key: tensor for key, tensor in zip(Vocabulary.KEYS, tensors, strict=True)}
+
+
+def _tensors(labels: pa.Array, counts: Tensor, capacity: int) -> tuple[Tensor, ...]:
+    return to_bytes(pa.table({"label": labels})), counts.clone(), torch.tensor(capacity)
+
+
+class WithoutVocabularies(OrderedDict[str, Tensor]):
+    """A `destination` for `state_dict`. It lists the vocabularies by their keys' prefix, and has no tensor of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.vocabularies: dict[str, Vocabulary] = {}
 
 
 class Vocabulary(Stored):
@@ -216,12 +252,31 @@ class Vocabulary(Stored):
         return torch.from_numpy(self._exposures.quantiles(torch.rand(count, dtype=torch.float64).numpy()))
 
     def store(self) -> tuple[Tensor, ...]:
-        return to_bytes(pa.table({"label": self._array()})), self.exposures.clone(), torch.tensor(self.capacity)
+        return _tensors(self._array(), self.exposures, self.capacity)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if isinstance(destination, WithoutVocabularies):
+            destination.vocabularies[prefix] = self
+        else:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def snapshot(self, earlier: Snapshot | None = None) -> Snapshot:
+        """The labels and counts as they are now. An `earlier` one is used up, so that only changes are copied."""
+        exposures = earlier.exposures if earlier and earlier.copied_from is self._exposures else Exposures()
+        self._exposures.reserve(self.capacity)
+        exposures.copy_from(self._exposures)
+        return Snapshot(tuple(self._store.chunks), self.capacity, exposures, self._exposures)
 
     def restore(self, *tensors: Tensor) -> None:
         labels, counts, capacity = tensors
-        self._store.chunks = [from_bytes(labels)["label"].combine_chunks()]
-        self._store.slots = dict(zip(self._store.chunks[0].to_pylist(), itertools.count()))
+        stored = from_bytes(labels)["label"].combine_chunks()
+        if len(stored) <= len(self) < 2 * len(stored) and self._array()[: len(stored)].equals(stored):
+            # A fit goes back to its best state: dropping the later labels is faster than reading all the others.
+            for _ in range(len(self) - len(stored)):
+                self._store.slots.popitem()
+        else:
+            self._store.slots = dict(zip(stored.to_pylist(), itertools.count()))
+        self._store.chunks = [stored]
         self._store.capacity = int(capacity)
         self._exposures = Exposures()
         self._exposures.reserve(self.capacity)

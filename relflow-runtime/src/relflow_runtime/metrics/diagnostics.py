@@ -6,6 +6,7 @@ import torch
 
 from relflow.errors import logger
 from relflow.growth.vocabulary import Vocabulary
+from relflow.growth.watch import unwatched
 from relflow.schema.nodes import RequestBase
 from relflow_runtime.batching.batch import Bound
 from relflow_runtime.metrics.collector import Scores
@@ -37,9 +38,14 @@ def broken_weights(network: Network) -> str | None:
     broken = [
         address
         for address, module in (*network.leaves.items(), *network.branches.items())
-        if not all(parameter.isfinite().all() for parameter in module.parameters())
+        if not all(_finite(unwatched(parameter)) for parameter in module.parameters())
     ]
     return f"{', '.join(broken[:8])}: the weights are no longer finite. {_REMEDY}" if broken else None
+
+
+def _finite(values: torch.Tensor) -> bool:
+    # A sum is several times faster, and is finite unless a value is not, or they overflow together.
+    return bool(values.sum().isfinite() or values.isfinite().all())
 
 
 def nonfinite_validation(network: Network, scores: Scores) -> str | None:

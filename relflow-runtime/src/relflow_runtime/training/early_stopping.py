@@ -8,11 +8,11 @@ from itertools import pairwise
 from typing import Any, Self
 
 from lightning import Callback, Trainer
-from torch import Tensor
 
 from relflow.errors import ModelFileError, SchemaError, closest
 from relflow.schema.tree import Schema
 from relflow_runtime.metrics.collector import Scores
+from relflow_runtime.training.best_state import BestState
 from relflow_runtime.training.weight_average import Average
 
 
@@ -78,7 +78,7 @@ class EarlyStopping(Callback):
         self.restore_best = restore_best
         self.average = Average(decay) if decay else None
         self.best_loss = math.inf
-        self.best_state: dict[str, Tensor] | None = None
+        self.best_state = BestState()
         self.loss_at_last_gain = math.inf
         self.waited = 0  # validations since then
         self.losses: list[float] = []  # the first, and the last few
@@ -142,27 +142,31 @@ class EarlyStopping(Callback):
         if loss < self.best_loss:
             self.best_loss = loss
             if self.restore_best:
-                self.best_state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+                self.best_state.keep(model)
         if loss + max(_MIN_RELATIVE_GAIN * abs(loss), _MIN_ABSOLUTE_GAIN) < self.loss_at_last_gain:
             self.loss_at_last_gain, self.waited = loss, 0
         else:
             self.waited += 1
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self.best_state is not None:
-            pl_module.load_state_dict(self.best_state)
+        if self.best_state:
+            self.best_state.restore(pl_module)
         elif self.average:
             self.average.follow(pl_module)
             self.average.swap()
-        self.best_state = self.average = None
+            self.average.settle()
+        self.best_state, self.average = BestState(), None
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(exception, KeyboardInterrupt) and self.best_state is not None:
-            pl_module.load_state_dict(self.best_state)
+        if isinstance(exception, KeyboardInterrupt):
+            self.best_state.restore(pl_module)
+        self.best_state.forget()
+        if self.average:
+            self.average.settle()
 
     def state_dict(self) -> dict[str, Any]:
-        names = "best_loss", "best_state", "waited", "losses", "coverage", "monitor"
-        state = {name: getattr(self, name) for name in names}
+        names = "best_loss", "waited", "losses", "coverage", "monitor"
+        state = {name: getattr(self, name) for name in names} | {"best_state": self.best_state.state_dict()}
         # These keys are part of the checkpoint's format.
         return {**state, "mark": self.loss_at_last_gain, "average": self.average and self.average.state_dict()}
 
@@ -173,6 +177,6 @@ class EarlyStopping(Callback):
                 f"{self.monitor or 'the loss'}. Resume with the same monitor, or start anew."
             )
         vars(self).update({name: value for name, value in state_dict.items() if name not in ("mark", "average")})
-        self.loss_at_last_gain = state_dict["mark"]
+        self.loss_at_last_gain, self.best_state = state_dict["mark"], BestState(state_dict["best_state"])
         if self.average and state_dict["average"]:
             self.average.load_state_dict(state_dict["average"])

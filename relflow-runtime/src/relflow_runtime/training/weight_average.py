@@ -1,14 +1,13 @@
 """A bias-corrected moving average of the weights, whose cost follows the batch."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from relflow.growth.table import Table, extended, tables_in, touched
-
-#: A table with no more values than this is averaged whole, which is faster than picking its rows.
-_MAX_DENSE_VALUES = 2**19
+from relflow.growth import watch
+from relflow.growth.table import MAX_WHOLE_VALUES, Table, extended, tables_in, touched
 
 
 class Average:
@@ -26,13 +25,17 @@ class Average:
         self._dense: dict[str, Tensor] = {}
         self._tables: dict[str, Table] = {}
         self._whole: dict[str, int] = {}  # for each small table, how many rows' means stand at `dense_since`
+        self._swapped = False
+        self._put_off: dict[str, watch.Watcher] = {}  # the large tables that count as swapped, but are not yet
 
     def follow(self, model: nn.Module) -> None:
         tables = {id(table.weight): table for table in tables_in(model)}
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
                 continue
-            self.means[name] = self.means.get(name, torch.zeros_like(parameter)).to(parameter.device)
+            self.means[name] = (self.means[name] if name in self.means else torch.zeros_like(parameter)).to(
+                parameter.device
+            )
             if id(parameter) in tables:
                 self._tables[name] = tables[id(parameter)]
                 since = self.rows_since.get(name, torch.zeros(0, dtype=torch.float64)).to(parameter.device)
@@ -43,29 +46,85 @@ class Average:
                 self._dense[name] = parameter
 
     def before_step(self) -> None:
-        self._catch_up(everything=False)
+        if self.steps:
+            self._catch_up_whole()
+            for name in self._tables.keys() - self._whole.keys():
+                if (gradient := (weight := self._tables[name].weight).grad) is not None:
+                    self._catch_up_rows(name, touched(weight)[0] if gradient.is_sparse else None)
         self.steps += 1
 
     def swap(self) -> None:
-        """Exchange the weights and their averages. A second call undoes it."""
+        """Exchange the weights and their averages. A second call undoes it.
+
+        Of a large table, only the rows that are looked up are averaged, until something else is asked of it.
+        """
         if not self.steps:
             return
-        self._catch_up(everything=True)
-        for name, weight in {**self._dense, **{name: table.weight for name, table in self._tables.items()}}.items():
+        self._swapped = not self._swapped
+        self._catch_up_whole()
+        for name, weight in self._dense.items():
             weight.data, self.means[name] = self.means[name], weight.data
+        for name, table in self._tables.items():
+            if name in self._put_off:
+                watch.unwatch(table.weight, self._put_off.pop(name))
+            elif self._swapped and table.is_large_and_lazy:
+                read = partial(self._averaged, watch.unwatched(table.weight), *self._row_state(name), self.steps)
+                self._put_off[name] = watch.Watcher(partial(self._swap_table, name), read=read)
+                watch.watch(table.weight, self._put_off[name])
+            else:
+                self._swap_table(name)
 
-    def _blend_factor(self, since: Any) -> Any:
+    def settle(self) -> None:
+        """Finish a swap that will not be undone."""
+        for name in list(self._put_off):
+            watch.settle(self._tables[name].weight)
+
+    def _swap_table(self, name: str) -> None:
+        self._put_off.pop(name, None)
+        if self._swapped and name not in self._whole:
+            self._catch_up_rows(name, None)
+        weight = self._tables[name].weight
+        weight.data, self.means[name] = self.means[name], weight.data
+
+    def _blend_factor(self, since: Any, steps: int) -> Any:
         """How far a mean from step `since` has moved towards a weight that has not changed after that step."""
-        return 1 - self.decay ** (self.steps - since) * (1 - self.decay**since) / (1 - self.decay**self.steps)
+        return 1 - self.decay ** (steps - since) * (1 - self.decay**since) / (1 - self.decay**steps)
+
+    def _averaged(self, weight: Tensor, mean: Tensor, since: Tensor, steps: int, rows: Tensor | None) -> Tensor:
+        """The averages of some rows, or of all, after `steps` steps."""
+        if rows is None:
+            begun = since.nonzero()[:, 0]
+            return weight.clone().index_copy_(0, begun, self._averaged(weight, mean, since, steps, begun))
+        factor = self._blend_factor(since.index_select(0, rows), steps)[:, None].to(mean.dtype)
+        return mean.index_select(0, rows).lerp_(weight.index_select(0, rows), factor)
+
+    def _row_state(self, name: str) -> tuple[Tensor, Tensor]:
+        capacity = len(self._tables[name].weight)
+        self.means[name] = extended(self.means[name], capacity)
+        self.rows_since[name] = extended(self.rows_since[name], capacity)
+        return self.means[name], self.rows_since[name]
 
     @torch.no_grad()
-    def _catch_up(self, everything: bool) -> None:
-        if not self.steps:
-            return
+    def _catch_up_rows(self, name: str, rows: Tensor | None) -> None:
+        table, (mean, since) = self._tables[name], self._row_state(name)
+        # A best state that has put off its copy reads these means, so it hears of a change first.
+        if rows is None:
+            watch.settle(table.weight)
+            known = slice(table.size)
+            mean[known].lerp_(table.weight[known], self._blend_factor(since[known], self.steps)[:, None].to(mean.dtype))
+            since[known] = self.steps
+        else:
+            watch.announce_write(table.weight, rows)
+            mean.index_copy_(0, rows, self._averaged(watch.unwatched(table.weight), mean, since, self.steps, rows))
+            since.index_fill_(0, rows, self.steps)
+
+    @torch.no_grad()
+    def _catch_up_whole(self) -> None:
+        """The weights outside tables, and the small tables."""
         means, weights = [self.means[name] for name in self._dense], list(self._dense.values())
         for name, begun in list(self._whole.items()):
             table = self._tables[name]
-            if (weight := table.weight).numel() > _MAX_DENSE_VALUES:
+            if (weight := table.weight).numel() > MAX_WHOLE_VALUES:
                 self._write_since(name)
                 del self._whole[name]
                 continue
@@ -75,22 +134,8 @@ class Average:
             means.append(self.means[name])
             weights.append(weight)
         if means:
-            torch._foreach_lerp_(means, weights, self._blend_factor(self.dense_since))
+            torch._foreach_lerp_(means, weights, self._blend_factor(self.dense_since, self.steps))
         self.dense_since = self.steps
-        for name in self._tables.keys() - self._whole.keys():
-            table = self._tables[name]
-            weight, gradient = table.weight, table.weight.grad
-            mean = self.means[name] = extended(self.means[name], len(weight))
-            since = self.rows_since[name] = extended(self.rows_since[name], len(weight))
-            if everything or (gradient is not None and not gradient.is_sparse):
-                known = slice(table.size)
-                mean[known].lerp_(weight[known], self._blend_factor(since[known])[:, None].to(mean.dtype))
-                since[known] = self.steps
-            elif gradient is not None:
-                rows = touched(weight)[0]
-                factor = self._blend_factor(since[rows])[:, None].to(mean.dtype)
-                mean.index_copy_(0, rows, mean.index_select(0, rows).lerp_(weight.index_select(0, rows), factor))
-                since[rows] = self.steps
 
     def _write_since(self, name: str) -> None:
         since = self.rows_since[name] = extended(self.rows_since[name], len(self._tables[name].weight))
