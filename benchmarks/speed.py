@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from statistics import median
@@ -19,6 +20,21 @@ def start_up(*command: object) -> float:
         return time.perf_counter() - start
 
     return median(once() for _ in range(3))
+
+
+def first_answers(data: Path) -> list[tuple[str, str]]:
+    """A whole process that loads a saved model and predicts one row, against one that only imports torch."""
+    program = "import sys, relflow as rf; rf.Model.load(sys.argv[1]).predict(sys.argv[2])"
+    command, times = Path(sys.executable).with_name("relflow"), {}
+    with tempfile.TemporaryDirectory() as folder:
+        trial("saved", data, folder=folder)
+        row, out = Path(folder, "row.parquet"), Path(folder, "out.parquet")
+        torch = start_up(sys.executable, "-c", "import torch")
+        for kind in ("network", "blend"):
+            model = Path(folder, f"{kind}.relflow")
+            times[f"A saved {kind}'s first answer, in Python"] = start_up(sys.executable, "-c", program, model, row)
+            times[f"The {kind}'s, by `relflow predict`"] = start_up(command, "predict", model, row, "--out", out)
+    return [(name, f"{took:.2f} s: {took / torch:.2f} times `import torch`") for name, took in times.items()]
 
 
 def measure(data: Path, peer: Path) -> str:
@@ -55,6 +71,7 @@ def measure(data: Path, peer: Path) -> str:
             f"{ours['fit'] / long['fit']:.2f} times the time, {long['peak_mb'] / ours['peak_mb']:.2f} times the memory",
         ),
         *((name, f"{took:.2f} s: {took / slow:.3f} of the peer's import") for name, took in starts.items()),
+        *first_answers(data),
     ]
     header = ("Retail, rows a second", "relflow", "The peer", "Ratio", "Share of the matrix rate")
     return "\n\n".join([table(header, speeds), plot, table(("Measure", "Result"), others)])

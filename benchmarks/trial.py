@@ -74,6 +74,17 @@ def speed(data: Path, stretch: int = 1, arithmetic: bool = False) -> dict[str, A
     return result
 
 
+def saved(data: Path, folder: str) -> dict[str, Any]:
+    """Write a small blend, the same network alone, and one row for them to predict."""
+    splits, model = load(data, "retail"), retail_model(rf)
+    train, validate = spread(splits.train, 4 * PEER_ROWS), spread(splits.validate, PEER_ROWS)
+    model.fit(train, validate, max_epochs=1, trees=True)
+    model.save(Path(folder, "blend.relflow"))
+    model.without_trees().save(Path(folder, "network.relflow"))
+    pq.write_table(splits.test.slice(0, 1), Path(folder, "row.parquet"))
+    return {}
+
+
 def flops(work: Callable[[], Any]) -> float:
     """The floating-point operations of its matrix products."""
     with torch.profiler.profile(with_flops=True) as profile:
@@ -106,7 +117,7 @@ def peak_megabytes() -> float:
 
 
 if __name__ == "__main__":
-    trials = {trial.__name__: trial for trial in (peer_speed, peer_one, speed, matrix_rate, cores, epoch)}
+    trials = {trial.__name__: trial for trial in (peer_speed, peer_one, speed, saved, matrix_rate, cores, epoch)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trial", choices=trials)
     parser.add_argument("data", type=Path)

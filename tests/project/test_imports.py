@@ -106,5 +106,5 @@ def test_logging_metrics_and_compiling_work_after_their_imports_were_put_off():
 
 def test_another_release_of_lightning_is_imported_the_usual_way():
     assert version("lightning").startswith(deferred_imports.LIGHTNING)
-    program = "from relflow import deferred_imports; deferred_imports.LIGHTNING = '0.'; import tensordict, lightning"
+    program = "from relflow import deferred_imports; deferred_imports.LIGHTNING = '0.'; import lightning"
     assert {"torchmetrics", "torch._dynamo"} <= loaded(program)

@@ -150,6 +150,23 @@ def _placeholder(library: str, name: str, namespace: dict[str, Any]) -> type:
     return Placeholder
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """These imports make a million objects that last, which the garbage collector would visit again and again."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # What the program has frozen must stay so.
+            # Together, these move every object to the oldest generation without visiting it.
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
+
+
 #: The context in which each is imported. The garbage collector pauses for all of them.
 _WATCHED: dict[str, Callable[[], AbstractContextManager[None]]] = {
     "tensordict": _importing_tensordict,
@@ -182,14 +199,7 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        # These imports make a million objects that last, which the garbage collector would visit again and again.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            with _WATCHED[module.__name__]():
-                self._loader.exec_module(module)
-        finally:
-            if collecting:
-                gc.enable()
+        with _without_collections(), _WATCHED[module.__name__]():
+            self._loader.exec_module(module)
         for action in _waiting.pop(module.__name__, ()):
             action()
