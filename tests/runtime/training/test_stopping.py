@@ -12,9 +12,12 @@ from lightning import Callback
 
 import relflow as rf
 from relflow_runtime import model as model_module
+from relflow_runtime.batching import kept_batches
+from relflow_runtime.batching.encoder import Encoder
 from relflow_runtime.inference import evaluation
 from relflow_runtime.training import datamodule, deadline, early_stopping, module
 from relflow_runtime.training.early_stopping import Monitor
+from relflow_runtime.training.slow_start import has_learned
 from tests.runtime.records import customers, differing, fitted, snapshot, tiny
 from tests.runtime.training.test_resume import PowerCutError, at
 
@@ -47,7 +50,7 @@ def losses(monkeypatch):
     def script(*values):
         given = itertools.chain(values, itertools.repeat(values[-1]))
         monkeypatch.setattr(Monitor, "__call__", lambda *_: next(given))
-        for name, steps in {"_PATIENCE_STEPS": 18, "_PLATEAU_STEPS": 48}.items():
+        for name, steps in {"_PATIENCE_STEPS": 18, "_SLOW_START_STEPS": 48}.items():
             monkeypatch.setattr(early_stopping, name, steps)
         return {"monitor": "loss", "max_epochs": 9}
 
@@ -79,32 +82,50 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
 
 
 @pytest.mark.parametrize(
-    ("values", "patient", "last"),
+    ("values", "learned", "last"),
     [
-        ((1.0, 0.5), 18, 30),
-        ((1.0,), 18, 54),
-        ((1.0, 1.01), 18, 24),
-        ((1.4, 1.3, 1.2, 1.1, 1.0, 1.1, 1.2, 1.3, 1.4), 48, 54),
-        ((1.0, 1.1, 1.2, 1.3, 1.4), 48, 54),
-        ((1.0, 0.5, 0.6, 0.55), 18, 30),
-        ((0.0, -0.5, -0.495, -0.499), 18, 30),
+        ((1.0, 0.5), True, 30),
+        ((1.0,), True, 24),
+        ((1.0,), False, 54),
+        ((1.0, 0.5, 0.6, 0.55), True, 30),
+        ((1.0, 0.9996, 0.9992, 0.9988), True, 42),
+        ((0.0, -0.5, -0.495, -0.499), True, 30),
+        (tuple(np.linspace(2, 1, 20)), True, 150),
     ],
     ids=[
         "after learning",
-        "on a first plateau",
-        "past an early best",
-        "overfitting",
-        "an early rise",
+        "learned at once",
+        "a slow start",
         "jumps",
-        "ripples from zero",
+        "small gains",
+        "below zero",
+        "a long fit",
     ],
 )
-def test_a_fit_stops_once_so_many_steps_bring_no_improvement(often, losses, monkeypatch, values, patient, last):
-    options = losses(*values)
-    monkeypatch.setattr(early_stopping, "_PATIENCE_STEPS", patient)
+def test_a_fit_stops_once_so_many_steps_bring_no_improvement(often, losses, monkeypatch, values, learned, last):
+    monkeypatch.setattr(early_stopping, "has_learned", lambda *_: learned)
     seen = Validations()
-    fitted(small(), TRAIN, VALIDATE, callbacks=seen, **options)
+    fitted(small(), TRAIN, VALIDATE, callbacks=seen, **losses(*values))
     assert seen.steps[-1] == last
+
+
+@pytest.mark.parametrize("informative", [True, False])
+def test_a_model_has_learned_only_if_its_predictions_follow_the_answers(informative):
+    ages, noise = np.random.default_rng(0).normal(size=(2, 800))
+    rows = pa.table({"age": ages, "churns": (ages if informative else noise) > 0})
+    model = fitted(small(batch_size=32), rows[:400], max_epochs=3)
+    assert has_learned(model, rf.ArrowDataModule(model, validate=rows[400:]).val_dataloader()) == informative
+
+
+def test_validation_is_encoded_once_and_scores_as_fresh_batches_do(often, monkeypatch):
+    strata, encode = [], Encoder._encode
+    monkeypatch.setattr(Encoder, "_encode", lambda *given: strata.append(given[2]) or encode(*given))
+    models = [fitted(tiny(), TRAIN, VALIDATE, max_epochs=2)]
+    once = strata.count("validate")
+    monkeypatch.setattr(kept_batches, "MAX_CACHED_BYTES", 0)
+    models.append(fitted(tiny(), TRAIN, VALIDATE, max_epochs=2))
+    assert strata.count("validate") > 2 * once
+    assert models[0].history == models[1].history
 
 
 def test_a_validation_that_could_name_few_answers_is_not_the_best(often):

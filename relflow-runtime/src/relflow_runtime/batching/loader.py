@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ from relflow.random_draws import derive
 from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Batch
 from relflow_runtime.batching.encoder import Encoder
+from relflow_runtime.batching.kept_batches import KeptBatches
 from relflow_runtime.batching.pipeline import Feed
 from relflow_runtime.batching.workers import Epoch, Share, Workers
 from relflow_runtime.network.network import Network
@@ -59,6 +61,7 @@ class Loader:
         self._epoch, self._consumed, self._resuming = -1, 0, False
         self._known: dict[str, int] = {}  # how many labels the steps are shown in this epoch
         self._workers: Workers | None = None
+        self._kept = KeptBatches()
 
     def __len__(self) -> int:
         # No rows make one empty batch, which gives a prediction its schema.
@@ -72,7 +75,10 @@ class Loader:
         feed = self.feed.knowing(self.network, self._known if first else None)
         self._known = {str(address): len(labels) for address, labels in feed.known.items()}
         epoch = Epoch(Encoder.of(self.network), feed, self.strata, self.loading.seed, number, self.rank)
-        for batch in self._batches(epoch, self._shares(number, first)):
+        encode = partial(self._batches, epoch, self._shares(number, first))
+        # Steps may be random, or read the labels that are known so far.
+        alike = self.strata == Strata.validate and not first and not feed.steps and not isinstance(self.split, Stream)
+        for batch in self._kept.replayed(epoch.encoder, encode) if alike else encode():
             self._consumed += 1
             yield batch
 

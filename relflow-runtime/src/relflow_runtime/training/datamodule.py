@@ -30,8 +30,8 @@ from relflow_runtime.training.training_rows import TrainingRows
 #: Validation then takes about a sixth of the time.
 _FEWEST_STEPS, _ROWS_BETWEEN = 50, 2
 _MOST_VALIDATED = 20_000
-#: Such frequent validations take batches this many times as large, which spares most of their overhead.
-_WIDER = 2
+#: A fit that sets its own pace validates in batches this many times as large, which spares most of their overhead.
+_WIDER = 4
 
 
 class ArrowDataModule(LightningDataModule):
@@ -152,6 +152,7 @@ class ArrowDataModule(LightningDataModule):
         validate, size = self._splits.get(Strata.validate), self._loading.batch_size * ranks
         if validate is None:
             return None
+        self._paced = True
         rows, steps = min(len(validate), _MOST_VALIDATED), math.ceil(len(self._splits[Strata.train]) / size)
         if (times := int(steps / max(_FEWEST_STEPS, _ROWS_BETWEEN * rows / size))) < 2:
             return None
@@ -164,7 +165,6 @@ class ArrowDataModule(LightningDataModule):
             spread[np.linspace(0, len(validate) - 1, rows).astype(np.int64)] = True
             validate = validate.only(spread)
         self._splits[Strata.validate] = validate.whole() if isinstance(validate, Stream) else validate
-        self._paced = True
         return steps // times
 
     def train_dataloader(self) -> Loader:

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from lightning import Callback, Trainer
 
@@ -13,6 +12,7 @@ from relflow.errors import ModelFileError, SchemaError, closest
 from relflow.schema.tree import Schema
 from relflow_runtime.metrics.collector import Scores
 from relflow_runtime.training.best_state import BestState
+from relflow_runtime.training.slow_start import has_learned
 from relflow_runtime.training.weight_average import Average
 
 
@@ -57,16 +57,11 @@ class Monitor:
 
 
 #: A fit waits this many steps for an improvement, or this share of all its steps so far if that is more.
-_PATIENCE_STEPS, _PATIENCE_SHARE = 120, 0.2
-#: It waits this long while it has gained under 2% and stays within 0.3% of its best: a first plateau can be long.
-_PLATEAU_STEPS, _PLATEAU_MAX_GAIN, _PLATEAU_TOLERANCE = 500, 0.02, 0.003
-#: Patience starts anew only when the loss falls by both this share and this amount.
+_PATIENCE_STEPS, _PATIENCE_SHARE = 100, 0.2
+#: A model that has not begun to learn gets this many steps instead, or this many validations if those come first.
+_SLOW_START_STEPS, _SLOW_START_VALIDATIONS = 500, 100
+#: An improvement is a fall by both this share and this amount.
 _MIN_RELATIVE_GAIN, _MIN_ABSOLUTE_GAIN = 1e-3, 1e-4
-#: It stops at once when so many validations in a row were each worse than the last, and the last was this much worse
-#: than the best. That is overfitting, which more steps do not mend.
-_OVERFIT_VALIDATIONS, _OVERFIT_SHARE = 4, 0.02
-#: Before this step such a rise is chance: on a hundred rows an epoch is one step, and the model has barely moved.
-_WARMUP_STEPS = 50
 
 
 class EarlyStopping(Callback):
@@ -81,7 +76,7 @@ class EarlyStopping(Callback):
         self.best_state = BestState()
         self.loss_at_last_gain = math.inf
         self.waited = 0  # validations since then
-        self.losses: list[float] = []  # the first, and the last few
+        self.learned = False  # whether the model is known to be past its start
         self.coverage = 0.0  # the share of answers that the model has labels for, summed over the targets
 
     @property
@@ -89,23 +84,18 @@ class EarlyStopping(Callback):
         """Where checkpoints hold this callback's state. It is part of their format."""
         return "Keeper"
 
-    def _should_stop(self, trainer: Trainer) -> bool:
+    def _should_stop(self, trainer: Trainer, validated: Any = None) -> bool:
+        """`validated` is the model, just after a validation."""
         if self.patience is not None:
             return self.waited >= max(1, self.patience)
-        if self.waited < 2 or not self.losses:
+        steps = self.waited * max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
+        if steps < max(_PATIENCE_STEPS, _PATIENCE_SHARE * trainer.global_step):
             return False
-        recent, size = self.losses[1:], abs(self.best_loss)
-        rising = len(recent) > _OVERFIT_VALIDATIONS and all(earlier < later for earlier, later in pairwise(recent))
-        rising &= trainer.global_step >= _WARMUP_STEPS
-        steps = max(_PATIENCE_STEPS, _PATIENCE_SHARE * trainer.global_step)
-        gain, gap = self.losses[0] - self.best_loss, self.losses[-1] - self.best_loss
-        flat = gain < _PLATEAU_MAX_GAIN * size and gap <= _PLATEAU_TOLERANCE * size
-        if flat:
-            steps = max(steps, _PLATEAU_STEPS)
-        steps_between = max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
-        return (rising and recent[-1] - self.best_loss > _OVERFIT_SHARE * size) or self.waited >= min(
-            steps / steps_between, 100
-        )
+        if steps >= _SLOW_START_STEPS or self.waited >= _SLOW_START_VALIDATIONS:
+            return True
+        if validated is not None and not self.learned:
+            self.learned = has_learned(validated, cast(Any, trainer.val_dataloaders))
+        return self.learned
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if self.average:
@@ -130,15 +120,14 @@ class EarlyStopping(Callback):
             if not trainer.current_epoch and coverage > self.coverage + _MIN_RELATIVE_GAIN:
                 # A loss leaves out the answers that the model cannot name yet, so the earlier losses were too low.
                 self.best_loss = self.loss_at_last_gain = math.inf
-                self.losses, self.coverage = [], coverage
+                self.coverage = coverage
                 pl_module._epoch = pl_module._last_validation
             self._record_validation(loss, pl_module)
-            trainer.should_stop |= self._should_stop(trainer)
+            trainer.should_stop |= self._should_stop(trainer, pl_module)
         if self.average:
             self.average.swap()
 
     def _record_validation(self, loss: float, model: Any) -> None:
-        self.losses = [(self.losses or [loss])[0], *self.losses[1:][-_OVERFIT_VALIDATIONS:], loss]
         if loss < self.best_loss:
             self.best_loss = loss
             if self.restore_best:
@@ -165,7 +154,7 @@ class EarlyStopping(Callback):
             self.average.settle()
 
     def state_dict(self) -> dict[str, Any]:
-        names = "best_loss", "waited", "losses", "coverage", "monitor"
+        names = "best_loss", "waited", "learned", "coverage", "monitor"
         state = {name: getattr(self, name) for name in names} | {"best_state": self.best_state.state_dict()}
         # These keys are part of the checkpoint's format.
         return {**state, "mark": self.loss_at_last_gain, "average": self.average and self.average.state_dict()}

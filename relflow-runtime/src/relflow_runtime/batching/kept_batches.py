@@ -1,0 +1,60 @@
+"""Keeps validation's encoded batches, which are the same every time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from relflow.datatype.tensorfield import TensorFieldBase
+from relflow.structs.packages import tensors_in
+from relflow_runtime.batching.batch import Batch, Encoded
+from relflow_runtime.batching.encoder import Encoder
+from relflow_runtime.batching.grouped_fields import MAX_CACHED_BYTES
+
+#: An item's place in its list, in the user's data and among all items.
+_BYTES_PER_ITEM = 48
+
+
+class KeptBatches:
+    """The batches of the last whole pass, if they fit in `MAX_CACHED_BYTES`."""
+
+    def __init__(self) -> None:
+        self._batches: list[Batch[Encoded]] = []
+        self._encoder: Encoder | None = None
+
+    def replayed(self, encoder: Encoder, encode: Callable[[], Iterator[Batch[Encoded]]]) -> Iterator[Batch[Encoded]]:
+        """What `encode` gives with this encoder."""
+        if (earlier := self._encoder) and earlier.schema is encoder.schema and earlier.sources == encoder.sources:
+            yield from map(_copied, self._batches)
+            return
+        self._batches, self._encoder, kept = [], None, []
+        # A datatype's own resource may change as it learns.
+        room = MAX_CACHED_BYTES if all(each is None for each in encoder.resources.values()) else -1
+        for batch in encode():
+            if (room := room - sum(map(_size, batch.parts))) >= 0:
+                kept.append(_copied(batch))
+            yield batch
+        if room >= 0:
+            self._batches, self._encoder = kept, encoder
+
+
+def _tensors(field: TensorFieldBase) -> dict[str, Any]:
+    return {name: value for name, value in vars(field).items() if isinstance(value, Tensor | TensorDictBase)}
+
+
+def _copied(batch: Batch[Encoded]) -> Batch[Encoded]:
+    """A datatype's `bind` may write into the field that it is given."""
+
+    def copy(field: TensorFieldBase) -> TensorFieldBase:
+        return field.replace(**{name: value.clone() for name, value in _tensors(field).items()})
+
+    parts = [replace(part, fields={at: copy(field) for at, field in part.fields.items()}) for part in batch.parts]
+    return Batch(parts, batch.origin)
+
+
+def _size(part: Encoded) -> int:
+    fields = sum(each.nbytes for field in part.fields.values() for each in tensors_in(_tensors(field)))
+    groups = sum(group.content.nbytes + group.valued.nbytes for group in part.groups)
+    return fields + groups + _BYTES_PER_ITEM * sum(len(each.owner) for each in part.nesting.values())
