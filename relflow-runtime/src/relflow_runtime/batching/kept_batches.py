@@ -24,8 +24,10 @@ class KeptBatches:
         self._batches: list[Batch[Encoded]] = []
         self._encoder: Encoder | None = None
 
-    def replayed(self, encoder: Encoder, encode: Callable[[], Iterator[Batch[Encoded]]]) -> Iterator[Batch[Encoded]]:
-        """What `encode` gives with this encoder."""
+    def replayed(
+        self, encoder: Encoder, encode: Callable[[], Iterator[Batch[Encoded]]], count: int
+    ) -> Iterator[Batch[Encoded]]:
+        """The `count` batches that `encode` gives with this encoder."""
         if (earlier := self._encoder) and earlier.schema is encoder.schema and earlier.sources == encoder.sources:
             yield from map(_copied, self._batches)
             return
@@ -35,9 +37,9 @@ class KeptBatches:
         for batch in encode():
             if (room := room - sum(map(_size, batch.parts))) >= 0:
                 kept.append(_copied(batch))
+            if len(kept) == count:  # Lightning does not ask for anything after the last.
+                self._batches, self._encoder = kept, encoder
             yield batch
-        if room >= 0:
-            self._batches, self._encoder = kept, encoder
 
 
 def _tensors(field: TensorFieldBase) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class Loader:
         encode = partial(self._batches, epoch, self._shares(number, first))
         # Steps may be random, or read the labels that are known so far.
         alike = self.strata == Strata.validate and not first and not feed.steps and not isinstance(self.split, Stream)
-        for batch in self._kept.replayed(epoch.encoder, encode) if alike else encode():
+        for batch in self._kept.replayed(epoch.encoder, encode, len(self)) if alike else encode():
             self._consumed += 1
             yield batch
 

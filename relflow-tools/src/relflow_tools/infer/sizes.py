@@ -18,7 +18,7 @@ _LEAST_ROOM, _MOST_ROOM = 256, 4096
 #: A datatype that pads pays for the whole length, so its lists get the least that keeps this share of the items.
 _KEPT_IF_PADDED = 0.99
 #: With fewer items in a batch, a step is mostly overhead. With more, there are too few steps in the time.
-_BATCH_ITEMS = 12_000
+_BATCH_ITEMS = 24_000
 #: It lowered the validation loss of the nested benchmark tasks by up to 1%.
 _DROPOUT = 0.15
 
