@@ -136,8 +136,8 @@ class Model(Module, Mutable):
             minutes: End within this time, with the best model so far.
             patience: Epochs to wait for an improvement. By default, it and how often to validate suit the data's size.
             restore_best: End with the state that validated best, and not the last.
-            average: The decay of the moving average of the weights, which is what is validated and kept. None
-                turns that off.
+            average: The decay of the moving average of the weights, which is what is validated and kept. It
+                forgets faster in the first steps. None turns it off.
             optimizer: A factory from parameters to anything that `configure_optimizers` may return.
             checkpoint: A folder to keep the latest checkpoint in. Ctrl-C brings that up to date.
             checkpoint_steps: Optimizer steps between checkpoints within an epoch.

@@ -9,6 +9,10 @@ from torch import Tensor, nn
 from relflow.growth import watch
 from relflow.growth.table import MAX_WHOLE_VALUES, Table, extended, tables_in, touched
 
+#: Early in a fit the weights move fast, and a plain average lags. So each step also scales the past by this power of
+#: `1 - 1 / step`. At a decay of 0.99 the average then spans about 40 steps after 150, and 90 after 1,500.
+_EARLY_FORGETTING = 2
+
 
 class Average:
     """A weight's average is only brought up to date just before the weight changes, in closed form.
@@ -88,7 +92,8 @@ class Average:
 
     def _blend_factor(self, since: Any, steps: int) -> Any:
         """How far a mean from step `since` has moved towards a weight that has not changed after that step."""
-        return 1 - self.decay ** (steps - since) * (1 - self.decay**since) / (1 - self.decay**steps)
+        kept = self.decay ** (steps - since) * (1 - self.decay**since) / (1 - self.decay**steps)
+        return 1 - kept * (since / steps) ** _EARLY_FORGETTING
 
     def _averaged(self, weight: Tensor, mean: Tensor, since: Tensor, steps: int, rows: Tensor | None) -> Tensor:
         """The averages of some rows, or of all, after `steps` steps."""
