@@ -18,6 +18,8 @@ POSITION_FEATURES = 8
 POSITION_SCALES = (0.25, 1.0, 4.0, 16.0, 64.0)
 #: A head's weights start to fall with a power of how many items come later: from none in the first head to this.
 _MAX_RECENCY_DECAY = 1.5
+#: So many items' temporary values stay in the processor's cache. 48,000 at once took three times as long.
+_ITEMS_IN_CACHE = 4096
 
 
 def _table_size(longest: int) -> int:
@@ -120,7 +122,9 @@ class BranchNetwork(nn.Module):
 
     def mixed(self, tokens: Tensor) -> Tensor:
         """The items' tokens after the gated MLP."""
-        by_hand = not self.block.damped and gradients.is_faster(tokens)
+        if not tokens.requires_grad and tokens.is_cpu and len(tokens) > _ITEMS_IN_CACHE:
+            return torch.cat([self.block(some) for some in tokens.split(_ITEMS_IN_CACHE)])
+        by_hand = not self.block.damped and tokens.requires_grad and gradients.is_faster(tokens)
         return gradients.gated(self.block, tokens) if by_hand else self.block(tokens)
 
     def summarize(self, tokens: Tensor, items: Items, buckets: Buckets | None) -> tuple[Tensor, Tensor]:

@@ -19,9 +19,8 @@ SCORE_BOUND = 12
 
 
 def is_faster(tokens: Tensor) -> bool:
-    """Whether this module's layers beat autograd for these tokens."""
-    many = tokens.requires_grad and tokens.is_cpu and len(tokens) >= _MIN_ITEMS
-    return many and not torch.is_autocast_enabled("cpu")
+    """Whether this module's layers beat the plain ones for these tokens."""
+    return tokens.is_cpu and len(tokens) >= _MIN_ITEMS and not torch.is_autocast_enabled("cpu")
 
 
 def gated(block: GatedBlock, tokens: Tensor) -> Tensor:
