@@ -37,6 +37,8 @@ def read(data: Any, wanted: Container[str]) -> pa.Table:
     for name in names if len(set(names)) < len(names) else ():
         if name in wanted and names.count(name) > 1:
             raise DataError(f"The data has {names.count(name)} columns called {name!r}. Rename or drop all but one.")
+    if table is data and names and all(name in wanted for name in names):
+        return table
     columns = {name: table[name] if name in wanted else pa.nulls(table.num_rows) for name in names}
     return pa.table(columns, metadata=None if hasattr(data, "reset_index") else table.schema.metadata)
 

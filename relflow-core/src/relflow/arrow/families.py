@@ -71,7 +71,7 @@ class Families:
         datatype = array.type
         if pa.types.is_floating(datatype):
             array = array.cast(pa.float32()) if pa.types.is_float16(datatype) else array
-            if not array.null_count and not np.isnan(array.to_numpy()).any():
+            if not array.null_count and not np.count_nonzero(np.isnan(array.to_numpy())):
                 return array
             missing = pc.is_nan(array)
             return pc.if_else(missing, None, array) if missing.true_count else array

@@ -1,5 +1,7 @@
 """Reduces Arrow's many physical layouts to the few that the rest of relflow reads."""
 
+from typing import TypeVar
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,6 +9,7 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+Scalar = TypeVar("Scalar", bound=np.generic)
 
 _LIST_TYPES = {pa.list_(pa.null()).id, pa.large_list(pa.null()).id}
 _SCALAR_TYPES = {
@@ -21,10 +24,9 @@ def is_view_list(datatype: pa.DataType) -> bool:
 
 def is_list(datatype: pa.DataType) -> bool:
     """Whether this is any kind of list. A map is not."""
-    if datatype.id in _SCALAR_TYPES:
-        return False
-    kinds = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list, is_view_list)
-    return any(kind(datatype) for kind in kinds)
+    if (kind := datatype.id) in _SCALAR_TYPES or kind in _LIST_TYPES:
+        return kind in _LIST_TYPES
+    return any(matches(datatype) for matches in (pa.types.is_fixed_size_list, is_view_list))
 
 
 def flags(array: pa.Array) -> Flags:
@@ -37,15 +39,29 @@ def take(array: pa.Array, indices: pa.Array) -> pa.Array:
     return pc.call_function("array_take", [array, indices])
 
 
+def is_scalar(datatype: pa.DataType) -> bool:
+    """Whether this is one of the usual types of a single value."""
+    return datatype.id in _SCALAR_TYPES
+
+
+def filled(size: int, value: int, dtype: type[Scalar]) -> NDArray[Scalar]:
+    """As `np.full`, which spends longer in Python than on a few values."""
+    array = np.empty(size, dtype)
+    array.fill(value)
+    return array
+
+
 def ranks_within(sizes: Indices) -> Indices:
     """0, 1, ... within each run: sizes [2, 3] give [0, 1, 0, 1, 2]."""
-    ranks: Indices = np.arange(sizes.sum()) + (sizes - sizes.cumsum()).repeat(sizes)
+    starts = (sizes.cumsum() - sizes).repeat(sizes)
+    ranks: Indices = np.arange(len(starts)) - starts
     return ranks
 
 
 def spans(lists: pa.Array, index: Indices) -> tuple[Indices, Indices]:
     """Where the chosen lists or maps start in `lists.values`, and their sizes. Null has size -1."""
-    if pa.types.is_fixed_size_list(lists.type):
+    datatype = lists.type
+    if pa.types.is_fixed_size_list(datatype):
         starts = (index + lists.offset) * lists.type.list_size
         sizes = np.full(len(index), lists.type.list_size)
     elif not len(index):
@@ -53,7 +69,7 @@ def spans(lists: pa.Array, index: Indices) -> tuple[Indices, Indices]:
     else:
         offsets = lists.offsets.to_numpy()
         starts = offsets[index].astype(np.int64)
-        ends = starts + lists.sizes.to_numpy()[index] if is_view_list(lists.type) else offsets[index + 1]
+        ends = starts + lists.sizes.to_numpy()[index] if is_view_list(datatype) else offsets[index + 1]
         sizes = ends - starts
     if lists.null_count:
         sizes = np.where(flags(lists.is_valid().take(index)), sizes, -1)

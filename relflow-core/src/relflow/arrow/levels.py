@@ -10,7 +10,19 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from relflow.address import Address
-from relflow.arrow.layouts import Flags, Indices, flags, is_list, plain, ranks_within, spans, stored, take
+from relflow.arrow.layouts import (
+    Flags,
+    Indices,
+    filled,
+    flags,
+    is_list,
+    is_scalar,
+    plain,
+    ranks_within,
+    spans,
+    stored,
+    take,
+)
 from relflow.arrow.ordering import SortKey
 from relflow.errors import DataError, closest
 from relflow.random_draws import scramble
@@ -39,7 +51,10 @@ class Level:
     def root(cls, records: pa.Array, index: Indices, rows: Indices | None = None) -> Self:
         """The chosen records of a struct array. `rows` are their numbers in the user's data, if not `index`."""
         rows = index if rows is None else rows
-        return cls(Address(), records, index, rows, np.arange(len(rows)), np.zeros_like(rows), np.ones_like(rows))
+        ones = filled(len(rows), 1, np.int64)
+        level = cls(Address(), records, index, rows, np.arange(len(rows)), np.zeros(len(rows), np.int64), ones)
+        vars(level)["counts"] = ones.copy()
+        return level
 
     def __len__(self) -> int:
         return len(self.index)
@@ -78,7 +93,19 @@ class Level:
     def column(self, keys: Keys, address: Address) -> pa.Array:
         """The value under `keys` in each item."""
         array, index = self._follow(keys, address)
-        return take(array, self._indices) if index is self.index else array.take(index)
+        if index is not self.index:
+            return array.take(index)
+        if is_scalar(array.type) and self._adjacent is not None:
+            return pa.concat_arrays([array.slice(*self._adjacent)])  # A copy, as `take` gives, without an offset.
+        return take(array, self._indices)
+
+    @cached_property
+    def _adjacent(self) -> tuple[int, int] | None:
+        """The first item's place and their number, if each follows the last in `source`."""
+        first, size = int(self.index[0]) if len(self.index) else 0, len(self.index)
+        if not size or self.index[-1] != first + size - 1:
+            return None
+        return None if np.count_nonzero(self.index != np.arange(first, first + size)) else (first, size)
 
     @cached_property
     def _indices(self) -> pa.Array:
@@ -115,7 +142,7 @@ class Level:
         else:
             remedy = "Leave out `length` for a struct." if pa.types.is_struct(array.type) else "Declare it as a leaf."
             raise DataError.at(address, f"a Branch with a length needs a list or a map, not {array.type}. {remedy}")
-        counts = sizes.clip(0, length if keep in ("tail", "head") else None)
+        counts = np.maximum(np.minimum(sizes, length) if keep in ("tail", "head") else sizes, 0)
         owner, first = np.arange(len(self)).repeat(counts), counts - counts.cumsum()
         origin = np.arange(len(owner)) + (first + sizes - counts if keep == "tail" else first).repeat(counts)
         level = Level(address, source, starts[owner] + origin, self.rows[owner], owner, origin, sizes, self, length)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from relflow.address import Address
-from relflow.arrow.layouts import Flags, Indices, flags, is_list
+from relflow.arrow.layouts import Flags, Indices, filled, flags, is_list
 from relflow.errors import DataError
 from relflow.tokens import Tokens
 
@@ -39,12 +39,12 @@ class RaggedField:
     @classmethod
     def packed(cls, column: pa.Array, address: Address, rows: Indices) -> Self:
         """A column with one entry per item, in the geometry `(items,)`."""
-        state = np.full(len(column), Tokens.valued, dtype=np.int8)
+        state = filled(len(column), Tokens.valued.value, np.int8)
         if not column.null_count and not pa.types.is_union(column.type):
             return cls(column, state, np.arange(len(column)), state.shape, address, rows)
         valued = np.zeros(len(column), np.bool_) if column.null_count == len(column) else flags(column.is_valid())
-        state[~valued] = Tokens.null
-        placement = np.flatnonzero(valued)
+        state[~valued] = Tokens.null.value
+        (placement,) = valued.nonzero()
         return cls(
             column.take(placement) if len(placement) else column.slice(0, 0),
             state,
@@ -82,7 +82,7 @@ class RaggedField:
     def require(self, valid: ArrayLike, reason: str) -> None:
         """Refuse the first value that is not `valid`. `reason` says what is wrong and what to do."""
         valid = np.asarray(valid, dtype=np.bool_)
-        if not valid.all():
+        if np.count_nonzero(valid) < valid.size:
             self.refuse(int(valid.argmin()), reason)
 
     def refuse(self, index: int, reason: str) -> NoReturn:
@@ -93,11 +93,11 @@ class RaggedField:
 
     def hide(self, hidden: Flags) -> Self:
         """This field without the values at the `hidden` positions, which become masked."""
-        if not hidden.any():
+        if not np.count_nonzero(hidden):
             return self
-        keep = np.flatnonzero(~hidden[self.placement])
+        keep = (~hidden[self.placement]).nonzero()[0]
         values = self.values.take(keep) if len(keep) else self.values.slice(0, 0)
-        state = np.where(hidden, np.int8(Tokens.masked), self.state)
+        state = np.where(hidden, np.int8(Tokens.masked.value), self.state)
         rows = None if self.rows is None else self.rows[keep]
         return type(self)(values, state, self.placement[keep], self.shape, self.address, rows)
 

@@ -37,10 +37,14 @@ class Labels:
             return cls(fields[0].address, pa.nulls(0), np.zeros(0, dtype=np.int64), None)
         values = filled[0].values if len(filled) == 1 else pa.concat_arrays([field.values for field in filled])
         encoded = _hashable(values).dictionary_encode()
-        met = np.empty(0, dtype=np.int64) if exposed is None else encoded.indices.to_numpy()
+        dictionary, ids = encoded.dictionary, encoded.indices
+        if exposed is None:
+            exposures = np.zeros(len(dictionary), np.int64)
+        else:
+            exposures = np.bincount(ids.to_numpy(), minlength=len(dictionary))
         row = None if filled[0].rows is None else int(filled[0].rows[0])
-        labels = cls(filled[0].address, encoded.dictionary, np.bincount(met, minlength=len(encoded.dictionary)), row)
-        vars(labels)["_numbered"] = values, encoded.indices
+        labels = cls(filled[0].address, dictionary, exposures, row)
+        vars(labels)["_numbered"] = values, ids
         return labels
 
     def __reduce__(self) -> Any:
@@ -71,7 +75,9 @@ class Labels:
             return np.zeros(0, dtype=np.int64)
         # Usually they are the very values that were collected, which need not be hashed twice.
         collected, ids = vars(self).get("_numbered", (None, None))
-        return np.array(ids if values is collected else pc.index_in(_hashable(values), self.dictionary), np.int64)
+        if values is collected:
+            return np.array(ids.to_numpy(), np.int64)
+        return np.array(pc.index_in(_hashable(values), self.dictionary), np.int64)
 
 
 class _Subset(Labels):

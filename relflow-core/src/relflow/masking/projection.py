@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from relflow.arrow.layouts import Flags, Indices
+from relflow.arrow.layouts import Flags, Indices, filled
 from relflow.arrow.levels import Level
 from relflow.arrow.ragged import RaggedField
 from relflow.errors import DataError
@@ -58,7 +58,7 @@ def aligned(field: RaggedField, home: Level, level: Level) -> RaggedField:
 
 
 def _all_masked(field: RaggedField) -> RaggedField:
-    state, none = np.full_like(field.state, Tokens.masked), field.placement[:0]
+    state, none = filled(len(field.state), Tokens.masked.value, np.int8), field.placement[:0]
     return RaggedField(field.values.slice(0, 0), state, none, field.shape, field.address, none)
 
 
@@ -81,6 +81,6 @@ def project(
         none = selection.hidden
         return Projection(pristine, pristine, _all_masked(pristine), ~none, none.copy(), none.copy())
     pristine = pristine.hide(selection.removed)
-    trainable = np.zeros_like(selection.reconstructed) if predicting else selection.reconstructed.copy()
+    trainable = np.zeros(len(level), np.bool_) if predicting else selection.reconstructed.copy()
     visible, target = pristine.hide(selection.hidden), pristine.hide(~trainable)
     return Projection(pristine, visible, target, ~selection.skipped, trainable, selection.hidden.copy())

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from relflow.arrow.layouts import Flags, Indices
+from relflow.arrow.layouts import Flags, Indices, filled
 from relflow.arrow.levels import Level
 from relflow.random_draws import derive, uniform
 from relflow.schema.nodes import Branch, Node
@@ -36,18 +36,20 @@ class Selection:
 
     def inherited(self, owner: Indices) -> "Selection":
         """The flags of each child item's parent."""
-        if not self.hidden.any():
+        if not np.count_nonzero(self.hidden):
             return self.nothing(len(owner))
         hidden = self.hidden[owner]
         return Selection(hidden, self.skipped[owner], self.reconstructed[owner], self.removed[owner], enclosed=hidden)
 
     def masked(self, node: Node, level: Level, strata: Strata, seed: int) -> "Selection":
         """The union of this selection and the node's own masks."""
+        if not node.mask:
+            return self
         hidden, skipped, reconstructed, removed = self.hidden, self.skipped, self.reconstructed, self.removed
         for number, mask in enumerate(node.mask):
             if not mask.applies(strata):
                 continue
-            chosen = np.ones(len(level), dtype=np.bool_)
+            chosen = filled(len(level), True, np.bool_)
             if mask.query is not None:
                 chosen &= level.selection(keys_of(mask.query), node.address)
             if mask.rate is not None:
@@ -96,7 +98,7 @@ def _child_items(branch: Branch, parent: Level, above: Selection, strata: Strata
             missing_first=branch.overflow != "head",
             unread=_hidden_sort_keys(branch, level, above, strata, seed),
         )
-    if level.sizes.max(initial=0) <= branch.length:
+    if not np.count_nonzero(level.sizes > branch.length):
         return level
     if not skips:
         return replace(level.fitted(branch.overflow), totals=np.where(above.hidden, 0, level.sizes.clip(0)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from relflow.address import Address
-from relflow.arrow.layouts import Flags, ranks_within
+from relflow.arrow.layouts import Flags, filled, ranks_within
 from relflow.arrow.levels import Level
 from relflow.arrow.ragged import RaggedField
 from relflow.datatype import checks
@@ -248,23 +248,23 @@ def _runs(root: Level, levels: list[Level], most: int) -> Iterator[slice]:
 
 
 def _index(chosen: Flags) -> Tensor:
-    return torch.from_numpy(np.flatnonzero(chosen))
+    return torch.from_numpy(chosen.ravel().nonzero()[0])
 
 
 def _items(level: Level, selection: Selection, schema: Schema) -> Items:
     unskipped = selection.counted
-    if not unskipped.all():
+    if np.count_nonzero(unskipped) < len(unskipped):
         counts = np.bincount(level.owner[unskipped], minlength=len(level.sizes))
         before = np.cumsum(unskipped) - unskipped - (np.cumsum(counts) - counts)[level.owner]
         after, index = counts[level.owner] - before - unskipped, _index(unskipped)
     else:
         counts, before, index = level.counts, ranks_within(level.counts), None
-        after = counts[level.owner] - before - 1
+        after = (counts - 1).repeat(counts) - before
     return Items(
         torch.from_numpy(level.owner),
         torch.from_numpy(counts),
-        torch.from_numpy(np.cumsum(counts) - counts),
-        int(counts.max(initial=0)),
+        torch.from_numpy(counts.cumsum() - counts),
+        int(counts[counts.argmax()]) if len(counts) else 0,
         torch.from_numpy(before),
         torch.from_numpy(after),
         index,
@@ -275,11 +275,11 @@ def _items(level: Level, selection: Selection, schema: Schema) -> Items:
 def _positions(leaf: RequestBase, level: Level, projection: Projection, strata: Strata) -> Positions:
     decoded = projection.trainable
     if strata == Strata.predict:
-        decoded = np.full(len(level), leaf.reconstructed or leaf.embed)
+        decoded = filled(len(level), leaf.reconstructed or leaf.embed, np.bool_)
     packed = leaf.extension.packed
     return Positions(
         shape=(len(level),) if packed else level.shape,
-        present=None if projection.present.all() else _index(projection.present),
+        present=None if np.count_nonzero(projection.present) == projection.present.size else _index(projection.present),
         selected=_index(decoded),
         slots=None if packed else torch.from_numpy(level.slots),
     )

@@ -58,7 +58,7 @@ class Columns:
 
     @cached_property
     def _firsts(self) -> Indices:
-        return np.cumsum([0, *(len(each.exposures) for each in self.labels or ())])
+        return np.array([0, *(len(each.exposures) for each in self.labels or ())]).cumsum()
 
     def take(self, items: Indices, rows: Indices) -> "Columns":
         """What encoding only these items, of these `rows` of the user's data, would give."""

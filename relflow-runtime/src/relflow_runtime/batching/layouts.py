@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relflow.arrow.layouts import Indices
+from relflow.arrow.layouts import Indices, filled
 from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.schema.nodes import Branch
 from relflow.structs.geometry import Items, Positions
@@ -55,7 +55,7 @@ def place_leaf(leaf: LeafNetwork, field: TensorFieldBase, positions: Positions, 
         # Skipped positions take the last row, of zeros.
         present, places = np.arange(len(states)) if places is None else places, np.full(items, len(states))
         places[positions.present.numpy()] = present
-    inputs = replace(inputs, valued=torch.from_numpy(np.flatnonzero(states == Tokens.valued.value)).to(device))
+    inputs = replace(inputs, valued=torch.from_numpy((states == Tokens.valued.value).nonzero()[0]).to(device))
     state = int(states[0]) if len(states) and not np.count_nonzero(states != states[0]) else None
     given = LeafInput(leaf.leaf.address, inputs, state, shared=places is not None)
     return given, None if places is None else (places, len(states) + 1)
@@ -80,7 +80,7 @@ def _distinct(inputs: TensorInput) -> tuple[TensorInput, Indices | None]:
 
 def place_values(group: GroupColumns) -> Placed:
     content, valued, shared = group.content, group.valued, None
-    nulls = not valued.all()
+    nulls = bool(np.count_nonzero(valued) < valued.size)
     if (encoded := _repeating(content)) is not None:
         # A last row stands for null in every field.
         size = max(len(each.dictionary) for each in encoded) + 1
@@ -118,7 +118,7 @@ def place_labels(group: GroupColumns, slots: Sequence[Indices]) -> tuple[GroupCo
     used[ids] = True
     (known,) = (used & (flat >= 0)).nonzero()
     known = known[(fields[known] << 40 | flat[known]).argsort()]
-    rows = np.full(len(flat), -1)
+    rows = filled(len(flat), -1, np.int64)
     rows[known] = np.arange(len(known))
     index, holders = rows[ids], fields[known]
     index = np.where(index < 0, (len(known) + len(Tokens) * each)[:, None] + ~group.valued, index)

@@ -18,7 +18,7 @@ from relflow.tokens import Tokens
 from relflow_runtime.batching.batch import Bound, Nesting
 
 RESERVED = ("state", "inferred", "embedding")
-_STATES = [token.name for token in Tokens]
+_STATES = [pa.field(token.name, pa.float32()) for token in Tokens]
 
 
 class Writer:
@@ -72,8 +72,8 @@ class Writer:
                 written = written if slots is None else written.take(slots.cpu().numpy())
                 columns.update(zip(datatype.names, written.flatten(), strict=True))
             states = packed(prediction.state if prediction else None, len(Tokens)).float().softmax(-1)
-            columns["state"] = pa.StructArray.from_arrays(list(states.T.contiguous().cpu().numpy()), _STATES)
-            columns["inferred"] = pa.array(packed(batch.fields[leaf.address].inferred, 1)[:, 0].cpu().numpy())
+            columns["state"] = pa.StructArray.from_arrays(list(states.cpu().numpy().T.copy()), fields=_STATES)
+            columns["inferred"] = pa.array(packed(batch.fields[leaf.address].inferred, 1).cpu().numpy()[:, 0])
         if leaf.embed:
             columns["embedding"] = _vectors(
                 packed(prediction.embedding if prediction else None, self.model.schema.d_model)

@@ -76,7 +76,7 @@ class Predictions:
         asked = any("encoding_context" in step.asks for step in self.after)
         offered = {"strata": Strata.predict, "encoding_context": known_labels(model.network) if asked else {}}
         for table in self.data.batches(multiple=size):
-            for number, rows in enumerate(Rows.read(table, feed.columns, first).dealt(size)):
+            for number, rows in enumerate(Rows.of(table, feed.columns, first).dealt(size)):
                 if model.schema is not feed.schema:
                     raise SchemaError(
                         "The model has changed since predict_batches() was called. Read all its batches first."

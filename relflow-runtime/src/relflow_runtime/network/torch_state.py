@@ -36,7 +36,8 @@ def frozen(model: nn.Module) -> Iterator[None]:
     with _LOCKS.setdefault(model, threading.RLock()), torch.no_grad():
         modules: list[Any] = [model]
         for module in modules:
-            modules.extend([child for child in module._modules.values() if child is not None])
+            if children := module._modules:
+                modules += [child for child in children.values() if child is not None]
         learning = [module for module in modules if module.training]
         try:
             _switch(learning, training=False)

@@ -25,7 +25,11 @@ class Rows:
 
     @classmethod
     def read(cls, data: Data, wanted: Container[str], first: int = 0) -> Self:
-        table = open_table(data, wanted).read()
+        return cls.of(open_table(data, wanted).read(), wanted, first)
+
+    @classmethod
+    def of(cls, table: pa.Table, wanted: Container[str], first: int = 0) -> Self:
+        """From a table that `open_table` has given."""
         index = np.arange(len(table))
         return cls(_records(table, wanted), index, index + first)
 
@@ -61,7 +65,10 @@ class Rows:
     def dealt(self, size: int, seed: int | None = None) -> Iterator[Self]:
         """Every row once, `size` at a time: shuffled if there is a seed. With no rows there is one empty batch."""
         rows = self if seed is None else self.only(np.random.default_rng(seed).permutation(len(self)))
-        for start in range(0, max(len(self), 1), size):
+        if len(rows) <= size:
+            yield rows
+            return
+        for start in range(0, len(rows), size):
             yield rows.only(slice(start, start + size))
 
     def fingerprint(self) -> dict[str, int]:
@@ -75,14 +82,15 @@ def _records(table: pa.Table, wanted: Container[str]) -> pa.Array:
     """The table as one struct array, a record each, that a batch can index without copying."""
     if not table.num_columns:
         return pa.nulls(0)
+    names = table.schema.names
     try:
-        columns = [_whole(table[name]) if name in wanted else pa.nulls(len(table)) for name in table.column_names]
+        columns = [_whole(table[name]) if name in wanted else pa.nulls(len(table)) for name in names]
     except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
         raise DataError(
             f"A column cannot be held as one Arrow array ({error}). "
             "Past 2 GiB of text or 2^31 items, cast it to large_string or large_list."
         ) from error
-    return pa.StructArray.from_arrays(columns, table.column_names)
+    return pa.StructArray.from_arrays(columns, names)
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:
