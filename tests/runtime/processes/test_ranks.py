@@ -188,3 +188,21 @@ def test_what_all_ranks_notice_is_logged_once(tmp_path):
         handler.close()
     log = (tmp_path / "log").read_text()
     assert (log.count("labels are new"), log.count("fewer than 10")) == (1, 1)
+
+
+def test_two_ranks_keep_the_best_state_of_a_large_table_as_one_device_does(monkeypatch):
+    for module in "relflow.growth.table", "relflow_runtime.training.weight_average":
+        monkeypatch.setattr(f"{module}.MAX_WHOLE_VALUES", 2**13)
+    close = rf.Model._close  # The best validation is the one halfway.
+    monkeypatch.setattr(rf.Model, "_close", lambda model, strata: (abs(model.global_step - 6), close(model, strata)[1]))
+
+    def ended(devices):
+        model = small(batch_size=8 // devices)
+        model.embedder("/page").vocabulary.reserve(1024)
+        options = {"max_epochs": 1, "min_epochs": 1, "val_check_interval": 2, "shuffle": False}
+        return model.fit(visits(96), visits(11), devices=devices, enable_progress_bar=False, **options)
+
+    two = ended(2)
+    monkeypatch.setattr(rf.Table, "is_large_and_lazy", False)
+    assert len(two.embedder("/page").vocabulary) == 48
+    assert_close(learned(two), learned(ended(1)), rtol=1e-4, atol=1e-4)
