@@ -37,26 +37,30 @@ class _Gated(torch.autograd.Function):
     def forward(
         ctx: Any, tokens: Tensor, weight: Tensor, bias: Tensor, out: Tensor, out_bias: Tensor, eps: float
     ) -> Tensor:
-        normed, mean, spread = torch.native_layer_norm(tokens, tokens.shape[1:], None, None, eps)
-        gate, value = (normed @ weight.T).add_(bias).chunk(2, dim=1)
-        opened = functional.silu(gate)
+        # torch's own norm is slow on narrow rows.
+        normed = tokens - tokens.mean(1, keepdim=True)
+        scale = torch.linalg.vector_norm(normed, dim=1, keepdim=True).square_().div_(tokens.shape[1]).add_(eps).rsqrt_()
+        # With items along the last axis, each half is contiguous: (hidden, items).
+        gate, value = torch.addmm(bias[:, None], weight, normed.mul_(scale).T).chunk(2)
+        share = gate.sigmoid()
+        opened = gate.mul_(share)
         hidden = opened * value
-        ctx.save_for_backward(tokens, normed, mean, spread, gate, value, opened, hidden, weight, out)
-        return (tokens + out_bias).addmm_(hidden, out.T)
+        ctx.save_for_backward(normed, scale, share, value, opened, hidden, weight, out)
+        return (tokens + out_bias).addmm_(hidden.T, out.T)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        tokens, normed, mean, spread, gate, value, opened, hidden, weight, out = ctx.saved_tensors
-        ones, to_hidden = gradient.new_ones(len(gradient)), gradient @ out
-        to_both = gradient.new_empty(len(gradient), len(weight))
-        to_gate, to_value = to_both.chunk(2, dim=1)
+        normed, scale, share, value, opened, hidden, weight, out = ctx.saved_tensors
+        to_hidden, to_both = out.T @ gradient.T, gradient.new_empty(len(weight), len(gradient))
+        to_gate, to_value = to_both.chunk(2)
         torch.mul(to_hidden, opened, out=to_value)
-        torch.ops.aten.silu_backward.grad_input(to_hidden.mul_(value), gate, grad_input=to_gate)
-        to_weight, to_bias, to_normed = (normed.T @ to_both).T, ones @ to_both, torch.mm(to_both, weight, out=to_hidden)
+        torch.lerp(hidden, value, share, out=to_gate).mul_(to_hidden)  # `value` times the slope of SiLU
+        mean, spread, wanted = torch.zeros_like(scale), torch.ones_like(scale), [True, False, False]
         to_tokens = torch.ops.aten.native_layer_norm_backward(
-            to_normed, tokens, tokens.shape[1:], mean, spread, None, None, [True, False, False]
+            to_both.T @ weight, normed, normed.shape[1:], mean, spread, None, None, wanted
         )[0]
-        return to_tokens.add_(gradient), to_weight, to_bias, gradient.T @ hidden, ones @ gradient, None
+        torch.addcmul(gradient, to_tokens, scale, out=to_tokens)
+        return to_tokens, to_both @ normed, to_both.sum(1), gradient.T @ hidden.T, gradient.sum(0), None
 
 
 def pooled(
