@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from relflow.datatype.residual_block import GatedBlock
 from relflow_runtime.network.segments import Segments, bags
