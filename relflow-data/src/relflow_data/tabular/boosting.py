@@ -1,6 +1,7 @@
 """Grows boosted trees: LightGBM's, or scikit-learn's where LightGBM cannot be used."""
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,9 @@ from relflow_data.tabular.forest import Forest
 _MAX_BINS = 255
 #: The bits of a split's `decision_type` in LightGBM's model file.
 _ON_LABELS, _MISSING_LEFT, _MET_MISSING = 1, 2, 8
+#: Shared bins are chosen from so many values, from at least so many rows, and from at least this share of the rows.
+#: Sorting all values took a quarter of the trees' time on the benchmark tasks, and gained nothing on validation.
+_SAMPLE_VALUES, _SAMPLE_ROWS, _SAMPLE_SHARE = 1_500_000, 4_000, 0.2
 
 
 @dataclass(frozen=True)
@@ -72,20 +76,86 @@ def boost(
     settings: Settings, train: Examples, validate: Examples | None = None, stop: Callable[[], bool] = lambda: False
 ) -> Forest:
     """With `validate`, the trees up to the round that did best on it. `stop` is asked after each round."""
+    if (lightgbm := _lightgbm()) is None:
+        return _with_scikit_learn(settings, train, validate, stop)
+
+    def dataset(examples: Examples, **more: Any) -> Any:
+        given = {"weight": examples.weights, "categorical_feature": list(settings.labelled), "params": options}
+        return lightgbm.Dataset(examples.matrix.T, examples.answers, **given, **more)
+
+    options = _lightgbm_options(settings)
+    taught = dataset(train)
+    held = None if validate is None else dataset(validate, reference=taught)
+    return _with_lightgbm(lightgbm, settings, taught, held, stop)
+
+
+class Binned:
+    """A `(features, rows)` matrix that is sorted into bins once, for any number of fits, which may run in threads.
+
+    Of `settings`, what counts is `labelled`, `bins`, `seed` and `threads`. Each fit must have the same.
+    """
+
+    def __init__(self, matrix: np.ndarray, settings: Settings) -> None:
+        self.matrix, self.settings = matrix, settings
+        self._lightgbm, self._lock = _lightgbm(), threading.Lock()
+        self._whole: Any = None
+
+    def boost(
+        self,
+        settings: Settings,
+        answers: np.ndarray,
+        weights: np.ndarray | None,
+        train: np.ndarray,
+        validate: np.ndarray | None,
+        stop: Callable[[], bool],
+    ) -> Forest:
+        """As the function. `answers` and `weights` are for all rows, and `train` and `validate` ascending rows."""
+
+        def part(rows: np.ndarray) -> Any:
+            own = answers[rows], None if weights is None else weights[rows]
+            return Examples(self.matrix[:, rows], *own) if self._lightgbm is None else self._subset(rows, *own)
+
+        parts = part(train), None if validate is None else part(validate)
+        if self._lightgbm is None:
+            return _with_scikit_learn(settings, *parts, stop)
+        return _with_lightgbm(self._lightgbm, settings, *parts, stop)
+
+    def _subset(self, rows: np.ndarray, answers: np.ndarray, weights: np.ndarray | None) -> Any:
+        with self._lock:
+            if self._whole is None:
+                self._whole = self._dataset()
+            return self._whole.subset(rows.tolist()).construct().set_label(answers).set_weight(weights)
+
+    def _dataset(self) -> Any:
+        features, rows = self.matrix.shape
+        options = {
+            "bin_construct_sample_cnt": max(
+                _SAMPLE_VALUES // max(features, 1), _SAMPLE_ROWS, int(_SAMPLE_SHARE * rows)
+            ),
+            "max_bin": self.settings.bins,
+            # A tree reads few of the features, and would have to read all of a bundle.
+            "enable_bundle": False,
+            "is_enable_sparse": False,
+        }
+        options |= {name: _lightgbm_options(self.settings)[name] for name in ("seed", "num_threads", "verbosity")}
+        given = {"categorical_feature": list(self.settings.labelled), "params": options}
+        return self._lightgbm.Dataset(self.matrix.T, np.zeros(rows, np.float32), **given).construct()
+
+
+def _lightgbm() -> Any:
+    """The module, or None if it cannot be used."""
     # On macOS LightGBM needs Homebrew's libomp, which can crash beside the copy that torch brings.
     if sys.platform == "darwin":
-        return _with_scikit_learn(settings, train, validate, stop)
+        return None
     try:
         import lightgbm
     except (ImportError, OSError):
-        return _with_scikit_learn(settings, train, validate, stop)
-    return _with_lightgbm(lightgbm, settings, train, validate, stop)
+        return None
+    return lightgbm
 
 
-def _with_lightgbm(
-    lightgbm: Any, settings: Settings, train: Examples, validate: Examples | None, stop: Callable[[], bool]
-) -> Forest:
-    options = {
+def _lightgbm_options(settings: Settings) -> dict[str, Any]:
+    return {
         "objective": settings.objective,
         "num_class": settings.outputs,
         "learning_rate": settings.rate,
@@ -103,14 +173,12 @@ def _with_lightgbm(
         "verbosity": -1,
     }
 
-    def dataset(examples: Examples, **more: Any) -> Any:
-        labelled = list(settings.labelled)
-        given = {"weight": examples.weights, "categorical_feature": labelled, "params": options}
-        return lightgbm.Dataset(examples.matrix.T, examples.answers, **given, **more)
 
-    booster = lightgbm.Booster(options, taught := dataset(train))
+def _with_lightgbm(lightgbm: Any, settings: Settings, train: Any, validate: Any, stop: Callable[[], bool]) -> Forest:
+    """`train` and `validate`, which may be None, are LightGBM's Datasets."""
+    booster = lightgbm.Booster(_lightgbm_options(settings), train)
     if validate is not None:
-        booster.add_valid(dataset(validate, reference=taught), "validate")
+        booster.add_valid(validate, "validate")
     least, best = np.inf, 1
     for done in range(1, settings.rounds + 1):
         booster.update()
@@ -146,6 +214,7 @@ def _with_scikit_learn(
 ) -> Forest:
     """It splits labels by how common they are, has no random thresholds, and asks `stop` only before it starts."""
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+    from threadpoolctl import threadpool_limits
 
     options: dict[str, Any] = {
         "learning_rate": settings.rate,
@@ -174,7 +243,8 @@ def _with_scikit_learn(
     held = {}
     if validate is not None:
         held = {"X_val": binned(validate), "y_val": validate.answers, "sample_weight_val": validate.weights}
-    model.fit(binned(train), train.answers, sample_weight=train.weights, **held)
+    with threadpool_limits(settings.threads or None, "openmp"):
+        model.fit(binned(train), train.answers, sample_weight=train.weights, **held)
     best = max(1, int(np.argmax(model.validation_score_))) if held else settings.rounds
     # scikit-learn has no public way to its trees.
     trees = [_scikit_learn_tree(each.nodes, edges) for round_ in model._predictors[:best] for each in round_]

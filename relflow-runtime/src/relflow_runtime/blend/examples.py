@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -65,6 +65,12 @@ class Reader:
     """Turns rows into a `Table`. It gives each label a code of its own, since features go by how common a label is."""
 
     def __init__(self, encoder: Encoder, feed: Feed, targets: Sequence[RequestBase], train: Split) -> None:
+        if any(each is None for each in encoder.sources.values()):
+            # The network has yet to learn these fields' types, which validation's values are read by.
+            met = _sample_of(train, encoder, feed, Strata.train).sources
+            encoder = replace(
+                encoder, sources={at: met.get(at) if own is None else own for at, own in encoder.sources.items()}
+            )
         self.encoder, self.feed, self.targets = encoder, feed, targets
         self.fields = readable(encoder.schema)
         self.vocabularies: defaultdict[str, Vocabulary] = defaultdict(Vocabulary)
@@ -144,10 +150,10 @@ def classes_in_sample(leaf: RequestBase, train: Split, encoder: Encoder, feed: F
     return len(np.unique(answers[~np.isnan(answers)]))
 
 
-def _sample_of(train: Split, encoder: Encoder, feed: Feed) -> Encoded:
+def _sample_of(train: Split, encoder: Encoder, feed: Feed, strata: Strata = Strata.validate) -> Encoded:
     """Random rows as one microbatch."""
     rows = feed.prepared(next(sample(train).dealt(_PLANNING_ROWS, seed=0)), Strata.train)
-    return encoder.first(rows.level(), Strata.validate, Draw.fixed(encoder.schema), _PLANNING_ITEMS)
+    return encoder.first(rows.level(), strata, Draw.fixed(encoder.schema), _PLANNING_ITEMS)
 
 
 def _answers(leaf: RequestBase, part: Encoded, coder: Coder) -> np.ndarray:

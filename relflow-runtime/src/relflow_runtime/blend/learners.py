@@ -1,29 +1,34 @@
 """How each kind of member is fitted: on training's rows, tuned on validation's, and then again on both."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from relflow_data.tabular.boosting import Examples, Settings, boost
+from relflow_data.tabular.boosting import Binned, Examples, Settings
 from relflow_data.tabular.forest import Forest
 from relflow_data.tabular.linear import Linear
 from relflow_data.tabular.regression import Learner, Regression, sparse_counts, tf_idf
+from relflow_runtime.blend.crew import Stop
 from relflow_runtime.blend.examples import Table
 from relflow_runtime.blend.members import LABEL_COUNTS, LINEAR, RANDOM_TREES, TREES
 
-Stop = Callable[[], bool]
-
-#: On the benchmark tasks, these rates and shares lose about 0.2% on validation to a rate of 0.03 with 30% of the
-#: features, in 60% of the time. Each tree reads this many times the root of the number of features.
-_RATE, _RANDOM_RATE, _FEATURES_PER_ROOT = 0.04, 0.05, 4
-#: Past so many values that one round reads, the rate rises with their root, up to this factor.
-_CHEAP_ROUND, _MAX_RATE_FACTOR = 2e6, 4
+#: The rates for little work. Each tree reads this many times the root of the number of features. With the bins and the
+#: rows below, seven benchmark tasks validate as well as with rates of 0.04 and 0.05, 4 roots, 63 bins and 80% of the
+#: rows, in 40% of the time.
+_RATE, _RANDOM_RATE, _FEATURES_PER_ROOT = 0.04, 0.06, 2.5
+#: Of at most so many features, each tree reads all.
+_ALL_FEATURES = 4
+#: Past so many values that one round reads, the rate rises with their fourth root, up to this factor. A row's gradient
+#: and its way down the tree cost as much as so many of its values.
+_CHEAP_ROUND, _MAX_RATE_FACTOR, _VALUES_PER_ROW = 1.5e5, 4, 20
 #: The rounds to wait for an improvement are this, divided by the rate.
 _PATIENCE = 1.5
 #: Finding the best of many thresholds takes most of the time if there are many features, and then gains nothing.
-_FEW_FEATURES, _COARSE_BINS = 50, 63
+_FEW_FEATURES, _COARSE_BINS = 50, 31
+#: With many features and at least so many rows, a boosted tree reads this share of the rows. At half or less, LightGBM
+#: may copy them in each round.
+_MANY_ROWS, _ROW_SHARE = 5_000, 0.55
 #: The regression's weights, which bounds how many of the commonest labels count.
 _MAX_WEIGHTS = 2_000_000
 #: The linear model's penalties for each row, strongest first; and how far it draws outliers in, for classes.
@@ -35,6 +40,7 @@ class Lesson:
     """One target. `answers` are standardised numbers or the numbers of classes, and the rest are rows of the table."""
 
     table: Table
+    binned: Binned
     answers: np.ndarray
     train: np.ndarray
     validate: np.ndarray
@@ -48,36 +54,37 @@ class Lesson:
         return Examples(matrix, self.answers[rows], None if self.table.weights is None else self.table.weights[rows])
 
 
+def binned_for(table: Table, base: Settings) -> Binned:
+    """What all trees on this table share, whatever their target."""
+    return Binned(table.matrix, base if len(table.matrix) <= _FEW_FEATURES else replace(base, bins=_COARSE_BINS))
+
+
 class Trees:
     def __init__(self, lesson: Lesson, random: bool) -> None:
-        features, base = len(lesson.table.matrix), lesson.settings
-        share = 1.0 if features <= _FEATURES_PER_ROOT else min(0.5, _FEATURES_PER_ROOT / features**0.5)
-        read = len(lesson.train) * base.outputs * features * share
-        rate = (_RANDOM_RATE if random else _RATE) * float(np.clip((read / _CHEAP_ROUND) ** 0.5, 1, _MAX_RATE_FACTOR))
-        bins = base.bins if features <= _FEW_FEATURES else _COARSE_BINS
-        settings = replace(base, rate=rate, patience=round(_PATIENCE / rate), feature_share=share, bins=bins)
-        self.lesson = lesson
-        self.settings = replace(settings, random_thresholds=True, l2=10.0, row_share=1.0) if random else settings
+        features, rows, base = len(lesson.table.matrix), len(lesson.train), lesson.settings
+        share = 1.0 if features <= _ALL_FEATURES else min(0.5, _FEATURES_PER_ROOT / features**0.5)
+        read = rows * base.outputs * (features * share + _VALUES_PER_ROW)
+        rate = (_RANDOM_RATE if random else _RATE) * float(np.clip((read / _CHEAP_ROUND) ** 0.25, 1, _MAX_RATE_FACTOR))
+        settings = replace(base, rate=rate, patience=round(_PATIENCE / rate), feature_share=share)
+        if random:
+            settings = replace(settings, random_thresholds=True, l2=10.0, row_share=1.0)
+        elif features > _FEW_FEATURES and rows >= _MANY_ROWS:
+            settings = replace(settings, row_share=_ROW_SHARE)
+        self.lesson, self.settings = lesson, settings
 
     def learn(self, stop: Stop) -> Forest:
-        lesson = self.lesson
-        train, validate = (
-            lesson.examples(lesson.table.matrix[:, rows], rows) for rows in (lesson.train, lesson.validate)
-        )
-        self.first = boost(self.settings, train, validate, stop)
+        self.first = self._boost(self.settings, self.lesson.train, self.lesson.validate, stop)
         return self.first
 
-    def relearn(self) -> Forest:
-        """More rows bear more rounds. The features that no tree chose the first time are left out."""
-        lesson, used, rows = self.lesson, self.first.used(), self.lesson.both
-        if not len(used):
-            return self.first
-        settings = replace(
-            self.settings,
-            rounds=round(self.first.rounds * len(rows) / len(lesson.train)),
-            labelled=np.flatnonzero(np.isin(used, self.settings.labelled)).tolist(),
-        )
-        return boost(settings, lesson.examples(lesson.table.matrix[np.ix_(used, rows)], rows)).renumbered(used)
+    def relearn(self, stop: Stop) -> Forest:
+        """More rows bear more rounds."""
+        rows = self.lesson.both
+        rounds = round(self.first.rounds * len(rows) / len(self.lesson.train))
+        return self._boost(replace(self.settings, rounds=rounds), rows, None, stop)
+
+    def _boost(self, settings: Settings, train: np.ndarray, validate: np.ndarray | None, stop: Stop) -> Forest:
+        lesson = self.lesson
+        return lesson.binned.boost(settings, lesson.answers, lesson.table.weights, train, validate, stop)
 
 
 class LabelCounts:
@@ -94,7 +101,7 @@ class LabelCounts:
         train, validate = (lesson.examples(self.counts[rows], rows) for rows in (lesson.train, lesson.validate))
         return Regression(self.known, self.rarity, *self.learner.tune(train, validate, stop))
 
-    def relearn(self) -> Regression:
+    def relearn(self, stop: Stop) -> Regression:
         rows = self.lesson.both
         return Regression(self.known, self.rarity, *self.learner.fit(self.lesson.examples(self.counts[rows], rows)))
 
@@ -113,7 +120,7 @@ class LinearModel:
             self.learner.tune(self._examples(self.lesson.train), self._examples(self.lesson.validate), stop)
         )
 
-    def relearn(self) -> Linear:
+    def relearn(self, stop: Stop) -> Linear:
         return self._with(self.learner.fit(self._examples(self.lesson.both)))
 
     def _examples(self, rows: np.ndarray) -> Examples:

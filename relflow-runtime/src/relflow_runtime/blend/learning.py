@@ -1,13 +1,14 @@
-"""Sets one target's answers as a lesson for the members, and shares the time among them."""
+"""Sets one target's answers as a lesson for the members, and times them."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from relflow_data.tabular.boosting import Settings
+from relflow_data.tabular.boosting import Binned
+from relflow_runtime.blend.crew import Stop
 from relflow_runtime.blend.examples import Table
 from relflow_runtime.blend.learners import Lesson, learners_for
 from relflow_runtime.blend.members import Member, Target
@@ -20,7 +21,7 @@ MIN_TRAINING_ANSWERS, MIN_VALIDATION_ANSWERS = 100, 20
 
 @dataclass
 class Clock:
-    """When the work must end, by `time.time`. Setting `end` to 0 stops it from another thread."""
+    """When the work must end, by `time.time`."""
 
     end: float = np.inf
 
@@ -37,14 +38,15 @@ class Student:
     lesson: Lesson
     target: Target
     classes: np.ndarray
+    learners: dict[str, Any]
     seconds: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, table: Table, trained: int, address: str, task: Any, base: Settings) -> "Student | None":
+    def of(cls, table: Table, binned: Binned, trained: int, address: str, task: Any) -> "Student | None":
         """The first `trained` rows are training's. None if members cannot learn this target from these rows."""
         answers, in_training = table.answers[address], np.arange(len(table)) < trained
         seen = answers[in_training & ~np.isnan(answers)]
-        classes, target = np.unique(seen), Target(task, {}, {})
+        classes, target, base = np.unique(seen), Target(task, {}, {}), binned.settings
         if len(seen) < MIN_TRAINING_ANSWERS or len(classes) < 2 or (task != "number" and len(classes) > MAX_CLASSES):
             return None
         if task == "number":
@@ -57,16 +59,17 @@ class Student:
         train, validate = (np.flatnonzero(rows & ~np.isnan(answers)) for rows in (in_training, ~in_training))
         if len(validate) < MIN_VALIDATION_ANSWERS:
             return None
-        return cls(Lesson(table, answers, train, validate, settings), target, classes)
+        lesson = Lesson(table, binned, answers, train, validate, settings)
+        return cls(lesson, target, classes, learners_for(lesson))
 
-    def learn(self, clock: Clock, share: float) -> None:
-        """Fit every member on training's rows, in this share of the time that is left."""
-        self.learners = learners_for(self.lesson)
-        for done, (name, learner) in enumerate(self.learners.items()):
-            began, stop = time.time(), clock.share(share / (len(self.learners) - done * share))
-            self.target.members[name] = learner.learn(stop)
-            self.seconds[name] = time.time() - began
+    def learn(self, name: str, stop: Stop) -> Member:
+        """This member, fitted on training's rows."""
+        began = time.time()
+        member: Member = self.learners[name].learn(stop)
+        self.seconds[name] = time.time() - began
+        return member
 
-    def relearned(self, names: Collection[str]) -> dict[str, Member]:
-        """These members, fitted on training's and validation's rows together."""
-        return {name: self.learners[name].relearn() for name in names}
+    def relearned(self, name: str, stop: Stop) -> Member:
+        """A member that has learned, fitted on training's and validation's rows together."""
+        member: Member = self.learners[name].relearn(stop)
+        return member

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 import numpy as np
-import torch
 
 from relflow.datatype import checks
 from relflow.schema.nodes import RequestBase
@@ -14,10 +14,12 @@ from relflow.tokens import Strata
 from relflow_data.tabular.boosting import Settings
 from relflow_runtime.batching.encoder import Encoder
 from relflow_runtime.batching.pipeline import Feed
+from relflow_runtime.blend.crew import Crew, Job, Stop
 from relflow_runtime.blend.examples import Reader, Table, classes_in_sample
+from relflow_runtime.blend.learners import binned_for
 from relflow_runtime.blend.learning import MAX_CLASSES, MIN_TRAINING_ANSWERS, MIN_VALIDATION_ANSWERS, Clock, Student
 from relflow_runtime.blend.levels import readable
-from relflow_runtime.blend.members import Members, Target, Task
+from relflow_runtime.blend.members import Member, Members, Target, Task
 from relflow_runtime.inference.evaluation import refitted_rows
 from relflow_runtime.inference.executor import Executor
 from relflow_runtime.splits.streamed import Split
@@ -43,14 +45,19 @@ _TOO_FEW_ANSWERS = (
 class Blending:
     """Call `learn`, `weigh` and `refit` in turn. Wherever Ctrl-C stops them, the model is whole.
 
+    `begin` may come first, even before the network trains. The `crew` then fits the members meanwhile.
+
     Each takes `show`, which is told what is being done. `end` is when all must be over, by `time.time`.
     """
 
     def __init__(
-        self, model: Executor, train: Split, validate: Split | None, feed: Feed, seed: int, end: float
+        self, model: Executor, train: Split, validate: Split | None, feed: Feed, seed: int, end: float, crew: Crew
     ) -> None:
         self.model, self.train, self.validate, self.feed, self.seed = model, train, validate, feed, seed
         self.clock, self.students = Clock(end), dict[str, Student]()
+        self.crew, self.begun = crew, False
+        #: By the target's address and the member's name.
+        self.fits, self.refits = dict[tuple[str, str], Job](), dict[tuple[str, str], Job]()
 
     def obstacles(self) -> dict[str, str | None]:
         """For each target, why it cannot have members, as far as that shows before all rows are read. Or None."""
@@ -80,9 +87,9 @@ class Blending:
     def _encoder(self) -> Encoder:
         return Encoder.of(self.model.network)
 
-    def learn(self, show: Callable[[str], None]) -> None:
-        """Fit the members on training's rows. The model does not change."""
-        targets = []
+    def begin(self, show: Callable[[str], None]) -> None:
+        """Read the rows, in this thread since that runs the user's steps and plugins, and give the crew the fits."""
+        self.begun, targets = True, []
         for address, obstacle in self.obstacles().items():
             if obstacle is None:
                 targets.append(self.model.schema.leaf(address))
@@ -94,17 +101,39 @@ class Blending:
         self.reader = Reader(self._encoder, self.feed, targets, self.train)
         table, trained = self._read()
         labelled = np.flatnonzero(self.reader.plan.labelled()).tolist()
-        base = Settings("binary", labelled=labelled, seed=self.seed, threads=torch.get_num_threads())
-        for done, leaf in enumerate(targets):
+        base = Settings("binary", labelled=labelled, seed=self.seed, threads=self.crew.threads)
+        binned = None if table is None else binned_for(table, base)
+        for leaf in targets:
             address, task = str(leaf.address), self.model.decoder(leaf.address).task
-            if table is None or (student := Student.of(table, trained, address, task, base)) is None:
+            if not (table and binned and (student := Student.of(table, binned, trained, address, task))):
                 answers = np.zeros(0) if table is None or task != "classes" else table.answers[address][:trained]
                 many = len(np.unique(answers[~np.isnan(answers)])) > MAX_CLASSES
                 say_why_alone(address, _TOO_MANY_CLASSES if many else _TOO_FEW_ANSWERS)
                 continue
-            show(f"Growing trees for {address}")
-            student.learn(self.clock, _LEARNING_SHARE / (len(targets) - done * _LEARNING_SHARE))
             self.students[address] = student
+        members = [(address, name) for address, student in self.students.items() for name in student.learners]
+        for done, key in enumerate(members):
+            share = _LEARNING_SHARE / (len(members) - done * _LEARNING_SHARE)
+            self.fits[key] = self.crew.add(partial(self._fit, *key, share))
+        if self.clock.end == np.inf:
+            # A second thread need not wait to hear which members earn a weight.
+            self.refits = {key: self.crew.add(partial(self._refit, *key)) for key in members}
+
+    def _fit(self, address: str, name: str, share: float, dropped: Stop) -> Member:
+        late = self.clock.share(share)
+        return self.students[address].learn(name, lambda: late() or dropped())
+
+    def _refit(self, address: str, name: str, dropped: Stop) -> Member:
+        self.fits[address, name].result()
+        return self.students[address].relearned(name, dropped)
+
+    def learn(self, show: Callable[[str], None]) -> None:
+        """Fit the members on training's rows. The model does not change."""
+        if not self.begun:
+            self.begin(show)
+        for address, student in self.students.items():
+            show(f"Growing trees for {address}")
+            student.target.members.update(Job.results({name: self.fits[address, name] for name in student.learners}))
 
     def _read(self) -> tuple[Table | None, int]:
         """As many rows as fit in memory, and how many of those, the first, are training's. None if steps leave none."""
@@ -134,6 +163,8 @@ class Blending:
         """Fit the model's members again with the validation rows too, for each target that there is time for."""
         if self.model.blend.members is None or self.validate is None:
             return
+        for (address, name), job in self.refits.items():
+            job.dropped = address not in self.unpruned.targets or name not in self.unpruned.targets[address].members
         members = self.unpruned
         for address, target in self.unpruned.targets.items():
             student = self.students[address]
@@ -141,11 +172,16 @@ class Blending:
             seconds = _REFIT_MARGIN * growth * sum(student.seconds[name] for name in target.members)
             if time.time() + seconds < self.clock.end:
                 show(f"Refitting the trees for {address} with the validation rows")
+                jobs = {
+                    name: self.refits.get((address, name)) or self.crew.add(partial(self._refit, address, name))
+                    for name in target.members
+                }
+                rows = members.refitted_on or refitted_rows(self.model, members, self.validate, self.feed)
                 members = replace(
                     members,
-                    targets=members.targets | {address: replace(target, members=student.relearned(target.members))},
+                    targets=members.targets | {address: replace(target, members=Job.results(jobs))},
                     validation=members.validation | {address: members.validation[address] | {"refitted": True}},
-                    refitted_on=members.refitted_on or refitted_rows(self.model, members, self.validate, self.feed),
+                    refitted_on=rows,
                 )
                 self.model.blend.members = members.pruned()
 

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from relflow import signals
 from relflow.errors import ModelFileError, RelflowError, SchemaError, TrainingError, closest, logger
 from relflow_runtime.batching.loader import Loader
 from relflow_runtime.batching.summaries import with_held_out_labels
+from relflow_runtime.blend.crew import Crew
 from relflow_runtime.inference.evaluation import calibrate
 from relflow_runtime.inference.output_summaries import of_predictions
 from relflow_runtime.storage import saving
@@ -111,24 +113,38 @@ def fit(
         model._resume_as(saving.from_checkpoint(checkpoint).schema)
         trained = checkpoints.trained_network(checkpoint)
         del checkpoint  # It maps a file that will be replaced.
-    if trained is None:
-        blended = plan.trees and end < math.inf and None in _blending(model, data, 0, end).obstacles().values()
-        _train_network(model, data, plan, given, began, fed, _NETWORK_TIME_SHARE if blended else 1)
-        source = last
-    else:
-        logger.info("The checkpoint's network has finished its training.")
-        model._restore(trained)
-        source = plan.resume
-    try:
-        if plan.trees:
-            _add_trees(model, data, fed["data_seed"], end, given.get("enable_progress_bar") is not False)
-    except BaseException:
-        if last is not None and source is not None and source.exists():
-            checkpoints.record_trained(source, last, model)
-        raise
+    with Crew() as crew:
+        blending = partial(_blending, model, data, fed["data_seed"], end, crew)
+        beside = None
+        if trained is None:
+            blended = plan.trees and end < math.inf and None in blending().obstacles().values()
+            beside = blending() if crew.parallel and _may_learn_beside(data, plan, given) else None
+            _train_network(model, data, plan, given, began, fed, _NETWORK_TIME_SHARE if blended else 1, beside)
+            source = last
+        else:
+            logger.info("The checkpoint's network has finished its training.")
+            model._restore(trained)
+            source = plan.resume
+        try:
+            if plan.trees:
+                summarised = trained is not None or plan.minutes is not None
+                _add_trees(model, data, beside or blending(), given.get("enable_progress_bar") is not False, summarised)
+        except BaseException:
+            if last is not None and source is not None and source.exists():
+                checkpoints.record_trained(source, last, model)
+            raise
     if last is not None and source is not None and trained is not None:
         # As after any finished fit, resuming with a higher limit trains the network further.
         checkpoints.record_trained(source, last, None)
+
+
+def _may_learn_beside(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -> bool:
+    """Whether the members may learn while the network does."""
+    loader = data.train_dataloader()
+    # Ranks and workers have the other cores, and are forked, which is not safe beside a running thread.
+    alone = _ranks(given) == 1 and "strategy" not in given and not loader.loading.num_workers
+    needs_network = any("encoding_context" in step.asks for step in loader.feed.steps)
+    return plan.trees and plan.minutes is None and alone and not needs_network
 
 
 def _train_network(
@@ -139,6 +155,7 @@ def _train_network(
     began: float,
     fed: dict[str, Any],
     time_share: float,
+    beside: Blending | None,
 ) -> None:
     monitor = None if plan.monitor is None else Monitor.of(model.schema, plan.monitor)
     if monitor is not None and not data.val_dataloader():
@@ -162,6 +179,9 @@ def _train_network(
         with _quietly(), signals.handled(None, (signal.SIGINT,)), launching(model, options) as completed:
             trainer = Trainer(**completed)
             refuse_what_cannot_grow(trainer, model)
+            if beside is not None:
+                with activity(given.get("enable_progress_bar") is not False) as show:
+                    beside.begin(show)
             trainer.fit(model.train(), datamodule=data, ckpt_path=plan.resume, weights_only=True)
     except SystemExit as stop:
         # Lightning turns Ctrl-C into an exit, which a program or a notebook cannot tell from any other.
@@ -178,8 +198,11 @@ def _train_network(
     if isinstance(held := data.val_dataloader(), Loader) and (deadline is None or deadline.spare_seconds > 1):
         # Steps may refuse to predict rows that they let the model validate on.
         with suppress(RelflowError):
-            inputs = with_held_out_labels(model, held.split, held.feed)
-            model.trained_with.summary = inputs | of_predictions(model, held.split, held.feed)
+            model.trained_with.summary = with_held_out_labels(model, held.split, held.feed)
+            if (
+                not plan.trees or deadline is not None
+            ):  # Otherwise `_add_trees` does it, once the predictions are final.
+                model.trained_with.summary = model.trained_with.summary | of_predictions(model, held.split, held.feed)
 
 
 def fit_trees(
@@ -193,17 +216,20 @@ def fit_trees(
         )
     if not model._fitted:
         raise TrainingError("fit_trees() weighs the trees against a trained network. Call fit first.")
-    _add_trees(model, data, seed, math.inf if minutes is None else began + 60 * minutes, progress)
+    with Crew() as crew:
+        end = math.inf if minutes is None else began + 60 * minutes
+        _add_trees(model, data, _blending(model, data, seed, end, crew), progress, summarised=True)
 
 
-def _blending(model: Module, data: ArrowDataModule, seed: int, end: float) -> Blending:
-    loader = data.train_dataloader()
-    return Blending(model, loader.split, data.held_out, loader.feed.knowing(model.network), seed, end)
-
-
-def _add_trees(model: Module, data: ArrowDataModule, seed: int, end: float, progress: bool) -> None:
+def _blending(model: Module, data: ArrowDataModule, seed: int, end: float, crew: Crew) -> Blending:
     """`end` is when the work must be over, by `time.time`."""
-    blending, earlier = _blending(model, data, seed, end), model.blend.members
+    loader = data.train_dataloader()
+    return Blending(model, loader.split, data.held_out, loader.feed.knowing(model.network), seed, end, crew)
+
+
+def _add_trees(model: Module, data: ArrowDataModule, blending: Blending, progress: bool, summarised: bool) -> None:
+    """`summarised` says whether the model's summary has its predictions as they are now."""
+    earlier = model.blend.members
     try:
         with activity(progress) as show:
             blending.learn(show)
@@ -212,7 +238,7 @@ def _add_trees(model: Module, data: ArrowDataModule, seed: int, end: float, prog
     finally:
         # Monitoring compares new predictions with these. Trees give many rows one score, and refitting moves it, so
         # only the final members will do, although they have seen the rows.
-        if model.blend.members is not earlier and isinstance(held := data.val_dataloader(), Loader):
+        if (model.blend.members is not earlier or not summarised) and isinstance(held := data.val_dataloader(), Loader):
             with suppress(RelflowError):
                 model.trained_with.summary = model.trained_with.summary | of_predictions(model, held.split, held.feed)
         data.teardown("fit")
