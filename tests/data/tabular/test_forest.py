@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-from relflow_data.tabular.boosting import Examples, Settings, boost
+from relflow_data.tabular.boosting import Binned, Examples, Settings, boost
 
 OBJECTIVES = ["binary", "multiclass", "poisson", "regression"]
 
@@ -65,6 +65,20 @@ def test_trees_of_a_single_leaf_score_as_lightgbms_do(objective, boosters):
     assert not len(forest.used())
     expected = boosters[0].predict(strange().T, raw_score=True).reshape(300, -1).T
     np.testing.assert_allclose(forest.scores(strange()), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("library", ["LightGBM", "scikit-learn"])
+@pytest.mark.parametrize("objective", ["multiclass", "regression"])
+def test_trees_on_shared_bins_are_those_of_their_own_rows(objective, library, monkeypatch):
+    """Both halves have the same few values, and so the bins of the whole. The first half's answers must not count."""
+    if library == "scikit-learn":
+        monkeypatch.setitem(sys.modules, "lightgbm", None)
+    own, chosen = examples(objective), settings(objective, labelled=[])
+    own = replace(own, matrix=np.tile(own.matrix[:, :100].round(), 6))
+    binned, rows = Binned(np.tile(own.matrix, 2), chosen), np.arange(600, 1200)
+    answers, weights = (np.concatenate([each[::-1], each]) for each in (own.answers, own.weights))
+    forest = binned.boost(chosen, answers, weights, rows, None, lambda: False)
+    np.testing.assert_allclose(forest.scores(own.matrix), boost(chosen, own).scores(own.matrix), atol=1e-5)
 
 
 def test_trees_end_at_the_round_that_validates_best(boosters):

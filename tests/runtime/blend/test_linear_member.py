@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
-from relflow_data.tabular.boosting import Settings
+from relflow_data.tabular.boosting import Binned, Settings
 from relflow_data.tabular.linear import Linear
 from relflow_runtime.blend.examples import Table
 from relflow_runtime.blend.learners import Lesson, LinearModel, learners_for
@@ -25,7 +25,8 @@ WEIGHTS = RANDOM.uniform(0.5, 1.5, COUNT)
 
 def lesson(objective, answers, matrix=MATRIX, labelled=(3,)):
     rows, settings = np.arange(COUNT), Settings(objective, classes=3, labelled=labelled)
-    return Lesson(Table(matrix, [], {}, WEIGHTS), answers * 1.0, rows[:TRAINED], rows[TRAINED:], settings)
+    table, binned = Table(matrix, [], {}, WEIGHTS), Binned(matrix, settings)
+    return Lesson(table, binned, answers * 1.0, rows[:TRAINED], rows[TRAINED:], settings)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ def lesson(objective, answers, matrix=MATRIX, labelled=(3,)):
 )
 def test_scores_are_scikit_learns_on_trainings_rows_and_then_on_all(objective, answers):
     ours = LinearModel(lesson(objective, answers))
-    first, second = ours.learn(lambda: False), ours.relearn()
+    first, second = ours.learn(lambda: False), ours.relearn(lambda: False)
     assert first.used().tolist() == [0, 1, 2]
     bent = FunctionTransformer(None if objective == "regression" else lambda x: x / (1 + first.bend * np.abs(x)))
     inputs = make_pipeline(SimpleImputer(), StandardScaler(), bent).fit(NUMBERS.T[:TRAINED]).transform(NUMBERS.T)

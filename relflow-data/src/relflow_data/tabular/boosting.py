@@ -128,10 +128,9 @@ class Binned:
 
     def _dataset(self) -> Any:
         features, rows = self.matrix.shape
+        sampled = max(_SAMPLE_VALUES // max(features, 1), _SAMPLE_ROWS, int(_SAMPLE_SHARE * rows))
         options = {
-            "bin_construct_sample_cnt": max(
-                _SAMPLE_VALUES // max(features, 1), _SAMPLE_ROWS, int(_SAMPLE_SHARE * rows)
-            ),
+            "bin_construct_sample_cnt": sampled,
             "max_bin": self.settings.bins,
             # A tree reads few of the features, and would have to read all of a bundle.
             "enable_bundle": False,

@@ -68,9 +68,8 @@ class Reader:
         if any(each is None for each in encoder.sources.values()):
             # The network has yet to learn these fields' types, which validation's values are read by.
             met = _sample_of(train, encoder, feed, Strata.train).sources
-            encoder = replace(
-                encoder, sources={at: met.get(at) if own is None else own for at, own in encoder.sources.items()}
-            )
+            sources = {at: met.get(at) if own is None else own for at, own in encoder.sources.items()}
+            encoder = replace(encoder, sources=sources)
         self.encoder, self.feed, self.targets = encoder, feed, targets
         self.fields = readable(encoder.schema)
         self.vocabularies: defaultdict[str, Vocabulary] = defaultdict(Vocabulary)

@@ -199,9 +199,8 @@ def _train_network(
         # Steps may refuse to predict rows that they let the model validate on.
         with suppress(RelflowError):
             model.trained_with.summary = with_held_out_labels(model, held.split, held.feed)
-            if (
-                not plan.trees or deadline is not None
-            ):  # Otherwise `_add_trees` does it, once the predictions are final.
+            # Otherwise `_add_trees` does this, once the predictions are final.
+            if not plan.trees or deadline is not None:
                 model.trained_with.summary = model.trained_with.summary | of_predictions(model, held.split, held.feed)
 
 
