@@ -17,11 +17,13 @@ from relflow_runtime.blend.members import LABEL_COUNTS, LINEAR, RANDOM_TREES, TR
 #: rows below, seven benchmark tasks validate as well as with rates of 0.04 and 0.05, 4 roots, 63 bins and 80% of the
 #: rows, in 40% of the time.
 _RATE, _RANDOM_RATE, _FEATURES_PER_ROOT = 0.04, 0.06, 2.5
+#: A tree for one of several classes reads more, since fewer of the features bear on its class.
+_CLASS_FEATURES_PER_ROOT = 4
 #: Of at most so many features, each tree reads all.
 _ALL_FEATURES = 4
 #: Past so many values that one round reads, the rate rises with their fourth root, up to this factor. A row's gradient
 #: and its way down the tree cost as much as so many of its values.
-_CHEAP_ROUND, _MAX_RATE_FACTOR, _VALUES_PER_ROW = 1.5e5, 4, 20
+_CHEAP_ROUND, _MAX_RATE_FACTOR, _VALUES_PER_ROW = 1.5e5, 3.3, 20
 #: The rounds to wait for an improvement are this, divided by the rate.
 _PATIENCE = 1.5
 #: Finding the best of many thresholds takes most of the time if there are many features, and then gains nothing.
@@ -62,7 +64,8 @@ def binned_for(table: Table, base: Settings) -> Binned:
 class Trees:
     def __init__(self, lesson: Lesson, random: bool) -> None:
         features, rows, base = len(lesson.table.matrix), len(lesson.train), lesson.settings
-        share = 1.0 if features <= _ALL_FEATURES else min(0.5, _FEATURES_PER_ROOT / features**0.5)
+        roots = _FEATURES_PER_ROOT if base.outputs == 1 else _CLASS_FEATURES_PER_ROOT
+        share = 1.0 if features <= _ALL_FEATURES else min(0.5, roots / features**0.5)
         read = rows * base.outputs * (features * share + _VALUES_PER_ROW)
         rate = (_RANDOM_RATE if random else _RATE) * float(np.clip((read / _CHEAP_ROUND) ** 0.25, 1, _MAX_RATE_FACTOR))
         settings = replace(base, rate=rate, patience=round(_PATIENCE / rate), feature_share=share)
