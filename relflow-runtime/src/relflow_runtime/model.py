@@ -129,7 +129,8 @@ class Model(Module, Mutable):
                 time, training uses only the answers that were known before validation begins.
             preprocess: Functions marked with `rf.preprocess`, to run on each batch. Later calls need the same ones.
             sample_weight: The column that has each row's weight, in training and in validation.
-            learning_rate: For the default optimizer, AdamW: 0.004, times √(64 / `d_model`) in a wider model.
+            learning_rate: For the default optimizer, AdamW: 0.004, times √(64 / `d_model`) in a wider model, and up
+                to √2 for a `batch_size` over 256.
             weight_decay: For the default optimizer: 0.01.
             dropout: The dropout rate just before each target is predicted. By default, the schema's.
             monitor: The metric to stop on, such as "auc", or "/churns/auc" with several targets. By default, the loss.

@@ -129,7 +129,7 @@ class Module(Executor, LightningModule):
 
     def configure_optimizers(self) -> Any:
         if self._optimizer_factory is None:
-            return default_optimizer(self, self.schema.d_model, **self._settings)
+            return default_optimizer(self, self.schema.d_model, self.schema.batch_size, **self._settings)
         return self._optimizer_factory(list(self.parameters()))
 
     def configure_gradient_clipping(

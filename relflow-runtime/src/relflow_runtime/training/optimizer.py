@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from relflow.deferred_imports import Uncompiled
 from relflow.growth.table import Table, extended, tables_in, touched
 
-#: The rate up to a width of 64. Beyond it, the rate falls with the root of the width.
+#: The rate up to a width of 64 and a batch of 256. It then falls with the root of the width, and rises with that of
+#: the batch, up to 512.
 LEARNING_RATE, WEIGHT_DECAY = 4e-3, 0.01
 
 
@@ -134,11 +135,11 @@ def _adamw(operands: list[_Operands], group: dict[str, Any]) -> None:
     )
 
 
-def default_optimizer(model: nn.Module, width: int, **settings: float) -> Optimizer:
+def default_optimizer(model: nn.Module, width: int, batch_size: int, **settings: float) -> Optimizer:
     """AdamW, with every table row-lazy whatever its size. `settings` are its `lr` and `weight_decay`."""
     for table in tables_in(model):
         table.lazy = True
-    rate = LEARNING_RATE * min(1, 64 / width) ** 0.5
+    rate = LEARNING_RATE * (min(1, 64 / width) * min(max(batch_size / 256, 1), 2)) ** 0.5
     return LazyAdamW([{"params": list(model.parameters()), "lr": rate, **settings}], tables_in(model))
 
 

@@ -55,13 +55,13 @@ class Setting:
 
 def settings(rows: int, items: float) -> dict[str, Setting]:
     """The model's options for so many records, which keep so many items each."""
-    wanted = min(rows**0.5 * (1 if items else 2), _BATCH_ITEMS / max(items, 1))
+    wanted = min(rows**0.5 * (1 if items else 3), _BATCH_ITEMS / max(items, 1))
     batch_size = int(np.clip(2 ** np.round(np.log2(max(wanted, 1))), 16, 512))
     d_model = 32 if items >= 16 else 64
     return {
         "batch_size": Setting(
             batch_size,
-            f"from 16 to 512: the root of the {rows:,} rows (twice that without lists), "
+            f"from 16 to 512: the root of the {rows:,} rows (three times that without lists), "
             f"or {_BATCH_ITEMS:,} items if that is less",
         ),
         "d_model": Setting(
