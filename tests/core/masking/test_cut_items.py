@@ -67,7 +67,7 @@ def test_cut_items_count_and_are_seen_at_every_depth():
 def test_the_second_edition_knows_nothing_of_cut_items():
     fits, *others = predicted(shop(edition=2), [FITS, *LONGER, SEEN])
     assert others == near([fits] * len(others))
-    assert spends(shop(), [FITS, *LONGER])[0] == pytest.approx(fits["spend"]["value"], rel=1e-5)
+    assert spends(shop(edition=3), [FITS, *LONGER])[0] == pytest.approx(fits["spend"]["value"], rel=1e-5)
 
 
 def test_what_a_mask_keeps_from_the_model_is_neither_counted_nor_seen():
