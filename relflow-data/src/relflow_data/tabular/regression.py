@@ -61,6 +61,12 @@ class Regression:
         return total[np.arange(outputs)] / arrays.sqrt(arrays.where(squares > 0, squares, 1)) + self.intercepts[:, None]
 
 
+def load_libraries() -> None:
+    """Import now what learning would import when it first needs it."""
+    import sklearn.feature_extraction.text
+    import sklearn.linear_model  # noqa: F401
+
+
 def sparse_counts(tallies: Tallies, known: Sequence[int], records: int) -> Any:
     """A sparse `(records, labels)` matrix."""
     from scipy import sparse

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from relflow_data.tabular.regression import load_libraries
 from relflow_runtime.blend.members import Member
 
 Stop = Callable[[], bool]
@@ -83,11 +84,10 @@ class Crew:
         return job
 
     def _share_threads(self) -> None:
-        # Two threads that import one package can find it half loaded. And only loaded libraries can be limited.
-        import sklearn.feature_extraction.text
-        import sklearn.linear_model  # noqa: F401
         from threadpoolctl import threadpool_limits
 
+        # Two threads that import one package can find it half loaded. And only loaded libraries can be limited.
+        load_libraries()
         self._exits.enter_context(threadpool_limits(self.threads, "blas"))
         if self.parallel:
             self._exits.callback(torch.set_num_threads, self._all)
