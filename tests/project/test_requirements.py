@@ -16,8 +16,13 @@ FOLDERS = sorted(ROOT.glob("relflow-*"))
 OURS = {package.name: [folder.name] for folder in FOLDERS for package in folder.glob("src/relflow*")}
 #: `relflow.testing` only passes on two names, and says what to install if they are missing.
 UNDECLARED = {"relflow-core": {"relflow-conformance"}}
-#: The standard library reads tzdata, and the suite finds the scorer by its entry point.
-UNIMPORTED = {"relflow-scoring": {"tzdata"}, "relflow-conformance": {"relflow-scoring"}}
+#: The standard library reads tzdata, and the suite finds the scorer by its entry point. The runtime reads the
+#: private state of a plugin's torchmetrics, so it bounds the version of a library that it need not import.
+UNIMPORTED = {
+    "relflow-scoring": {"tzdata"},
+    "relflow-conformance": {"relflow-scoring"},
+    "relflow-runtime": {"torchmetrics"},
+}
 
 
 @cache
