@@ -90,7 +90,7 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
         ((1.0, 0.5, 0.6, 0.55), True, 30),
         ((1.0, 0.9992, 0.9984, 0.9976), True, 42),
         ((0.0, -0.5, -0.495, -0.499), True, 30),
-        (tuple(np.linspace(2, 1, 20)), True, 162),
+        (tuple(np.linspace(2, 1, 20)), True, 150),
     ],
     ids=[
         "after learning",

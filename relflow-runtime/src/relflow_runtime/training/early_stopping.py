@@ -58,7 +58,7 @@ class Monitor:
 
 #: A fit waits this many steps for an improvement, or this share of all its steps so far if that is more. The
 #: averaged weights give a smooth curve: twice the wait gained under 0.1% on the benchmarks' validation rows.
-_PATIENCE_STEPS, _PATIENCE_SHARE = 50, 0.25
+_PATIENCE_STEPS, _PATIENCE_SHARE = 50, 0.2
 #: A model that has not begun to learn gets this many steps instead, or this many validations if those come first.
 _SLOW_START_STEPS, _SLOW_START_VALIDATIONS = 500, 100
 #: An improvement is a fall by both this share and this amount.
