@@ -51,7 +51,7 @@ def signed(schema: str) -> str:
     return f"{heading} Checksum {hashlib.sha256(schema.encode()).hexdigest()[:8]}.\n{rest}"
 
 
-def _is_unedited_schema(path: Path, head: bytes) -> bool:
+def _is_unedited(path: Path, head: bytes) -> bool:
     if not head.startswith(b"#"):
         return False
     text = path.read_text("utf-8")
@@ -102,7 +102,12 @@ MODEL = OutputKind("a saved model", _is_model)
 #: ONNX begins with its version, and then the name of the program that wrote it.
 EXPORTED = OutputKind("an exported model", lambda path, head: head[:1] == b"\x08" and head[2:11] == b"\x12\x07relflow")
 RECORDS = OutputKind("records that `nest` wrote", _is_records)
-SCHEMA = OutputKind("a schema as `infer` left it", _is_unedited_schema)
+SCHEMA = OutputKind(
+    "a schema as `infer` left it", lambda path, head: not head.startswith(b"# Drafted") and _is_unedited(path, head)
+)
+SPEC = OutputKind(
+    "a spec as `draft` left it", lambda path, head: head.startswith(b"# Drafted") and _is_unedited(path, head)
+)
 REPORT = OutputKind("a page that `report` wrote", lambda path, head: _is_page(head, "Can I trust this model?"))
 BACKTEST = OutputKind("a page that `backtest` wrote", lambda path, head: _is_page(head, "Backtest"))
 MONITORING = OutputKind("a result that `monitor` wrote", _is_monitoring)

@@ -1,4 +1,5 @@
 from .backtest import backtest as backtest
+from .draft import draft as draft
 from .evaluate import evaluate as evaluate
 from .explain import explain as explain
 from .export import export as export

@@ -7,6 +7,7 @@ import logging
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -142,6 +143,21 @@ def _among_dates(values: list[Any], mark: str, dialect: Dialect, place: Callable
     return values
 
 
+def filled_sheets(path: Path) -> list[str]:
+    """The names of a workbook's visible sheets that have data. None of one that cannot be read, as `grid` explains."""
+    with suppress(CalamineError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        sheet_markup.check_size(archive, path)
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            return [each.name for each in _filled(book)]
+    return []
+
+
+def _filled(book: CalamineWorkbook) -> list[CalamineSheet]:
+    sheets = (each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet)
+    visible = (book.get_sheet_by_name(each.name) for each in sheets if each.visible == SheetVisibleEnum.Visible)
+    return [sheet for sheet in visible if sheet.start is not None]
+
+
 def _sheet(book: CalamineWorkbook, path: Path, named: str | None, remembered: str | None) -> CalamineSheet:
     sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
     names = {each.name.casefold(): each.name for each in sheets}
@@ -149,8 +165,7 @@ def _sheet(book: CalamineWorkbook, path: Path, named: str | None, remembered: st
         return book.get_sheet_by_name(names[wanted.casefold()])
     if named:
         raise rf.DataError(f"{path} has no sheet {named!r}. Name one of {list(names.values())} with --sheet.")
-    visible = (book.get_sheet_by_name(each.name) for each in sheets if each.visible == SheetVisibleEnum.Visible)
-    filled = [sheet for sheet in visible if sheet.start is not None]
+    filled = _filled(book)
     if len(filled) > 1:
         raise rf.DataError(f"{path} has data in the sheets {[each.name for each in filled]}. Name one with --sheet.")
     if not filled:

@@ -3,10 +3,11 @@
 import typer
 
 import relflow as rf
-from relflow_tools.cli import backtest, evaluate, export, infer, models, monitor, nest, report, serve
+from relflow_tools.cli import backtest, draft, evaluate, export, infer, models, monitor, nest, report, serve
 from relflow_tools.cli.options import command
 
 _COMMANDS = (
+    draft.draft,
     nest.nest,
     infer.infer,
     models.fit,

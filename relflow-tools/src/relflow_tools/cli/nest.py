@@ -15,6 +15,7 @@ from relflow_tools.cli.options import Json, print_json, progress_bar
 Tables = Annotated[
     list[str] | None, typer.Option(metavar="NAME=FILE", help="Read a table from this file. Repeat it for several.")
 ]
+MemorySize = Annotated[str | None, typer.Option(metavar="SIZE", help="About how much memory to use. By default, 2GB.")]
 
 
 def table_files(flags: list[str] | None) -> dict[str, str]:
@@ -35,9 +36,7 @@ def nest(
     dialect: Dialect,
     at: Annotated[str | None, typer.Option(metavar="TIME", help="Build records for scoring at this time.")] = None,
     table: Tables = None,
-    memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="About how much memory to use. By default, 2GB.")
-    ] = None,
+    memory: MemorySize = None,
     json: Json = False,
 ) -> None:
     """Build nested records from flat tables, without leaking the future."""

@@ -116,7 +116,7 @@ def build(
     inputs = [file, *(origin.path for origin in found.values())]
     splits = list(spec.splits.parts) if spec.splits and moment is None else []
 
-    with _true_causes(allowed), contextlib.ExitStack() as stack:
+    with true_causes(allowed), contextlib.ExitStack() as stack:
         paths = stack.enter_context(destinations(out, splits))
         partial = {name: stack.enter_context(replacing(path, RECORDS, *inputs)) for name, path in paths.items()}
         stale = stale_splits(out, paths, inputs) if splits else []
@@ -145,7 +145,7 @@ def _moment(spec: Spec, at: object) -> datetime | float:
 
 
 @contextlib.contextmanager
-def _true_causes(memory: Memory) -> Iterator[None]:
+def true_causes(memory: Memory) -> Iterator[None]:
     """DuckDB reports a signal as an error of its own, and a lack of memory is the fault of no file or expression."""
     try:
         yield

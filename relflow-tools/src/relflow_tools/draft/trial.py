@@ -1,0 +1,246 @@
+"""Builds every candidate for a sample of the training period, and keeps those that quick trees make use of."""
+
+import copy
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import relflow as rf
+from relflow_data.tabular.boosting import Examples, Settings, boost
+from relflow_tools.draft.association import explained, ranks
+from relflow_tools.draft.fields import Field
+from relflow_tools.draft.lists import LAST, Listing
+from relflow_tools.draft.question import MIN_ANSWERS
+from relflow_tools.draft.sources import Sources
+from relflow_tools.draft.spec_file import Plan, Spec
+from relflow_tools.draft.tables import Values, as_numbers, is_text
+from relflow_tools.nest.memory import Memory
+from relflow_tools.nest.run import build
+from relflow_tools.nest.spec import load
+from relflow_tools.nest.tables.origins import origins
+
+#: The trial has about so many values, within these numbers of records.
+_VALUES, _FEWEST_RECORDS, _MOST_RECORDS = 8_000_000, 1_500, 8_000
+#: A list of many fields is tried with fewer items.
+_VALUES_A_LIST = 500
+#: With fewer answers, what trees make use of is chance.
+_MIN_TO_CHOOSE = 300
+#: Shares of the answers' variance: at which one value gives them away, and at which it is doubted if it also tells so
+#: many times as much as anything in the past does.
+_GIVES_AWAY, _FORETELLS, _TIMES_THE_PAST = 0.95, 0.6, 1.5
+_COMMON_LABELS = 6
+
+
+@dataclass(frozen=True)
+class _Feature:
+    """One number for each record. It is gone if any of its `owners` is."""
+
+    owners: tuple[Field | Listing, ...]
+    values: Values
+    label: bool = False
+
+
+def try_out(plan: Plan, sources: Sources, memory: Memory) -> bool:
+    """Doubts what foretells the answer, and drops what never varies. Says whether it measured each `effect` too."""
+    spec = Spec(plan)
+    records = _sample(plan, spec, sources, memory)
+    answers = _answers(plan, records)
+    records, answers = records.filter(pa.array(~np.isnan(answers[0]))), [each[~np.isnan(each)] for each in answers]
+    found = _Features(spec, len(records), ranks(answers[0]))
+    columns = {name: records[name].combine_chunks() for name in records.column_names}
+    features = list(found.of(plan.fields, plan.lists, columns, np.arange(len(records)), ()))
+    _doubt_foretellers(plan, features, answers)
+    features = [each for each in features if not getattr(each.owners[-1], "doubt", None)]
+    if len(records) < _MIN_TO_CHOOSE or not features:
+        return False
+    for each in answers:
+        _measure_effects(features, each)
+    return True
+
+
+def _sample(plan: Plan, spec: Spec, sources: Sources, memory: Memory) -> pa.Table:
+    question, given = plan.question, copy.deepcopy(spec.as_dict())
+    values = len(plan.fields) + _shortened(given["records"], plan.lists, spec)
+    every = question.training_records // int(np.clip(_VALUES / values, _FEWEST_RECORDS, _MOST_RECORDS)) + 1
+    del given["splits"]
+    if asked := question.asked:
+        keys = ", ".join(each.sql for each in question.root.columns if each.is_linked or each is asked)
+        early = f" AND {asked.as_number} < {question.training_ends}" if question.training_ends < np.inf else ""
+        given["tables"][given["records"]["table"]]["where"] = f"hash({keys}) % {every} = 0{early}"
+    else:
+        keys = ", ".join(each.sql for each in ([question.group] if question.group else question.root.key))
+        given["records"]["where"] = f"hash({keys}) % {every} = 0"
+        given["cutoffs"]["to"] = question.written(question.training_ends)
+    loaded = load(given)
+    # What was parsed or copied once is not read again.
+    read = {str(t.origin): sources.connection.sql(f"FROM {t.first_view}") for t in sources.tables if t.is_copied}
+    by_origin = {
+        name: str({key: entry[key] for key in spec.source(name).origin}) for name, entry in spec.tables.items()
+    }
+    frames = {name: read[origin] for name, origin in by_origin.items() if origin in read}
+    with tempfile.TemporaryDirectory(prefix="relflow-") as folder:
+        out = Path(folder, "trial.parquet")
+        build(loaded, None, origins(loaded, sources.home, frames, sources.dialect), out, memory)
+        return pq.read_table(out).sort_by("cutoff")
+
+
+def _shortened(level: dict[str, Any], lists: list[Listing], spec: Spec) -> float:
+    """Cuts the lists of many fields, and gives about how many values they all then have."""
+    values = 0.0
+    for each in lists:
+        own = level["lists"][spec.named[each]]
+        width = len(each.fields) + _shortened(own, each.lists, spec)
+        own["last"] = _tried_length(each)
+        values += width * min(own["last"], 2 * each.rows_a_key if each.table else 8)
+    return values
+
+
+def _tried_length(listing: Listing) -> int:
+    return min(listing.last or 1, max(2, _VALUES_A_LIST // max(len(listing.fields), 1)))
+
+
+def _answers(plan: Plan, records: pa.Table) -> list[Values]:
+    """As numbers: a quantity without its outliers, each of the commonest classes, or the length of a list."""
+    given = records[plan.question.name].combine_chunks()
+    values = as_numbers(given.value_lengths() if pa.types.is_list(given.type) else given)
+    known = values[~np.isnan(values)]
+    if len(known) < MIN_ANSWERS * 0.6 or len(np.unique(known)) < 2:
+        found = f"all {len(known):,} answers" if len(known) >= MIN_ANSWERS else f"only {len(known):,} records have one"
+        remedy = "--target and --time" if plan.question.asked else "--predict, or pass another --window"
+        raise rf.DataError(
+            f"There is nothing to learn {plan.question.name} from: in a sample of the training period, {found}"
+            f"{' are the same' * (len(known) >= MIN_ANSWERS)}. Check {remedy}."
+        )
+    if not is_text(given.type):
+        high = np.quantile(known, 0.995)
+        return [values.clip(max=high) if high > known.min() else values]
+    classes = np.argsort(-np.bincount(known.astype(int)))
+    return [np.where(np.isnan(values), np.nan, values == each) for each in classes[: 1 if len(classes) == 2 else 3]]
+
+
+@dataclass
+class _Features:
+    spec: Spec
+    records: int
+    answers: Values
+
+    def of(
+        self,
+        fields: list[Field],
+        lists: list[Listing],
+        columns: dict[str, pa.Array],
+        rows: np.ndarray,
+        above: tuple[Listing, ...],
+    ) -> Iterator[_Feature]:
+        """`rows` has each item's record. Takes out of `fields` and `lists` those that say nothing."""
+        for each in [each for each in fields if not each.doubt]:
+            given = columns[self.spec.named[each]]
+            values, label = as_numbers(given), is_text(given.type)
+            if len(np.unique(values)) < 2 or np.isnan(values).mean() > 0.995:
+                fields.remove(each)
+            elif above:
+                yield from (_Feature((*above, each), *found) for found in self._summaries(each, values, label, rows))
+            else:
+                yield _Feature((each,), values, label)
+        seen: list[bytes] = []
+        for listing in list(lists):
+            given = columns[self.spec.named[listing]]
+            sizes, items = np.diff(given.offsets), given.flatten()
+            inner = dict(zip(items.type.names, items.flatten(), strict=True))
+            # Two ways to the same rows give one list.
+            same = (
+                sizes.tobytes()
+                + str(listing.table and listing.table.name).encode()
+                + as_numbers(items.field(0)).tobytes()
+            )
+            if not len(items) or same in seen:
+                lists.remove(listing)
+                continue
+            seen.append(same)
+            listing.items, limit = len(items) / self.records, _tried_length(listing)
+            if limit >= LAST / 2:
+                listing.cut = float(np.mean(sizes >= limit))
+            elif listing.table:
+                listing.cut = float(listing.rows_a_key > LAST / 4)
+            owners = rows.repeat(sizes)
+            yield _Feature((*above, listing), np.bincount(owners, minlength=self.records) * 1.0)
+            yield from self.of(listing.fields, listing.lists, inner, owners, (*above, listing))
+
+    def _summaries(self, field: Field, values: Values, label: bool, rows: np.ndarray) -> Iterator[tuple[Values, bool]]:
+        counts = np.bincount(rows, minlength=self.records)
+
+        def from_end(back: int) -> Values:
+            return np.where(counts >= back, values[(counts.cumsum() - back).clip(min=0)], np.nan)
+
+        def total(each: np.ndarray) -> Values:
+            return np.bincount(rows, np.nan_to_num(each), self.records)
+
+        last = from_end(1)
+        # A series that moves slowly foretells itself, but then so does its value before last.
+        told = explained(last, self.answers, label=label) if field.reads else 0
+        if told >= _GIVES_AWAY and explained(from_end(2), self.answers, label=label) < told - 0.2:
+            field.reads[0].column.doubt = "its latest value gives the answer away"
+        yield last, label
+        known = ~np.isnan(values)
+        if label:
+            common = np.argsort(-np.bincount(values[known].astype(int)))[:_COMMON_LABELS]
+            yield from ((total(values == each) / counts.clip(min=1), False) for each in common)
+            return
+        yield np.where(total(known), total(values) / total(known).clip(min=1), np.nan), False
+        yield total(values), False
+        if not field.reads:  # Of an age, what counts is how many items are recent.
+            yield from ((total(values <= each), False) for each in np.quantile(values[known], [0.1, 0.4]))
+
+
+def _doubt_foretellers(plan: Plan, features: list[_Feature], answers: list[Values]) -> None:
+    def told(feature: _Feature) -> float:
+        return max(explained(feature.values, ranks(each), label=feature.label) for each in answers)
+
+    own = {each.owners[0]: told(each) for each in features if isinstance(each.owners[0], Field)}
+    strong = {each: share for each, share in own.items() if share >= _FORETELLS and isinstance(each, Field)}
+    past = max((told(each) for each in features if isinstance(each.owners[0], Listing)), default=0) if strong else 0
+    for each, share in strong.items():
+        # A time stays null until it comes, and what a question says of itself is known when it is asked.
+        if not each.reads or (column := each.reads[0].column) in column.table.times:
+            continue
+        if share >= _GIVES_AWAY and 1 - share < (1 - past) / 2:
+            column.doubt = f"it gives the answer away: alone it explains {share:.0%} of it"
+        elif share >= _TIMES_THE_PAST * past and (each.reads[0].path or not plan.question.asked):
+            column.doubt = f"it foretells the answer better than the past can: {share:.0%} of it, against {past:.0%}"
+
+
+def _measure_effects(features: list[_Feature], answers: Values) -> None:
+    """Trees learn from the earlier records and stop by the later. Each owner's features are then shuffled in those."""
+    matrix, early = np.array([_coded(each) for each in features], np.float32), len(answers) * 3 // 4
+    answers = (answers - answers.mean()) / (answers.std() or 1)
+    labelled = [at for at, each in enumerate(features) if each.label]
+    share = min(0.5, 6 / len(features) ** 0.5)
+    settings = Settings("regression", 0, labelled, 0.06, 150, 25, 12, share, bins=63, l2=10, threads=1)
+    parts = (Examples(matrix[:, rows], answers[rows]) for rows in (slice(early), slice(early, None)))
+    forest, held = boost(settings, *parts), matrix[:, early :: len(answers) // 3_000 + 1].copy()
+    used = forest.used()
+    forest, held = forest.renumbered(np.maximum(np.cumsum(np.isin(np.arange(len(matrix)), used)) - 1, 0)), held[used]
+    if not len(used):
+        return
+    scores, order = forest.scores(held)[0], np.random.default_rng(0).permutation(held.shape[1])
+    for owner in dict.fromkeys(owner for at in used for owner in features[at].owners):
+        shuffled, own = held.copy(), [owner in features[at].owners for at in used]
+        shuffled[own] = held[own][:, order]
+        moved = float(np.sqrt(np.square(forest.scores(shuffled)[0] - scores).mean() / 2) / (scores.std() or 1))
+        owner.effect = max(owner.effect, moved)
+
+
+def _coded(feature: _Feature) -> Values:
+    """Trees take the codes of a few labels, the commonest first."""
+    if not feature.label:
+        return feature.values.clip(-1e30, 1e30)
+    known = ~np.isnan(feature.values)
+    codes, found = feature.values[known].astype(int), feature.values.copy()
+    found[known] = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))[codes].clip(max=40)
+    return found
