@@ -88,6 +88,7 @@ def test_gradients_by_hand_equal_autograd(monkeypatch):
         for parameter in model.parameters():
             parameter.add_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)), alpha=0.2)
     found = []
+    monkeypatch.setattr(gradients, "ITEMS_IN_CACHE", 50)
     for items in (1, 10**9):
         monkeypatch.setattr(gradients, "_MIN_ITEMS", items)
         loss = model.training_step(batch)

@@ -87,7 +87,10 @@ class Loader:
         seed = derive(self.loading.seed, "order", epoch) if shuffled else None
         steps = enumerate(self.split.dealt(self.loading.batch_size * self.world, seed))
         for step, rows in itertools.islice(steps, first, None):
-            yield step, rows.only(np.array_split(np.arange(len(rows)), self.world)[self.rank])
+            yield (
+                step,
+                rows.only(np.array_split(np.arange(len(rows)), self.world)[self.rank]) if self.world > 1 else rows,
+            )
 
     def _batches(self, epoch: Epoch, shares: Iterator[Share]) -> Iterator[Batch[Any]]:
         if not self.loading.num_workers:

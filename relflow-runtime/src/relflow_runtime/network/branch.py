@@ -11,15 +11,13 @@ from relflow.schema.tree import Schema
 from relflow.structs.geometry import Items
 from relflow_runtime.network import gradients
 from relflow_runtime.network.attention import Buckets, ItemAttention
-from relflow_runtime.network.gradients import SCORE_BOUND
+from relflow_runtime.network.gradients import ITEMS_IN_CACHE, SCORE_BOUND
 from relflow_runtime.network.segments import Segments
 
 POSITION_FEATURES = 8
 POSITION_SCALES = (0.25, 1.0, 4.0, 16.0, 64.0)
 #: A head's weights start to fall with a power of how many items come later: from none in the first head to this.
 _MAX_RECENCY_DECAY = 1.5
-#: So many items' temporary values stay in the processor's cache. 48,000 at once took three times as long.
-_ITEMS_IN_CACHE = 4096
 
 
 def _table_size(longest: int) -> int:
@@ -122,8 +120,8 @@ class BranchNetwork(nn.Module):
 
     def mixed(self, tokens: Tensor) -> Tensor:
         """The items' tokens after the gated MLP."""
-        if not tokens.requires_grad and tokens.is_cpu and len(tokens) > _ITEMS_IN_CACHE:
-            return torch.cat([self.block(some) for some in tokens.split(_ITEMS_IN_CACHE)])
+        if not tokens.requires_grad and tokens.is_cpu and len(tokens) > ITEMS_IN_CACHE:
+            return torch.cat([self.block(some) for some in tokens.split(ITEMS_IN_CACHE)])
         by_hand = not self.block.damped and tokens.requires_grad and gradients.is_faster(tokens)
         return gradients.gated(self.block, tokens) if by_hand else self.block(tokens)
 

@@ -13,6 +13,8 @@ from relflow_runtime.network.segments import Segments, bags
 
 #: From about here, these are faster than autograd on a CPU.
 _MIN_ITEMS = 1024
+#: So many items' temporary values stay in the processor's cache. Predicting 48,000 at once took three times as long.
+ITEMS_IN_CACHE = 4096
 #: Scores within this bound need no running maximum, and the least weight stays far above zero.
 SCORE_BOUND = 12
 
@@ -36,30 +38,44 @@ class _Gated(torch.autograd.Function):
     def forward(
         ctx: Any, tokens: Tensor, weight: Tensor, bias: Tensor, out: Tensor, out_bias: Tensor, eps: float
     ) -> Tensor:
-        # torch's own norm is slow on narrow rows.
-        normed = tokens - tokens.mean(1, keepdim=True)
-        scale = torch.linalg.vector_norm(normed, dim=1, keepdim=True).square_().div_(tokens.shape[1]).add_(eps).rsqrt_()
-        # With items along the last axis, each half is contiguous: (hidden, items).
-        gate, value = torch.addmm(bias[:, None], weight, normed.mul_(scale).T).chunk(2)
-        share = gate.sigmoid()
-        opened = gate.mul_(share)
-        hidden = opened * value
-        ctx.save_for_backward(normed, scale, share, value, opened, hidden, weight, out)
-        return (tokens + out_bias).addmm_(hidden.T, out.T)
+        result, saved = tokens + out_bias, []
+        for some, theirs in zip(tokens.split(ITEMS_IN_CACHE), result.split(ITEMS_IN_CACHE), strict=True):
+            # torch's own norm is slow on narrow rows.
+            normed = some - some.mean(1, keepdim=True)
+            scale = torch.linalg.vector_norm(normed, dim=1, keepdim=True).square_().div_(len(out)).add_(eps).rsqrt_()
+            # With items along the last axis, each half is contiguous: (hidden, items).
+            gate, value = (weight @ normed.mul_(scale).T).add_(bias[:, None]).chunk(2)
+            share = gate.sigmoid()
+            opened = gate.mul_(share)
+            theirs.addmm_((opened * value).T, out.T)
+            saved += [normed, scale, share, value, opened]
+        ctx.save_for_backward(weight, out, *saved)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        normed, scale, share, value, opened, hidden, weight, out = ctx.saved_tensors
-        to_hidden, to_both = out.T @ gradient.T, gradient.new_empty(len(weight), len(gradient))
-        to_gate, to_value = to_both.chunk(2)
-        torch.mul(to_hidden, opened, out=to_value)
-        torch.lerp(hidden, value, share, out=to_gate).mul_(to_hidden)  # `value` times the slope of SiLU
-        mean, spread, wanted = torch.zeros_like(scale), torch.ones_like(scale), [True, False, False]
-        to_tokens = torch.ops.aten.native_layer_norm_backward(
-            to_both.T @ weight, normed, normed.shape[1:], mean, spread, None, None, wanted
-        )[0]
-        torch.addcmul(gradient, to_tokens, scale, out=to_tokens)
-        return to_tokens, to_both @ normed, to_both.sum(1), gradient.T @ hidden.T, gradient.sum(0), None
+        weight, out, *saved = ctx.saved_tensors
+        to_tokens, to_weight, to_out = (
+            gradient.new_empty(gradient.shape),
+            torch.zeros_like(weight),
+            torch.zeros_like(out),
+        )
+        to_bias = weight.new_zeros(len(weight))
+        for own, theirs in zip(gradient.split(ITEMS_IN_CACHE), to_tokens.split(ITEMS_IN_CACHE), strict=True):
+            normed, scale, share, value, opened, *saved = saved
+            hidden, to_hidden, to_both = opened * value, out.T @ own.T, own.new_empty(len(weight), len(own))
+            to_out.addmm_(own.T, hidden.T)
+            to_gate, to_value = to_both.chunk(2)
+            torch.mul(to_hidden, opened, out=to_value)
+            torch.mul(hidden.lerp_(value, share), to_hidden, out=to_gate)  # `value` times the slope of SiLU
+            to_weight.addmm_(to_both, normed)
+            to_bias += to_both.sum(1)
+            mean, spread, wanted = torch.zeros_like(scale), torch.ones_like(scale), [True, False, False]
+            to_unscaled = torch.ops.aten.native_layer_norm_backward(
+                to_both.T @ weight, normed, normed.shape[1:], mean, spread, None, None, wanted
+            )[0]
+            torch.addcmul(own, to_unscaled, scale, out=theirs)
+        return to_tokens, to_weight, to_bias, to_out, gradient.sum(0), None
 
 
 def pooled(

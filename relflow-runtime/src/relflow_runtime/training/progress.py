@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-_SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_UPDATES = 5, 0.2
 #: The training loss that is shown is a mean over about fifty steps.
 _LOSS_SMOOTHING = 0.98
 
@@ -35,7 +35,8 @@ class FitProgress(ProgressBar):
         super().__init__()
         self._enabled = True
         self._bar: Progress | None = None
-        self._printed = 0.0
+        self._printed = self._drawn = 0.0
+        self._position: dict[str, Any] = {}
         self._sum: Any = 0.0
         self._weight = 0.0
         self._last_validation: float | None = None
@@ -61,8 +62,12 @@ class FitProgress(ProgressBar):
             return
         self._sum = _LOSS_SMOOTHING * self._sum + outputs["loss"].detach() * trainer.accumulate_grad_batches
         self._weight = _LOSS_SMOOTHING * self._weight + 1
-        shown: dict[str, Any] = {} if batch_idx % 10 else {"losses": self._losses()}  # Reading it waits for a GPU.
-        self._bar.update(self._task, description=f"epoch {trainer.current_epoch + 1}", completed=batch_idx + 1, **shown)
+        self._position = {"description": f"epoch {trainer.current_epoch + 1}", "completed": batch_idx + 1}
+        # Drawing costs a small step's fiftieth, and reading the loss waits for a GPU.
+        if time.monotonic() < self._drawn + _SECONDS_BETWEEN_UPDATES:
+            return
+        self._drawn = time.monotonic()
+        self._bar.update(self._task, losses=self._losses(), **self._position)
         # Completing an epoch would stop the clock.
         self._bar.tasks[0].finished_time = None
         console = self._bar.console
@@ -83,7 +88,7 @@ class FitProgress(ProgressBar):
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self._bar is not None:
-            self._bar.update(self._task, losses=self._losses())
+            self._bar.update(self._task, losses=self._losses(), **self._position)
             self._bar.stop()
             self._bar = None
 

@@ -16,7 +16,7 @@ from relflow_runtime.network.torch_state import frozen
 #: A model whose loss is a share below a constant's loses about twice that share when its predictions are shuffled.
 MIN_LOSS_BY_SHUFFLING = 0.03
 #: Both losses are of the same rows, so few are needed.
-_ROWS = 1_000
+_ROWS = 500
 
 
 def has_learned(model: Executor, validation: Iterable[Batch[Encoded]]) -> bool:

@@ -82,7 +82,9 @@ class TensorField(rf.TensorFieldBase):
     ) -> Self:
         (seen, seen_spans), (wanted, wanted_spans) = _members(input), _members(target)
         pristine = context.pristine
-        dictionary = rf.Labels.collect(seen, wanted, exposed=pristine and _members(pristine)[0])
+        # Unless a mask divides them, the input or the target is all that there is.
+        exposed = seen if pristine is input else wanted if pristine is target else pristine and _members(pristine)[0]
+        dictionary = rf.Labels.collect(seen, wanted, exposed=exposed)
         ids = dictionary.ids(seen.values)
         named = schema.holds(schema.requests[address])
         held = (input.placement.repeat(seen_spans[:, 1]), ids.copy()) if named else None
