@@ -11,6 +11,7 @@ from relflow_tools.draft.times import DAY, YEAR, Span, later_events
 
 #: A label is worth offering if each comes in so many rows, or if there are few.
 _ROWS_A_LABEL, _FEW_LABELS, _MOST_LABELS = 10, 200, 5_000
+_DATE_PARTS = {"year", "quarter", "month", "week", "day", "minute", "second"}
 
 
 @dataclass(eq=False)
@@ -22,6 +23,8 @@ class Field:
     reads: tuple[Reached, ...] = ()
     #: How far the trial's predictions move without it, as a share of their spread.
     effect: float = 0.0
+    #: Whether it stays whatever its effect, as the labels that the target lists do.
+    needed: bool = False
 
     @property
     def doubt(self) -> str | None:
@@ -90,6 +93,12 @@ def _between(later: Reached, earlier: Reached, span: Span) -> Field:
     return Field(f"days_to_{what}", "(epoch({0}) - epoch({1})) / 86400", (later, earlier))
 
 
+def _repeats_time(column: Column, span: Span) -> bool:
+    """Whether it is a part of its row's date, such as the week's number. An item's age says that better."""
+    dated = column.table.time is not None and not span.plain
+    return dated and column.kind == "integer" and column.name.lower() in _DATE_PARTS
+
+
 def item_fields(table: Table, by: Collection[Column], span: Span) -> Iterator[Field]:
     """Of a list's items. `by` are the columns that the record has already."""
     for each in reach(table, 1, by):
@@ -97,7 +106,7 @@ def item_fields(table: Table, by: Collection[Column], span: Span) -> Iterator[Fi
         # A table that has nearly as many rows, under a compound key, is a history of its own.
         if each.path and len(each.path[0].pairs) > 1 and owner.time and owner.rows > table.rows / 5:
             continue
-        if column not in by and (found := value_field(each, table.rows)):
+        if column not in by and not _repeats_time(column, span) and (found := value_field(each, table.rows)):
             yield found
         if column not in owner.times or table.time is None or column is table.time.column:
             continue

@@ -9,7 +9,7 @@ from relflow_data.misspelling import suggestion
 from relflow_tools.draft import times
 from relflow_tools.draft.fields import Field, age, record_fields
 from relflow_tools.draft.links import break_circles
-from relflow_tools.draft.lists import Listing, candidates, entity_fields, keys_of
+from relflow_tools.draft.lists import Listing, candidates, derived_time, entity_fields, keys_of, offer_labels
 from relflow_tools.draft.question import MIN_ANSWERS, Question, choose_cutoffs, span_of, split_questions, window_of
 from relflow_tools.draft.sources import Sources
 from relflow_tools.draft.spec_file import Plan, quoted
@@ -18,7 +18,7 @@ from relflow_tools.draft.tables import Column, Reached, Table, table_named
 from relflow_tools.nest.expressions import parse
 
 _FORMS = "Give either --questions with --time and --target, or --each with --of, --predict and --window."
-#: What a question names must be of more kinds than this to be its subject, and not its description.
+#: A column of the questions with more different values than this says who is asked about. Others describe the case.
 _FEW_KINDS = 200
 
 
@@ -118,12 +118,12 @@ def _key_of_questions(root: Table, asked: Column) -> list[Column]:
 
 
 def _earlier_answers(question: Question, known: str | None) -> Iterator[Listing]:
+    """The questions once more, as a table whose rows come to be when their answers are known."""
     root, answer = question.root, question.answer
-    entity = max((each for each in root.columns if each.is_linked), key=lambda each: each.distinct)
+    entity = question.entity
     if known and answer and not entity.unique:
-        earlier = replace(root, name="answers", key=[], lookups=[], derive=root.derive | {"answered": known})
-        earlier.note = "an answer counts from when it was known"
-        earlier.time = Reached(Column(earlier, "answered", "time", 0, 0, 0, 0))
+        earlier = replace(root, name="answers", key=[], lookups=[], note="an answer counts from when it was known")
+        earlier.time = derived_time(earlier, "answer_known", known)
         fields = [age(question.span), Field("answer", "{0}", (Reached(answer),))]
         yield Listing("earlier_answers", earlier, [(Reached(entity), Reached(entity))], fields, last=16)
 
@@ -147,8 +147,7 @@ def each_entity(sources: Sources, asking: Asking, corrections: Corrections) -> P
     work_out(sources, corrections, span_of(example, "--time"), example, asked, None)
     if events.time is None:
         raise _no_time(events)
-    # A column that is another table's key stands for that table.
-    home = None if own_table else next((one for one in asked[0].thing if one.unique and one.table.key == [one]), None)
+    home = None if own_table else _complete_key(asked[0])
     root = own_table or (home.table if home else events)
     group = None if own_table or home else asked[0]
     break_circles(events, sources.tables)
@@ -171,12 +170,28 @@ def each_entity(sources: Sources, asking: Asking, corrections: Corrections) -> P
     question.target_is_list = kind.endswith("]")
     choose_cutoffs(question, window, seconds, group.distinct if group else root.rows)
     lists = candidates(question, sources.tables, _timeless(sources, corrections))
+    fields = entity_fields(group) if group else list(record_fields(question))
+    for listing in (each for each in lists if each.table is events):
+        # What is the same in all of an entity's rows is said once, in its record.
+        copies = [each.reads for each in fields if group]
+        listing.fields = [each for each in listing.fields if each.reads not in copies]
+        if question.target_is_list and listing.is_own:
+            offer_labels(listing, _read_by(events, asking.predict, "--predict", grouped=True))
     if len(by) == 1 and not (by[0][0].path or question.target_is_list or any(column.doubt for column in read)):
         answer = Field("answer", (asking.predict or "").replace("{", "{{").replace("}", "}}"))
         earlier = Listing("last_window", events, by, [answer], 1, group=by[0][0].column, window=window)
         earlier.where, earlier.note = asking.where, "the answer for the window that has just ended"
         lists.append(earlier)
-    return Plan(question, entity_fields(group) if group else list(record_fields(question)), lists, by)
+    return Plan(question, fields, lists, by)
+
+
+def _complete_key(column: Column) -> Column | None:
+    """Another table's key that has every value of the column. Asking about its rows then leaves nobody out."""
+    for key in (each for each in column.thing if each.unique and each.table.key == [each]):
+        absent = f"FROM {column.table.view} c ANTI JOIN {key.table.view} p ON c.{column.sql} = p.{key.sql}"
+        if not column.table.one(f"SELECT count(c.{column.sql}) {absent}")[0]:
+            return key
+    return None
 
 
 def _example_time(events: Table, sources: Sources, corrections: Corrections) -> Column:

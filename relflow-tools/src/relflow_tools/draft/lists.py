@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, product
 
+import numpy as np
+
 from relflow_tools.draft import names
 from relflow_tools.draft.fields import Field, age, item_fields, reach, value_field
 from relflow_tools.draft.question import Question
@@ -17,6 +19,8 @@ MAX_LISTS = 64
 LAST, _LAST_OF_OTHERS, _LAST_INSIDE = 64, 24, 12
 #: Rows that share a label with the record are offered for so many labels, and a track record in so many lists.
 _PEER_LABELS, _TRACK_RECORDS = 4, 3
+#: Words for a number that is known only once what it measures is over.
+_MEASURED_LATER = {"delay", "duration", "elapsed", "lateness", "took"}
 
 Keys = dict[Column, list[Reached]]
 
@@ -26,6 +30,7 @@ class Listing:
     """`by` pairs its table's columns with those of the level above. Without a `table`, it has its group's rows.
 
     Attributes:
+        name: What its items are and what they are found by, as `orders/customer`.
         is_own: Whether its rows are about the record itself, and not about others like it.
         time: What places its rows, if that is not its table's time.
         group: The column that merges its rows, or the SQL for a period that does.
@@ -92,7 +97,34 @@ def candidates(question: Question, tables: list[Table], timeless: Collection[Tab
         if each.rows_a_key <= _LAST_INSIDE and not each.group:
             each.lists += islice(_track_records(each, span), 2)
     peers = list(islice(_peers(question), 2 * _PEER_LABELS))
-    return [*found[: MAX_LISTS - len(peers)], *peers]
+    found = [*found[: MAX_LISTS - len(peers)], *peers]
+    if question.asked and _has_clock(question.asked, span):
+        for each in (inner for listing in found for inner in listing.walk()):
+            _wait_for_outcomes(each, span)
+    return found
+
+
+def _has_clock(time: Column, span: Span) -> bool:
+    """Whether it has times of day, and not only dates."""
+    return not span.plain and bool(np.nansum(time.values % DAY))
+
+
+def _wait_for_outcomes(listing: Listing, span: Span) -> None:
+    """A trip's delay is not known as it begins. If no other time says when it is, its row counts from a day later."""
+    table = listing.table
+    if table is None or table.time is None or table.time.path or len(table.times) > 1:
+        return
+    numbers = (each.name for each in table.columns if each.kind in ("integer", "number"))
+    outcome = next((name for name in numbers if names.has(name, _MEASURED_LATER)), None)
+    if outcome and _has_clock(table.time.column, span):
+        listing.time = derived_time(table, "a_day_later", f"{table.time.column.sql} + INTERVAL 1 DAY")
+        table.note = f"nothing says when {outcome} was known, so its rows count from a day later"
+
+
+def derived_time(table: Table, name: str, sql: str) -> Reached:
+    """A time that only the spec computes. Nothing was measured of it."""
+    table.derive = table.derive | {name: sql}
+    return Reached(Column(table, name, "time", 0, 0, 0, 0))
 
 
 def _about_others(
@@ -138,7 +170,7 @@ def _listing(table: Table, by: list[tuple[Reached, Reached]], span: Span, time: 
         words = [*words, "of", *names.subject(above.column.name)]
     if own.path and (owner := own.path[-1].parent.name.rpartition(".")[2].lower().removesuffix("s")) not in words:
         words = [owner, *words]
-    name = f"{table.name.rpartition('.')[2]}/{'_'.join(words) if not more else 'all'}"
+    name = f"{table.name.rpartition('.')[2]}/{'_'.join(words) if not more else 'all_keys'}"
     return Listing(name, table, by, fields, time=time)
 
 
@@ -200,6 +232,8 @@ def _group_documents(listing: Listing, span: Span) -> None:
             common = [each for each in lines if each.reads[0].column in fixed or _is_looked_up_by(each, fixed)]
             lines = [each for each in lines if each not in common]
             listing.group, listing.note = column, f"the rows of one {column.name} came together, and are one item"
+            if names.identifies(column.name) and (noun := "_".join(names.subject(column.name))):
+                listing.name = f"{noun.removesuffix('s')}s/{listing.name.partition('/')[2]}"
             listing.fields = [age(span), *common, *totals(lines)]
             listing.lists += [Listing("lines", None, [], lines, last=32)] * any(not each.doubt for each in lines)
             return
@@ -245,6 +279,15 @@ def by_period(listing: Listing, span: Span) -> Listing | None:
 
 
 def entity_fields(group: Column) -> list[Field]:
-    """Of an entity that has no table of its own."""
-    found = (value_field(Reached(each), group.distinct) for each in fixed_by(group))
+    """Of an entity that no table lists in full: what all its rows agree in, and what a table of some of them has."""
+    looked_up = (each for each in reach(group.table, 1) if each.path and each.path[0].columns == [group])
+    found = (value_field(each, group.distinct) for each in (*map(Reached, fixed_by(group)), *looked_up))
     return [each for each in found if each]
+
+
+def offer_labels(listing: Listing, columns: list[Column]) -> None:
+    """What a target lists, such as products, belongs in the history too, however many kinds there are."""
+    lines = next((each for each in listing.lists if each.table is None), listing)
+    for column in columns:
+        lines.fields = [each for each in lines.fields if each.reads != (Reached(column),)]
+        lines.fields.append(Field(column.name, "{0}", (Reached(column),), needed=True))

@@ -48,6 +48,12 @@ class Question:
     training_records: int = 0
     target_is_list: bool = False
 
+    @property
+    def entity(self) -> Column:
+        """The column of `root` that best says who is asked about."""
+        named = [each for each in self.root.columns if each.is_linked] if self.asked else self.root.key
+        return self.group or max(named, key=lambda each: each.distinct)
+
     def written(self, seconds: float) -> Any:
         """A time as a spec has it."""
         if self.span.plain:
@@ -78,8 +84,8 @@ def split_questions(question: Question) -> None:
         f"SELECT quantile_disc({asked.as_number}, {shares}), count(DISTINCT {asked.sql}) FROM {table.view}"
     )
     if count < 3:
-        entity = max((each for each in table.columns if each.is_linked), key=lambda each: each.distinct)
-        question.splits, question.training_records = {"by": entity.name, "validate": 0.15, "test": 0.15}, table.rows
+        question.splits = {"by": question.entity.name, "validate": 0.15, "test": 0.15}
+        question.training_records = table.rows
         return
     if not question.span.plain and question.span.length > 60 * DAY:
         times = [each // DAY * DAY for each in times]

@@ -131,10 +131,11 @@ class Spec:
                 self.named[each] = name
                 lines.append(_Line(name, self._sql(entry, each), each.doubt))
         level |= {"fields": lines} if lines else {}
+        own = [each.name.partition("/")[0] for each in lists if each.is_own and not isinstance(each.group, Field)]
         for listing in lists:
-            # The record's own history is named for its table, and any other for its link too.
+            # The record's only history in a table is named for that, and any other for its link too.
             short = listing.name.partition("/")[0]
-            plain = listing.is_own and short.lower() not in map(str.lower, taken)
+            plain = listing.is_own and own.count(short) == 1 and short.lower() not in map(str.lower, taken)
             name = _unused(short if plain else listing.name.replace("/", "_by_"), taken, "_2")
             taken.append(name)
             self.named[listing] = name
@@ -205,6 +206,9 @@ def _plain(value: Any) -> Any:
 
 def _flow(value: Any) -> str:
     text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=sys.maxsize, allow_unicode=True)
+    # SQL has its own single quotes, which YAML would double.
+    if isinstance(value, str) and "''" in text:
+        text = yaml.safe_dump([value], default_flow_style=True, width=sys.maxsize, default_style='"')
     # PyYAML would break a line at a line end within a name, unless all is in double quotes.
     if "\n" in text.strip() or not text.strip().isprintable():
         text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=sys.maxsize, default_style='"')
@@ -234,7 +238,8 @@ def _lines(name: str, value: Any, indent: str) -> Iterator[str]:
 def _is_flat(name: str, value: dict[str, Any], indent: str) -> bool:
     doubts = any(each.doubt for each in value["fields"]) if isinstance(value.get("fields"), list) else False
     nested = any(isinstance(each, _Noted) for each in value.values()) or "lists" in value
-    return not (doubts or nested or (name == "records" and not indent))
+    has_quotes = any(isinstance(each, str) and "'" in each for each in value.values())
+    return not (doubts or nested or has_quotes or (name in ("records", "targets") and not indent))
 
 
 def _field_lines(key: str, lines: list[_Line], indent: str) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from relflow_tools.draft.lists import LAST, Listing
 from relflow_tools.draft.question import MIN_ANSWERS
 from relflow_tools.draft.sources import Sources
 from relflow_tools.draft.spec_file import Plan, Spec
-from relflow_tools.draft.tables import Values, as_numbers, is_text
+from relflow_tools.draft.tables import Column, Reached, Table, Values, as_numbers, is_text
 from relflow_tools.nest.memory import Memory
 from relflow_tools.nest.run import build
 from relflow_tools.nest.spec import load
@@ -27,6 +28,8 @@ from relflow_tools.nest.tables.origins import origins
 
 #: The trial has about so many values, within these numbers of records.
 _VALUES, _FEWEST_RECORDS, _MOST_RECORDS = 8_000_000, 1_500, 8_000
+#: A sample of questions is about at least so many entities.
+_FEWEST_ENTITIES = 3_000
 #: A list of many fields is tried with fewer items.
 _VALUES_A_LIST = 500
 #: With fewer answers, what trees make use of is chance.
@@ -67,16 +70,22 @@ def try_out(plan: Plan, sources: Sources, memory: Memory) -> bool:
 def _sample(plan: Plan, spec: Spec, sources: Sources, memory: Memory) -> pa.Table:
     question, given = plan.question, copy.deepcopy(spec.as_dict())
     values = len(plan.fields) + _shortened(given["records"], plan.lists, spec)
-    every = question.training_records // int(np.clip(_VALUES / values, _FEWEST_RECORDS, _MOST_RECORDS)) + 1
+    every = question.training_records // int(np.clip(_VALUES / max(values, 1), _FEWEST_RECORDS, _MOST_RECORDS)) + 1
     del given["splits"]
-    if asked := question.asked:
+    # Whole entities are drawn as far as possible, so that the others' rows need not be sorted.
+    entity, asked = question.entity, question.asked
+    entities = max(1, min(every, entity.distinct // _FEWEST_ENTITIES)) if asked else every
+    drawn = _drawn(entity, entities)
+    if asked:
         keys = ", ".join(each.sql for each in question.root.columns if each.is_linked or each is asked)
         early = f" AND {asked.as_number} < {question.training_ends}" if question.training_ends < np.inf else ""
-        given["tables"][given["records"]["table"]]["where"] = f"hash({keys}) % {every} = 0{early}"
+        drawn += f" AND hash({keys}) % {round(every / entities)} = 0{early}"
+        given["tables"][given["records"]["table"]]["where"] = drawn
     else:
-        keys = ", ".join(each.sql for each in ([question.group] if question.group else question.root.key))
-        given["records"]["where"] = f"hash({keys}) % {every} = 0"
+        given["records"]["where"] = drawn
         given["cutoffs"]["to"] = question.written(question.training_ends)
+    if entities > 1:
+        _keep_rows_of_drawn(given, plan, spec, entities)
     loaded = load(given)
     # What was parsed or copied once is not read again.
     read = {str(t.origin): sources.connection.sql(f"FROM {t.first_view}") for t in sources.tables if t.is_copied}
@@ -88,6 +97,33 @@ def _sample(plan: Plan, spec: Spec, sources: Sources, memory: Memory) -> pa.Tabl
         out = Path(folder, "trial.parquet")
         build(loaded, None, origins(loaded, sources.home, frames, sources.dialect), out, memory)
         return pq.read_table(out).sort_by("cutoff")
+
+
+def _drawn(column: Column, every: int) -> str:
+    """SQL that is true of one in `every` of its values, and of the same ones in whichever table or type they are."""
+    return f"hash({column.sql}::{'VARCHAR' if column.kind == 'text' else 'DOUBLE'}) % {every} = 0"
+
+
+def _keep_rows_of_drawn(given: dict[str, Any], plan: Plan, spec: Spec, every: int) -> None:
+    """Filters each list that is found by the entity, and its whole table if nothing else reads that."""
+    question, entity = plan.question, Reached(plan.question.entity)
+
+    def condition(by: list[tuple[Reached, Reached]]) -> str | None:
+        return next((_drawn(own.column, every) for own, above in by if above == entity and not own.path), None)
+
+    needs: dict[Table | None, set[str | None]] = defaultdict(set)
+    needs[question.root].add(_drawn(entity.column, every) if question.group else None)
+    needs[question.events].add(condition(plan.target_by))
+    for listing in plan.lists:
+        needs[listing.table].add(own := condition(listing.by))
+        for inner in list(listing.walk())[1:]:
+            needs[inner.table].add(None)
+        if own and not listing.where:
+            given["records"]["lists"][spec.named[listing]]["where"] = own
+    looked_up = {name for entry in given["tables"].values() for name in entry.get("lookup", ())}
+    for name, entry in given["tables"].items():
+        if name not in looked_up and len(wanted := needs[spec.source(name)]) == 1 and None not in wanted:
+            [entry["where"]] = wanted
 
 
 def _shortened(level: dict[str, Any], lists: list[Listing], spec: Spec) -> float:
@@ -139,11 +175,15 @@ class _Features:
         above: tuple[Listing, ...],
     ) -> Iterator[_Feature]:
         """`rows` has each item's record. Takes out of `fields` and `lists` those that say nothing."""
-        for each in [each for each in fields if not each.doubt]:
+        labels: list[tuple[int, Values]] = []
+        for each in sorted((each for each in fields if not each.doubt), key=lambda each: not each.needed):
             given = columns[self.spec.named[each]]
             values, label = as_numbers(given), is_text(given.type)
-            if len(np.unique(values)) < 2 or np.isnan(values).mean() > 0.995:
+            constant = np.isnan(values).mean() > 0.995 or bool((values == values[0]).all())
+            if (constant or (label and _is_synonym(values, labels))) and not each.needed:
                 fields.remove(each)
+            elif constant:
+                continue
             elif above:
                 yield from (_Feature((*above, each), *found) for found in self._summaries(each, values, label, rows))
             else:
@@ -196,6 +236,18 @@ class _Features:
         yield total(values), False
         if not field.reads:  # Of an age, what counts is how many items are recent.
             yield from ((total(values <= each), False) for each in np.quantile(values[known], [0.1, 0.4]))
+
+
+def _is_synonym(codes: Values, earlier: list[tuple[int, Values]]) -> bool:
+    """Whether a label only renames an `earlier` one, as a product's name does its code. If not, it joins them."""
+    codes = np.nan_to_num(codes[:: len(codes) // 20_000 + 1], nan=-1) + 1
+    kinds = len(np.unique(codes))
+    for count, other in earlier:
+        fewest = min(count, kinds)
+        if max(count, kinds) <= 1.05 * fewest and len(np.unique(codes * (other.max() + 1) + other)) <= 1.05 * fewest:
+            return True
+    earlier.append((kinds, codes))
+    return False
 
 
 def _doubt_foretellers(plan: Plan, features: list[_Feature], answers: list[Values]) -> None:
