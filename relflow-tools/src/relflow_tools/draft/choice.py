@@ -53,7 +53,9 @@ def choose(plan: Plan, measured: bool) -> dict[str, str]:
 
 def _keep_fields(fields: list[Field], few: int, most: int) -> None:
     """An age always stays, as does what the target needs. What is doubted stays as a comment."""
-    best = sorted((each for each in fields if each.reads and not (each.doubt or each.needed)), key=lambda each: -each.merit)
+    best = sorted(
+        (each for each in fields if each.reads and not (each.doubt or each.needed)), key=lambda each: -each.merit
+    )
     dropped = [each for at, each in enumerate(best) if at >= most or (at >= few and each.merit < _LEAST_EFFECT)]
     fields[:] = [each for each in fields if each not in dropped]
 

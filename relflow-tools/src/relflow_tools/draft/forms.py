@@ -8,11 +8,12 @@ import relflow as rf
 from relflow_data.misspelling import suggestion
 from relflow_tools.draft import times
 from relflow_tools.draft.fields import Field, age, record_fields
+from relflow_tools.draft.identifiers import quoted
 from relflow_tools.draft.links import break_circles
 from relflow_tools.draft.lists import Listing, candidates, derived_time, entity_fields, keys_of, offer_labels
 from relflow_tools.draft.question import MIN_ANSWERS, Question, choose_cutoffs, span_of, split_questions, window_of
 from relflow_tools.draft.sources import Sources
-from relflow_tools.draft.spec_file import Plan, quoted
+from relflow_tools.draft.spec_file import Plan
 from relflow_tools.draft.structure import ALWAYS, Corrections, work_out
 from relflow_tools.draft.tables import Column, Reached, Table, table_named
 from relflow_tools.nest.expressions import parse

@@ -91,7 +91,9 @@ def find_things(tables: list[Table], asked: Iterable[Column], settled: set[Colum
         doubled = each.evidence < 1 and any(one in named for one in other.thing if one.table is own.table)
         # Two columns of one table that have the same values are more often copies than links.
         beside = own.table is other.table and (each.evidence < 1 or own.unique or not other.unique)
-        if each.evidence and not (own.is_linked or doubled or beside):
+        # Namesakes that share their text may still have a table of their own, under another name.
+        homeless = own.kind == "text" and other.unique and not any(one.unique for one in own.thing)
+        if each.evidence and not ((own.is_linked and not homeless) or doubled or beside):
             join(own, other)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from relflow_tools.draft import names
 from relflow_tools.draft.fields import Field, age, item_fields, reach, value_field
+from relflow_tools.draft.identifiers import quoted
 from relflow_tools.draft.question import Question
 from relflow_tools.draft.tables import Column, Reached, Table
 from relflow_tools.draft.times import DAY, YEAR, Span, is_event, later_events
@@ -117,7 +118,7 @@ def _wait_for_outcomes(listing: Listing, span: Span) -> None:
     numbers = (each.name for each in table.columns if each.kind in ("integer", "number"))
     outcome = next((name for name in numbers if names.has(name, _MEASURED_LATER)), None)
     if outcome and _has_clock(table.time.column, span):
-        listing.time = derived_time(table, "a_day_later", f"{table.time.column.sql} + INTERVAL 1 DAY")
+        listing.time = derived_time(table, "a_day_later", f"{quoted(table.time.column.name)} + INTERVAL 1 DAY")
         table.note = f"nothing says when {outcome} was known, so its rows count from a day later"
 
 
@@ -145,9 +146,13 @@ def _hops(listing: Listing) -> int:
 def _joins(table: Table, own: Keys, above: Keys) -> Iterator[list[tuple[Reached, Reached]]]:
     """Each thing that both name, in each of its roles, and then all those things at once."""
     shared = [thing for thing in own if thing in above]
-    joins = [[pair] for thing in shared for pair in islice(product(own[thing], above[thing]), 4)]
-    if len(shared) > 1:
-        joins.append([(own[thing][0], above[thing][0]) for thing in shared])
+    pairs = [list(islice(product(own[thing], above[thing]), 4)) for thing in shared]
+    joins, together = [[pair] for same in pairs for pair in same], []
+    for same in pairs:
+        namesakes = [(a, b) for a, b in same if a.column.name == b.column.name and not (a.path or b.path)]
+        together += namesakes or same[:1]
+    if len(together) > 1:
+        joins.append(together)
     direct = {mine.column.thing[0] for by in joins for mine, _ in by if not mine.path}
     for by in joins:
         is_lookup = table.key and set(table.key) <= {mine.column for mine, _ in by if not mine.path}
@@ -166,7 +171,10 @@ def _listing(table: Table, by: list[tuple[Reached, Reached]], span: Span, time: 
     [(own, above), *more] = by
     words = names.subject(own.column.name) or [own.column.name]
     # A record that names two things of one kind, such as two teams, has lists for each.
-    if sum(each.table is above.column.table for each in above.column.thing) > 1 and own.column is not above.column:
+    if (
+        sum(each.table is above.column.table for each in above.column.thing) > 1
+        and own.column.name != above.column.name
+    ):
         words = [*words, "of", *names.subject(above.column.name)]
     if own.path and (owner := own.path[-1].parent.name.rpartition(".")[2].lower().removesuffix("s")) not in words:
         words = [owner, *words]

@@ -2,7 +2,7 @@
 
 import re
 
-_IDENTIFIER = {"id", "key", "code", "no", "nr", "num", "number", "uuid", "guid", "ref", "fk", "pk", "sku"}
+_IDENTIFIER = {"id", "key", "code", "no", "nr", "num", "number", "uuid", "guid", "ref", "fk", "pk", "sku", "upc"}
 #: Of a time that is replaced whenever something happens again.
 REWRITTEN = {"last", "latest", "recent", "final", "updated", "update", "modified", "edited", "edit", "changed"}
 #: Of a time that is set ahead.

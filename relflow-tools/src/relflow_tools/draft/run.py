@@ -124,7 +124,7 @@ def _why_unused(table: Table, unused: dict[str, str]) -> str:
         return "no link to it was found. Name one with --link"
     if table.time is None and not table.children and not table.key:
         return f"nothing says when its rows came to be. Pass --time {table.name}=COLUMN, or {table.name}=always"
-    return "it is too many links away, or adds nothing that is known in time"
+    return "it is too many links away, or says nothing more that is known in time"
 
 
 def _found(table: Table) -> Found:

@@ -4,15 +4,14 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
-import duckdb
 import yaml
 
 from relflow_data.duckdb_connection import identifier
 from relflow_tools.draft import names
 from relflow_tools.draft.fields import Field
+from relflow_tools.draft.identifiers import quoted
 from relflow_tools.draft.lists import Listing
 from relflow_tools.draft.question import Question
 from relflow_tools.draft.tables import Column, Lookup, Reached, Table
@@ -56,12 +55,14 @@ class Spec:
         self.tables: dict[str, _Noted] = {}
         self.named: dict[Field | Listing, str] = {}
         self.mentioned: set[Column] = set()
-        self._entries: dict[object, str] = {}
+        self._entries: dict[tuple[Table, str], str] = {}
         self._sources: dict[str, Table] = {}
         home = self._entry(root)
         records = _Noted(table=home, **({"group": question.group.name} if question.group else {}))
         keys = [question.group] if question.group else root.key
-        self._fill(records, home, plan.fields, plan.lists, ["cutoff", question.name, *(each.name for each in keys)])
+        # `nest` adds each key that is no field to the records, under its own name.
+        added = [key.name for key in keys if not any(each.reads == (Reached(key),) for each in plan.fields)]
+        self._fill(records, home, plan.fields, plan.lists, ["cutoff", question.name, *added])
         target = dict(question.target)
         if question.events:
             events = self._entry(question.events)
@@ -74,26 +75,25 @@ class Spec:
             "splits": question.splits,
         }
 
-    def _entry(self, table: Table, role: Lookup | None = None) -> str:
+    def _entry(self, table: Table, role: str = "") -> str:
         """The table's name under `tables`. A table that is looked up in several roles has one for each."""
-        if (role or table) not in self._entries:
-            name = "_".join(names.subject(role.columns[0].name) or [role.columns[0].name]) if role else table.name
+        if (table, role) not in self._entries:
+            name = f"{role}_{table.name.rpartition('.')[2]}" if role else table.name
             # A lookup is a column of the table that makes it.
             columns = (name for each in table.children for name in each.child.names)
             name = _unused(re.sub(r"\W+", "_", name), [*self.tables, *columns], "_table")
-            self._entries[role or table], self._sources[name] = name, table
+            self._entries[table, role], self._sources[name] = name, table
             entry = self.tables[name] = _Noted(table.origin)
             entry.note = table.note
             entry |= {"key": _one([each.name for each in table.key])} if table.key else {}
             entry |= {"time": self._time(name, table.time)} if table.time else {}
             entry |= {"planned": planned} if (planned := [each.name for each in table.times if each.planned]) else {}
             entry |= {"derive": dict(table.derive)} if table.derive else {}
-        return self._entries[role or table]
+        return self._entries[table, role]
 
     def _steps(self, entry: str, path: Iterable[Lookup]) -> Iterator[str]:
         for lookup in path:
-            roles = sum(each.parent is lookup.parent for each in lookup.child.lookups)
-            other = self._entry(lookup.parent, lookup if roles > 1 else None)
+            other = self._entry(lookup.parent, _role(lookup))
             self.tables[entry].setdefault("lookup", {})[other] = _pairs({a.name: b.name for a, b in lookup.pairs})
             yield (entry := other)
 
@@ -126,7 +126,8 @@ class Spec:
                 self.mentioned |= doubted
                 path = each.reads[0].path if each.reads else ()
                 longer = "_".join([*list(self._steps(entry, path))[-1:], each.name]) if path else f"{each.name}_label"
-                name = each.name if each.name.lower() not in map(str.lower, taken) else _unused(longer, taken, "_2")
+                name = "_".join([*filter(None, map(_role, path)), each.name])
+                name = name if name.lower() not in map(str.lower, taken) else _unused(longer, taken, "_2")
                 taken.append(name)
                 self.named[each] = name
                 lines.append(_Line(name, self._sql(entry, each), each.doubt))
@@ -168,6 +169,15 @@ class Spec:
         return "\n".join(parts).rstrip() + "\n"
 
 
+def _role(lookup: Lookup) -> str:
+    """What tells it from its table's other lookups of the same parent, as `origin` and `dest` do. Else nothing."""
+    same = [each for each in lookup.child.lookups if each.parent is lookup.parent]
+    roles = ["_".join(names.subject(each.columns[0].name)) for each in same]
+    if len(same) < 2:
+        return ""
+    return roles[same.index(lookup)] if all(roles) and len(set(roles)) == len(roles) else lookup.columns[0].name
+
+
 def _unused(name: str, taken: Iterable[str], ending: str) -> str:
     lowered = set(map(str.lower, taken))
     while name.lower() in lowered:
@@ -181,19 +191,6 @@ def _one(values: list[str]) -> str | list[str]:
 
 def _pairs(pairs: dict[str, str]) -> Any:
     return _one(list(pairs)) if all(left == right for left, right in pairs.items()) else pairs
-
-
-@cache
-def _keywords() -> frozenset[str]:
-    with duckdb.connect() as connection:
-        found = connection.execute("SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category != 'unreserved'")
-        return frozenset(name for (name,) in found.fetchall())
-
-
-def quoted(name: str) -> str:
-    return (
-        name if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) and name.lower() not in _keywords() else identifier(name)
-    )
 
 
 def _plain(value: Any) -> Any:
