@@ -9,6 +9,7 @@ import typer
 
 import relflow as rf
 import relflow_tools as tools
+from relflow_data.databases.connection_strings import concealed
 from relflow_data.dialect import Dialect
 from relflow_tools.cli.nest import MemorySize
 from relflow_tools.cli.options import Json, print_json
@@ -76,7 +77,10 @@ def draft(
         predict=predict,
         window=window,
         where=where,
-        keys={name: columns.split(",") for name, columns in _pairs("--key", key, "orders=order_no").items()},
+        keys={
+            name: [*map(str.strip, columns.split(","))]
+            for name, columns in _pairs("--key", key, "orders=order_no").items()
+        },
         links={own: None if other.lower() == "none" else other for own, other in links.items()},
         times=_pairs("--time", [each for each in time or () if "=" in each], "orders=placed"),
         dialect=dialect,
@@ -92,5 +96,7 @@ def draft(
         lines += [f"    {each}" for each in table.links]
     if found.left_out:
         lines += ["", "Left out:", *(f"    {name}: {reason}" for name, reason in found.left_out.items())]
+    if concealed(source, source) != source:
+        lines += ["", "The spec holds no password. Set PGPASSWORD for nest, or write ${NAME} in its place."]
     lines += ["", f"Wrote {out}. Read it, and then run:", f"    relflow nest {shlex.quote(str(out))} --out records"]
     print("\n".join("".join(each if each.isprintable() else "?" for each in line) for line in lines))

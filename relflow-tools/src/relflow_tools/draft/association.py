@@ -42,6 +42,14 @@ def explained(clue: Values, outcome: Values, *, label: bool) -> float:
     return max(0.0, float(1 - np.square(outcome - guess).mean() / variance))
 
 
+def separation(labels: Values, ranked: Values) -> float:
+    """Like a rank correlation: 1 if the labels could be cut from the ranks at thresholds, however rare some are."""
+    shares = np.unique(labels[~np.isnan(ranked)], return_counts=True)[1] / max(np.sum(~np.isnan(ranked)), 1)
+    # Groups of these sizes can remove no more than this share of the variance of ranks.
+    most = 1 - np.sum(shares**3)
+    return float(np.sqrt(min(1, explained(labels, ranked, label=True) / max(most, 0.05))))
+
+
 def quantile(values: Values, share: float) -> float:
     """Of the known values, and NaN without any."""
     known = values[~np.isnan(values)]

@@ -19,6 +19,10 @@ _MIN_SHARE_NAMED, _MIN_SHARE = 0.1, 0.8
 _MIN_SURPLUS, _MIN_SURPLUS_SHARE = 6, 0.15
 #: Keys that count from one leave no such surplus. If they are many, a column of their range refers to them.
 _MIN_DENSE_KEYS = 30
+#: If they are so many, a column that fills most of their range will do, unless its name says that it is something else.
+_MANY_DENSE_KEYS = 200
+#: A label that completes a compound key, such as a season, has at most so many values.
+_MOST_PARTS = 200
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,15 @@ class _Overlap:
             return 2 + self.found / self.probed if self.found >= (3 if other.unique else 10) else 0
         if self.found - self.by_chance >= max(_MIN_SURPLUS, _MIN_SURPLUS_SHARE * self.probed):
             return 1 + (self.found - self.by_chance) / self.probed
-        if own.unique or not other.unique or min(own.distinct, other.distinct) < _MIN_DENSE_KEYS:
+        keys = min(own.distinct, other.distinct)
+        if own.unique or keys < (_MIN_DENSE_KEYS if other.unique else _MANY_DENSE_KEYS):
             return 0
         # So many different draws leave about one gap at either end.
-        gaps = max(abs(own.low - other.low), abs(own.high - other.high)) * own.distinct / (other.high - other.low)
-        return 1 / (2 + gaps) if gaps < 5 and self.found == self.probed else 0
+        missed = max(abs(own.low - other.low), abs(own.high - other.high)) / max(other.high - other.low, 1)
+        gaps = missed * own.distinct
+        may_be_key = names.identifies(own.name) or names.says_nothing(own.name)
+        fills = may_be_key and keys >= max(_MANY_DENSE_KEYS, other.distinct / 3) and missed < 0.2
+        return 1 / (2 + gaps) if fills or (gaps < 5 and other.unique and self.found == self.probed) else 0
 
 
 def join(one: Column, other: Column) -> None:
@@ -111,17 +119,18 @@ def _homes(columns: list[Column], asked: Iterable[Column]) -> list[Column]:
 
 def _overlaps(columns: list[Column], homes: list[Column]) -> Iterator[_Overlap]:
     """One pass over each home finds the probes of all columns, so the cost does not grow with the pairs."""
-    for kind, stored in (("integer", "DOUBLE"), ("text", "VARCHAR")):
+    for kind, stored in (("integer", "HUGEINT"), ("text", "VARCHAR")):
         own = [each for each in columns if each.kind == kind]
         if not own:
             continue
         probes = [_probes(each) for each in own]
         connection, places = own[0].table.connection, np.arange(len(own)).repeat([len(each) for each in probes])
         connection.register("probes", pa.table({"place": places, "probe": pa.concat_arrays(probes)}))
-        shifted = "UNION ALL SELECT place, probe + 1, 1 FROM probes" * (kind == "integer")
-        connection.execute(f"CREATE OR REPLACE TEMP TABLE sought AS SELECT *, 0 AS shift FROM probes {shifted}")
+        typed = f"SELECT place, try_cast(probe AS {stored}) AS probe, 0 AS shift FROM probes"
+        shifted = f"UNION ALL SELECT place, probe + 1, 1 FROM ({typed})" * (kind == "integer")
+        connection.execute(f"CREATE OR REPLACE TEMP TABLE sought AS {typed} {shifted}")
         for home in (each for each in homes if each.kind == kind):
-            held = f"SELECT {home.sql}::{stored} AS probe FROM {home.table.view}"
+            held = f"SELECT try_cast({home.sql} AS {stored}) AS probe FROM {home.table.view}"
             for place, found, by_chance in connection.execute(
                 f"SELECT place, count(*) - sum(shift), sum(shift) FROM sought SEMI JOIN ({held}) USING (probe) "
                 "GROUP BY place ORDER BY place"
@@ -131,9 +140,10 @@ def _overlaps(columns: list[Column], homes: list[Column]) -> Iterator[_Overlap]:
 
 
 def _probes(column: Column) -> pa.Array:
+    """As text, since a float would round the long integers that keys often are."""
     different = column.table.sample[column.name].drop_null().unique()
     chosen = different.take(np.random.default_rng(0).permutation(len(different))[:_PROBES])
-    return chosen.cast(pa.float64() if column.kind == "integer" else pa.string(), safe=False)
+    return pa.array([str(int(each)) if column.kind == "integer" else each for each in chosen.to_pylist()], pa.string())
 
 
 def find_lookups(tables: list[Table], questions: Table | None) -> None:
@@ -161,12 +171,28 @@ def _lookups(child: Table, parent: Table) -> list[Lookup]:
         return single
     # Of several columns for one of the parent's, the one that has its name counts.
     chosen = {other: own for own, other in sorted(pairs, key=lambda pair: pair[0].name == pair[1].name)}
+    if chosen and child is not parent and not parent.times and not parent.is_unique(chosen):
+        chosen |= _completing(child, parent, chosen)
     if child is parent or len(set(chosen.values())) < max(len(chosen), 2) or not parent.is_unique(chosen):
         return []
     for other in sorted(chosen, key=lambda each: each.distinct):
         if len(chosen) > 2 and parent.is_unique(chosen.keys() - {other}):
             del chosen[other]
     return [Lookup([(chosen[other], other) for other in parent.columns if other in chosen])]
+
+
+def _completing(child: Table, parent: Table, chosen: dict[Column, Column]) -> dict[Column, Column]:
+    """A label that both have by one name, and that makes a key with the `chosen` columns, as a season with a team."""
+    for other in (each for each in parent.columns if not each.is_linked and each not in parent.times):
+        own = child.find(other.name)
+        if own and own.kind == other.kind in ("integer", "text") and 1 < other.distinct <= _MOST_PARTS:
+            pairs = chosen | {other: own}
+            if parent.is_unique(pairs):
+                lookup = Lookup([(mine, theirs) for theirs, mine in pairs.items()])
+                found = f"SELECT count(*) FROM {child.view} c SEMI JOIN {parent.view} p ON {lookup.condition}"
+                if child.one(found)[0] >= _MIN_SHARE * child.rows:
+                    return {other: own}
+    return {}
 
 
 def break_circles(root: Table, tables: list[Table]) -> None:

@@ -5,6 +5,7 @@ import re
 _IDENTIFIER = {"id", "key", "code", "no", "nr", "num", "number", "uuid", "guid", "ref", "fk", "pk", "sku", "upc"}
 #: Of a time that is replaced whenever something happens again.
 REWRITTEN = {"last", "latest", "recent", "final", "updated", "update", "modified", "edited", "edit", "changed"}
+REWRITTEN |= {"next"}
 #: Of a time that is set ahead.
 PLANNED = {"due", "deadline", "limit", "estimated", "expected", "promised", "planned", "scheduled", "required", "eta"}
 BIRTH = {"birth", "born", "dob", "birthdate", "birthday", "founded"}
@@ -12,7 +13,12 @@ BIRTH = {"birth", "born", "dob", "birthdate", "birthday", "founded"}
 STATE = {"status", "final", "current", "latest", "lifetime", "ltv"}
 OUTCOME = {"result", "outcome", "last", "active", "churned", "churn", "closed", "deleted", "cancelled", "canceled"}
 OUTCOME |= {"returned", "refunded", "resolved", "defaulted", "paid", "balance"}
+#: Of what only sounds like a state, as `marital_status` and `last_name` do.
+PERSONAL = {"marital", "name"}
+#: Of a number that may sum up other rows.
 TOTAL = {"total", "count", "num", "n", "sum", "avg", "average", "mean", "career"}
+#: Of a number that may be a mean of other rows.
+RATING = {"avg", "average", "mean", "rating", "stars", "score", "rate", "max"}
 #: Of a label that says what sort of thing a row is, which stays the same.
 SORT = {"type", "kind", "category", "class"}
 #: Of a number that says when.
@@ -32,6 +38,11 @@ def identifies(name: str) -> bool:
     parts = words(name)
     joined = len(parts) == 1 and len(name) > 5 and name.lower().endswith("id")
     return bool(parts) and (parts[-1] in _IDENTIFIER or parts[0] in ("id", "code", "fk") or joined)
+
+
+def says_nothing(name: str) -> bool:
+    """As `c3` or `col_12` do."""
+    return bool(re.fullmatch(r"(?i)([a-z]|col|column|field|var|attr)?_?\d[a-z\d_]{0,4}", name))
 
 
 def subject(name: str) -> list[str]:

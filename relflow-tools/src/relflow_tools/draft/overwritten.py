@@ -4,212 +4,208 @@ A table shows how things stood in the end, so such a column tells a model what c
 a column honest, and these err on the side of leaving one out.
 """
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
 from relflow_tools.draft import names
-from relflow_tools.draft.association import MIN_ROWS, correlation, explained, quantile, ranks
-from relflow_tools.draft.tables import Column, Lookup, Table, Values, as_numbers
-from relflow_tools.draft.times import Span, later_events
+from relflow_tools.draft.association import MIN_ROWS, correlation, explained, quantile, ranks, separation
+from relflow_tools.draft.histories import History
+from relflow_tools.draft.tables import Column, Table, Values
+from relflow_tools.draft.times import BRIEF, Span
 
-#: A history is summed up for so many of a table's rows, in so many of its children and of their columns.
-_ROWS, _CHILDREN, _COLUMNS = 5_000, 12, 10
-#: Rank correlations with a whole history: at which any number tracks it, one named as a total, and a counter.
-_TRACKS, _TOTAL_TRACKS, _COUNTER_TRACKS, _MEAN_TRACKS = 0.85, 0.3, 0.15, 0.95
-#: The shares of variance at which a column tells when a history ends, and whether a later event comes.
-_TELLS_END, _TELLS_EVENT = 0.3, 0.6
-_FEW_LABELS = 50
-
-
-@dataclass(frozen=True)
-class History:
-    """What the rows of a child come to, over all time, for some `rows` of the parent's sample."""
-
-    child: str
-    rows: np.ndarray
-    first: Values
-    last: Values
-    #: As ranks, by their descriptions. The first total is the count.
-    totals: dict[str, Values]
-    means: dict[str, Values]
-    #: For a column of the parent, the child's column whose latest value it has.
-    latest: dict[Column, str]
+#: Rank correlations with a whole history at which a column tracks it: any, one named as a total, and a counter.
+_TRACKS, _TOTAL_TRACKS, _COUNTER_TRACKS = 0.85, 0.3, 0.15
+#: And at which it tracks a mean or a maximum, which a lasting trait also comes near: any, and one named so.
+_LEVEL_TRACKS, _RATING_TRACKS = 0.92, 0.5
+#: The shares of variance at which a column tells when a history ends, whether a later event comes, and whether its
+#: row was changed.
+_TELLS_END, _TELLS_EVENT, _TELLS_CHANGE = 0.3, 0.6, 0.25
+#: A column of no more values may be a state, even if they are numbers or refer to a table of states.
+_STATES = 12
+#: To see what sets the newest rows apart, all are cut by their time into so many slices.
+_SLICES = 40
+_NOW = "by its name, it says how things stand now"
 
 
-def histories(table: Table, span: Span, questions: Table | None, copies: Collection[Column] = ()) -> list[History]:
-    """Of the children whose rows come over time, and not all at once. Their `copies` of its columns are passed over."""
-    timed = [each for each in table.children if each.child.time and each.child is not questions]
-    timed.sort(key=lambda each: -each.child.rows)
-    found = (_history(each, copies) for each in timed[:_CHILDREN] if not _gives_time(each))
-    begun = table.time.column.values if table.time and not table.time.path else None
-    return [
-        each
-        for each in found
-        if np.count_nonzero(~np.isnan(each.last)) >= 1.5 * MIN_ROWS
-        if quantile(each.last - (each.first if begun is None else begun[each.rows]), 0.9) > span.slack / 24
-    ]
+def doubt_links(table: Table, span: Span) -> None:
+    """Of the links that were filled in later. Nothing is looked up through one, in either direction."""
+    for column in (each for each in table.columns if each.is_linked and each not in table.key):
+        column.doubt = column.doubt or next(_points_ahead(column, span), None)
+    for lookup in dict.fromkeys([*table.lookups, *table.children]):
+        if any(column.doubt for pair in lookup.pairs for column in pair):
+            lookup.parent.children.remove(lookup)
+            lookup.child.lookups.remove(lookup)
 
 
-def _gives_time(lookup: Lookup) -> bool:
-    return lookup.child.time is not None and lookup in lookup.child.time.path
+def _points_ahead(column: Column, span: Span) -> Iterator[str]:
+    table = column.table
+    for lookup in (each for each in table.lookups if each.columns == [column] and each.parent.time):
+        parent = lookup.parent
+        for back in (each for each in parent.lookups if each.parent is table is not parent):
+            # As a customer's last order: it is one of several, and names the customer in turn.
+            if not all(each.unique for each in back.columns) and column.distinct > column.filled / 2:
+                same = " AND ".join(f"p.{own.sql} = c.{other.sql}" for own, other in back.pairs)
+                joined = f"{table.view} c JOIN {parent.view} p ON {lookup.condition}"
+                if (table.one(f"SELECT avg(({same})::INT) FROM {joined}")[0] or 0) > 0.9:
+                    yield f"it picks one of its own rows in {parent.name}, such as the last"
+        if table.time and column.share_filled < 0.95:
+            is_date = bool(span.slack) and not np.nansum(table.time.column.values % span.slack)
+            later = f"avg((p._t > c._t + {span.slack * is_date})::INT)"
+            # A parent that many rows name is an entity, whose time may yet prove to be that of its last change.
+            joined = f"{table.timed} c JOIN {parent.timed} p ON {lookup.condition}"
+            [share, lag] = table.one(f"SELECT {later}, median(p._t - c._t) FROM {joined}")
+            if (share or 0) > 0.5 and (column.distinct > column.filled / 2 or lag < BRIEF * span.length):
+                yield f"it names a row of {parent.name} that came later"
 
 
-def _history(lookup: Lookup, copies: Collection[Column]) -> History:
-    parent, child = lookup.parent, lookup.child
-    rows = np.arange(0, len(parent.sample), len(parent.sample) // _ROWS + 1)
-    parent.connection.register("parents", parent.sample.take(rows).append_column("_n", [np.arange(len(rows))]))
-    plain = [
-        each
-        for each in child.columns
-        if not (each.is_linked or each.unique or each in (*child.times, *copies, *lookup.columns))
-    ]
-    numbers = [each for each in plain if each.kind in ("integer", "number", "boolean")][:_COLUMNS]
-    # A column that the parent may hold the latest value of has its type, and much the same range.
-    alike = [
-        (own, other)
-        for own in parent.columns
-        for other in plain
-        if own.kind == other.kind != "time" and not own.unique and 1 < own.distinct <= 1.3 * other.distinct
-        if own.kind == "text" or other.low <= own.low <= own.high <= other.high
-    ][: 3 * _COLUMNS]
-    measures = ["count(c._t)", "min(c._t)", "max(c._t)"]
-    measures += [f"{how}(c.{each.sql}::DOUBLE)" for each in numbers for how in ("sum", "avg", "stddev_pop")]
-    measures += [
-        f"{how}(c.{other.sql}::VARCHAR, c._t) = any_value(p.{own.sql}::VARCHAR)"
-        for own, other in alike
-        for how in ("arg_min", "arg_max")
-    ]
-    query = f"SELECT {', '.join(measures)} FROM parents p LEFT JOIN {child.timed} c ON {lookup.condition}"
-    found = parent.connection.sql(f"{query} GROUP BY p._n ORDER BY p._n").to_arrow_table()
-    count, first, last, *rest = (as_numbers(each.combine_chunks()) for each in found.columns)
-    totals, means, latest, several = {f"the number of its rows in {child.name}": count}, {}, {}, count > 1
-    for each in numbers:
-        total, mean, spread, *rest = rest
-        totals[f"the sum of {each}"] = np.nan_to_num(total)
-        if quantile(spread[several], 0.5) > 0:  # Otherwise the child only copies the parent's value.
-            means[f"the mean of {each}"] = mean
-    for (own, other), at_first, at_last in zip(alike, rest[::2], rest[1::2], strict=True):
-        ends = (
-            [np.nan_to_num(each[several]).mean() for each in (at_first, at_last)]
-            if several.sum() >= MIN_ROWS
-            else [1, 0]
-        )
-        if ends[1] >= max(0.9, ends[0] + 0.05):
-            latest[own] = str(other)
-    totals, means = ({name: ranks(values) for name, values in each.items()} for each in (totals, means))
-    return History(child.name, rows, first, last, totals, means, latest)
-
-
-def doubt_times(table: Table, pasts: list[History]) -> None:
-    """A time that follows the end of a history is rewritten, even if it is the only one that its table has."""
+def doubt_times(table: Table, pasts: list[History], span: Span) -> None:
+    """A time that follows a history is rewritten, even if it is the only one that its table has."""
     for column in (each for each in table.times if not (each.doubt or each.planned)):
-        for past in pasts:
+        for past in (each for each in pasts if each.is_timed):
             own, lived = column.values[past.rows], past.last - past.first
             several = np.where(lived > 0, 0, np.nan)
             follows = correlation(ranks(own - past.first + several), ranks(lived + several)) >= 0.6
             # A time of beginning lies nearer to the first row.
             if follows and quantile(np.abs(own - past.last) - np.abs(own - past.first) + several, 0.5) < 0:
                 column.doubt = f"it moves with the last of its rows in {past.child}"
+            elif column is table.own_time and quantile(own - past.first, 0.8) > BRIEF * span.length + span.slack:
+                column.doubt = f"it is a time of change, as many of its rows in {past.child} came long before it"
 
 
-def doubt_columns(table: Table, pasts: list[History], span: Span) -> None:
-    _doubt_later_times(table, bool(pasts))
+def doubt_additions(table: Table, questions: Table | None) -> None:
+    """Of a table with no time that has a row for only some rows of a timed one, as returns are for some orders."""
+    for lookup in table.children if table.time is None else ():
+        whole = lookup.child
+        extends = whole.time and whole is not questions and set(lookup.columns) == set(whole.key)
+        if extends and table.rows < 0.8 * whole.rows:
+            for column in (each for each in table.columns if all(each is not other for _, other in lookup.pairs)):
+                column.doubt = (
+                    f"only some rows of {whole.name} have one, and nothing says when it was added. "
+                    f"If from the start, pass --time {table.name}=always"
+                )
+
+
+def doubt_columns(table: Table, pasts: list[History]) -> None:
+    lives_on = any(each.is_timed for each in pasts)
+    _doubt_later_times(table, lives_on)
+    compound = {own for each in table.lookups if len(each.pairs) > 1 for own in each.columns}
     for column in table.columns:
-        if column not in table.times and column not in table.key and column.distinct + (column.share_filled < 1) > 1:
-            column.doubt = column.doubt or next(_doubts(column, pasts, span), None)
+        varies = column.distinct > 1 or column.share_filled < 1
+        if varies and column not in (*table.times, *table.key, *compound):
+            column.doubt = column.doubt or next(_doubts(column, pasts), None)
     # A table in which something is kept up to date has more counters than can be traced.
-    if pasts and any(each.doubt for each in table.columns):
+    if lives_on and any(each.doubt for each in table.columns):
         for column in (each for each in table.columns if not each.doubt and _is_counter(each)):
             column.doubt = "it looks like a counter, in a table that is kept up to date"
 
 
 def _doubt_later_times(table: Table, lives_on: bool) -> None:
-    for column in later_events(table):
-        assert table.time is not None
-        own = table.time.column
+    """A time of something that happens once is safe, as `nest` keeps it null until then. One that moves on is not."""
+    own = table.own_time
+    for column in (each for each in table.times if not (each.planned or each.doubt or each is own)):
+        if own is None:
+            if lives_on and not names.has(column.name, names.BIRTH):
+                column.doubt = "it may have been rewritten, and its table has no time to go by"
+            continue
         lag, length = (column.values - own.values)[~np.isnan(column.values)], own.high - own.low
-        late = [np.mean(each[~np.isnan(each)] > own.high - length / 10) for each in (column.values, own.values)]
-        if np.mean(lag == 0) > 0.05 or (late[0] > 0.3 and late[0] > 2 * late[1]):
+        if not quantile(lag, 0.99) > 0:
+            continue
+        late, own_late = (np.mean(v[~np.isnan(v)] > own.high - length / 10) for v in (column.values, own.values))
+        if np.mean(lag == 0) > 0.05 or (late > 0.3 and late > 2 * own_late):
             column.doubt = "it behaves like a time of the last change"
         elif quantile(lag, 0.95) > length / 5 and (lives_on or column.share_filled > 0.99):
             column.doubt = "it may have been rewritten, as it comes long after its row"
-    if table.time is None:
-        for column in (each for each in table.times if lives_on and not each.planned):
-            if not names.has(column.name, names.BIRTH):
-                column.doubt = column.doubt or "it may have been rewritten, and its table has no time to go by"
 
 
-def _doubts(column: Column, pasts: list[History], span: Span) -> Iterator[str]:
+def _doubts(column: Column, pasts: list[History]) -> Iterator[str]:
+    """Each reason to doubt a column that is neither a time nor a key, the most telling first."""
     table, label = column.table, column.kind == "text" or column.is_linked or names.identifies(column.name)
-    yield from _set_with_later_times(column, label)
-    if column.is_linked:
-        yield from _points_ahead(column, span)
-        if names.has(column.name, names.STATE | {"last"}):
-            yield "by its name, it says how things stand now"
+    is_sort = label and names.has(column.name, names.SORT)
+    yield from _set_with_later_times(column, label, is_sort)
+    yield from (f"it has the latest {past.latest[column]}" for past in pasts if column in past.latest)
+    if column.is_linked and names.has(column.name, names.STATE | {"last"}):
+        yield _NOW
+    if column.is_linked and column.distinct > _STATES:
         return
-    for past in () if label and names.has(column.name, names.SORT) else pasts:
+    for past in () if is_sort else pasts:
         yield from _tracks(column, past, label)
-    if table.time and not table.time.path and column.distinct <= _FEW_LABELS:
-        newest = ranks(table.time.column.values) > 0.95
-        for value in np.unique(column.values[newest & ~np.isnan(column.values)]) if label else ():
-            if (rows := column.values == value).sum() >= MIN_ROWS and newest[rows].mean() > 0.8:
-                yield "one of its values is found only in the newest rows, as that of a passing state is"
-    lives_on = pasts or len(table.times) > 1 or (table.children and table.time is None)
+    if (own := table.own_time) and not is_sort:
+        yield from _unsettled_in_newest_rows(column, own.values)
+        # Rows that have no key of their own are not looked up to be changed.
+        counts = len(table.key) == 1 and _is_counter(column)
+        if counts and correlation(ranks(column.values), ranks(own.values)) <= -_TOTAL_TRACKS:
+            yield "it looks like a counter, and grows with the age of its row"
+    lives_on = any(each.is_timed for each in pasts) or len(table.times) > 1 or (table.children and table.time is None)
     words = names.STATE | names.OUTCOME if lives_on else names.STATE
-    if names.has(column.name, words) and not names.has(column.name, {"marital", "name"}):
-        yield "by its name, it says how things stand now"
+    if names.has(column.name, words) and not (column.is_linked or names.has(column.name, names.PERSONAL)):
+        yield _NOW
 
 
-def _set_with_later_times(column: Column, label: bool) -> Iterator[str]:
-    table = column.table
-    begun = table.time.column.values if table.time and not table.time.path else None
-    for later in (each for each in table.times if not each.planned):
-        if begun is not None and not quantile(later.values - begun, 0.9) > 0:
+def _set_with_later_times(column: Column, label: bool, is_sort: bool) -> Iterator[str]:
+    begun = own.values if (own := column.table.own_time) else None
+    # Which store an order went to may bear on its delivery. Only whether it names one can have been set later.
+    clue = np.isnan(column.values) * 1.0 if column.is_linked and column.distinct > _STATES else column.values
+    for later in (each for each in column.table.times if not (each.planned or names.has(each.name, names.BIRTH))):
+        if begun is not None and not quantile(later.values - begun, 0.99) > 0:
             continue
         happened = ~np.isnan(later.values) if begun is None else later.values > begun
-        if min(happened.sum(), (~happened).sum()) >= MIN_ROWS / 2 and not names.has(later.name, names.BIRTH):
-            clue = np.isnan(column.values) * 1.0 if column.is_linked else column.values
-            if explained(clue, happened * 1.0, label=label) >= _TELLS_EVENT:
+        if min(happened.sum(), (~happened).sum()) >= MIN_ROWS / 2:
+            least = _TELLS_CHANGE if later.doubt and not (is_sort or column.is_linked) else _TELLS_EVENT
+            marks = column.distinct <= _STATES and not is_sort and _marks(clue, happened * 1.0)
+            if marks or explained(clue, happened * 1.0, label=label) >= least:
                 yield f"it tells whether {later.name} comes"
         if begun is not None and not label and correlation(ranks(column.values), ranks(later.values - begun)) >= 0.9:
             yield f"it tells how long it takes until {later.name}"
 
 
-def _points_ahead(column: Column, span: Span) -> Iterator[str]:
-    """A link that only some rows have, and to a row that came later, was filled in later."""
-    table = column.table
-    for lookup in table.lookups if table.time and column.share_filled < 0.95 else ():
-        if lookup.columns == [column] and lookup.parent.time:
-            dated = not np.nansum(table.time.column.values % span.slack) if table.time and span.slack else False
-            later = f"avg((p._t > c._t + {span.slack * dated})::INT)"
-            [share] = table.one(
-                f"SELECT {later} FROM {table.timed} c JOIN {lookup.parent.timed} p ON {lookup.condition}"
-            )
-            if (share or 0) > 0.5:
-                yield f"it names a row of {lookup.parent.name} that came later"
+def _marks(clue: Values, happened: Values) -> bool:
+    """Whether some value, such as `cancelled`, nearly always goes with the rarer of the two outcomes."""
+    rarer = happened if happened.mean() < 0.5 else 1 - happened
+    _, groups, counts = np.unique(clue, return_inverse=True, return_counts=True)
+    return bool(np.any((counts >= MIN_ROWS) & (np.bincount(groups, rarer) >= 0.95 * counts)))
+
+
+def _unsettled_in_newest_rows(column: Column, begun: Values) -> Iterator[str]:
+    """The newest rows have had no time to reach their final state, so they differ from those of any earlier time."""
+    known = ~np.isnan(begun)
+    values = column.values[known] if column.distinct <= _STATES else np.isnan(column.values[known]) * 1.0
+    _, slices, sizes = np.unique(np.floor(ranks(begun[known]) * _SLICES), return_inverse=True, return_counts=True)
+    if len(sizes) < _SLICES / 2:
+        return
+    _, groups = np.unique(values, return_inverse=True)
+    for group in range(groups.max() + 1):
+        shares = np.bincount(slices, groups == group) / sizes
+        # The slices just before the newest are partly unsettled too.
+        newest, earlier = shares[-1], shares[len(shares) // 3 : -len(shares) // 5]
+        usual = np.median(earlier)
+        if newest * sizes[-1] >= MIN_ROWS / 2 and newest > max(5 * usual, 2 * earlier.max(), 0.1):
+            yield "one of its values is common only in the newest rows, as that of a passing state is"
+        if usual * sizes[-1] >= MIN_ROWS / 2 and newest < min(usual / 4, earlier.min() / 2):
+            yield "the newest rows lack one of its values, as they would if it is set later"
 
 
 def _tracks(column: Column, past: History, label: bool) -> Iterator[str]:
     values = column.values[past.rows]
-    if column in past.latest:
-        yield f"it has the latest {past.latest[column]}"
-    if label or column.distinct <= 5:
-        fits = {name: explained(values, total, label=True) ** 0.5 for name, total in past.totals.items()}
-    else:
-        own = ranks(values)
-        fits = {name: abs(correlation(own, total)) for name, total in past.totals.items()}
-        yield from (f"it tracks {name}" for name, mean in past.means.items() if correlation(own, mean) >= _MEAN_TRACKS)
-    best = max(fits, key=fits.__getitem__)
-    named = names.has(column.name, names.TOTAL) and not label
-    if fits[best] >= (_TOTAL_TRACKS if named else _TRACKS):
+    by_groups, own = label or column.distinct <= 5, ranks(values)
+
+    def fit(summary: Values) -> float:
+        return separation(values, summary) if by_groups else abs(correlation(own, summary))
+
+    fits = {name: fit(total) for name, total in past.totals.items()}
+    best, count = max(fits, key=fits.__getitem__), next(iter(fits))
+    if fits[best] >= (_TOTAL_TRACKS if names.has(column.name, names.TOTAL) and not label else _TRACKS):
         yield f"it tracks {best}, over all time"
-    if _is_counter(column) and next(iter(fits.values())) >= _COUNTER_TRACKS:
-        yield f"it looks like a counter, and grows with {next(iter(fits))}"
+    least = _RATING_TRACKS if names.has(column.name, names.RATING) else _LEVEL_TRACKS
+    for name, level in () if label else past.levels.items():
+        if correlation(own, level) >= least:
+            yield f"it tracks {name}"
+    if _is_counter(column) and past.is_timed and fits[count] >= _COUNTER_TRACKS:
+        yield f"it looks like a counter, and grows with {count}"
     # What was known from the start may go with when a history begins, and so with its end. This goes beyond that.
     first, last = ranks(past.first), ranks(past.last)
-    if explained(values, last - correlation(first, last) * first, label=label) >= _TELLS_END:
+    beyond = explained(values, last - correlation(first, last) * first, label=label)
+    if beyond >= _TELLS_END or fit(last) >= max(0.75, fit(first) + 0.3):
         yield f"it tells when its rows in {past.child} end"
 
 

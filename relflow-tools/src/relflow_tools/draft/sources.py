@@ -5,8 +5,11 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import duckdb
+
 import relflow as rf
 from relflow_data.databases.catalog import Declared, catalog
+from relflow_data.databases.connection_strings import concealed
 from relflow_data.databases.relations import database_file, database_relation, without_password
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection
@@ -34,20 +37,21 @@ class Sources:
     def add(self, source: str) -> None:
         path = database_file(source, Path())
         if path is not None and not path.exists():
-            raise rf.DataError(f"{source} does not exist. Name a folder of tables, a workbook or a database.")
+            raise rf.DataError(
+                f"{without_password(source)} does not exist. Name a folder of tables, a workbook or a database."
+            )
         if path is not None and (path.is_dir() or format_of(path)):
             files = sorted(filter(_is_table, path.iterdir())) if path.is_dir() else [path]
             found = [each for file in files for each in self._in_file(file)]
         else:
             self._database, self.declared = source, catalog(self.connection, source, Path())
-            named = source if "${" in source else without_password(source) if path is None else self._from_home(path)
-            found = [(name, {"database": named, "table": name}) for name in self.declared]
+            found = [(name, {"database": self._in_spec(source, path), "table": name}) for name in self.declared]
         if len(found) > MAX_TABLES:
             raise rf.DataError(f"There are {len(found):,} tables, and a draft takes {MAX_TABLES}. Give it fewer.")
         for name, origin in found:
             try:
                 table = self._opened(name, origin)
-            except rf.DataError as error:
+            except (rf.DataError, duckdb.InvalidInputException, duckdb.ConversionException) as error:
                 self.left_out[name] = f"it cannot be read. {error}"
                 continue
             if table.nested or not table.columns:
@@ -76,6 +80,14 @@ class Sources:
         if format_of(file) == "xlsx" and len(sheets := filled_sheets(file)) > 1:
             return [(sheet, origin | {"sheet": sheet}) for sheet in sheets]
         return [(re.sub(r"(?i)\.\w+(\.(gz|zst|bz2|lz4|xz))?$", "", file.name) or file.name, origin)]
+
+    def _in_spec(self, database: str, file: Path | None) -> str:
+        """A database as the spec names it: with its `${NAME}`s, and never with a password that is written out."""
+        if file is not None:
+            return without_password(database) if "${" in database and file.is_absolute() else self._from_home(file)
+        return (
+            database if "${" in database and concealed(database, database) == database else without_password(database)
+        )
 
     def _from_home(self, path: Path) -> str:
         return Path(os.path.relpath(path.resolve(), self.home.resolve())).as_posix()

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 import relflow as rf
 from relflow_tools.draft import links, overwritten, times
+from relflow_tools.draft.association import quantile
+from relflow_tools.draft.histories import histories
 from relflow_tools.draft.lists import fixed_by
 from relflow_tools.draft.sources import Sources
 from relflow_tools.draft.tables import Column, Lookup, Reached, Table, table_named
 from relflow_tools.draft.times import Span
 
 ALWAYS = "always"
+#: Copied values are looked for by so many of a table's links, if each names at least so many things.
+_MOST_KEYS, _FEWEST_ENTITIES = 4, 50
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,19 @@ def work_out(
     links.find_lookups(tables, questions)
     guessed = [each for each in others if corrections.time_of(each) is None]
     _choose_times(guessed, span)
-    # A time that turns out to be rewritten may have been taken for its table's own.
-    pasts = {each: overwritten.histories(each, span, questions) for each in others if _may_change(each)}
-    for table in guessed:
-        overwritten.doubt_times(table, pasts.get(table, []))
-    _choose_times(guessed, span)
     for table in others:
-        overwritten.doubt_columns(table, pasts.get(table, []), span)
+        overwritten.doubt_links(table, span)
+    pasts = {each: histories(each, span, questions) if _may_change(each) else [] for each in others}
+    # A time that turns out to be rewritten may have been taken for its table's own, and so may the next.
+    for _ in range(2):
+        for table in guessed:
+            overwritten.doubt_times(table, pasts[table], span)
+        if any(each.own_time and each.own_time.doubt for each in guessed):
+            _choose_times(guessed, span)
+    for table in guessed:
+        overwritten.doubt_additions(table, questions)
+    for table in others:
+        overwritten.doubt_columns(table, pasts[table])
         _doubt_copies(table, asked, span)
 
 
@@ -93,8 +103,11 @@ def _given_links(sources: Sources, corrections: Corrections) -> set[Column]:
     for given, other in corrections.links.items():
         settled.add(own := named(given))
         if other is not None:
-            if (own.kind == "text") != (named(other).kind == "text"):
-                raise rf.DataError(f"--link {given}={other}: one is text and the other is not. Pass --text for both.")
+            if not _comparable(own, named(other)):
+                raise rf.DataError(
+                    f"--link {given}={other}: their types differ, as {own.kind} and {named(other).kind}. "
+                    "Name other columns, or pass --text for both."
+                )
             links.join(own, named(other))
     by_name = {each.name.lower(): each for each in tables}
     for table in (each for each in tables if each.name in sources.declared):
@@ -103,12 +116,16 @@ def _given_links(sources: Sources, corrections: Corrections) -> set[Column]:
         table.key = [each for each in key if each] if all(key) else []
         for name, parent, referred in declared.links:
             mine, theirs = table.find(name), parent.lower() in by_name and by_name[parent.lower()].find(referred)
-            if mine and theirs and mine not in settled and (mine.kind == "text") == (theirs.kind == "text"):
+            if mine and theirs and mine not in settled and _comparable(mine, theirs):
                 links.join(mine, theirs)
     for name, columns in corrections.keys.items():
         table = table_named(tables, name, "--key")
         table.key = [table.column(each, "--key") for each in ([columns] if isinstance(columns, str) else columns)]
     return settled
+
+
+def _comparable(one: Column, other: Column) -> bool:
+    return one.kind == other.kind or {one.kind, other.kind} == {"integer", "number"}
 
 
 def _choose_times(tables: list[Table], span: Span) -> None:
@@ -128,20 +145,25 @@ def _choose_times(tables: list[Table], span: Span) -> None:
 
 def _doubt_copies(table: Table, asked: list[Column], span: Span) -> None:
     """A flat table repeats an entity's own values in each of its rows. They are judged as a table of their own."""
-    looked_up = {column for each in table.lookups for column in each.columns}
-    for key in table.columns if table.time else ():
-        if key.unique or key in looked_up or key.distinct < 50 or not any(each in key.thing for each in asked):
-            continue
-        copied = [each for each in fixed_by(key) if not (each.doubt or each.is_linked or each in table.times)]
+    keys = [each for each in table.columns if (each.is_linked or each in asked) and each.distinct >= _FEWEST_ENTITIES]
+    for key in [each for each in keys if table.time and not each.unique][:_MOST_KEYS]:
+        # A column that is nearly always null agrees with itself by chance.
+        fixed = [each for each in fixed_by(key) if not (each.doubt or each.is_linked) and each.share_filled > 0.1]
+        for each in (each for each in fixed if each in table.times and not each.planned):
+            own = table.own_time
+            if own and quantile(each.values - own.values, 0.9) > times.BRIEF * span.length:
+                each.doubt = f"it belongs to a {key.name}, and may have been rewritten, as it comes long after its row"
+        copied = [each for each in fixed if each not in table.times]
         if not copied:
             continue
-        values = ", ".join(f"any_value({each.sql}) AS {each.sql}" for each in copied)
+        values = ", ".join(f"max({each.sql}) AS {each.sql}" for each in copied)
         rows = f"SELECT {key.sql}, {values} FROM {table.view} WHERE {key.sql} IS NOT NULL GROUP BY ALL ORDER BY 1"
         table.connection.execute(f"CREATE OR REPLACE TEMP TABLE entities AS {rows}")
         entities = Table(table.connection, table.name, "entities", {})
         entities.profile()
         entities.key = [entities.column(key.name, "draft")]
         entities.children = [Lookup([(key, entities.key[0])])]
-        overwritten.doubt_columns(entities, overwritten.histories(entities, span, None, copied), span)
+        if pasts := histories(entities, span, None, copied):
+            overwritten.doubt_columns(entities, pasts)
         for each in copied:
-            each.doubt = own.doubt if (own := entities.find(each.name)) else None
+            each.doubt = judged.doubt if (judged := entities.find(each.name)) else None

@@ -132,6 +132,13 @@ class Table:
     lookups: list[Lookup] = field(default_factory=list)
     children: list[Lookup] = field(default_factory=list)
     note: str = ""
+    #: The rows as they were read, with nothing derived.
+    first_view: str = ""
+    nested: bool = False
+    sample: pa.Table = field(default_factory=lambda: pa.table({}), repr=False)
+
+    def __post_init__(self) -> None:
+        self.first_view = self.first_view or self.view
 
     def profile(self) -> None:
         """Takes the sample, and counts in one pass over all rows. A column that can be no input is passed over."""
@@ -164,9 +171,9 @@ class Table:
         self.profile()
 
     @property
-    def first_view(self) -> str:
-        """The rows as they were read, with nothing derived."""
-        return self.view.rstrip("d")
+    def own_time(self) -> Column | None:
+        """Its time, unless it takes that from another table."""
+        return self.time.column if self.time and not self.time.path else None
 
     @property
     def is_copied(self) -> bool:
@@ -208,7 +215,9 @@ def _kind(given: str) -> Kind | None:
         return "number"
     if is_time(given):
         return "time"
-    return {"BOOLEAN": "boolean", "VARCHAR": "text", "ENUM": "text", "UUID": "text"}.get(given.partition("(")[0])  # type: ignore[return-value]
+    if given == "BOOLEAN":
+        return "boolean"
+    return "text" if given in ("VARCHAR", "UUID") or (given.startswith("ENUM(") and given.endswith(")")) else None
 
 
 def _measures(column: str, kind: Kind) -> str:

@@ -15,7 +15,7 @@ _MIN_FILLED = 0.9
 #: A time this long before a row's other one is an attribute, as a date of birth is.
 _ATTRIBUTE_LAG = 10 * YEAR
 #: A row is an event, and no entity, if what follows from it is over within this share of the data's span.
-_BRIEF = 0.1
+BRIEF = 0.1
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _is_forecast(column: Column, other: Column) -> bool:
     lag = column.values - other.values
     if column.share_filled < 0.999 or not 0.5 < other.share_filled < 0.999 or np.isnan(lag).all():
         return False
-    near = quantile(np.abs(lag), 0.9) < _BRIEF * (other.high - other.low)
+    near = quantile(np.abs(lag), 0.9) < BRIEF * (other.high - other.low)
     # A row's own time, or one that is rewritten, never falls on both sides of a later event.
     return bool(near and 0.02 < np.mean(lag[~np.isnan(lag)] < -DAY) < 0.9 and np.mean(lag > DAY) > 0.1)
 
@@ -165,7 +165,7 @@ def _comes_with(lookup: Lookup, deadline: Column | None, span: Span) -> bool:
     )
     # A table that the event looks up, such as its address, needs no time.
     looked_up = any(each.parent is child for each in parent.lookups)
-    return (covered or 0) >= 0.8 and (late or 0) <= _BRIEF / 2 * span.length and not looked_up
+    return (covered or 0) >= 0.8 and (late or 0) <= BRIEF / 2 * span.length and not looked_up
 
 
 def is_event(table: Table, span: Span) -> bool:
@@ -180,15 +180,14 @@ def is_event(table: Table, span: Span) -> bool:
             [lag] = table.one(
                 f"SELECT quantile_cont(c._t - p._t, 0.75) FROM {some} c JOIN {table.timed} p ON {lookup.condition}"
             )
-            if (lag or 0) > _BRIEF * max(span.length, table.time.column.high - table.time.column.low):
+            if (lag or 0) > BRIEF * max(span.length, table.time.column.high - table.time.column.low):
                 return False
     return True
 
 
 def later_events(table: Table) -> list[Column]:
     """Its times of things that happen once, after the row came to be. `nest` keeps each null until it has come."""
-    if table.time is None or table.time.path:
+    if (own := table.own_time) is None:
         return []
-    own = table.time.column
     others = (each for each in table.times if each is not own and not (each.planned or each.doubt))
     return [each for each in others if quantile(each.values - own.values, 0.5) > 0]
