@@ -16,6 +16,7 @@ PROGRAMS = (
     "streaming",
     "serving",
     "live",
+    "drafting",
     "nesting",
     "reading",
     "reporting",
@@ -42,7 +43,7 @@ def peer_python() -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with arena/, retail/ and text/")
+    parser.add_argument("data", type=Path, help="a folder with arena/, databases/, questions/, retail/ and text/")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peer", type=Path, help="the Python of an environment that has the peer already")
     options = parser.parse_args()

@@ -111,6 +111,8 @@ def test_each_of_two_teams_has_its_matches_at_home_and_away(tmp_path):
     questions = pd.DataFrame(sides | {"asked": played, "y": matches.home_goals - matches.away_goals})
     tables = {"teams": pd.DataFrame({"team": teams}), "matches": matches, "questions": questions}
     found, records = drafted(tmp_path, tables)
+    # The teams are in the key, which is no input, and beside it once more.
+    assert {"home_team", "home_team_label"} <= set(records)
     lists = found.spec["records"]["lists"]
     joins = {name: each["by"] for name, each in lists.items()}
     for by in ("home_team", "away_team", {"home_team": "away_team"}, {"away_team": "home_team"}):

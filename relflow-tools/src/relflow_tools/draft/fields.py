@@ -1,7 +1,7 @@
 """The values that a record or an item could hold: its table's own, and those of the rows that it looks up."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from relflow_tools.draft import names
 from relflow_tools.draft.association import explained, ranks
@@ -9,7 +9,7 @@ from relflow_tools.draft.question import Question
 from relflow_tools.draft.tables import Column, Lookup, Reached, Table
 from relflow_tools.draft.times import DAY, YEAR, Span, later_events
 
-#: A label is worth offering if each comes in so many rows, or if there are few.
+#: A label is offered if each of its values comes in so many rows, or if it has few values; never if more than the most.
 _ROWS_A_LABEL, _FEW_LABELS, _MOST_LABELS = 10, 200, 5_000
 _DATE_PARTS = {"year", "quarter", "month", "week", "day", "minute", "second"}
 
@@ -125,7 +125,8 @@ def record_fields(question: Question) -> Iterator[Field]:
         # What a record is about must be of few kinds, or the model would learn each by heart.
         is_subject = (column.is_linked and column.distinct > _FEW_LABELS) or root.key == [column]
         if (column.doubt or not is_subject) and (found := value_field(each, max(question.training_records, root.rows))):
-            yield found
+            # A part of the key is no input, even under another name. A value that is computed from it is one.
+            yield replace(found, template="{0}::VARCHAR") if column in root.key else found
         if column in owner.times and question.asked:
             yield _between(each, Reached(question.asked), span)
         elif column in owner.times and each == root.time:

@@ -60,9 +60,7 @@ class Spec:
         home = self._entry(root)
         records = _Noted(table=home, **({"group": question.group.name} if question.group else {}))
         keys = [question.group] if question.group else root.key
-        # `nest` adds each key that is no field to the records, under its own name.
-        added = [key.name for key in keys if not any(each.reads == (Reached(key),) for each in plan.fields)]
-        self._fill(records, home, plan.fields, plan.lists, ["cutoff", question.name, *added])
+        self._fill(records, home, plan.fields, plan.lists, ["cutoff", question.name, *(each.name for each in keys)])
         target = dict(question.target)
         if question.events:
             events = self._entry(question.events)
