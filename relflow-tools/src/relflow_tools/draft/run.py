@@ -132,5 +132,5 @@ def _found(table: Table) -> Found:
     shared = (each for each in table.columns if each.is_linked and each not in looking and each not in table.key)
     others = {each: next((one for one in each.thing if one.table is not table), each) for each in shared}
     links = (*map(str, table.lookups), *(f"{each.name} = {other}" for each, other in others.items()))
-    time = table.time and (str(table.time.column) if table.time.path else table.time.column.name)
+    time = (str(table.time.column) if table.time.path else table.time.column.name) if table.time else None
     return Found(table.name, table.rows, tuple(each.name for each in table.key), time, links)

@@ -209,7 +209,7 @@ class _Features:
             elif listing.table:
                 listing.cut = float(listing.rows_a_key > LAST / 4)
             owners = rows.repeat(sizes)
-            yield _Feature((*above, listing), np.bincount(owners, minlength=self.records) * 1.0)
+            yield _Feature((*above, listing), np.bincount(owners, minlength=self.records).astype(np.float64))
             yield from self.of(listing.fields, listing.lists, inner, owners, (*above, listing))
 
     def _summaries(self, field: Field, values: Values, label: bool, rows: np.ndarray) -> Iterator[tuple[Values, bool]]:
@@ -219,7 +219,7 @@ class _Features:
             return np.where(counts >= back, values[(counts.cumsum() - back).clip(min=0)], np.nan)
 
         def total(each: np.ndarray) -> Values:
-            return np.bincount(rows, np.nan_to_num(each), self.records)
+            return np.bincount(rows, np.nan_to_num(each), self.records).astype(np.float64)
 
         last = from_end(1)
         # A series that moves slowly foretells itself, but then so does its value before last.
@@ -274,8 +274,8 @@ def _measure_effects(features: list[_Feature], answers: Values) -> None:
     labelled = [at for at, each in enumerate(features) if each.label]
     share = min(0.5, 6 / len(features) ** 0.5)
     settings = Settings("regression", 0, labelled, 0.06, 150, 25, 12, share, bins=63, l2=10, threads=1)
-    parts = (Examples(matrix[:, rows], answers[rows]) for rows in (slice(early), slice(early, None)))
-    forest, held = boost(settings, *parts), matrix[:, early :: len(answers) // 3_000 + 1].copy()
+    train, validate = (Examples(matrix[:, rows], answers[rows]) for rows in (slice(early), slice(early, None)))
+    forest, held = boost(settings, train, validate), matrix[:, early :: len(answers) // 3_000 + 1].copy()
     used = forest.used()
     forest, held = forest.renumbered(np.maximum(np.cumsum(np.isin(np.arange(len(matrix)), used)) - 1, 0)), held[used]
     if not len(used):
