@@ -1,6 +1,7 @@
 """`draft` finds what was planted in a database, and nothing that came later reaches a record."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -83,3 +84,24 @@ def test_one_edit_brings_back_a_field_that_was_left_out(drafted):
     assert {fields(edited([at])["records"]) for at in comments} == {fields(found.spec["records"]) + 1}
     planted = shop(7, meaningless=True)
     assert planted.column("customers.spent") in records(edited(comments), folder).column_names
+
+
+def test_summaries_are_left_out_wherever_they_are_kept(tmp_path):
+    """In a table of their own, copied onto events, or as a list of those who left. Customers have no time here."""
+    planted = shop(11, meaningless=True)
+    tables = planted.tables
+    people, orders = tables["customers"].set_index("id"), tables["orders"]
+    own = orders.groupby("buyer_customer_id")
+    summaries = people[["gone"]].assign(
+        quiet_days=(orders.placed.max() - own.placed.max()).dt.days,
+        lifetime=(own.placed.max() - own.placed.min()).dt.days,
+        sent_back=own.sent_back.sum(),
+        favourite=own.channel.agg(lambda channels: channels.mode()[0]),
+    )
+    tables["summaries"] = summaries.reset_index()
+    tables["leavers"] = people[people.gone][["region"]].reset_index()
+    tables["customers"] = people[["plan", "credit", "age", "region", "seen"]].reset_index()
+    orders["tier"] = orders.buyer_customer_id.map(people.tier)
+    overwritten = [*(f"summaries.{each}" for each in summaries), "leavers.region", "customers.seen", "orders.tier"]
+    planted = replace(planted, times=planted.times | {"customers": None}, overwritten=overwritten)
+    assert mistakes(planted, draft(tmp_path, **planted.write(tmp_path))) == []

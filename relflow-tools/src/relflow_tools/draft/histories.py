@@ -20,6 +20,8 @@ _NUMBERS, _FEW_NUMBERS = 10, 4
 _LABELS, _LABEL_VALUES = 3, 6
 #: So many pairs of columns are checked for whether the parent's has the latest value of the child's.
 _PAIRS = 30
+#: And for whether it has the commonest, if that has no more different values.
+_COMMONEST_OF = 200
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class History:
         first: The time of the first of them, and `last` that of the last. NaN if there are none, or they have no time.
         totals: Counts and sums as ranks, by their descriptions. The first is the number of rows.
         levels: Means and maxima, likewise.
-        latest: For a column of the parent, the child's column whose latest value it has.
+        picks: For a column of the parent, which of the child's values it has, such as the latest.
     """
 
     child: str
@@ -39,7 +41,7 @@ class History:
     last: Values
     totals: dict[str, Values]
     levels: dict[str, Values]
-    latest: dict[Column, str]
+    picks: dict[Column, str]
 
     @property
     def is_timed(self) -> bool:
@@ -95,24 +97,30 @@ def _history(path: tuple[Lookup, ...], copies: Collection[Column]) -> History:
     totals, levels = dict(_totals(child, columns)), dict(_levels(columns))
     pairs = _alike(parent, columns) if len(path) == 1 else []
     measures = ["count(c._row)", "min(c._t)", "max(c._t)", *totals.values(), *levels.values()]
-    measures += [
-        f"{end}(c.{other.sql}::VARCHAR, c._t) = any_value(p.{own.sql}::VARCHAR)"
-        for own, other in pairs
-        for end in ("arg_min", "arg_max")
-    ]
+    measures += [sql for own, other in pairs for sql in _matches(own, other)]
     on = " AND ".join(f"c._key{at} = p.{other.sql}" for at, (_, other) in enumerate(path[0].pairs))
     query = f"SELECT {', '.join(measures)} FROM parents p LEFT JOIN ({_rows(path)}) c ON {on} GROUP BY _n ORDER BY _n"
     found = (as_numbers(each.combine_chunks()) for each in parent.connection.sql(query).to_arrow_table().columns)
     count, first, last = next(found), next(found), next(found)
     summed = {f"the number of its rows in {child.name}": ranks(count)}
     summed |= {name: ranks(np.nan_to_num(next(found))) for name in totals}
-    averaged, latest, several = {name: ranks(next(found)) for name in levels}, {}, count > 1
-    for own, other in pairs:
-        at_first, at_last = (np.nan_to_num(next(found))[several] for _ in range(2))
+    averaged, picks, several = {name: ranks(next(found)) for name in levels}, {}, count > 1
+    for own, other in pairs if several.sum() >= MIN_ROWS else ():
+        at_first, at_last, commonest = (np.nan_to_num(next(found))[several].mean() for _ in range(3))
         # A value that is set at the start, such as a home store, matches the first row as often as the last.
-        if len(at_last) >= MIN_ROWS and at_last.mean() >= max(0.8, at_first.mean() + 0.05 + len(at_last) ** -0.5):
-            latest[own] = str(other)
-    return History(child.name, rows, first, last, summed, averaged, latest)
+        if at_last >= max(0.8, at_first + 0.05 + several.sum() ** -0.5):
+            picks[own] = f"the latest {other}"
+        elif commonest >= 0.99 and at_first < 0.75:
+            picks[own] = f"the commonest {other}, over all time"
+    return History(child.name, rows, first, last, summed, averaged, picks)
+
+
+def _matches(own: Column, other: Column) -> list[str]:
+    """SQL for whether the parent's value is that of the child's first row, that of its last, and its commonest."""
+    mine, theirs = f"p.{own.sql}::VARCHAR", f"c.{other.sql}::VARCHAR"
+    most = f"list_max(map_values(histogram({theirs})))" if other.distinct <= _COMMONEST_OF else "-1"
+    ends = [f"{end}({theirs}, c._t) = any_value({mine})" for end in ("arg_min", "arg_max")]
+    return [*ends, f"count(*) FILTER ({theirs} = {mine}) = {most}"]
 
 
 def _rows(path: tuple[Lookup, ...]) -> str:

@@ -187,11 +187,9 @@ def _completing(child: Table, parent: Table, chosen: dict[Column, Column]) -> di
         own = child.find(other.name)
         if own and own.kind == other.kind in ("integer", "text") and 1 < other.distinct <= _MOST_PARTS:
             pairs = chosen | {other: own}
-            if parent.is_unique(pairs):
-                lookup = Lookup([(mine, theirs) for theirs, mine in pairs.items()])
-                found = f"SELECT count(*) FROM {child.view} c SEMI JOIN {parent.view} p ON {lookup.condition}"
-                if child.one(found)[0] >= _MIN_SHARE * child.rows:
-                    return {other: own}
+            lookup = Lookup([(mine, theirs) for theirs, mine in pairs.items()])
+            if parent.is_unique(pairs) and lookup.share_found() >= _MIN_SHARE:
+                return {other: own}
     return {}
 
 

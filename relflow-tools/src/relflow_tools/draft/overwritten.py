@@ -25,6 +25,8 @@ _TELLS_END, _TELLS_EVENT, _TELLS_CHANGE = 0.3, 0.6, 0.25
 _STATES = 12
 #: To see what sets the newest rows apart, all are cut by their time into so many slices.
 _SLICES = 40
+#: A table that has a row for less than this share of another's only adds to some of them.
+_MOST = 0.8
 _NOW = "by its name, it says how things stand now"
 
 
@@ -74,11 +76,12 @@ def doubt_times(table: Table, pasts: list[History], span: Span) -> None:
 
 
 def doubt_additions(table: Table, questions: Table | None) -> None:
-    """Of a table with no time that has a row for only some rows of a timed one, as returns are for some orders."""
+    """Of a table with no time that has a row for only some rows of another, as returns are for some orders."""
     for lookup in table.children if table.time is None else ():
         whole = lookup.child
-        extends = whole.time and whole is not questions and set(lookup.columns) == set(whole.key)
-        if extends and table.rows < 0.8 * whole.rows:
+        extends = whole is not questions and set(lookup.columns) == set(whole.key) and table.rows < _MOST * whole.rows
+        # Of two tables with no time, the smaller is the main one if it has all that events name.
+        if extends and (whole.time or any(each.child.time and each.share_found() < _MOST for each in table.children)):
             for column in (each for each in table.columns if all(each is not other for _, other in lookup.pairs)):
                 column.doubt = (
                     f"only some rows of {whole.name} have one, and nothing says when it was added. "
@@ -123,7 +126,7 @@ def _doubts(column: Column, pasts: list[History]) -> Iterator[str]:
     table, label = column.table, column.kind == "text" or column.is_linked or names.identifies(column.name)
     is_sort = label and names.has(column.name, names.SORT)
     yield from _set_with_later_times(column, label, is_sort)
-    yield from (f"it has the latest {past.latest[column]}" for past in pasts if column in past.latest)
+    yield from (f"it has {past.picks[column]}" for past in pasts if column in past.picks)
     if column.is_linked and names.has(column.name, names.STATE | {"last"}):
         yield _NOW
     if column.is_linked and column.distinct > _STATES:

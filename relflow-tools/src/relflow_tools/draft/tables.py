@@ -15,7 +15,7 @@ from relflow_data.duckdb_connection import Connection, identifier
 from relflow_data.misspelling import suggestion
 from relflow_tools.nest.tables.sources import is_number, is_time
 
-Values = NDArray[np.float64]
+Values = NDArray[np.floating[Any]]
 Kind = Literal["integer", "number", "text", "boolean", "time"]
 
 #: A table's sample has about this many rows, or this many values if that is less.
@@ -93,6 +93,11 @@ class Lookup:
     def condition(self) -> str:
         """Joins the child as `c` to the parent as `p`."""
         return " AND ".join(f"c.{own.sql} = p.{other.sql}" for own, other in self.pairs)
+
+    def share_found(self) -> float:
+        """Of the child's rows that name something."""
+        found = f"SELECT count(*) FROM {self.child.view} c SEMI JOIN {self.parent.view} p ON {self.condition}"
+        return float(self.child.one(found)[0] / min(each.filled for each in self.columns))
 
     def __str__(self) -> str:
         return f"{', '.join(each.name for each in self.columns)} -> {self.parent.name}"

@@ -121,7 +121,7 @@ def choose_time(table: Table) -> None:
     possible = filled or (sorted(possible, key=lambda each: -each.filled)[:1] if not table.children else [])
     own = [each for each in possible if not any(_is_attribute(each, other) for other in possible)] or possible
     earliest = max(own, key=lambda each: sum(np.mean(each.values <= other.values) for other in own), default=None)
-    table.time = earliest and Reached(earliest)
+    table.time = Reached(earliest) if earliest else None
 
 
 def _is_attribute(column: Column, other: Column) -> bool:
