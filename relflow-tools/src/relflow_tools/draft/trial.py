@@ -4,7 +4,7 @@ import copy
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,9 @@ _MIN_TO_CHOOSE = 300
 #: Shares of the answers' variance: at which one value gives them away, and at which it is doubted if it also tells so
 #: many times as much as anything in the past does.
 _GIVES_AWAY, _FORETELLS, _TIMES_THE_PAST = 0.95, 0.6, 1.5
+#: A list's label is summed up by the shares of its commonest values.
 _COMMON_LABELS = 6
+_TREES = Settings("regression", rate=0.06, rounds=150, patience=25, leaves=12, bins=63, l2=10, threads=1)
 
 
 @dataclass(frozen=True)
@@ -273,13 +275,13 @@ def _measure_effects(features: list[_Feature], answers: Values) -> None:
     answers = (answers - answers.mean()) / (answers.std() or 1)
     labelled = [at for at, each in enumerate(features) if each.label]
     share = min(0.5, 6 / len(features) ** 0.5)
-    settings = Settings("regression", 0, labelled, 0.06, 150, 25, 12, share, bins=63, l2=10, threads=1)
+    settings = replace(_TREES, labelled=labelled, feature_share=share)
     train, validate = (Examples(matrix[:, rows], answers[rows]) for rows in (slice(early), slice(early, None)))
     forest, held = boost(settings, train, validate), matrix[:, early :: len(answers) // 3_000 + 1].copy()
-    used = forest.used()
-    forest, held = forest.renumbered(np.maximum(np.cumsum(np.isin(np.arange(len(matrix)), used)) - 1, 0)), held[used]
-    if not len(used):
+    if not len(used := forest.used()):
         return
+    # Only the features that the trees use are copied for each shuffle.
+    forest, held = forest.renumbered(np.maximum(np.cumsum(np.isin(np.arange(len(matrix)), used)) - 1, 0)), held[used]
     scores, order = forest.scores(held)[0], np.random.default_rng(0).permutation(held.shape[1])
     for owner in dict.fromkeys(owner for at in used for owner in features[at].owners):
         shuffled, own = held.copy(), [owner in features[at].owners for at in used]
