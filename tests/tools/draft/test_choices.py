@@ -6,6 +6,10 @@ import pytest
 import yaml
 
 from relflow_tools.draft import draft, trial
+from relflow_tools.draft.choice import choose
+from relflow_tools.draft.lists import Listing
+from relflow_tools.draft.question import Question
+from relflow_tools.draft.spec_file import Plan
 from relflow_tools.nest import nest
 
 START, DAY = pd.Timestamp("2024-01-01"), pd.Timedelta(days=1)
@@ -120,3 +124,10 @@ def test_each_of_two_teams_has_its_matches_at_home_and_away(tmp_path):
     name, record = next(name for name, by in joins.items() if by == {"away_team": "home_team"}), records.iloc[-1]
     earlier = matches[(matches.away_team == record.home_team) & (matches.played < record.cutoff)]
     assert [each["away_goals"] for each in record[name]] == list(earlier.away_goals)[-lists[name]["last"] :]
+
+
+def test_a_record_of_long_invoices_keeps_to_its_budget_and_still_has_a_history():
+    lines = Listing("lines", None, [], [], last=32, effect=1, items=64 * 20)
+    invoices = Listing("invoices", None, [], [], lists=[lines], effect=1, items=64)
+    choose(Plan(Question(None, None, "y", {}), [], [invoices]), measured=True)
+    assert (invoices.last, lines.last) == (16, 8)

@@ -13,6 +13,8 @@ _MOST_LISTS = 8
 _FEW_IN_RECORD, _MOST_IN_RECORD, _FEW_IN_ITEM, _MOST_IN_ITEM, _LEAST_EFFECT = 16, 40, 4, 12, 0.01
 #: The items in an average record. A fit's time follows their number.
 _ITEM_BUDGET = 200
+#: The budget leaves an item, such as an invoice, at least so many of its lines.
+_FEWEST_LINES = 8
 #: A list counts as cut if this share of the records fill it.
 _OFTEN_CUT = 0.02
 
@@ -41,14 +43,21 @@ def choose(plan: Plan, measured: bool) -> dict[str, str]:
         longest = max(plan.lists, key=lambda each: sum(one.items for one in each.walk()) / (each.effect + 0.1))
         if (longest.last or 0) <= 4:
             break
-        longest.last = (longest.last or 0) // 2
-        share = min(0.8, longest.last / max(longest.items, 1))
-        for each in longest.walk():
-            each.items *= share
+        _shorten(longest)
     kept = [each.table for each in plan.lists]
     return {
         each.name: "in a trial on a sample, its rows added too little" for each in tried if each and each not in kept
     }
+
+
+def _shorten(listing: Listing) -> None:
+    """Halves a list. Of one that is short already, it halves the lines of each item, so that some history stays."""
+    lines = [each for each in listing.lists if each.table is None and (each.last or 0) > _FEWEST_LINES]
+    halved, parents = (lines[0], listing.items) if lines and (listing.last or 0) <= LAST / 2 else (listing, 1.0)
+    halved.last = (halved.last or 0) // 2
+    share = min(0.8, parents * halved.last / max(halved.items, 1))
+    for each in halved.walk():
+        each.items *= share
 
 
 def _keep_fields(fields: list[Field], few: int, most: int) -> None:

@@ -20,6 +20,8 @@ MAX_LISTS = 64
 LAST, _LAST_OF_OTHERS, _LAST_INSIDE = 64, 24, 12
 #: Rows that share a label with the record are offered for so many labels, and a track record in so many lists.
 _PEER_LABELS, _TRACK_RECORDS = 4, 3
+#: So many lists are searched for documents, such as invoices.
+_GROUPED = 6
 #: Words for a number that is known only once what it measures is over.
 _MEASURED_LATER = {"delay", "duration", "elapsed", "lateness", "took"}
 
@@ -93,8 +95,9 @@ def candidates(question: Question, tables: list[Table], timeless: Collection[Tab
         if max(above.column.distinct for _, above in each.by) < _entities(question) / 20:
             _about_others(each)
     direct = [each for each in found if each.is_own and not any(own.path for own, _ in each.by)]
-    for each in direct[:_TRACK_RECORDS]:
+    for each in [each for each in direct if len(each.by) == 1][:_GROUPED]:
         _group_documents(each, span)
+    for each in direct[:_TRACK_RECORDS]:
         if each.rows_a_key <= _LAST_INSIDE and not each.group:
             each.lists += islice(_track_records(each, span), 2)
     peers = list(islice(_peers(question), 2 * _PEER_LABELS))
