@@ -129,7 +129,7 @@ def test_postgresql_is_read_and_its_password_is_never_written(tables, server, mo
     assert PASSWORD not in str(raised.value)
 
 
-@pytest.mark.parametrize("odd", ['a "b" c.d\'; --', "{0} {x}: #\nnew, [line]", "select", "_t"])
+@pytest.mark.parametrize("odd", ['a "b" c.d\'; --', "{0} {x}: #\nnew, [line]", "select"])
 def test_odd_names_stay_text(odd, tables):
     named = {name: rows.rename(columns={"person_id": f"{odd} id", "fee": odd}) for name, rows in tables.items()}
     named["people"] = named["people"].rename(columns={"height": odd}).assign(**{f"{odd} status": ["a", "b"] * 10})

@@ -13,13 +13,12 @@ from relflow_tools.nest import nest
 from tests.tools.draft.planted import KEYS, flat, league, mistakes, shop, when
 
 CASES = [
-    (shop, "text", False),
     (shop, "dense", True),
-    (shop, "long", True),
-    (flat, "sparse", False),
+    (shop, "long", False),
+    (flat, "text", False),
     (flat, "dense", True),
     (league, "text", False),
-    (league, "sparse", True),
+    (league, "long", True),
 ]
 
 

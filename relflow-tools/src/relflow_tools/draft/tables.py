@@ -210,9 +210,9 @@ class Table:
         """SQL for the rows of a table that has a time, with that in seconds as `_t`."""
         assert self.time is not None
         if not self.time.path:
-            return f"(SELECT *, {self.time.column.as_number} AS _t FROM {self.view})"
+            return f"(SELECT {self.time.column.as_number} AS _t, * FROM {self.view})"
         lookup = self.time.path[0]
-        return f"(SELECT c.*, p._t FROM {self.view} c JOIN {lookup.parent.timed} p ON {lookup.condition})"
+        return f"(SELECT p._t, c.* FROM {self.view} c JOIN {lookup.parent.timed} p ON {lookup.condition})"
 
 
 def _kind(given: str) -> Kind | None:
