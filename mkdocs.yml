@@ -110,6 +110,7 @@ nav:
           - All commands: tools/commands.md
           - tools/reading.md
           - tools/databases.md
+          - tools/draft.md
           - tools/nest.md
           - tools/known.md
           - tools/infer.md
