@@ -52,6 +52,7 @@ def losses(monkeypatch):
         monkeypatch.setattr(Monitor, "__call__", lambda *_: next(given))
         for name, steps in {"_PATIENCE_STEPS": 18, "_SLOW_START_STEPS": 48}.items():
             monkeypatch.setattr(early_stopping, name, steps)
+        monkeypatch.setattr(early_stopping, "_FEWEST_WAITS", 1.5)
         return {"monitor": "loss", "max_epochs": 9}
 
     return script
@@ -85,7 +86,7 @@ def test_large_validation_data_is_judged_by_an_even_spread(often, monkeypatch, t
     ("values", "learned", "last"),
     [
         ((1.0, 0.5), True, 30),
-        ((1.0,), True, 24),
+        ((1.0,), True, 30),
         ((1.0,), False, 54),
         ((1.0, 0.5, 0.6, 0.55), True, 30),
         ((1.0, 0.9992, 0.9984, 0.9976), True, 42),

@@ -56,9 +56,11 @@ class Monitor:
         return self.sign * named[self.metric]
 
 
-#: A fit waits this many steps for an improvement, or this share of all its steps so far if that is more. The
-#: averaged weights give a smooth curve: twice the wait gained under 0.1% on the benchmarks' validation rows.
+#: A fit waits this many steps for an improvement, or this share of all its steps so far if that is more.
 _PATIENCE_STEPS, _PATIENCE_SHARE = 50, 0.2
+#: It lasts at least so many such waits. On three benchmark tasks, the second validation was worse than the first by
+#: chance, and stopping there cost 1 to 3% on validation.
+_FEWEST_WAITS = 3
 #: A model that has not begun to learn gets this many steps instead, or this many validations if those come first.
 _SLOW_START_STEPS, _SLOW_START_VALIDATIONS = 500, 100
 #: An improvement is a fall by both this share and this amount.
@@ -89,7 +91,10 @@ class EarlyStopping(Callback):
         """`validated` is the model, just after a validation."""
         if self.patience is not None:
             return self.waited >= max(1, self.patience)
-        steps = self.waited * max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
+        between = max(1, (trainer.val_check_batch or 1) / trainer.accumulate_grad_batches)
+        if trainer.global_step < _FEWEST_WAITS * max(between, _PATIENCE_STEPS):
+            return False
+        steps = self.waited * between
         if steps < max(_PATIENCE_STEPS, _PATIENCE_SHARE * trainer.global_step):
             return False
         if steps >= _SLOW_START_STEPS or self.waited >= _SLOW_START_VALIDATIONS:
