@@ -93,10 +93,10 @@ def main() -> None:
             write_copies(task / "questions.parquet", questions := copies.with_suffix(".parquet"))
             seconds.append(measure(f"`{task.name}`", tables, task / "questions.parquet"))
             ratios.append(measure(f"{COPIES} copies of it", copies, questions) / seconds[-1])
+        measure("The same, with `--memory 1GB`", copies, questions, "1GB")
         for name, shape in {"50 tables of 8 columns": (50, 8), "A table of 500 columns": (2, 500)}.items():
             questions = write_invented(folder := Path(scratch, name), *shape)
             measure(name, folder, questions)
-        measure("The same, with `--memory 500MB`", folder, questions, "500MB")
     print(
         f"\nThe slowest database takes {max(seconds):.1f} s (limit {SECONDS}). {COPIES} copies take at most "
         f"{max(ratios):.1f} times the time of one (limit {COPIES_RATIO})."

@@ -90,15 +90,16 @@ def draft(
     path, allowed = None if out is None else Path(out), Memory.of(memory)
     if path is not None:
         check_writable(path, SPEC, questions)
-    # The tables and the trial each have a database of their own.
-    half = Memory(max(allowed.size // 2, MIN_MEMORY))
+    # The tables and the trial each have a database of their own. Both shares count the process's fixed memory, and
+    # the trial needs the larger, as it holds a wide table's columns all at once.
+    half, most = (Memory(max(int(allowed.size * share), MIN_MEMORY)) for share in (0.5, 0.8))
     with true_causes(allowed), connect() as connection, rf.signals.interrupting(connection.interrupt), blaming("draft"):
         half.limit(connection)
         sources = Sources(connection, Path() if path is None else path.parent, dialect or Dialect())
         sources.add(os.fspath(source))
         corrections = Corrections(keys or {}, links or {}, times or {})
         plan = (each_entity if questions is None else from_questions)(sources, asking, corrections)
-        unused = choose(plan, try_out(plan, sources, half))
+        unused = choose(plan, try_out(plan, sources, most))
     if not (plan.lists or any(not field.doubt for field in plan.fields)):
         raise rf.DataError(
             "Nothing is known of a case when it is asked about: no linked row comes before it. Correct a table's time "
