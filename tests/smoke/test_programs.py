@@ -63,7 +63,6 @@ def tutorial(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         shop.main()
-        Path("shop.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
         for line in re.findall(r"^relflow (?!serve)(.*)", page, re.MULTILINE):
             run(*shlex.split(line, comments=True))
         run("export", "shop.relflow", "--out", "shop.onnx", "--data", "records/test.parquet")

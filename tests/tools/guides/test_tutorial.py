@@ -21,10 +21,10 @@ PAGE = (Path(__file__).parents[3] / "docs" / "tools" / "tutorial.md").read_text(
 def test_the_tutorial_leads_from_csv_files_to_an_answer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shop.main()
-    Path("shop.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
     *commands, serve, curl = map(shlex.split, re.findall(r"^(?:relflow|curl) .*", PAGE, re.MULTILINE))
     for command in commands:
         run(*command[1:])
+    assert Path("shop.yaml").read_text().partition("\n")[2] == re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1]
     model = rf.Model.load(serve[-1])
     assert set(model.schema.fields) == {"country", "orders", "buys_again"}
     test = pq.read_table("records/test.parquet").to_pylist()

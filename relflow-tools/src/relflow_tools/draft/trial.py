@@ -2,7 +2,6 @@
 
 import copy
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,10 +16,11 @@ from relflow_data.tabular.boosting import Examples, Settings, boost
 from relflow_tools.draft.association import explained, ranks
 from relflow_tools.draft.fields import Field
 from relflow_tools.draft.lists import LAST, Listing
+from relflow_tools.draft.needed_rows import needed_rows
 from relflow_tools.draft.question import MIN_ANSWERS
 from relflow_tools.draft.sources import Sources
 from relflow_tools.draft.spec_file import Plan, Spec
-from relflow_tools.draft.tables import Column, Reached, Table, Values, as_numbers, is_text
+from relflow_tools.draft.tables import Column, Values, as_numbers, is_text
 from relflow_tools.nest.memory import Memory
 from relflow_tools.nest.run import build
 from relflow_tools.nest.spec import load
@@ -86,15 +86,7 @@ def _sample(plan: Plan, spec: Spec, sources: Sources, memory: Memory) -> pa.Tabl
     else:
         given["records"]["where"] = drawn
         given["cutoffs"]["to"] = question.written(question.training_ends)
-    if entities > 1:
-        _keep_rows_of_drawn(given, plan, spec, entities)
-    loaded = load(given)
-    # What was parsed or copied once is not read again.
-    read = {str(t.origin): sources.connection.sql(f"FROM {t.first_view}") for t in sources.tables if t.is_copied}
-    by_origin = {
-        name: str({key: entry[key] for key in spec.source(name).origin}) for name, entry in spec.tables.items()
-    }
-    frames = {name: read[origin] for name, origin in by_origin.items() if origin in read}
+    loaded, frames = load(given), _frames(plan, spec, drawn)
     with tempfile.TemporaryDirectory(prefix="relflow-") as folder:
         out = Path(folder, "trial.parquet")
         build(loaded, None, origins(loaded, sources.home, frames, sources.dialect), out, memory)
@@ -102,30 +94,23 @@ def _sample(plan: Plan, spec: Spec, sources: Sources, memory: Memory) -> pa.Tabl
 
 
 def _drawn(column: Column, every: int) -> str:
-    """SQL that is true of one in `every` of its values, and of the same ones in whichever table or type they are."""
-    return f"hash({column.sql}::{'VARCHAR' if column.kind == 'text' else 'DOUBLE'}) % {every} = 0"
+    """SQL that is true of one in `every` of its values."""
+    return f"hash({column.sql}) % {every} = 0"
 
 
-def _keep_rows_of_drawn(given: dict[str, Any], plan: Plan, spec: Spec, every: int) -> None:
-    """Filters each list that is found by the entity, and its whole table if nothing else reads that."""
-    question, entity = plan.question, Reached(plan.question.entity)
-
-    def condition(by: list[tuple[Reached, Reached]]) -> str | None:
-        return next((_drawn(own.column, every) for own, above in by if above == entity and not own.path), None)
-
-    needs: dict[Table | None, set[str | None]] = defaultdict(set)
-    needs[question.root].add(_drawn(entity.column, every) if question.group else None)
-    needs[question.events].add(condition(plan.target_by))
-    for listing in plan.lists:
-        needs[listing.table].add(own := condition(listing.by))
-        for inner in list(listing.walk())[1:]:
-            needs[inner.table].add(None)
-        if own and not listing.where:
-            given["records"]["lists"][spec.named[listing]]["where"] = own
-    looked_up = {name for entry in given["tables"].values() for name in entry.get("lookup", ())}
-    for name, entry in given["tables"].items():
-        if name not in looked_up and len(wanted := needs[spec.source(name)]) == 1 and None not in wanted:
-            [entry["where"]] = wanted
+def _frames(plan: Plan, spec: Spec, drawn: str) -> dict[str, Any]:
+    """What the trial reads in place of the source: a part of a large table, and what was parsed or copied already."""
+    named = {name: spec.source(name) for name in spec.tables}
+    tables = list(dict.fromkeys(named.values()))
+    needed = needed_rows(plan, tables, drawn)
+    if plan.question.asked:  # The spec itself filters the questions, which are also their own earlier answers.
+        needed = {table: rows for table, rows in needed.items() if table.view != plan.question.root.view}
+    read = {
+        table.first_view: table.connection.sql(f"FROM {table.first_view} WHERE {needed.get(table, 'true')}")
+        for table in tables
+        if table.is_copied or table in needed
+    }
+    return {name: read[table.first_view] for name, table in named.items() if table.first_view in read}
 
 
 def _shortened(level: dict[str, Any], lists: list[Listing], spec: Spec) -> float:
