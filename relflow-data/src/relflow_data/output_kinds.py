@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,8 +58,11 @@ def _is_unedited(path: Path, head: bytes) -> bool:
     return text == signed(re.sub(r" Checksum \w+\.\n", "\n", text, count=1))
 
 
-def predictions(columns: list[str]) -> OutputKind:
+def predictions(columns: list[str], answers: Collection[str] = ()) -> OutputKind:
     """Files that end with a model's outputs, where `columns` are those about to be written.
+
+    An output is known by its member `inferred`. A CSV file may lack that, and is then known by one of `answers`, the
+    columns that this model's targets give it.
 
     A step may rename the outputs, so a file with just those columns counts too. It may also add columns after the
     outputs. One that would not be written again is taken for the user's own, and keeps the file.
@@ -69,8 +72,9 @@ def predictions(columns: list[str]) -> OutputKind:
         found = _columns(path, head)
         if list(found) == columns or list(found)[-3:] == ["rank", "label", "probability"]:
             return True
+        targets = {name.partition(".")[0] for name in found if name in answers}
         for name in reversed(found):
-            if re.search(r"""[.<'"\s]inferred['":]""", found[name]):
+            if name.partition(".")[0] in targets or re.search(r"""[.<'"\s]inferred['":]""", found[name]):
                 return True
             if name not in ("embedding", *columns):
                 break

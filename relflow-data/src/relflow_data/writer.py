@@ -34,10 +34,13 @@ def writer_for(path: Path, default: str | None = None) -> Callable[[Iterator[pa.
     return writers[suffix]
 
 
+def is_delimited(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
 def column_names(table: pa.Table, path: Path) -> list[str]:
     """The names that the table's columns have in that file."""
-    delimited = path.suffix.lower() in (".csv", ".tsv")
-    return list(map(_cell, _flattened(table).column_names) if delimited else table.column_names)
+    return list(map(_cell, flattened(table).column_names) if is_delimited(path) else table.column_names)
 
 
 def _parquet(tables: Iterator[pa.Table], path: Path) -> None:
@@ -56,36 +59,36 @@ def _parquet(tables: Iterator[pa.Table], path: Path) -> None:
 def _lines(tables: Iterator[pa.Table], path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         for table in tables:
-            file.writelines(f"{_json(row)}\n" for row in table.to_pylist())
+            file.writelines(f"{as_json(row)}\n" for row in table.to_pylist())
 
 
 def _delimited(tables: Iterator[pa.Table], path: Path, separator: str) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=separator)
-        for number, table in enumerate(map(_flattened, tables)):
+        for number, table in enumerate(map(flattened, tables)):
             if not number:
                 writer.writerow(map(_cell, table.column_names))
-            writer.writerows(zip(*(map(_cell, _values(column)) for column in table.columns), strict=True))
+            writer.writerows(zip(*(map(_cell, shortest(column).to_pylist()) for column in table.columns), strict=True))
 
 
-def _flattened(table: pa.Table) -> pa.Table:
-    return _flattened(table.flatten()) if any(map(pa.types.is_struct, table.schema.types)) else table
+def flattened(table: pa.Table) -> pa.Table:
+    """With a column for each member of a struct, at any depth."""
+    return flattened(table.flatten()) if any(map(pa.types.is_struct, table.schema.types)) else table
 
 
-def _values(column: pa.ChunkedArray) -> list[Any]:
-    # Through text, a single-precision number keeps only the digits that it has.
-    short = column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column
-    return list(short.to_pylist())
+def shortest(column: Any) -> Any:
+    """Through text, a single-precision number keeps only the digits that it has."""
+    return column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column
 
 
 def _cell(value: Any) -> Any:
     value = jsonable(value)
     if isinstance(value, str):
         return f"'{value}" if _FORMULA.match(value) else value
-    return _json(value) if isinstance(value, list | bool) else value
+    return as_json(value) if isinstance(value, list | bool) else value
 
 
-def _json(value: Any) -> str:
+def as_json(value: Any) -> str:
     return json.dumps(jsonable(value), ensure_ascii=False)
 
 

@@ -73,7 +73,7 @@ def test_predict_writes_the_models_table_in_each_format(model, tmp_path):
     flat = list(csv.DictReader((tmp_path / "p.csv").read_text().splitlines()))
     assert [float(row["buys.probability"]) for row in flat] == close(expected.flatten()["buys.probability"].to_pylist())
     assert [(row["id"], row["zip"]) for row in flat[:3]] == [("0000", "007"), ("0001", "12"), ("0002", "'=A1")]
-    assert "buys.state.valued" in flat[0]
+    assert list(flat[0]) == ["id", "zip", "actual", "buys.probability"]
 
 
 def test_the_model_decides_the_types_of_a_file(model, tmp_path):

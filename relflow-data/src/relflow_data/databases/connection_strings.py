@@ -17,6 +17,7 @@ MALFORMED = (
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 #: As SQLAlchemy writes it: three slashes, and then a relative or an absolute path. Options may hold a password.
 _FILE_URL = re.compile(r"(?is)(?:sqlite3?|duckdb)(?:\+\w+)?:///([^?]+)(?:\?.*)?")
+_SUFFIXES = {".sqlite": "sqlite", ".sqlite3": "sqlite", ".duckdb": "duckdb", ".ddb": "duckdb"}
 _SERVER = re.compile(
     r"(?is)://|:[^\\]*@|(password|pwd)\s*=|^\s*(host|hostaddr|port|dbname|user|service|ssl\w+)\s*=|^\w+\s*=\S*\s+\w+\s*="
 )
@@ -47,6 +48,18 @@ def database_file(database: str, folder: Path) -> Path | None:
     elif _SERVER.search(text):
         return None
     return folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser may raise.)
+
+
+def file_kind(database: str) -> str | None:
+    """Whether the name says "sqlite" or "duckdb", by its scheme or its suffix."""
+    text = expanded(database).lower()
+    return text[:6] if _FILE_URL.fullmatch(text) else _SUFFIXES.get(Path(text).suffix)
+
+
+def names_database(text: str) -> bool:
+    """Whether a destination is surely a database, and no other file or URL."""
+    known = _FILE_URL.fullmatch(text) or re.match(r"postgres(ql)?://", text)
+    return bool(known) or Path(text).suffix.lower() in (*_SUFFIXES, ".db")
 
 
 def without_password(database: str) -> str:
@@ -87,6 +100,12 @@ def concealed(message: str, database: str) -> str:
     for spelling in sorted(spellings, key=len, reverse=True):
         message = message.replace(spelling, "***")
     return message
+
+
+def reason_of(error: Exception, database: str) -> str:
+    """The first line of a driver's message, with no password in it."""
+    reason = re.sub(r"^\w+: \[(libpq|SQLite)\] |^[A-Z_]+: ", "", concealed(str(error), database))
+    return reason.partition("\n")[0][:300].rstrip(". ")
 
 
 def _options(text: str) -> list[tuple[str, str]] | None:

@@ -27,9 +27,12 @@ class FileReader:
         self._requests, self._replies, self._reasons = requests, replies, reasons
         self.kind = self._line().decode().strip()
 
-    def stream(self, query: str) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-        """Take all of the batches before the next query."""
-        self._requests.write(json.dumps(query).encode() + b"\n")
+    def stream(self, query: str, bound: Path | None = None) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+        """Take all of the batches before the next query.
+
+        `bound` is a file with an Arrow stream: in SQLite the query's parameters, and in DuckDB the view `_rf_bound`.
+        """
+        self._requests.write(json.dumps([query, bound and str(bound)]).encode() + b"\n")
         self._requests.flush()
         with self._with_reason():
             reader = pa.ipc.open_stream(self._replies)
@@ -41,12 +44,12 @@ class FileReader:
 
         return reader.schema, batches()
 
-    def table(self, query: str) -> pa.Table:
-        schema, batches = self.stream(query)
+    def table(self, query: str, bound: Path | None = None) -> pa.Table:
+        schema, batches = self.stream(query, bound)
         return pa.Table.from_batches(list(batches), schema)
 
-    def rows(self, query: str) -> list[tuple[Any, ...]]:
-        return list(zip(*(column.to_pylist() for column in self.table(query).columns), strict=True))
+    def rows(self, query: str, bound: Path | None = None) -> list[tuple[Any, ...]]:
+        return list(zip(*(column.to_pylist() for column in self.table(query, bound).columns), strict=True))
 
     def _line(self) -> bytes:
         if not (line := self._replies.readline()):
@@ -65,12 +68,14 @@ class FileReader:
 
 
 @contextmanager
-def reading(file: Path) -> Iterator[FileReader]:
+def reading(file: Path, *, writable: bool = False, blank_as: str | None = None) -> Iterator[FileReader]:
+    """If it is `writable`, what the block has not committed is undone. An empty or absent file becomes `blank_as`."""
+    settings = [str(BATCH_ROWS), "write" if writable else "read", blank_as or "other"]
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="relflow-")))
         script, reasons = Path(__file__).with_name("file_worker.py"), folder / "reasons"
         process = subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", script, file.resolve(), folder, str(BATCH_ROWS)],
+            [sys.executable, "-P", "-W", "ignore", script, file.resolve(), folder, *settings],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stack.enter_context(reasons.open("wb")),
@@ -81,6 +86,8 @@ def reading(file: Path) -> Iterator[FileReader]:
             assert process.stdout
             yield FileReader(process.stdin, process.stdout, reasons)
         finally:
-            process.kill()  # It may be in a long query, and it has written nothing.
+            # A reader may be in a long query. A writer sees its input end, and leaves the file in order.
+            if not writable:
+                process.kill()
             with suppress(OSError):
                 process.communicate()

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_data.databases.connection_strings import MALFORMED
-from relflow_data.databases.transfer import Transfer
+from relflow_data.databases.transfer import Access, Transfer
 
 #: The digits that each type is sure to hold.
 _DOUBLE_DIGITS, _BIGINT_DIGITS, _DECIMAL_DIGITS = 15, 18, 38
@@ -24,30 +24,30 @@ _TIMES = ("date", "timestamp", "timestamptz")
 
 def read(transfer: Transfer, address: str, rows: str, keys: Collection[str]) -> dict[str, str]:
     """Copies `rows`, and gives SQL for each column by its name."""
-    with _connected(transfer, address) as source, source.cursor() as cursor:
+    with connected(transfer, address) as source, source.cursor() as cursor:
         cursor.execute("SET TRANSACTION READ ONLY")
         fields = cursor.adbc_execute_schema(f"SELECT * FROM {rows} q")
         aliases = transfer.aliases(fields.names)
         columns = list(zip(fields, aliases, strict=True))
         chosen = ", ".join(f"{_sent(transfer, field, alias)} AS {alias}" for field, alias in columns)
-        _awaited(cursor, lambda: cursor.execute(f"SELECT {chosen} FROM {rows} q({', '.join(aliases)})"))
+        awaited(cursor, lambda: cursor.execute(f"SELECT {chosen} FROM {rows} q({', '.join(aliases)})"))
         batches = cursor.fetch_record_batch()
-        transfer.receive(batches.schema, iter(lambda: _awaited(cursor, lambda: next(batches, None)), None))
+        transfer.receive(batches.schema, iter(lambda: awaited(cursor, lambda: next(batches, None)), None))
     return {field.name: _kept(transfer, field, alias, field.name.lower() in keys) for field, alias in columns}
 
 
-def _connected(transfer: Transfer, address: str) -> Any:
-    driver = transfer.driver("postgresql")
+def connected(access: Access, address: str) -> Any:
+    driver = access.driver("postgresql")
     try:
         return driver.connect(address)
     except driver.Error as error:
         if re.search("connection to server|could not translate host name|timeout expired", str(error)):
             raise
     # libpq's other complaints quote a piece of the string, which may be a piece of the password.
-    raise rf.SchemaError(f"{transfer.place}: the database {MALFORMED}")
+    raise rf.SchemaError(f"{access.place}: the database {MALFORMED}")
 
 
-def _awaited(cursor: Any, call: Callable[[], Any]) -> Any:
+def awaited(cursor: Any, call: Callable[[], Any]) -> Any:
     """Waits for the server on another thread, so that a signal is heard meanwhile, and cancels the query."""
     with ThreadPoolExecutor(1) as thread:
         try:

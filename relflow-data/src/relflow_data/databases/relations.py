@@ -7,12 +7,12 @@ from pathlib import Path
 
 import relflow as rf
 from relflow_data.databases import duckdb_files, postgresql, sqlite
-from relflow_data.databases.connection_strings import concealed, database_file, for_libpq, without_password
+from relflow_data.databases.connection_strings import database_file, for_libpq, reason_of, without_password
 from relflow_data.databases.file_reader import reading
 from relflow_data.databases.transfer import Transfer
 from relflow_data.duckdb_connection import Connection, Relation, identifier, scratch, stored
 
-__all__ = ["database_file", "database_relation", "without_password"]
+__all__ = ["database_file", "database_relation", "name_parts", "without_password"]
 
 #: The semicolon that ends a query, with any comments after it.
 _END = re.compile(r""";[;\s]*(--[^\n'"]*\s*)*+\Z""")
@@ -47,16 +47,15 @@ def database_relation(
     try:
         with scratch(connection) as kept:
             if file is None:
-                columns = postgresql.read(transfer, for_libpq(database), _rows(_parts(table), query), keys)
+                columns = postgresql.read(transfer, for_libpq(database), _rows(name_parts(table), query), keys)
             else:
                 columns = _read_file(transfer, file, shown, table, query)
             chosen = ", ".join(f"{sql} AS {identifier(name)}" for name, sql in columns.items())
             kept.append(stored(connection, f"SELECT {chosen} FROM {transfer.table}"))
         return connection.table(kept[-1])
     except transfer.failures as error:
-        reason = concealed(str(error), database)
+        reason = reason_of(error, database)
     # Raised out here, so that the driver's error, which may quote the password, is not even its context.
-    reason = re.sub(r"^\w+: \[(libpq|SQLite)\] |^[A-Z_]+: ", "", reason).partition("\n")[0][:300].rstrip(". ")
     raise rf.DataError(
         f"{transfer.place} cannot be read ({reason}). Check that the database is open to you, "
         + ("and that the query is one SELECT that runs there." if table is None else "and the table's spelling.")
@@ -68,7 +67,9 @@ def _read_file(transfer: Transfer, file: Path, shown: str, table: str | None, qu
         if source.kind == "sqlite":
             return sqlite.read(transfer, source, _rows([table] if table else [], query))
         if source.kind == "duckdb":
-            return duckdb_files.read(transfer, source, _rows(duckdb_files.with_catalog(source, _parts(table)), query))
+            return duckdb_files.read(
+                transfer, source, _rows(duckdb_files.with_catalog(source, name_parts(table)), query)
+            )
     raise rf.DataError(f"{shown} is neither a SQLite nor a DuckDB database. Name a file of data under file:.")
 
 
@@ -80,7 +81,7 @@ def _rows(table: list[str], query: str | None) -> str:
     return "(" + _END.sub("", query) + "\n)"
 
 
-def _parts(table: str | None) -> list[str]:
+def name_parts(table: str | None) -> list[str]:
     """A dot parts a schema from a table, unless it is within double quotes."""
     parts = re.findall(r'"((?:[^"]|"")+)"(?=\.|\Z)|([^.]+)', table or "")
     return [bare or quoted.replace('""', '"') for quoted, bare in parts]

@@ -11,14 +11,11 @@ import relflow as rf
 from relflow_data.duckdb_connection import Connection, stored
 
 
-class Transfer:
-    """The rows arrive in `table`, with the columns `c0`, `c1` and so on, so that DuckDB has no name to change.
+class Access:
+    """`place` says which table is read or written, and `failures` what the libraries in use raise."""
 
-    `place` says where they are from, and `failures` what the libraries in use raise.
-    """
-
-    def __init__(self, connection: Connection, place: str) -> None:
-        self.connection, self.place, self.table = connection, place, ""
+    def __init__(self, place: str) -> None:
+        self.place = place
         self.failures: tuple[type[Exception], ...] = (duckdb.Error, pa.ArrowException, OSError)
 
     def driver(self, name: str) -> Any:
@@ -28,6 +25,14 @@ class Transfer:
             raise rf.SchemaError(f"{self.place} needs a driver. Run: pip install adbc-driver-{name}") from None
         self.failures += (module.Error,)
         return module
+
+
+class Transfer(Access):
+    """The rows arrive in `table`, with the columns `c0`, `c1` and so on, so that DuckDB has no name to change."""
+
+    def __init__(self, connection: Connection, place: str) -> None:
+        super().__init__(place)
+        self.connection, self.table = connection, ""
 
     def aliases(self, names: Sequence[str]) -> list[str]:
         """What the columns are called on the way. Names that DuckDB cannot tell apart are refused."""

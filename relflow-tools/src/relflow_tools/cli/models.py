@@ -9,6 +9,7 @@ import typer
 
 import relflow as rf
 import relflow_tools as tools
+from relflow_data.databases.connection_strings import without_password
 from relflow_data.dialect import Dialect
 from relflow_tools.cli.evaluate import Weight, print_columns, print_scores
 from relflow_tools.cli.options import Accelerator, DataFile, Json, PredictingFile, Preprocess, print_json, steps
@@ -105,7 +106,16 @@ def predict(
     model: PredictingFile,
     data: DataFile,
     *,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .parquet, .jsonl, .csv or .tsv file.")],
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="A .parquet, .jsonl, .csv or .tsv file, or with --table a database.")
+    ],
+    table: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The table to write in DuckDB, SQLite or PostgreSQL.")
+    ] = None,
+    if_exists: Annotated[str, typer.Option(metavar="fail|replace|append", help="If that table exists.")] = "fail",
+    details: Annotated[
+        bool, typer.Option("--details", help="In CSV, TSV or a database, also write each target's state and inferred.")
+    ] = False,
     retain: Annotated[Columns, _column("Copy a column into the output. NEW=COLUMN renames it.")] = None,
     ranked: Annotated[
         str | None, typer.Option(metavar="TARGET", help="Write a row for each label that this target ranks.")
@@ -131,6 +141,9 @@ def predict(
             model,
             data,
             out,
+            table=table,
+            if_exists=if_exists,
+            details=details,
             retain=retained,
             ranked=ranked,
             threshold=threshold,
@@ -140,10 +153,11 @@ def predict(
             progress=lambda done: bar.advance(task, done),
             accelerator=accelerator,
         )
+    shown = out if table is None else without_password(out)
     if json:
-        print_json({"out": out, "rows": rows})
+        print_json({"out": shown, **({} if table is None else {"table": table}), "rows": rows})
     else:
-        print(f"Wrote {rows:,} rows to {out}")
+        print(f"Wrote {rows:,} rows to {shown}" + ("" if table is None else f", table {table}"))
 
 
 def inspect(model: PredictingFile, *, json: Json = False) -> None:

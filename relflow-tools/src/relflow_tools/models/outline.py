@@ -18,6 +18,7 @@ class Node:
         #: The keys from a record to its values. A list adds none.
         self.keys: tuple[str, ...] = (*(parent.keys if parent else ()), *map(str, self.source_keys))
         self.masks: list[dict[str, Any]] = [*(entry.get("masks") or ()), *(parent.masks if parent else ())]
+        self.always_hidden = any(mask.get("query") is None for mask in self.masks)
         self.inputs: list[dict[str, Any]] = entry.get("inputs") or []
         fields = [Node(each, self) for each in entry.get("fields") or ()] if entry.get("kind") != "leaf" else []
         self.leaves = [each for each in fields if each.entry["kind"] == "leaf"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,14 +13,16 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_data import open_table
+from relflow_data.databases.connection_strings import names_database, without_password
 from relflow_data.dialect import Dialect
 from relflow_data.output_kinds import predictions
 from relflow_data.outputs import check_writable, replacing
 from relflow_data.predictions import retained_columns
 from relflow_data.provenance import data_for
-from relflow_data.writer import column_names, writer_for
+from relflow_data.writer import column_names, is_delimited, writer_for
 from relflow_tools.models.exported import as_model
 from relflow_tools.models.load import AnyModel, predicting_model, target_named
+from relflow_tools.predict.flat_columns import answer_columns, without_details
 from relflow_tools.predict.rankings import label_rows
 from relflow_tools.predict.threshold import check_threshold, with_decisions
 
@@ -37,6 +40,9 @@ def predict(
     out: str | os.PathLike[str],
     *,
     retain: Sequence[str] | Mapping[str, str] = (),
+    table: str | None = None,
+    if_exists: str = "fail",
+    details: bool = False,
     ranked: str | None = None,
     threshold: float | None = None,
     preprocess: Steps = (),
@@ -47,6 +53,10 @@ def predict(
 ) -> int:
     """Write `Model.predict`'s table to `out` as its suffix says, and return how many rows it has.
 
+    With `table`, `out` is a SQLite or DuckDB file or a connection string for PostgreSQL, and is written in one
+    transaction. A table that exists is refused unless `if_exists` is "replace" or "append". There and in a CSV or TSV
+    file, a target has its members `state` and `inferred` only with `details`.
+
     `model` may be an exported file, and torch is then not imported. `ranked` names a target that ranks labels. The
     file then has a row for each label, with the retained columns, `rank`, `label` and `probability`. With a
     `threshold`, each yes-or-no target gains the member `decision`, which is true where the chance of yes is at least
@@ -54,13 +64,11 @@ def predict(
     """
     if threshold is not None:
         check_threshold(threshold, ranked)
-    write, written = writer_for(Path(out)), 0
+    write, written = _writer(out, table, if_exists, data, model), 0
 
     def counted(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         nonlocal written
-        for number, batch in enumerate(batches):
-            if not number:
-                check_writable(Path(out), predictions(column_names(batch, Path(out))))
+        for batch in batches:
             written += len(batch)
             yield batch
 
@@ -70,22 +78,55 @@ def predict(
             if progress:
                 progress(len(batch))
 
-    with replacing(Path(out), None, data, model) as partial:
-        # An exported model has what these calls ask of a model, and its outline what they ask of a schema.
-        loaded = cast("rf.Model", as_model(predicting_model(model, accelerator)))
-        target = None if ranked is None else target_named(loaded.schema, ranked, "--ranked")
-        retained = retained_columns(retain)
-        rows = data_for(loaded, data, targets=False, dialect=dialect, also=retained.values())
-        batches = reported(
-            loaded.predict_batches(rows, retain=retain, preprocess=list(preprocess), postprocess=list(postprocess))
-        )
-        if threshold is not None:
-            batches = with_decisions(batches, loaded.schema, threshold)
-        write(counted(batches if target is None else label_rows(batches, target, retained)), partial)
+    # An exported model has what these calls ask of a model, and its outline what they ask of a schema.
+    loaded = cast("rf.Model", as_model(predicting_model(model, accelerator)))
+    target = None if ranked is None else target_named(loaded.schema, ranked, "--ranked")
+    retained = retained_columns(retain)
+    rows = data_for(loaded, data, targets=False, dialect=dialect, also=retained.values())
+    batches = reported(
+        loaded.predict_batches(rows, retain=retain, preprocess=list(preprocess), postprocess=list(postprocess))
+    )
+    if threshold is not None:
+        batches = with_decisions(batches, loaded.schema, threshold)
+    first = next(batches)
+    batches = itertools.chain([first], batches)
+    if target is not None:
+        batches = label_rows(batches, target, retained)
+    elif not details and (table is not None or is_delimited(Path(out))):
+        batches = (without_details(batch, loaded.schema, retained) for batch in batches)
+    write(counted(batches), answer_columns(first, retained))
     # The sample only advises: a step may refuse it although it took the real batches.
     with contextlib.suppress(rf.RelflowError, pa.ArrowException):
         _note_new_labels(loaded, open_table(rows).head(_SAMPLE_ROWS), preprocess)
     return written
+
+
+def _writer(
+    out: str | os.PathLike[str], table: str | None, if_exists: str, *inputs: object
+) -> Callable[[Iterator[pa.Table], list[str]], None]:
+    """Checks the destination. The result takes the rows, and the columns by which an earlier output is known."""
+    if table is not None:
+        from relflow_data.databases.destination import Destination  # It imports DuckDB, which is slow.
+
+        destination = Destination(os.fspath(out), table, if_exists)
+        if destination.file is not None:
+            check_writable(destination.file, None, *inputs)
+        return lambda batches, answers: destination.write(batches)
+    if names_database(os.fspath(out)):
+        shown = without_password(os.fspath(out))
+        raise rf.SchemaError.of_option("table", f"is needed to write to the database {shown}. Name the table.")
+    if if_exists != "fail":
+        raise rf.SchemaError.of_option("if_exists", "is for a database. Name its table too, or leave this out.")
+    path = Path(out)
+    write = writer_for(path)
+    check_writable(path, None, *inputs)
+
+    def to_file(batches: Iterator[pa.Table], answers: list[str]) -> None:
+        first = next(batches)
+        with replacing(path, predictions(column_names(first, path), answers), *inputs) as partial:
+            write(itertools.chain([first], batches), partial)
+
+    return to_file
 
 
 def _note_new_labels(model: "rf.Model", sample: pa.Table, preprocess: Steps) -> None:
