@@ -55,3 +55,18 @@ def server():
         server = Server(Path(initdb).resolve().parent, Path(folder))
         yield server
         server.stop()
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """An S3 server that the module has to itself, and the only one that a client can find."""
+    from tests.s3 import Store
+
+    store = Store(tmp_path_factory.mktemp("s3"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name, value in store.environment.items():
+            patch.setenv(name, value)
+        yield store
+    store.stop()

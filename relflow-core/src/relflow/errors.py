@@ -13,7 +13,10 @@ _PASSWORDS = (
     # A URL. A path makes one slash of its two. A password may have spaces, but a port and a sentence are not one.
     re.compile(r"(\w\w:/+[^\s:/]{0,256}:)(?:(?!\d+[\s/.,])[^@\n]{0,80}|\S{0,4096})(?=@)(?:\S{0,4096}(?=@))?"),
     re.compile(r"""((?<![^\s'"(=])[\w.-]{1,64}:)[^\s/]\S{0,256}(?=@)"""),
-    re.compile(r"(?i)((?:password|pwd)\s*=\s*)(?:'(?:\\.|[^\\'])*'|\S+)"),
+    # An option of a connection string, or of a signed URL.
+    re.compile(
+        r"(?i)((?:password|pwd|[?&](?:sig|[\w-]{0,32}(?:signature|token|secret|key)))\s*=\s*)(?:'(?:\\.|[^\\'])*'|\S+)"
+    ),
 )
 
 

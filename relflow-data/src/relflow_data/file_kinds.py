@@ -1,19 +1,23 @@
 """Tells files apart by their suffixes, and opens them."""
 
+import fnmatch
 import io
+import itertools
 import lzma
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data.locations import Location, Url, location, on_disk
 
 MAX_COLUMNS = 4096
 MAX_RECORD_BYTES = 16 * 2**20
@@ -40,23 +44,21 @@ COLUMNAR = ("parquet", "ipc", "stream")
 _LOGS = {"Delta Lake": "_delta_log", "Iceberg": "metadata/*.metadata.json*", "Hudi": ".hoodie"}
 
 
-def expanded(given: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on the name ~$orders.csv.)
-
-
-def format_of(path: Path) -> str | None:
+def format_of(path: Location) -> str | None:
     """The format that a file's suffixes name, if it is one that is read."""
     compressed = path.suffix.lower() in _CODECS
     kind = _FORMATS.get((Path(path.stem) if compressed else path).suffix.lower())
     return None if compressed and kind in ("parquet", "ipc", "xlsx") else kind
 
 
-def located(given: str | os.PathLike[str]) -> tuple[Path, str]:
-    """A local path, and its format."""
-    path = expanded(given)
+def located(given: str | os.PathLike[str]) -> tuple[Location, str]:
+    """A path or a URL, and its format."""
+    path = location(given)
     if not path.exists():
+        if isinstance(path, Url):
+            raise rf.DataError(f"{path} does not exist. Check the bucket and the key; * is not a pattern.")
         if re.match(r"[A-Za-z][A-Za-z0-9+]+:/", str(given)):
-            raise rf.DataError(f"{given} is a URL, and only local files are read. Download it first.")
+            raise rf.DataError(f"{given} is a URL, but not one of s3://, gs:// or abfs://. Download it first.")
         raise rf.DataError(f"{path} does not exist. Check the path; * and ? in it are not patterns.")
     if path.is_dir():
         return path, "parquet"
@@ -77,10 +79,31 @@ def check_plain_folder(files: Iterable[str | Path]) -> None:
     for folder in sorted({above for each in map(Path.resolve, folders) for above in (each, *each.parents)}):
         for name, log in _LOGS.items():
             if any(folder.glob(log)):
-                raise rf.DataError(
-                    f"{folder} holds a table in the {name} format, whose files keep rows that were deleted or "
-                    f"replaced. Read it with a library for {name}, and save its current rows as Parquet elsewhere."
-                )
+                raise _logged_table(folder, name)
+
+
+def check_plain_prefix(url: Url) -> None:
+    """As `check_plain_folder`. Above the URL it looks only as far as the names are those of a table's own folders."""
+    above = [url]
+    while above[-1].key and ("=" in above[-1].name or above[-1].name == "data"):
+        above.append(above[-1].parent)
+    found = url.files()
+    for folder, log in itertools.product(above[1:], _LOGS.values()):
+        with suppress(rf.DataError):  # Its owner may share only the folder below.
+            found += (folder / log.partition("/")[0]).files()
+    for name, log in _LOGS.items():
+        top = f"/{log.partition('/')[0]}/"
+        for file in found:
+            if top in str(file) and fnmatch.fnmatchcase(str(file), f"*/{log}*"):
+                raise _logged_table(str(file).rpartition(top)[0], name)
+
+
+def _logged_table(folder: object, name: str) -> rf.DataError:
+    remedy = f"Read it with a library for {name}, and save its current rows as Parquet elsewhere."
+    return rf.DataError(
+        f"{folder} holds a table in the {name} format, whose files keep rows that were deleted or replaced. "
+        + ("Name that very folder as the data, to read its current rows." if name == "Delta Lake" else remedy)
+    )
 
 
 @contextmanager
@@ -97,14 +120,18 @@ def naming(file: object, *also: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
+def opened(path: Location, encoding: str | None) -> Iterator[TextIO]:
     """The file's text, with every line end as \\n."""
     try:
         "".encode(encoding or "utf-8")
     except (LookupError, UnicodeError):
         raise rf.SchemaError(f"--encoding {encoding} is not known. Name one such as cp1252 or utf-16.") from None
     try:
-        with naming(path, EOFError, lzma.LZMAError), io.TextIOWrapper(_bytes(path), encoding or "utf-8") as text:
+        with (
+            naming(path, EOFError, lzma.LZMAError),
+            on_disk(path) as file,
+            io.TextIOWrapper(_bytes(file), encoding or "utf-8") as text,
+        ):
             yield text
     except UnicodeError:
         raise _not_text(path, encoding) from None
@@ -115,7 +142,7 @@ def _bytes(path: Path) -> Any:
     return lzma.LZMAFile(path) if codec == "xz" else pa.input_stream(path, compression=codec)  # Arrow lacks xz.
 
 
-def beginning(text: TextIO, path: Path, encoding: str | None) -> str:
+def beginning(text: TextIO, path: Location, encoding: str | None) -> str:
     """The first lines, from which a file's layout is told."""
     head = (text.read(2**18) + text.readline(MAX_RECORD_BYTES)).removeprefix("\ufeff")
     if "\0" in head:
@@ -136,7 +163,26 @@ def staged(head: str, rest: TextIO) -> Iterator[Path]:
         yield copy
 
 
-def _not_text(path: Path, encoding: str | None) -> rf.DataError:
+def temporary_dataset(write: Callable[[Path], Path], kind: str, schema: pa.Schema | None = None) -> Any:
+    """A Dataset of the file that `write` makes in the folder that it is given. It lasts as long as that very object."""
+    import pyarrow.dataset  # Slow to import.
+
+    folder = Path(tempfile.mkdtemp(prefix="relflow-"))
+    try:
+        dataset = pyarrow.dataset.dataset(write(folder), schema, kind)
+        weakref.finalize(dataset, _remove, folder, os.getpid())
+    except BaseException:
+        _remove(folder, os.getpid())
+        raise
+    return dataset
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked worker has a copy of the dataset, but not of the file.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _not_text(path: Location, encoding: str | None) -> rf.DataError:
     return rf.DataError(
         f"{path} is not {encoding or 'UTF-8'} text, or holds NUL bytes. Save it as UTF-8, or name its encoding, "
         "such as --encoding cp1252 or --encoding utf-16."

@@ -2,12 +2,14 @@
 
 import csv
 import hashlib
+import io
 import json
 import re
 import zipfile
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from pathlib import Path
+
+from relflow_data.locations import Location
 
 
 @dataclass(frozen=True)
@@ -15,23 +17,24 @@ class OutputKind:
     """`matches` gets a file's path and its first bytes. It may open the file once those show it to be no database."""
 
     description: str
-    matches: Callable[[Path, bytes], bool]
+    matches: Callable[[Location, bytes], bool]
 
 
-def _is_model(path: Path, head: bytes) -> bool:
+def _is_model(path: Location, head: bytes) -> bool:
     if not head.startswith(b"PK"):
         return False
-    with zipfile.ZipFile(path) as archive:
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         return set(archive.namelist()) == {"model.json", "state.safetensors"}
 
 
-def _is_records(path: Path, head: bytes) -> bool:
+def _is_records(path: Location, head: bytes) -> bool:
     import pyarrow.parquet as pq
 
     if not head.startswith(b"PAR1"):
         return False
     # Records that a user changed with pyarrow still carry the roles, but are not compressed as `nest` does it.
-    file = pq.read_metadata(path)
+    with path.open("rb") as stream:
+        file = pq.read_metadata(stream)
     compression = file.row_group(0).column(0).compression if file.num_row_groups else "ZSTD"
     return b"relflow.roles" in (file.metadata or {}) and compression == "ZSTD"
 
@@ -40,7 +43,7 @@ def _is_page(head: bytes, title: str) -> bool:
     return f"""img-src data:; style-src 'unsafe-inline'">\n<title>{title}""".encode() in head.replace(b"\r", b"")
 
 
-def _is_monitoring(path: Path, head: bytes) -> bool:
+def _is_monitoring(path: Location, head: bytes) -> bool:
     as_json = head.startswith(b"{") and all(f'"{key}":'.encode() in head for key in ("moved", "training_records"))
     return as_json or _is_page(head, "Drift")
 
@@ -51,10 +54,11 @@ def signed(schema: str) -> str:
     return f"{heading} Checksum {hashlib.sha256(schema.encode()).hexdigest()[:8]}.\n{rest}"
 
 
-def _is_unedited(path: Path, head: bytes) -> bool:
+def _is_unedited(path: Location, head: bytes) -> bool:
     if not head.startswith(b"#"):
         return False
-    text = path.read_text("utf-8")
+    with io.TextIOWrapper(path.open("rb"), "utf-8") as file:
+        text = file.read()
     return text == signed(re.sub(r" Checksum \w+\.\n", "\n", text, count=1))
 
 
@@ -68,7 +72,7 @@ def predictions(columns: list[str], answers: Collection[str] = ()) -> OutputKind
     outputs. One that would not be written again is taken for the user's own, and keeps the file.
     """
 
-    def matches(path: Path, head: bytes) -> bool:
+    def matches(path: Location, head: bytes) -> bool:
         found = _columns(path, head)
         if list(found) == columns or list(found)[-3:] == ["rank", "label", "probability"]:
             return True
@@ -83,15 +87,16 @@ def predictions(columns: list[str], answers: Collection[str] = ()) -> OutputKind
     return OutputKind("predictions as `predict` writes them", matches)
 
 
-def _columns(path: Path, head: bytes) -> dict[str, str]:
+def _columns(path: Location, head: bytes) -> dict[str, str]:
     """For each of a table's columns, text that names the members of the struct that it is, or is a part of."""
     import pyarrow.parquet as pq
 
     if head.startswith(b"PAR1"):
-        return {field.name: str(field.type) for field in pq.read_schema(path)}
+        with path.open("rb") as stream:
+            return {field.name: str(field.type) for field in pq.read_schema(stream)}
     if b"\0" in head:
         return {}
-    with path.open(encoding="utf-8", newline="") as file:
+    with io.TextIOWrapper(path.open("rb"), "utf-8", newline="") as file:
         if head.startswith(b"{") and path.suffix.lower() not in (".csv", ".tsv"):
             return {name: repr(value) for name, value in json.loads(file.readline()).items()}
         lines = csv.reader(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")

@@ -5,18 +5,20 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import relflow as rf
+from relflow_data.locations import Location, Url, forget_answers, is_within
 from relflow_data.output_kinds import OutputKind
+from relflow_data.uploads import whole
 
 #: The file behind one of these is the shell's, and is added to.
 _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
 _PRINT_HEAD = "import sys; sys.stdout.buffer.write(open(sys.argv[1], 'rb').read(4096))"
 
 
-def check_writable(path: Path, kind: OutputKind | None, *inputs: object) -> None:
+def check_writable(path: Location, kind: OutputKind | None, *inputs: object) -> None:
     """Refuse a destination before the work that leads to it.
 
     Args:
@@ -24,14 +26,13 @@ def check_writable(path: Path, kind: OutputKind | None, *inputs: object) -> None
         kind: What is written. If that is not known yet it is None, and the caller checks again once it is.
         *inputs: What the work reads. Those that are not paths are ignored.
     """
-    target = Path(os.path.realpath(path))  # Path.resolve raises on a loop of links.
-    # A pipe or a device is written to, and a file is replaced within its folder.
-    stream = path.exists() and not path.is_file()
-    writable = os.access(path, os.W_OK) if stream else target.parent.is_dir() and os.access(target.parent, os.W_OK)
-    if path.is_dir() or not writable:
+    if isinstance(path, Url):
+        forget_answers(path)
+        check_bucket(path)
+    if path.is_dir() or not (isinstance(path, Url) or _has_access(path)):
         raise rf.SchemaError(f"{path} cannot be written. Name a file in a folder that exists and is writable.")
     for each in inputs:
-        if isinstance(each, str | os.PathLike) and target.is_relative_to(Path(each).resolve()):
+        if isinstance(each, str | os.PathLike) and is_within(path, each):
             raise rf.SchemaError(f"{path} would overwrite or join the input {each}. Write to another place.")
     if kind is not None and not is_replaceable(path, kind):
         raise rf.SchemaError(
@@ -39,14 +40,35 @@ def check_writable(path: Path, kind: OutputKind | None, *inputs: object) -> None
         )
 
 
-def is_replaceable(path: Path, kind: OutputKind) -> bool:
+def check_bucket(url: Url) -> None:
+    """Refuse to write to a bucket that does not exist."""
+    bucket = Url(url.scheme, url.bucket, "")
+    with suppress(rf.DataError):  # One may write to a part of a bucket without being allowed to ask about it all.
+        if not bucket.exists():
+            raise rf.SchemaError(f"{url} cannot be written, as {bucket} does not exist. Create it, or name another.")
+
+
+def _has_access(path: Path) -> bool:
+    """A pipe or a device is written to, and a file is replaced within its folder."""
+    if path.exists() and not path.is_file():
+        return os.access(path, os.W_OK)
+    folder = Path(os.path.realpath(path)).parent  # Path.resolve raises on a loop of links.
+    return folder.is_dir() and os.access(folder, os.W_OK)
+
+
+def is_replaceable(path: Location, kind: OutputKind) -> bool:
     """Whether writing there would lose nothing, or only an earlier output of that kind."""
-    if not path.is_file() or not path.stat().st_size or _DESCRIPTOR.fullmatch(str(path)):
+    if not path.is_file() or _DESCRIPTOR.fullmatch(str(path)):
         return not path.is_dir()
-    # It may be a database that our caller has open, whose locks would be lost if this process closed the file.
-    head = subprocess.run(
-        [sys.executable, "-I", "-S", "-c", _PRINT_HEAD, path], capture_output=True, check=False
-    ).stdout
+    if not (path.info().size if isinstance(path, Url) else path.stat().st_size):
+        return True
+    if isinstance(path, Url):
+        with path.open() as file:
+            head = file.read(4096)
+    else:
+        # It may be a database that our caller has open, whose locks would be lost if this process closed the file.
+        command = [sys.executable, "-I", "-S", "-c", _PRINT_HEAD, str(path)]
+        head = subprocess.run(command, capture_output=True, check=False).stdout
     try:
         return kind.matches(path, head)
     except Exception:  # Each format's reader has errors of its own for a file that it cannot read.
@@ -54,8 +76,8 @@ def is_replaceable(path: Path, kind: OutputKind) -> bool:
 
 
 @contextmanager
-def replacing(path: Path, kind: OutputKind | None, *inputs: object) -> Iterator[Path]:
-    """`rf.replacing`, for a destination that `check_writable` accepts."""
+def replacing(path: Location, kind: OutputKind | None, *inputs: object) -> Iterator[Path]:
+    """`uploads.whole`, for a destination that `check_writable` accepts."""
     check_writable(path, kind, *inputs)
-    with rf.replacing(path) as partial:
+    with whole(path) as partial:
         yield partial

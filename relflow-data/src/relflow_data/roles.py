@@ -10,7 +10,8 @@ import pydantic
 
 import relflow as rf
 from relflow_data.dialect import Dialect, StoredDialect
-from relflow_data.file_kinds import located
+from relflow_data.file_kinds import located, naming
+from relflow_data.locations import Url
 
 _KEY = "relflow.roles"
 #: `pandas.read_parquet` turns this entry into the frame's `attrs`, and `to_parquet` writes it back.
@@ -111,6 +112,9 @@ def roles_of(data: Any) -> Roles | None:
         from relflow_data.scans import Scan  # Slow to import.
 
         path, kind = located(data)
+        if kind == "ipc" and isinstance(path, Url):
+            with naming(path), path.open() as file:
+                return Roles.of(pa.ipc.open_file(file).schema)
         data = Scan.of_path(path, ()) if kind in ("parquet", "ipc") else None
     if isinstance(attrs := getattr(data, "attrs", None), dict):
         return Roles._parsed(attrs.get(_KEY))

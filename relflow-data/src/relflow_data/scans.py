@@ -1,11 +1,10 @@
 """Files and datasets, read a little at a time and as often as needed."""
 
-import re
-from collections.abc import Callable, Container, Iterator
+import itertools
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Self
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -14,15 +13,14 @@ import pyarrow.parquet as pq
 
 from relflow.arrow.layouts import Flags, Indices
 from relflow.errors import DataError, logger
-from relflow_data import in_memory
+from relflow_data import in_memory, stored_files
 from relflow_data.column_names import EVERYTHING
-from relflow_data.file_kinds import check_plain_folder, located, naming
+from relflow_data.file_kinds import naming
+from relflow_data.locations import Location, Ranges, Url
+from relflow_data.table_files import SPARK_TIMES, table_files
 
 _CHUNK_BYTES = 2**19  # as stored, which is several times less than in memory
 _CHUNK_ROWS = 4096
-#: Spark writes times as INT96. As nanoseconds, those outside the years 1677 to 2262 would wrap around.
-_SPARK_TIMES = {"coerce_int96_timestamp_unit": "us"}
-_INTEGER_OR_NULL = re.compile(r"0|-?[1-9][0-9]{0,17}|__HIVE_DEFAULT_PARTITION__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +31,7 @@ class Piece:
     first: int  # the number of its first row in the whole data
     rows: int
     group: int | None = None
+    fetched: Ranges | None = None  # its bytes, if they came from a store with its neighbours'
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,28 +40,24 @@ class Scan:
     schema: pa.Schema  # of all the data, read or not
     columns: list[str]
     pieces: list[Piece]
+    objects: Mapping[str, Url]  # by the files' paths, if they are in a store
 
     @classmethod
-    def of_path(cls, path: Path, columns: Container[str] | None) -> Self:
+    def of_path(cls, path: Location, columns: Container[str] | None) -> Self:
         """A file, or every file under a folder. `columns` is as for `open_table`."""
-        root, kind, wanted = path.resolve(), located(path)[1], EVERYTHING if columns is None else columns
-        with naming(path):
-            found = ds.dataset(root, pa.schema([]), kind)
-        if not found.files:
-            raise DataError(f"{path} holds no files. Name a Parquet file, or a folder of them.")
-        if root.is_dir():
-            check_plain_folder(found.files)
-        keys = _partition_keys(root, found.files)
-        form = ds.ParquetFileFormat(**_SPARK_TIMES) if kind == "parquet" else kind
-        dataset = ds.dataset(root, keys, form, partitioning=ds.HivePartitioning(keys))
-        files = list(dataset.get_fragments())
-        stored = _unified(files, wanted)
-        fields = [*stored, *(key for key in keys if key.name not in stored.names)]
-        schema = pa.schema(fields, files[0].physical_schema.metadata)
-        for problem in _gaps(files, [name for name in stored.names if name in (columns or ())]):
-            raise DataError(f"{problem} Add it there, or pass a pyarrow Dataset, which reads it as null.")
-        dataset = ds.FileSystemDataset(files, schema, dataset.format, dataset.filesystem)
-        return cls(dataset, schema, [name for name in schema.names if name in wanted], _pieces(files))
+        wanted = EVERYTHING if columns is None else columns
+        dataset, objects, stated = table_files(path)
+        files, schema = list(dataset.get_fragments()), dataset.schema
+        if not stated:
+            if not files:
+                raise DataError(f"{path} holds no files. Name a Parquet file, or a folder of them.")
+            stored = _unified(files, wanted)
+            fields = [*stored, *(key for key in schema if key.name not in stored.names)]
+            schema = pa.schema(fields, files[0].physical_schema.metadata)
+            for problem in _gaps(files, [name for name in stored.names if name in (columns or ())]):
+                raise DataError(f"{problem} Add it there, or pass a pyarrow Dataset, which reads it as null.")
+            dataset = ds.FileSystemDataset(files, schema, dataset.format, dataset.filesystem)
+        return cls(dataset, schema, [name for name in schema.names if name in wanted], _pieces(files), objects)
 
     @classmethod
     def of_dataset(cls, dataset: Any, columns: Container[str] | None) -> Self:
@@ -70,19 +65,19 @@ class Scan:
         try:
             fragments = list(dataset.get_fragments())
         except (ValueError, AttributeError):  # A filtered dataset does not give its files.
-            return cls(dataset, dataset.schema, names, _pieces([dataset]))
+            return cls(dataset, dataset.schema, names, _pieces([dataset]), {})
         if columns is not None and (files := [each for each in fragments if isinstance(each, ds.FileFragment)]):
             stored = _unified(files, names)
             for problem in _gaps(files, [name for name in stored.names if name in names]):
                 logger.warning(f"{problem} It is read as null there.")
-        return cls(dataset, dataset.schema, names, _pieces(fragments))
+        return cls(dataset, dataset.schema, names, _pieces(fragments), {})
 
     def filtered(self, kept: Flags, apply: Callable[[pa.Table, int], pa.Table]) -> "Scan":
         """Only the `kept` rows. `apply` picks them from a table, given the number of its first row, and edits them."""
         sizes = [int(kept[piece.first : piece.first + piece.rows].sum()) for piece in self.pieces]
         firsts = (np.cumsum(sizes) - sizes).tolist()
         pieces = [Piece(*each) for each in zip(self.pieces, firsts, sizes, strict=True) if each[-1]]
-        return _FilteredScan(self.dataset, self.schema, self.columns, pieces, apply)
+        return _FilteredScan(self.dataset, self.schema, self.columns, pieces, self.objects, apply)
 
     def __len__(self) -> int:
         return self.pieces[-1].first + self.pieces[-1].rows if self.pieces else 0
@@ -94,14 +89,41 @@ class Scan:
         """All rows, in order. Without rows there is one empty table, which has their types."""
         if not len(self):
             yield self._conformed(self.schema.empty_table(), {})
-        for piece in self.pieces:
+        for piece in self.fetching(self.pieces):
             yield from self.read(piece)
+
+    def fetching(self, pieces: list[Piece]) -> Iterator[Piece]:
+        """The pieces, for reading in this order. From a store, a run of row groups then comes in one request."""
+        if not self.objects:
+            yield from pieces
+            return
+        for source, neighbours in itertools.groupby(pieces, lambda piece: piece.source):
+            same = list(neighbours)
+            waiting = iter(same)
+            for run in stored_files.runs(source.metadata, [piece.group or 0 for piece in same]):
+                fetched = self._fetched(source, run)
+                yield from (replace(piece, fetched=fetched) for piece in itertools.islice(waiting, len(run)))
+
+    def _fetched(self, source: Any, groups: list[int]) -> Ranges:
+        return Ranges(self.objects[source.path], stored_files.byte_ranges(source.metadata, groups, self.columns))
+
+    def queried(self) -> Any:
+        """The dataset for pyarrow's scanner. That holds all it has fetched of a file, so a store's are cut up."""
+        if not self.objects:
+            return self.dataset
+        parts = [
+            file.subset(row_group_ids=run)
+            for file in self.dataset.get_fragments()
+            for run in stored_files.runs(file.metadata, range(file.metadata.num_row_groups))
+        ]
+        return ds.FileSystemDataset(parts, self.schema, self.dataset.format, self.dataset.filesystem)
 
     def take(self, numbers: Indices) -> pa.Table:
         """The rows with these numbers, in this order. Only their pieces are read."""
         ascending, places = np.unique(numbers, return_inverse=True)
         parts = [in_memory.take(self._conformed(self.schema.empty_table(), {}), ascending[:0])]
-        for piece in self.pieces:
+        ends = np.searchsorted(ascending, [0, *(piece.first + piece.rows for piece in self.pieces)])
+        for piece in self.fetching(list(itertools.compress(self.pieces, np.diff(ends)))):
             first, chunks = piece.first, self.read(piece)
             done, last = np.searchsorted(ascending, [first, first + piece.rows])
             while done < last:
@@ -143,9 +165,10 @@ class Scan:
         # Not the dataset's scanner, which reads ahead of a slow consumer and decodes a row group whole.
         stored = source.metadata.row_group(piece.group).total_byte_size
         rows = min(max(1, piece.rows * _CHUNK_BYTES // max(stored, 1)), _CHUNK_ROWS)
-        with source.open() as handle:
+        fetched = piece.fetched or (self._fetched(source, [piece.group]) if self.objects else None)
+        with source.open() if fetched is None else nullcontext(fetched) as handle:
             options = {"buffer_size": 2**16, "pre_buffer": False, "page_checksum_verification": True}
-            file = pq.ParquetFile(handle, metadata=source.metadata, **options, **_SPARK_TIMES)
+            file = pq.ParquetFile(handle, metadata=source.metadata, **options, **SPARK_TIMES)
             yield from file.iter_batches(rows, [piece.group], self.columns, use_threads=False)
 
     def _conformed(self, batch: Any, keys: dict[str, Any]) -> pa.Table:
@@ -166,6 +189,10 @@ class _FilteredScan(Scan):
     """Each piece's source is a piece of the whole data."""
 
     apply: Callable[[pa.Table, int], pa.Table]
+
+    def fetching(self, pieces: list[Piece]) -> Iterator[Piece]:
+        wholes = super().fetching([piece.source for piece in pieces])
+        return (replace(piece, source=whole) for piece, whole in zip(pieces, wholes, strict=True))
 
     def read(self, piece: Piece) -> Iterator[pa.Table]:
         first = piece.source.first
@@ -242,14 +269,3 @@ def _gaps(files: list[Any], columns: list[str]) -> Iterator[str]:
         lacking = (file for file, names in zip(files, held, strict=True) if name not in names and file.count_rows())
         if file := next(lacking, None):
             yield f"{file.path} has no column {name!r}, which {holder.path} has."
-
-
-def _partition_keys(root: Path, files: list[str]) -> pa.Schema:
-    """The columns that `key=value` folders under `root` stand for. pyarrow's own guess would read 007 as 7."""
-    whole: dict[str, bool] = {}
-    for file in files:
-        for folder in Path(file).relative_to(root).parts[:-1]:
-            key, separator, value = map(unquote, folder.partition("="))
-            if separator:
-                whole[key] = whole.get(key, True) and _INTEGER_OR_NULL.fullmatch(value) is not None
-    return pa.schema({key: pa.int64() if integers else pa.string() for key, integers in whole.items()})

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
@@ -15,6 +14,7 @@ from relflow_data import in_memory
 from relflow_data.column_names import EVERYTHING, Unread, all_are_read
 from relflow_data.dialect import Dialect
 from relflow_data.known_answers import KnownAnswers
+from relflow_data.locations import Location
 from relflow_data.roles import Roles, roles_of
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Source:
     """
 
     data: Any
-    path: Path | None = None
+    path: Location | None = None
     dialect: Dialect | None = None
     columns: Container[str] | None = None
     unread: Unread = all_are_read
@@ -67,7 +67,7 @@ class Source:
     @cached_property
     def scan(self) -> "Scan | None":
         """The pieces that can be read on their own, unless the rows are in memory."""
-        is_path = isinstance(self.data, Path)
+        is_path = isinstance(self.data, Location)
         if not is_path and not (hasattr(self.data, "scanner") and hasattr(self.data, "to_table")):
             return None
         from relflow_data.scans import Scan  # Slow to import, and most data is in memory already.
@@ -147,7 +147,7 @@ class Source:
         """The rows as a pyarrow Dataset, which DuckDB can query out of core."""
         import pyarrow.dataset  # Slow to import.
 
-        return self.scan.dataset if self.scan is not None and not self.known else pyarrow.dataset.dataset(self.read())
+        return self.scan.queried() if self.scan is not None and not self.known else pyarrow.dataset.dataset(self.read())
 
     @property
     def _wanted(self) -> Container[str]:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from pydantic_core import to_jsonable_python
 
 import relflow as rf
+from relflow_data.locations import Location
 from relflow_data.source import gathered
 
 _ROW_GROUP_BYTES = 2**24
@@ -20,7 +21,7 @@ _ROW_GROUP_BYTES = 2**24
 _FORMULA = re.compile(r"(?![+-][0-9.]+\Z)[=+\-@\t\r]")
 
 
-def writer_for(path: Path, default: str | None = None) -> Callable[[Iterator[pa.Table], Path], None]:
+def writer_for(path: Location, default: str | None = None) -> Callable[[Iterator[pa.Table], Path], None]:
     """By the path's suffix. The suffix `default` stands in for one that names no format."""
     writers: dict[str, Callable[[Iterator[pa.Table], Path], None]] = {
         ".parquet": _parquet,
@@ -34,11 +35,11 @@ def writer_for(path: Path, default: str | None = None) -> Callable[[Iterator[pa.
     return writers[suffix]
 
 
-def is_delimited(path: Path) -> bool:
+def is_delimited(path: Location) -> bool:
     return path.suffix.lower() in (".csv", ".tsv")
 
 
-def column_names(table: pa.Table, path: Path) -> list[str]:
+def column_names(table: pa.Table, path: Location) -> list[str]:
     """The names that the table's columns have in that file."""
     return list(map(_cell, flattened(table).column_names) if is_delimited(path) else table.column_names)
 

@@ -5,7 +5,6 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, Literal, Self, cast
 
 import pyarrow as pa
@@ -16,6 +15,7 @@ from relflow.schema.selection import Selector
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
 from relflow_data.in_memory import take
+from relflow_data.locations import local_only, location
 from relflow_data.opener import SplitName
 from relflow_data.predictions import Retain
 from relflow_data.provenance import data_for
@@ -151,7 +151,7 @@ class Model(Module, Mutable):
             **trainer: Arguments for Lightning's Trainer, such as `max_epochs` and `devices`. `max_epochs` is 500, and
                 without validation 10 epochs or 300 steps, whichever is longer. `max_steps` and `max_time` lift that.
         """
-        began, folder = time.time(), None if checkpoint is None else Path(checkpoint)
+        began, folder = time.time(), None if checkpoint is None else local_only(checkpoint, "a checkpoint")
         start = checkpoints.to_resume(folder, resume)
         plan = fitting.Plan(
             patience,
@@ -435,7 +435,7 @@ class Model(Module, Mutable):
         self._warn_if_unfitted("the file holds nothing learned")
         columns = input_schema(self.network, self.trained_with.as_stored(), targets=False)
         saving.write(
-            Path(path).expanduser(),
+            location(path),
             self.state_dict(),
             self.network,
             self.trained_with,
@@ -452,7 +452,7 @@ class Model(Module, Mutable):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The model that `save` wrote, on the CPU. No code from the file is run."""
-        file = Path(path).expanduser()
+        file = location(path)
         with archive.blaming(file):
             return cls._restored(saving.read(file))
 

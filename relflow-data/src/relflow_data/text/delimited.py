@@ -15,6 +15,7 @@ import relflow as rf
 from relflow_data import file_kinds
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, literal, reason
+from relflow_data.locations import Location
 from relflow_data.text import grids
 from relflow_data.text.cells import Cells
 from relflow_data.text.layout import Layout, Row, layout, rows
@@ -24,7 +25,7 @@ _BATCH_ROWS = 2048
 
 
 def grid(
-    connection: Connection, path: Path, usual: str, folder: Path, types: pa.Schema | None, dialect: Dialect
+    connection: Connection, path: Location, usual: str, folder: Path, types: pa.Schema | None, dialect: Dialect
 ) -> tuple[grids.Grid, Dialect]:
     """The file's cells, kept in `folder`. `usual` is the separator that its suffix or a model suggests."""
 
@@ -39,13 +40,13 @@ def grid(
     return read, replace(dialect, separator=found.separator, sheet=None)
 
 
-def find_layout(path: Path, usual: str, dialect: Dialect, named: Collection[str] = ()) -> Layout:
+def find_layout(path: Location, usual: str, dialect: Dialect, named: Collection[str] = ()) -> Layout:
     """The separator and the header, which is the first row with all of the columns `named`, if there is one."""
     with file_kinds.opened(path, dialect.encoding) as text:
         return layout(file_kinds.beginning(text, path, dialect.encoding), path, dialect.separator, usual, named)
 
 
-def read_cells(connection: Connection, path: Path, found: Layout, folder: Path, dialect: Dialect) -> Cells:
+def read_cells(connection: Connection, path: Location, found: Layout, folder: Path, dialect: Dialect) -> Cells:
     """The cells below the header as they were typed, kept in `folder`."""
     with file_kinds.opened(path, dialect.encoding) as text:
         for _ in range(found.lines):
@@ -55,7 +56,7 @@ def read_cells(connection: Connection, path: Path, found: Layout, folder: Path, 
             return _load(connection, copy, folder, path, found, dialect)
 
 
-def place_of(path: Path, found: Layout, dialect: Dialect, row: int) -> str:
+def place_of(path: Location, found: Layout, dialect: Dialect, row: int) -> str:
     """The file and the line of a row of cells."""
     # With one column, a blank line is how a missing value is written.
     records = (each for each in _body(path, found, dialect) if len(each.cells) > 1 or len(found.header) == 1)
@@ -72,7 +73,7 @@ def _cut_empty_end(copy: Path, separator: str) -> None:
             file.truncate(start + line_end + 1)
 
 
-def _load(connection: Connection, copy: Path, folder: Path, path: Path, found: Layout, dialect: Dialect) -> Cells:
+def _load(connection: Connection, copy: Path, folder: Path, path: Location, found: Layout, dialect: Dialect) -> Cells:
     names = [f"c{index}" for index in range(len(found.header))]
     padded = any(cell != cell.strip() for cell in found.header[1:])
     source = (
@@ -109,13 +110,13 @@ def _is_spaces(row: Row) -> bool:
     return len(row.cells) == 1 and not row.filled
 
 
-def _body(path: Path, found: Layout, dialect: Dialect) -> Iterator[Row]:
+def _body(path: Location, found: Layout, dialect: Dialect) -> Iterator[Row]:
     with file_kinds.opened(path, dialect.encoding) as text:
         for row in rows(itertools.islice(text, found.lines, None), found.separator):
             yield Row(row.first_line + found.lines, row.last_line + found.lines, row.cells)
 
 
-def _fault(error: Exception, path: Path, found: Layout, dialect: Dialect) -> str:
+def _fault(error: Exception, path: Location, found: Layout, dialect: Dialect) -> str:
     if re.search("(?i)maximum line size", str(error)):
         return f"{path} has a row of over {file_kinds.MAX_RECORD_BYTES >> 20} MiB or an open quote. Fix that row."
     width = len(found.header)

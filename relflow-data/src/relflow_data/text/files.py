@@ -1,10 +1,7 @@
 """A text file or a workbook, as typed rows: a DuckDB relation, or Arrow data in memory or in a temporary file."""
 
 import itertools
-import os
-import shutil
 import tempfile
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +17,7 @@ from relflow_data import file_kinds
 from relflow_data.column_names import Unread, all_are_read, leaf_types
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, Relation, appended, connect, scratch, stored
+from relflow_data.locations import Location, asking_once
 from relflow_data.text import delimited, grids, json_records, remembered_dialect
 
 #: What DuckDB may hold of a file's values before it spills them. Each thread has buffers of its own.
@@ -33,8 +31,14 @@ STREAM_BYTES = 64 * 2**20
 _GROUP_ROWS = 16_384
 
 
+@asking_once()
 def read(
-    file: Path, kind: str, types: pa.Schema | None, dialect: Dialect | None, remembered: Dialect | None, unread: Unread
+    file: Location,
+    kind: str,
+    types: pa.Schema | None,
+    dialect: Dialect | None,
+    remembered: Dialect | None,
+    unread: Unread,
 ) -> tuple[Any, Dialect]:
     """A Table, or for a large CSV file a Dataset, and the dialect that it was read in."""
 
@@ -55,8 +59,9 @@ def read(
         return _held_or_staged(map(finished, rows)), found
 
 
+@asking_once()
 def relation(
-    connection: Connection, file: Path, kind: str, types: pa.Schema | None, dialect: Dialect | None
+    connection: Connection, file: Location, kind: str, types: pa.Schema | None, dialect: Dialect | None
 ) -> Relation:
     """The rows in order, as a temporary table of the connection."""
     with scratch(connection) as kept, _typed(connection, file, kind, types, dialect, None) as (rows, _):
@@ -67,7 +72,7 @@ def relation(
 @contextmanager
 def _typed(
     connection: Connection,
-    file: Path,
+    file: Location,
     kind: str,
     types: pa.Schema | None,
     dialect: Dialect | None,
@@ -97,7 +102,7 @@ def _typed(
         yield grids.read(connection, grid, types, dialect, remembered, unread)
 
 
-def _check_text(dialect: Dialect, schema: pa.Schema, path: Path) -> None:
+def _check_text(dialect: Dialect, schema: pa.Schema, path: Location) -> None:
     names = {name.casefold() for name, _ in leaf_types(pa.struct(schema))}
     for name in dialect.text:
         if name.removeprefix("/").casefold() not in names:
@@ -143,21 +148,10 @@ def _held_or_staged(tables: Iterator[pa.Table]) -> Any:
 
 
 def _staged(tables: Iterator[pa.Table], schema: pa.Schema) -> Any:
-    import pyarrow.dataset  # Slow to import.
-
-    folder = Path(tempfile.mkdtemp(prefix="relflow-"))
-    try:
+    def write(folder: Path) -> Path:
         with pq.ParquetWriter(folder / "rows.parquet", schema) as writer:
             for table in tables:
                 writer.write_table(table, _GROUP_ROWS)
-        dataset = pyarrow.dataset.dataset(folder / "rows.parquet", schema)
-        weakref.finalize(dataset, _remove, folder, os.getpid())
-    except BaseException:
-        _remove(folder, os.getpid())
-        raise
-    return dataset
+        return folder / "rows.parquet"
 
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked worker has a copy of the dataset, but not of the file.
-        shutil.rmtree(folder, ignore_errors=True)
+    return file_kinds.temporary_dataset(write, "parquet", schema)

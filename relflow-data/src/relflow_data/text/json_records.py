@@ -16,6 +16,7 @@ from relflow_data import file_kinds
 from relflow_data.column_names import Unread
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, identifier, literal, reason, stored
+from relflow_data.locations import Location
 from relflow_data.misspelling import misspells
 from relflow_data.text import dates, numbers
 from relflow_data.text.census import Spelling
@@ -28,7 +29,7 @@ Shape = Any
 
 
 def query(
-    connection: Connection, path: Path, lines: bool, types: pa.Schema | None, dialect: Dialect, unread: Unread
+    connection: Connection, path: Location, lines: bool, types: pa.Schema | None, dialect: Dialect, unread: Unread
 ) -> str:
     """SQL for the file's typed records."""
     with file_kinds.opened(path, dialect.encoding) as text:
@@ -60,7 +61,7 @@ def query(
     return f"SELECT {selected} FROM {table} ORDER BY {table}.rowid"
 
 
-def _load(connection: Connection, copy: Path, path: Path, array: bool, lines: bool) -> str:
+def _load(connection: Connection, copy: Path, path: Location, array: bool, lines: bool) -> str:
     form = "array" if array else "newline_delimited" if lines else "unstructured"
     try:
         return stored(
@@ -89,7 +90,7 @@ def _load(connection: Connection, copy: Path, path: Path, array: bool, lines: bo
         ) from None
 
 
-def _shape(connection: Connection, raw: str, path: Path, place: Callable[[int], str]) -> dict[str, Shape]:
+def _shape(connection: Connection, raw: str, path: Location, place: Callable[[int], str]) -> dict[str, Shape]:
     # Depth is measured on the brackets alone, since DuckDB's own functions recurse without a limit.
     brackets = r"""translate(regexp_replace(json, '"(?:[^"\\]|\\.)*"|[^"\[\]{}]+', '', 'g'), '{}', '[]')"""
     for _ in range(MAX_DEPTH):
@@ -121,7 +122,7 @@ def _shape(connection: Connection, raw: str, path: Path, place: Callable[[int], 
     return shape
 
 
-def _check_wrapper(connection: Connection, raw: str, shape: dict[str, Shape], path: Path) -> None:
+def _check_wrapper(connection: Connection, raw: str, shape: dict[str, Shape], path: Location) -> None:
     nested = [name for name, member in shape.items() if not isinstance(member, str)]
     if nested and connection.execute(f"SELECT count(*) FROM {raw}").fetchall() == [(1,)]:
         raise rf.DataError(

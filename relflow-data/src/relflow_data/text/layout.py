@@ -12,10 +12,10 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import relflow as rf
 from relflow_data.file_kinds import MAX_COLUMNS, MAX_RECORD_BYTES
+from relflow_data.locations import Location
 
 _SEPARATORS = (",", ";", "\t", "|")
 SAMPLE = 200
@@ -53,7 +53,7 @@ def rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
         return
 
 
-def layout(head: str, path: Path, separator: str | None, usual: str, named: Collection[str] = ()) -> Layout:
+def layout(head: str, path: Location, separator: str | None, usual: str, named: Collection[str] = ()) -> Layout:
     if head.lstrip().startswith(('{"', "[{", "{\n", "[\n", "<?xml", "<!DOCTYPE", "<html")):
         raise rf.DataError(f"{path} holds JSON or markup, not columns. Name it .json or .jsonl, or export it again.")
     if declared := re.match(r'(?i)"?sep=(.)"?[,;\t]*\n', head):
@@ -109,7 +109,7 @@ def _width(sample: list[Row]) -> tuple[int, int]:
     return max(counts.items(), key=lambda each: (each[1], each[0]), default=(1, 0))
 
 
-def _separator(head: str, path: Path, usual: str) -> str:
+def _separator(head: str, path: Location, usual: str) -> str:
     scores = {}
     for separator in dict.fromkeys((*_SEPARATORS, usual)):
         sample = _sample(head, separator)
@@ -129,7 +129,7 @@ def _is_title(row: Row, following: Row, width: int, most: int) -> bool:
     return len(row.cells) < width and 2 * row.filled <= most
 
 
-def _check_single(sample: list[Row], path: Path, separator: str) -> None:
+def _check_single(sample: list[Row], path: Location, separator: str) -> None:
     """Refuses a lone column that is several, with a separator that is not looked for."""
     for mark in ":~^\x01\x1f " if separator in _SEPARATORS else "":
         counts = {len([part for part in row.cells[0].split(mark) if part]) for row in sample}

@@ -3,17 +3,17 @@
 import codecs
 from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 import relflow as rf
 from relflow_data import file_kinds
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, literal
+from relflow_data.locations import Location
 from relflow_data.text import dates
 from relflow_data.text.columns import DATE, trimmed
 
 
-def with_spellings(path: Path, kind: str, dialect: Dialect, remembered: Dialect | None) -> Dialect:
+def with_spellings(path: Location, kind: str, dialect: Dialect, remembered: Dialect | None) -> Dialect:
     """The dialect, with what can be settled before the file is read."""
     if remembered is None:
         return dialect
@@ -69,7 +69,7 @@ def _alike(dialect: Dialect, remembered: Dialect) -> bool:
     return dialect.separator == remembered.separator
 
 
-def _check_encoding(path: Path, encoding: str) -> None:
+def _check_encoding(path: Location, encoding: str) -> None:
     """An encoding such as cp1252 takes nearly any bytes, so it would garble a UTF-8 file without an error."""
     with file_kinds.opened(path, encoding) as text:
         if codecs.lookup(encoding).name.startswith("utf"):

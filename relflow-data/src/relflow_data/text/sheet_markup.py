@@ -5,10 +5,10 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from xml.etree import ElementTree
 
 import relflow as rf
+from relflow_data.locations import Location
 
 #: A sheet is held in memory, with every cell of the rectangle around its values.
 MAX_UNPACKED_BYTES = 512 * 2**20
@@ -27,7 +27,7 @@ _FORMULA = re.compile(rb"<%bf[\s>/]" % _PREFIX)
 _VALUE = re.compile(rb"<%b(?:v|t)(?:\s[^>]*)?>([^<]+)" % _PREFIX)
 
 
-def check_size(archive: zipfile.ZipFile, path: Path) -> None:
+def check_size(archive: zipfile.ZipFile, path: Location) -> None:
     """Refuses what is too large to hold."""
     if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
         raise rf.DataError(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB. Save the sheet as CSV.")

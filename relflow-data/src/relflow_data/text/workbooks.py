@@ -20,6 +20,7 @@ import relflow as rf
 from relflow_data.column_names import Unread, is_text
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import reason
+from relflow_data.locations import Location, on_disk
 from relflow_data.text import grids, layout, sheet_markup
 from relflow_data.text.cells import Cells
 from relflow_data.text.sheet_markup import Position
@@ -33,12 +34,12 @@ logger = logging.getLogger("relflow.data")
 
 
 def grid(
-    path: Path, folder: Path, types: pa.Schema | None, dialect: Dialect, remembered: Dialect | None, unread: Unread
+    path: Location, folder: Path, types: pa.Schema | None, dialect: Dialect, remembered: Dialect | None, unread: Unread
 ) -> tuple[grids.Grid, Dialect]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with on_disk(path) as copy, zipfile.ZipFile(copy) as archive:
             sheet_markup.check_size(archive, path)
-            with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            with copy.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
                 sheet = _sheet(book, path, dialect.sheet, remembered.sheet if remembered else None)
             faults = sheet_markup.faulty_cells(archive, sheet.name)
     except (CalamineError, zipfile.BadZipFile, zlib.error, ParseError, KeyError) as error:
@@ -143,11 +144,11 @@ def _among_dates(values: list[Any], mark: str, dialect: Dialect, place: Callable
     return values
 
 
-def filled_sheets(path: Path) -> list[str]:
+def filled_sheets(path: Location) -> list[str]:
     """The names of a workbook's visible sheets that have data. None of one that cannot be read, as `grid` explains."""
-    with suppress(CalamineError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+    with suppress(CalamineError, zipfile.BadZipFile), on_disk(path) as copy, zipfile.ZipFile(copy) as archive:
         sheet_markup.check_size(archive, path)
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        with copy.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             return [each.name for each in _filled(book)]
     return []
 
@@ -158,7 +159,7 @@ def _filled(book: CalamineWorkbook) -> list[CalamineSheet]:
     return [sheet for sheet in visible if sheet.start is not None]
 
 
-def _sheet(book: CalamineWorkbook, path: Path, named: str | None, remembered: str | None) -> CalamineSheet:
+def _sheet(book: CalamineWorkbook, path: Location, named: str | None, remembered: str | None) -> CalamineSheet:
     sheets = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
     names = {each.name.casefold(): each.name for each in sheets}
     if (wanted := named or remembered) and wanted.casefold() in names:

@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, cast
 
 import pyarrow as pa
 import torch
 
 from relflow.errors import DataError, SchemaError
-from relflow.files import replacing
 from relflow.schema.tree import writes
 from relflow.tokens import Strata
+from relflow_data.locations import is_within, location
 from relflow_data.predictions import Retain, absent_column, joined, retained_columns
 from relflow_data.provenance import data_for
 from relflow_data.source import Data, Source
 from relflow_data.steps import Steps, steps_of
+from relflow_data.uploads import whole
 from relflow_data.writer import writer_for
 from relflow_runtime.batching.encoder import Draw, Encoder
 from relflow_runtime.batching.pipeline import Feed, known_labels
@@ -92,12 +92,12 @@ class Predictions:
         return joined(self)
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        target = Path(path).expanduser().resolve()
+        target = location(path)
         given = [self.data.path] if self.data.path else getattr(self.data.data, "files", ())
-        if target.exists() and any(target.is_relative_to(Path(each).expanduser().resolve()) for each in given):
+        if target.exists() and any(is_within(target, each) for each in given):
             raise DataError(f"{path} is a part of the data to predict, and would be lost. Write to another file.")
-        write = writer_for(Path(path), default=".parquet")
-        with replacing(Path(path).expanduser(), DataError) as file:
+        write = writer_for(target, default=".parquet")
+        with whole(target, DataError) as file:
             write(iter(self), file)
 
     def _output(self, given: pa.Table, rows: Rows, feed: Feed, encoder: Encoder) -> pa.Table:

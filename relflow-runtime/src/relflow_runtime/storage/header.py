@@ -3,10 +3,10 @@
 import json
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from relflow.errors import ModelFileError
+from relflow_data.locations import location
 from relflow_runtime.blend.validation import checked_members
 from relflow_runtime.storage import archive
 
@@ -45,7 +45,7 @@ class Header:
 
 def read_header(path: str | os.PathLike[str]) -> Header:
     """What the file from `Model.save` says about itself, once its checksums hold. This does not import torch."""
-    file = Path(path).expanduser()
+    file = location(path)
     with archive.blaming(file):
         saved = parse(archive.read_header(file))
         known = saved["format"], dict(saved["schema"]), tuple(saved.get("preprocess", ())), list(saved["history"])

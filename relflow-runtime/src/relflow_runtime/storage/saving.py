@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -11,6 +10,7 @@ import safetensors.torch
 from relflow.arrow.summary import Summary
 from relflow.errors import ModelFileError
 from relflow.schema.tree import Schema
+from relflow_data.locations import Location
 from relflow_runtime.network.description import describe
 from relflow_runtime.network.network import Network
 from relflow_runtime.preprocessing.last_fit import TrainedWith
@@ -54,7 +54,7 @@ def header_of(network: Network, trained_with: TrainedWith, history: History, **m
 
 
 def write(
-    path: Path,
+    path: Location,
     state: State,
     network: Network,
     trained_with: TrainedWith,
@@ -77,7 +77,7 @@ def write(
     archive.write(path, header, tensors)
 
 
-def read(path: Path) -> Contents:
+def read(path: Location) -> Contents:
     header, tensors = archive.read(path)
     with archive.blaming(path, safetensors.SafetensorError):
         return _contents(header, safetensors.torch.load(tensors))

@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from relflow import signals
 from relflow.errors import ModelFileError, SchemaError, logger
 from relflow.files import replacing
+from relflow_data.locations import local_only
 from relflow_runtime.inference.executor import Executor
 from relflow_runtime.metrics.diagnostics import broken_weights
 from relflow_runtime.storage import saving
@@ -159,7 +160,8 @@ def to_resume(folder: Path | None, resume: bool | str | os.PathLike[str] | None)
         if folder is not None and (folder / NAME).exists():
             logger.warning(f"This fit will replace {folder / NAME}. To go on from it instead, pass resume=True.")
         return None
-    path = Path(resume) / NAME if Path(resume).is_dir() else Path(resume)
+    given = local_only(resume, "a checkpoint")
+    path = given / NAME if given.is_dir() else given
     if not path.exists():
         raise ModelFileError(f"{path} does not exist. Pass the folder that checkpoint= named, or a file in it.")
     return path
@@ -167,7 +169,7 @@ def to_resume(folder: Path | None, resume: bool | str | os.PathLike[str] | None)
 
 def read(path: str | os.PathLike[str], mapped: bool = True) -> dict[str, Any]:
     """A checkpoint's contents. It may hold tensors and plain values, and nothing that runs."""
-    refuse_exported(path)
+    refuse_exported(local_only(path, "a checkpoint"))
     try:
         # Torch writes checksums, and does not read them.
         with zipfile.ZipFile(path) as archive:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 import relflow as rf
 from relflow_data.dialect import Dialect
+from relflow_data.locations import asking_once, location
 from relflow_data.output_kinds import BACKTEST
 from relflow_data.outputs import check_writable, replacing
 from relflow_tools.backtest.history import History, chosen_targets
@@ -27,6 +28,7 @@ from relflow_tools.rivals import compete
 logger = logging.getLogger("relflow")
 
 
+@asking_once()
 def backtest(
     spec: str | os.PathLike[str] | Mapping[str, Any],
     out: str | os.PathLike[str] | None = None,
@@ -58,13 +60,13 @@ def backtest(
         raise rf.SchemaError(f"folds={folds!r} is not a number of cutoffs. Give a whole number from 1 up.")
     for name in sorted(options.keys() & {"validate", "start_from"}):
         raise rf.SchemaError(f"A backtest takes no {name}=, which could bring in the future. Leave it out.")
-    given = spec if isinstance(spec, Mapping) else Path(spec)
+    given = spec if isinstance(spec, Mapping) else location(spec)
     parsed = load(given, tables or ())
     targets = chosen_targets(parsed, [target] if isinstance(target, str) else target)
-    file, allowed = given if isinstance(given, Path) else None, Memory.of(memory)
+    file, allowed = None if isinstance(given, Mapping) else given, Memory.of(memory)
     found = origins(parsed, file.parent if file else Path(), tables or {}, dialect or Dialect())
     if out is not None:
-        check_writable(Path(out), BACKTEST, given, *(origin.path for origin in found.values()))
+        check_writable(location(out), BACKTEST, given, *(origin.path for origin in found.values()))
 
     with tempfile.TemporaryDirectory(prefix="relflow-backtest-") as name:
         folder = Path(name)
@@ -100,6 +102,6 @@ def backtest(
         notes.append(f"Only {len(cutoffs)} of the {folds} cutoffs asked for have answers.")
     result = Backtest(tuple(done), tuple(dict.fromkeys(notes)))
     if out is not None:
-        with replacing(Path(out), BACKTEST) as partial:
+        with replacing(location(out), BACKTEST) as partial:
             partial.write_text(page(result, file.name if file else None), encoding="utf-8")
     return result

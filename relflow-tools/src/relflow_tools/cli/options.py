@@ -17,13 +17,14 @@ import typer
 
 import relflow as rf
 from relflow_data.dialect import Dialect
+from relflow_data.locations import as_url, asking_once
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved model.")]
 PredictingFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A saved or exported model.")]
 DataFile = Annotated[
     Path,
     typer.Argument(
-        metavar="DATA", help="A CSV, TSV, JSON, JSON Lines, .xlsx or Parquet file, or a folder of Parquet files."
+        metavar="DATA", help="A CSV, TSV, JSON, JSON Lines, .xlsx or Parquet file, a folder of Parquet files, or a URL."
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -65,7 +66,9 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
                 chosen = {name: given.pop(name) for name in _DIALECT}
                 chosen.update({name: tuple(chosen[name] or ()) for name in _REPEATED})
                 given["dialect"] = Dialect(**chosen)
-            with _without_repeats(training=function.__name__ == "fit"), _warnings_as_lines():
+            # typer has no type for either a path or a URL, and its Path has made one slash of a URL's two.
+            given |= {name: as_url(value) or value for name, value in given.items() if isinstance(value, Path)}
+            with _without_repeats(training=function.__name__ == "fit"), _warnings_as_lines(), asking_once():
                 function(**given)
         except (rf.RelflowError, OSError) as error:
             if _follows_interrupt(error):

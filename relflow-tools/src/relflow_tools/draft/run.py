@@ -9,6 +9,7 @@ from typing import Any
 import relflow as rf
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import connect
+from relflow_data.locations import asking_once, location
 from relflow_data.output_kinds import SPEC, signed
 from relflow_data.outputs import check_writable, replacing
 from relflow_tools.draft.choice import choose
@@ -46,6 +47,7 @@ class Draft:
     left_out: dict[str, str]
 
 
+@asking_once()
 def draft(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str] | None = None,
@@ -87,7 +89,7 @@ def draft(
         memory: About how much memory to use, as bytes or such as "4GB". The default is 2GB.
     """
     asking = Asking(questions, time, target, known, each, of, predict, window, where)
-    path, allowed = None if out is None else Path(out), Memory.of(memory)
+    path, allowed = None if out is None else location(out), Memory.of(memory)
     if path is not None:
         check_writable(path, SPEC, questions)
     # The tables and the trial each have a database of their own. Both shares count the process's fixed memory, and

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -10,9 +9,11 @@ import pyarrow as pa
 import relflow as rf
 from relflow_data import open_table
 from relflow_data.dialect import Dialect
+from relflow_data.locations import Location, location
 from relflow_data.output_kinds import EXPORTED
 from relflow_data.outputs import check_writable
 from relflow_data.provenance import data_for, remembered_roles
+from relflow_data.uploads import whole
 from relflow_tools.export.differences import largest_difference
 from relflow_tools.export.made_up_records import made_up_records
 from relflow_tools.models.exported import Exported
@@ -40,7 +41,7 @@ def export(
     """
     from relflow_scoring import Scorer
 
-    path = Path(os.path.expanduser(out))  # noqa: PTH111 (Path.expanduser raises on a name such as ~model.)
+    path = location(out)
     check_writable(path, EXPORTED, model, data)
     loaded = opened(model)
     content = loaded.to_onnx()
@@ -61,14 +62,14 @@ def export(
     difference, where = largest_difference(expected, found, TOLERANCE)
     if difference > TOLERANCE:
         raise _unfaithful(path, f"{where} They may differ by {TOLERANCE:g}.")
-    with rf.replacing(path) as partial:
+    with whole(path) as partial:
         partial.write_bytes(content)
     _check_live(loaded, path)
     identity = exported.scorer.identity
     return {"bytes": len(content), "identity": identity, "records": len(rows), "largest_difference": difference}
 
 
-def _check_live(model: "rf.Model", path: Path) -> None:
+def _check_live(model: "rf.Model", path: Location) -> None:
     try:
         if (roles := remembered_roles(model)) and roles.spec is not None:
             from relflow_tools.live import RecordBuilder
@@ -78,7 +79,7 @@ def _check_live(model: "rf.Model", path: Path) -> None:
         logger.warning("%s predicts on whole records, but cannot score raw rows. %s", path, error)
 
 
-def _unfaithful(path: Path, how: str) -> rf.ModelFileError:
+def _unfaithful(path: Location, how: str) -> rf.ModelFileError:
     return rf.ModelFileError(
         f"{path} was not written. {how} Serve the saved model, and tell the author of that field's datatype."
     )

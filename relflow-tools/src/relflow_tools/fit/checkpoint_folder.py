@@ -1,14 +1,24 @@
 """The folder in which `fit` keeps a checkpoint until its model is saved."""
 
 import contextlib
+import hashlib
 import itertools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from relflow_data.locations import Location
+
 logger = logging.getLogger("relflow")
 
 CHECKPOINT = "last.ckpt"
+
+
+def folder_for(out: Location) -> Path:
+    """Beside the model. For a URL it is in the working folder, with a name that no other URL's has."""
+    if isinstance(out, Path):
+        return out.with_name(f"{out.name}.checkpoint")
+    return Path(f"{out.name}.{hashlib.sha256(str(out).encode()).hexdigest()[:8]}.checkpoint")
 
 
 def written(folder: Path) -> tuple[int, int] | None:

@@ -6,7 +6,6 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 import relflow as rf
 from relflow_data.column_names import EVERYTHING, named_by
 from relflow_data.dialect import Dialect
+from relflow_data.locations import Location, asking_once, location
 from relflow_data.opener import open_table, training_file
 from relflow_data.output_kinds import MODEL
 from relflow_data.outputs import check_writable, is_replaceable
@@ -21,7 +21,7 @@ from relflow_data.overlap import refuse_overlap
 from relflow_data.provenance import training_data_for, validation_data_for
 from relflow_data.roles import roles_of
 from relflow_data.source import Source
-from relflow_tools.fit.checkpoint_folder import CHECKPOINT, checkpointing, written
+from relflow_tools.fit.checkpoint_folder import CHECKPOINT, checkpointing, folder_for, written
 from relflow_tools.infer import infer, load_schema
 from relflow_tools.models.load import opened
 
@@ -31,6 +31,7 @@ _ROWS_TO_PREPROCESS = 50_000
 _SECONDS_TO_END = 2.0
 
 
+@asking_once()
 def fit(
     data: Any,
     out: str | os.PathLike[str],
@@ -52,8 +53,9 @@ def fit(
 ) -> rf.Model:
     """Train a model on `data`, save it as `out` and return it.
 
-    Until it is saved, a checkpoint is kept in the folder `<out>.checkpoint`. Ctrl-C brings that up to date,
-    and saves the best model so far: as `out`, or beside it if that would replace a model.
+    Until it is saved, a checkpoint is kept in the folder `<out>.checkpoint`, or for a URL in the working folder.
+    Ctrl-C brings that up to date, and saves the best model so far: as `out`, or beside it if that would replace a
+    model.
 
     Args:
         data: Anything that `Model.fit` takes, such as a file or a folder that `nest` wrote.
@@ -74,8 +76,8 @@ def fit(
         dialect: How text files are written.
         **options: For `Model.fit`.
     """
-    began, path = time.monotonic(), Path(out)
-    folder = path.with_name(f"{path.name}.checkpoint")
+    began, path = time.monotonic(), location(out)
+    folder = folder_for(path)
     if start_from is not None and (schema is not None or keep or drop):
         raise rf.SchemaError("--start-from takes its schema from that model. Leave out --schema, --keep and --drop.")
     check_writable(path, MODEL, data, validate, schema)
@@ -145,7 +147,7 @@ def _earlier(source: Any, target: str | Sequence[str], checkpoint: bool) -> rf.M
     return model
 
 
-def _save_interrupted(model: rf.Model, path: Path) -> None:
+def _save_interrupted(model: rf.Model, path: Location) -> None:
     names = (path.with_stem(f"{path.stem}.interrupted{f'-{number}' if number else ''}") for number in itertools.count())
     beside = next(name for name in names if is_replaceable(name, MODEL)) if path.exists() else path
     model.save(beside)

@@ -5,12 +5,12 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 import relflow as rf
+from relflow_data.locations import location
 from relflow_data.strict_yaml import read_yaml
 from relflow_tools.infer.sizes import Setting
 
@@ -21,7 +21,7 @@ _MAX_NESTING = 80
 def load_schema(path: str | os.PathLike[str]) -> rf.Schema:
     """The schema in a YAML file, as `relflow infer` writes one. Beside `fields`, it may set any option of a model."""
     try:
-        with Path(path).open("rb") as file:
+        with location(path).open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise rf.SchemaError(f"{path} cannot be read ({error.strerror}). `relflow infer` writes a schema.") from error

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from relflow_data.locations import as_url
 from relflow_tools.live.builder import RecordBuilder
 from relflow_tools.live.notes import as_json, notes_of
 from relflow_tools.live.recipe import as_text
@@ -55,6 +56,8 @@ def score(
 
 
 def _opened(model: AnyModel) -> Any:
+    if isinstance(model, str | os.PathLike) and (url := as_url(model)) and (info := url.info()).is_file:
+        return _file(str(url), info.size, info.mtime_ns)
     if isinstance(model, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(model)):  # noqa: PTH111, PTH113
         found = os.stat(path)  # noqa: PTH116
         return _file(path, found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 import relflow as rf
+from relflow_data.locations import Location, Url, location, on_disk
 
 
 def target_named(schema: rf.Schema, given: str | None, flag: str) -> rf.RequestBase:
@@ -28,11 +29,14 @@ _ONNX = b"\x08"
 
 def is_exported(path: str | os.PathLike[str]) -> bool:
     """By its contents. What cannot be read is left for `Model.load` to describe."""
-    file = os.path.expanduser(path)  # noqa: PTH111 (Path.expanduser raises on a name such as ~model.)
-    if os.path.isfile(file):  # noqa: PTH113
-        with suppress(OSError), open(file, "rb") as stream:  # noqa: PTH123
+    if _is_file(file := location(path)):
+        with suppress(OSError), file.open("rb") as stream:
             return stream.read(1) == _ONNX
     return False
+
+
+def _is_file(path: Location) -> bool:
+    return path.is_file() if isinstance(path, Url) else os.path.isfile(path)  # noqa: PTH113 (pathlib may raise.)
 
 
 def is_scorer(model: object) -> "TypeGuard[Scorer]":
@@ -51,7 +55,7 @@ def refuse_exported(model: object) -> None:
 
 def refuse_absent(model: object) -> None:
     """Without the runtime, a misspelt export would otherwise only bring advice to install it."""
-    if isinstance(model, str | os.PathLike) and not os.path.isfile(os.path.expanduser(model)):  # noqa: PTH111, PTH113
+    if isinstance(model, str | os.PathLike) and not _is_file(location(model)):
         raise rf.ModelFileError(f"{model} is not a file. Give the path that the model was saved to.")
 
 
@@ -69,8 +73,8 @@ def predicting_model(model_or_path: AnyModel, accelerator: str | None = None) ->
     if isinstance(model, str | os.PathLike) and is_exported(model):
         from relflow_scoring import Scorer
 
-        with as_relflow_errors():
-            model = Scorer.load(os.path.expanduser(model))  # noqa: PTH111
+        with as_relflow_errors(), on_disk(location(model)) as file:
+            model = Scorer.load(file)
     if not is_scorer(model):
         return opened(model, accelerator)  # type: ignore[arg-type]
     if accelerator not in (None, "auto", "cpu"):

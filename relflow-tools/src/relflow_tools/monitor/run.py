@@ -6,13 +6,13 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 import relflow as rf
 from relflow_data.dialect import Dialect
+from relflow_data.locations import location
 from relflow_data.opener import training_file
 from relflow_data.output_kinds import MONITORING
 from relflow_data.outputs import check_writable, replacing
@@ -58,12 +58,12 @@ def monitor(
         dialect: How a text file is written.
         accelerator: Where to run the model: "auto", "cpu" or "cuda".
     """
-    path = None if out is None else Path(out).expanduser()
+    path = None if out is None else location(out)
     if path is not None:
         check_writable(path, MONITORING, model, data, train)
         if path.suffix.lower() not in (".html", ".json"):
             raise rf.SchemaError(f"{path} does not say which format to write. End it in .html or .json.")
-    names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
+    names = [location(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
     loaded = opened(model, accelerator)
 
     def summarized(given: Any) -> dict[str, rf.Summary]:

@@ -15,9 +15,11 @@ import pyarrow.parquet as pq
 import relflow as rf
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import connect
+from relflow_data.locations import Location, Url, asking_once, location
 from relflow_data.output_kinds import RECORDS
 from relflow_data.outputs import check_writable, replacing
 from relflow_data.roles import Roles
+from relflow_data.uploads import together
 from relflow_tools.nest.lists import Folder
 from relflow_tools.nest.memory import Memory
 from relflow_tools.nest.records import Records, plan_records
@@ -30,25 +32,31 @@ _SPLITS = ("train", "validate", "test")
 
 
 @contextlib.contextmanager
-def destinations(out: Path, splits: list[str]) -> Iterator[dict[str, Path]]:
+def destinations(out: Location, splits: list[str]) -> Iterator[dict[str, Location]]:
     is_file = out.suffix.lower() == ".parquet"
     if not splits:
         if not is_file:
             raise rf.SchemaError(f"{out}: these records go into one Parquet file. End its name with .parquet.")
         yield {"train": out}
         return
-    if is_file or out.is_file() or not out.parent.is_dir():
+    if is_file or out.is_file() or not (isinstance(out, Url) or out.parent.is_dir()):
         raise rf.SchemaError(f"{out}: splits go into a folder. Name one that exists or whose parent does.")
+    paths = {name: out / f"{name}.parquet" for name in ("train", *splits)}
+    if isinstance(out, Url):
+        stale = [f"{name}.parquet" for name in _SPLITS if name not in paths]
+        with together(out, [path.name for path in paths.values()], stale):
+            yield paths
+        return
     new = not out.exists()
     try:
         out.mkdir(exist_ok=True)
-        yield {name: out / f"{name}.parquet" for name in ("train", *splits)}
+        yield paths
     finally:
         if new and out.is_dir() and not any(out.iterdir()):
             out.rmdir()
 
 
-def stale_splits(folder: Path, written: Collection[str], inputs: Collection[object]) -> list[Path]:
+def stale_splits(folder: Location, written: Collection[str], inputs: Collection[object]) -> list[Location]:
     """An earlier run's splits that this one will not replace. Another's file would be taken for one, and is refused."""
     stale = [path for name in _SPLITS if name not in written and (path := folder / f"{name}.parquet").exists()]
     for path in stale:
@@ -61,7 +69,7 @@ _ROW_GROUP = 4_096
 
 @dataclass(frozen=True)
 class Written:
-    path: Path
+    path: Location
     records: int
 
 
@@ -74,6 +82,7 @@ class Summary:
     notes: tuple[Note, ...]
 
 
+@asking_once()
 def nest(
     spec_path: str | os.PathLike[str] | Mapping[str, Any],
     out: str | os.PathLike[str],
@@ -96,18 +105,18 @@ def nest(
         memory: About how much memory to use, as bytes or such as "4GB". The default is 2GB.
         progress: Is called with the number of records written so far, and the number in all.
     """
-    given = spec_path if isinstance(spec_path, Mapping) else Path(spec_path)
+    given = spec_path if isinstance(spec_path, Mapping) else location(spec_path)
     spec, allowed = load(given, tables or ()), Memory.of(memory)
-    file = given if isinstance(given, Path) else None
+    file = None if isinstance(given, Mapping) else given
     found = origins(spec, file.parent if file else Path(), tables or {}, dialect or Dialect())
-    return build(spec, file, found, Path(out), allowed, None if at is None else _moment(spec, at), progress)
+    return build(spec, file, found, location(out), allowed, None if at is None else _moment(spec, at), progress)
 
 
 def build(
     spec: Spec,
-    file: Path | None,
+    file: Location | None,
     found: Mapping[str, Origin],
-    out: Path,
+    out: Location,
     allowed: Memory,
     moment: datetime | float | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -183,7 +192,7 @@ def _write(
     database: Database,
     records: Records,
     roles: Roles,
-    paths: Mapping[str, Path],
+    paths: Mapping[str, Location],
     partial: Mapping[str, Path],
     progress: Callable[[int, int], None],
 ) -> tuple[Written, ...]:

@@ -15,6 +15,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 import relflow as rf
 from relflow_data.databases.relations import without_password
+from relflow_data.locations import Location, as_url
 from relflow_data.misspelling import suggestion
 from relflow_data.strict_yaml import read_yaml
 
@@ -44,10 +45,16 @@ def _comparable(times: list[Any]) -> list[Any]:
     return list(map(instant, times)) if any(isinstance(each, datetime) for each in times) else times
 
 
-def local_file(value: Any) -> Any:
+def file_name(value: Any) -> Any:
     value = _path(value)
-    if isinstance(value, str) and "://" in value:
-        raise ValueError("a file is a local path. A database's URL goes under database:, with table: or query:")
+    try:
+        if isinstance(value, str) and not as_url(value) and "://" in value:
+            raise ValueError(
+                "a file is a local path, or an s3://, gs:// or abfs:// URL. A database's URL goes under database:, "
+                "with table: or query:"
+            )
+    except rf.SchemaError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
     return value
 
 
@@ -107,7 +114,7 @@ class Part(pydantic.BaseModel, frozen=True, coerce_numbers_to_str=True):
 
 
 class Table(Part, frozen=True):
-    file: Annotated[str | None, BeforeValidator(local_file)] = None
+    file: Annotated[str | None, BeforeValidator(file_name)] = None
     sheet: str | None = None
     database: Annotated[str | None, BeforeValidator(_path)] = Field(None, repr=False)
     table: str | None = None
@@ -260,9 +267,12 @@ class Spec(Part, frozen=True):
     splits: Splits | None = None
 
     def stored(self) -> dict[str, Any]:
-        """As JSON that may be shared: it has no password and no absolute path."""
+        """As JSON that may be shared: it has no password, no absolute path and no bucket."""
         given = self.model_dump(mode="json", by_alias=True, exclude_unset=True)
         for table in given["tables"].values():
+            for key in ("file", "database"):
+                if url := as_url(table.get(key) or ""):
+                    table[key] = url.name
             if table.get("database"):
                 table["database"] = without_password(table["database"])
             for key in ("file", "database"):
@@ -295,7 +305,7 @@ def _parse(text: bytes) -> Any:
     return read_yaml(text, MAX_DEPTH)
 
 
-def _read(path: Path) -> Any:
+def _read(path: Location) -> Any:
     advice = "Give a YAML file with tables and records."
     try:
         with path.open("rb") as file:
@@ -312,9 +322,9 @@ def _read(path: Path) -> Any:
     raise rf.SchemaError(f"{path} cannot be read: {problem}")
 
 
-def load(spec: Path | Mapping[str, Any], tables: Iterable[str] = ()) -> Spec:
+def load(spec: Location | Mapping[str, Any], tables: Iterable[str] = ()) -> Spec:
     """`tables` are those that the caller has, which a spec without any takes as its own."""
-    given, place = (_read(spec), spec) if isinstance(spec, Path) else (dict(spec), "spec")
+    given, place = (_read(spec), spec) if isinstance(spec, Location) else (dict(spec), "spec")
     if isinstance(given, dict) and "tables" not in given and tables:
         given["tables"] = {name: {} for name in tables}
     try:

@@ -6,7 +6,6 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import pyarrow as pa
@@ -15,6 +14,7 @@ import relflow as rf
 from relflow_data import open_table
 from relflow_data.databases.connection_strings import names_database, without_password
 from relflow_data.dialect import Dialect
+from relflow_data.locations import as_url, asking_once, local_only, location
 from relflow_data.output_kinds import predictions
 from relflow_data.outputs import check_writable, replacing
 from relflow_data.predictions import retained_columns
@@ -34,6 +34,7 @@ logger = logging.getLogger("relflow")
 _NOTABLE_SHARE, _SAMPLE_ROWS = 0.1, 1_000
 
 
+@asking_once()
 def predict(
     model: AnyModel,
     data: Any,
@@ -92,7 +93,7 @@ def predict(
     batches = itertools.chain([first], batches)
     if target is not None:
         batches = label_rows(batches, target, retained)
-    elif not details and (table is not None or is_delimited(Path(out))):
+    elif not details and (table is not None or is_delimited(location(out))):
         batches = (without_details(batch, loaded.schema, retained) for batch in batches)
     write(counted(batches), answer_columns(first, retained))
     # The sample only advises: a step may refuse it although it took the real batches.
@@ -106,18 +107,19 @@ def _writer(
 ) -> Callable[[Iterator[pa.Table], list[str]], None]:
     """Checks the destination. The result takes the rows, and the columns by which an earlier output is known."""
     if table is not None:
+        local_only(out, "a database to write to")
         from relflow_data.databases.destination import Destination  # It imports DuckDB, which is slow.
 
         destination = Destination(os.fspath(out), table, if_exists)
         if destination.file is not None:
             check_writable(destination.file, None, *inputs)
         return lambda batches, answers: destination.write(batches)
-    if names_database(os.fspath(out)):
+    if not as_url(out) and names_database(os.fspath(out)):
         shown = without_password(os.fspath(out))
         raise rf.SchemaError.of_option("table", f"is needed to write to the database {shown}. Name the table.")
     if if_exists != "fail":
         raise rf.SchemaError.of_option("if_exists", "is for a database. Name its table too, or leave this out.")
-    path = Path(out)
+    path = location(out)
     write = writer_for(path)
     check_writable(path, None, *inputs)
 

@@ -4,11 +4,11 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import InitVar, dataclass
-from pathlib import Path
 from typing import Any
 
 import relflow as rf
 from relflow_data.dialect import Dialect
+from relflow_data.locations import is_within, location
 from relflow_data.opener import split_file, training_file
 from relflow_data.output_kinds import REPORT
 from relflow_data.outputs import check_writable, replacing
@@ -76,13 +76,13 @@ def report(
         seed: Decides those rows, and the shuffles.
         progress: Is called with the steps that are done, and their total.
     """
-    path = None if out is None else Path(out).expanduser()
+    path = None if out is None else location(out)
     if path is not None:
         check_writable(path, REPORT, model, data, train)
     if rows is not None and rows < 1:
         raise rf.SchemaError.of_option("rows", "leaves nothing to judge by. Ask for 1 or more.", rows)
     rivalry = _rivalry(data, train, [baseline] if isinstance(baseline, str) else list(baseline), dialect)
-    names = [Path(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
+    names = [location(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
     model = loaded(opened(model, accelerator))
     source = Rows(model, data, dialect, targets=True, weight=sample_weight)
     # Steps may depend on which rows share a batch.
@@ -125,5 +125,5 @@ def _rivalry(data: Any, train: Any, baseline: list[str], dialect: Dialect | None
 
 def _is_same(one: Any, other: Any) -> bool:
     if isinstance(one, str | os.PathLike) and isinstance(other, str | os.PathLike):
-        return os.path.realpath(one) == os.path.realpath(other)
+        return is_within(one, other) and is_within(other, one)
     return one is other

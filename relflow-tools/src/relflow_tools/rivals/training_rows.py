@@ -7,7 +7,6 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
 
 import relflow as rf
 from relflow_data.dialect import Dialect
@@ -52,7 +51,7 @@ def training_rows(
             "model was, it seems better than it is."
         )
     if file := split_file(source, "validate"):
-        validate = _whole(model, file, dialect, weight) if ds.dataset(file).count_rows() else pa.table({})
+        validate = _whole(model, file, dialect, weight) if len(open_table(file, ())) else pa.table({})
         if len(validate) and not _among(validate, judged, roles).any():
             return TrainingRows(train, validate, overlap)
     # Each file says when its own answers were known.

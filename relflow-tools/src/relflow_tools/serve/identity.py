@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import relflow as rf
+from relflow_data.locations import asking_once, location, on_disk
 from relflow_tools.models.load import AnyModel, is_scorer, predicting_model
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 HEADER = "relflow-model"
 
 
+@asking_once()
 def identified(given: AnyModel, accelerator: str | None) -> "tuple[rf.Model | Scorer, str | None]":
     """The model and its identity. One that came from no file has that of the file which `save` would write, if any."""
     before = _digest(given) if isinstance(given, str | os.PathLike) else None
@@ -35,7 +37,7 @@ def identified(given: AnyModel, accelerator: str | None) -> "tuple[rf.Model | Sc
 
 
 def _digest(path: str | os.PathLike[str]) -> str | None:
-    if (file := Path(path).expanduser()).is_file():
-        with suppress(OSError), file.open("rb") as stream:
+    if (file := location(path)).is_file():
+        with suppress(OSError), on_disk(file) as copy, copy.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     return None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,16 @@ from relflow_data.databases.relations import database_file, database_relation
 from relflow_data.dialect import Dialect
 from relflow_data.duckdb_connection import Connection, Relation, reason
 from relflow_data.file_kinds import COLUMNAR, located
+from relflow_data.locations import Location, Url, as_url, below, location, on_disk
 from relflow_data.misspelling import suggestion
 from relflow_data.opener import open_table, relation
-from relflow_tools.nest.spec import Spec, Table, local_file
+from relflow_tools.nest.spec import Spec, Table, file_name
 
 
 @dataclass(frozen=True)
 class File:
     name: str
-    path: Path
+    path: Location
     dialect: Dialect
 
     @property
@@ -52,7 +54,7 @@ class Query:
     database: str
     table: str | None
     query: str | None
-    folder: Path
+    folder: Location
     keys: frozenset[str]
     zones: dict[str, str] = field(default_factory=dict, compare=False)
 
@@ -61,13 +63,19 @@ class Query:
         return self
 
     @property
-    def path(self) -> Path | None:
-        return database_file(self.database, self.folder)
+    def path(self) -> Location | None:
+        if url := as_url(self.database):
+            return url
+        file = database_file(self.database, Path())
+        return None if file is None else below(self.folder, str(file))
 
     def read(self, connection: Connection) -> Relation:
-        return database_relation(
-            connection, self.database, table=self.table, query=self.query, folder=self.folder, keys=self.keys
-        )
+        with ExitStack() as stack:
+            database = str(stack.enter_context(on_disk(self.path))) if isinstance(self.path, Url) else self.database
+            folder = self.folder if isinstance(self.folder, Path) else Path()
+            return database_relation(
+                connection, database, table=self.table, query=self.query, folder=folder, keys=self.keys
+            )
 
 
 @dataclass(frozen=True)
@@ -108,7 +116,7 @@ def _zones(schema: pa.Schema) -> dict[str, str]:
     return {each.name: each.type.tz for each in schema if pa.types.is_timestamp(each.type) and each.type.tz}
 
 
-def origins(spec: Spec, folder: Path, given: Mapping[str, Any], dialect: Dialect) -> dict[str, Origin]:
+def origins(spec: Spec, folder: Location, given: Mapping[str, Any], dialect: Dialect) -> dict[str, Origin]:
     """`given` has paths and frames to read in place of what the spec names."""
     for name in given:
         if name not in spec.tables:
@@ -127,11 +135,11 @@ def _key_names(part: Any, identifies: bool = False) -> Iterator[str]:
         yield from (str(name).lower() for name in (part if isinstance(part, list) else [part]))
 
 
-def _origin(name: str, table: Table, folder: Path, given: Any, dialect: Dialect, keys: frozenset[str]) -> Origin:
+def _origin(name: str, table: Table, folder: Location, given: Any, dialect: Dialect, keys: frozenset[str]) -> Origin:
     dialect = replace(dialect, null=(*dialect.null, *table.missing), sheet=table.sheet or dialect.sheet)
     if isinstance(given, str | os.PathLike):
         try:
-            return File(name, Path(local_file(given)), dialect)
+            return File(name, location(file_name(given)), dialect)
         except ValueError as error:
             raise rf.SchemaError(f"--table {name}: {error}.") from None
     if given is not None:
@@ -140,4 +148,4 @@ def _origin(name: str, table: Table, folder: Path, given: Any, dialect: Dialect,
         return Query(table.database, table.table, table.query, folder, keys)
     if table.file is None:
         raise rf.SchemaError(f"tables.{name}: give it a file: or a database:, or pass --table {name}=FILE.")
-    return File(name, folder / table.file, dialect)
+    return File(name, below(folder, table.file), dialect)
