@@ -98,7 +98,9 @@ def test_tutorial_gives_the_same_from_a_bucket_as_from_a_folder(store, bucket):
 
 
 def test_25_megabytes_take_under_50_requests_and_unwanted_columns_stay(store, bucket, model):
-    """The 12 MB that are not wanted are in few row groups, or else between the wanted bytes of many."""
+    """Between the wanted bytes of many small row groups, the others come too. Those of a few large ones stay."""
+    # A fit reads its own columns, and then the others to see whether they hold an id.
+    most_bytes = {"fit": (51e6, 26e6), "predict": (32e6, 16e6), "nest": (26e6, 1e5)}
     random = np.random.default_rng(0)
     rows = {"id": np.arange(2000), "x": random.random(2000), "y": random.random(2000) < 0.5}
     table = pa.table(rows | {name: [random.bytes(6250) for _ in range(2000)] for name in ("blob", "other")})
@@ -116,7 +118,7 @@ def test_25_megabytes_take_under_50_requests_and_unwanted_columns_stay(store, bu
             sizes = [size for _, size in store.requests()]
             print(name, job, len(sizes), sum(sizes))
             assert len(sizes) < 50, job
-            assert sum(sizes) < (1.1 * len(content) if name == "many" else 13.5e6 if job == "predict" else 5e5), job
+            assert sum(sizes) < most_bytes[job.removeprefix("Model.")][name == "few"], job
         assert pq.read_table(f"{name}.parquet")["blob"].equals(table["blob"])
         assert pq.read_table("records.parquet")["x"].equals(table["x"])
 

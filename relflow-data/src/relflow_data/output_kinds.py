@@ -8,6 +8,7 @@ import re
 import zipfile
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 from relflow_data.locations import Location
 
@@ -17,7 +18,7 @@ class OutputKind:
     """`matches` gets a file's path and its first bytes. It may open the file once those show it to be no database."""
 
     description: str
-    matches: Callable[[Location, bytes], bool]
+    matches: Callable[[Any, bytes], bool]  # A kind that is never written to a store takes only a Path.
 
 
 def _is_model(path: Location, head: bytes) -> bool:

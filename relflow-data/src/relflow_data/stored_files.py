@@ -13,6 +13,7 @@ from relflow_data.uploads import check_finished
 
 #: Unwanted bytes between wanted ones are fetched too, up to so many: they take less time than another request.
 _GAP_BYTES = 2**20
+_FIRST_RUN_BYTES = 2**20
 _FOOTERS_AT_ONCE = 8
 
 
@@ -41,14 +42,14 @@ def read_footers(files: list[Any]) -> None:
 
 
 def runs(metadata: Any, groups: Iterable[int]) -> list[list[int]]:
-    """The row groups, in runs that are small enough to hold at once."""
+    """The row groups, in runs that are small enough to hold at once. They begin short, as a reader may soon stop."""
     found: list[list[int]] = []
     room = 0
     for group in groups:
         size = sum(end - start for _, start, end in _chunks(metadata, group))
         if size > room or not found:
             found.append([])
-            room = REQUEST_BYTES
+            room = min(_FIRST_RUN_BYTES * 4 ** (len(found) - 1), REQUEST_BYTES)
         found[-1].append(group)
         room -= size
     return found

@@ -56,7 +56,7 @@ class Stream:
 
     @cached_property
     def _spill(self) -> Spill:
-        return Spill((chunk for piece in self.scan.pieces for chunk in self._chunks(piece)), self.buffer / _BLOCKS)
+        return Spill(self._in_order(), self.buffer / _BLOCKS)
 
     def release(self) -> None:
         """Give back the disk that a mixed copy takes. Another shuffled pass would write it again."""
@@ -89,7 +89,7 @@ class Stream:
         pieces, random = self.scan.pieces, None if seed is None else np.random.default_rng(derive(seed, "stream"))
         chunks: Iterator[Rows]
         if random is None:
-            chunks = (chunk for piece in pieces for chunk in self._chunks(piece))
+            chunks = self._in_order()
         elif self._spills:
             chunks = map(self._spill.block, random.permutation(len(self._spill)).tolist())
         else:
@@ -117,7 +117,12 @@ class Stream:
             first += len(table)
 
     def whole(self) -> Rows:
-        return _joined([chunk for piece in self.scan.pieces for chunk in self._chunks(piece)])
+        return _joined(list(self._in_order()))
+
+    def _in_order(self) -> Iterator[Rows]:
+        kept = self.kept
+        pieces = [each for each in self.scan.pieces if kept is None or kept[each.first : each.first + each.rows].any()]
+        return (chunk for piece in self.scan.fetching(pieces) for chunk in self._chunks(piece))
 
     def fingerprint(self) -> dict[str, int]:
         mixed = {"mixed": 1} if self._spills else {}

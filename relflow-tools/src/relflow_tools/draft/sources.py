@@ -39,10 +39,11 @@ class Sources:
     def add(self, source: str) -> None:
         path = as_url(source) or database_file(source, Path())
         if path is not None and not path.exists():
-            shown = path if isinstance(path, Url) else without_password(source)
-            raise rf.DataError(f"{shown} does not exist. Name a folder of tables, a workbook or a database.")
+            absent = path if isinstance(path, Url) else without_password(source)
+            raise rf.DataError(f"{absent} does not exist. Name a folder of tables, a workbook or a database.")
         if path is not None and (path.is_dir() or format_of(path)):
-            files = sorted(filter(_is_table, path.iterdir()), key=str) if path.is_dir() else [path]
+            inside: list[Location] = list(path.iterdir()) if path.is_dir() else []
+            files = sorted(filter(_is_table, inside), key=str) if path.is_dir() else [path]
             found = [each for file in files for each in self._in_file(file)]
         else:
             self._database = source
