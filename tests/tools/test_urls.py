@@ -99,8 +99,8 @@ def test_tutorial_gives_the_same_from_a_bucket_as_from_a_folder(store, bucket):
 
 def test_25_megabytes_take_under_50_requests_and_unwanted_columns_stay(store, bucket, model):
     """Between the wanted bytes of many small row groups, the others come too. Those of a few large ones stay."""
-    # A fit reads its own columns, and then the others to see whether they hold an id.
-    most_bytes = {"fit": (51e6, 26e6), "predict": (32e6, 16e6), "nest": (26e6, 1e5)}
+    # A fit reads its own columns, and then the others to look for an id. `predict` reads its first 1,000 rows again.
+    most_bytes = {"fit": (51e6, 26e6), "predict": (38e6, 19e6), "nest": (26e6, 1e5)}
     random = np.random.default_rng(0)
     rows = {"id": np.arange(2000), "x": random.random(2000), "y": random.random(2000) < 0.5}
     table = pa.table(rows | {name: [random.bytes(6250) for _ in range(2000)] for name in ("blob", "other")})
