@@ -178,12 +178,13 @@ def test_predict_gives_the_same_output_and_notes_without_torch(model):
     )
     flags = ["--retain key=id --threshold 0.6 --postprocess export_steps:last", "--ranked next"]
     commands = [f"predict m.onnx moved.parquet --out {n}.csv {each}".split() for n, each in enumerate(flags)]
-    given = json.dumps([*commands, ["inspect", "m.onnx"]])
+    given = json.dumps([*commands, ["inspect", "m.onnx"], [*commands[0], "--out", "p.duckdb", "--table", "scores"]])
     done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, given], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     for n, each in enumerate(flags):
         said = run("predict", "m.relflow", "moved.parquet", "--out", f"saved{n}.csv", *each.split()).stderr
         assert cells(f"{n}.csv") == cells(f"saved{n}.csv", lambda text: pytest.approx(float(text), rel=1e-4, abs=1e-4))
+    assert f"Wrote {len(moved):,} rows to p.duckdb, table scores" in done.stdout
     assert "/age: its typical size" in said
     assert "/age: its typical size" in done.stderr
     assert "/zip: 100% of its values are new labels" in done.stderr

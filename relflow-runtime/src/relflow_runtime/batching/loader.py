@@ -44,8 +44,8 @@ class Run(Protocol):
 class Loader:
     """An iterable for Lightning, which saves its position in checkpoints.
 
-    Every rank deals all the rows in the same order, and takes its share of each step. So ranks have equally many
-    batches, though one may be empty, and no row comes twice, however the files are laid out.
+    Ranks have equally many batches, though one may be empty, and no row comes twice. Each reads only its own part of a
+    stream. Of rows in memory, and where their order must be kept, each deals them all and takes its share of each step.
     """
 
     def __init__(
@@ -60,6 +60,7 @@ class Loader:
         self.rank, self.world = (run.global_rank, run.world_size) if run else (0, 1)
         self._epoch, self._consumed, self._resuming = -1, 0, False
         self._known: dict[str, int] = {}  # how many labels the steps are shown in this epoch
+        self._reads_all = False  # whether this epoch began with every rank reading all of a stream
         self._workers: Workers | None = None
         self._kept = KeptBatches()
 
@@ -72,6 +73,7 @@ class Loader:
         number = self.run.current_epoch if self.run else self._epoch + 1
         first = self._consumed if self._resuming and number == self._epoch else 0
         self._epoch, self._consumed, self._resuming = number, first, False
+        self._reads_all &= first > 0
         feed = self.feed.knowing(self.network, self._known if first else None)
         self._known = {str(address): len(labels) for address, labels in feed.known.items()}
         epoch = Epoch(Encoder.of(self.network), feed, self.strata, self.loading.seed, number, self.rank)
@@ -85,12 +87,22 @@ class Loader:
     def _shares(self, epoch: int, first: int) -> Iterator[Share]:
         shuffled = self.strata == Strata.train and self.loading.shuffle
         seed = derive(self.loading.seed, "order", epoch) if shuffled else None
+        if stream := self._divided():
+            batches = stream.dealt_to(self.rank, self.world, self.loading.batch_size, seed)
+            yield from itertools.islice(enumerate(batches), first, None)
+            return
         steps = enumerate(self.split.dealt(self.loading.batch_size * self.world, seed))
         for step, rows in itertools.islice(steps, first, None):
             yield (
                 step,
                 rows.only(np.array_split(np.arange(len(rows)), self.world)[self.rank]) if self.world > 1 else rows,
             )
+
+    def _divided(self) -> Stream | None:
+        """The split, if each rank reads its own part of it."""
+        ordered = self.strata == Strata.predict or (self.strata == Strata.train and not self.loading.shuffle)
+        apart = self.world > 1 and not ordered and not self._reads_all
+        return self.split if apart and isinstance(self.split, Stream) else None
 
     def _batches(self, epoch: Epoch, shares: Iterator[Share]) -> Iterator[Batch[Any]]:
         if not self.loading.num_workers:
@@ -111,6 +123,7 @@ class Loader:
             "batch_size": self.loading.batch_size,
             "seed": self.loading.seed,
             "ranks": self.world,
+            **({"divided": 1} if self._divided() else {}),
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -123,6 +136,7 @@ class Loader:
             self.split = self.split.whole()  # The epoch began in memory, and has that order.
         if inside and isinstance(self.split, Stream) and "mixed" in self._plan().keys() - state["plan"].keys():
             self.split = replace(self.split, mixes=False)  # The epoch began in the order of the files' pieces.
+        self._reads_all = inside and "divided" not in state["plan"]
         if inside and state["plan"] != self._plan():
             raise TrainingError(
                 f"The checkpoint stopped inside an epoch of {state['plan']}, but this fit has {self._plan()}. "

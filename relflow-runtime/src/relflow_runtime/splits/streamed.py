@@ -40,17 +40,18 @@ class Stream:
     scan: "Scan"
     buffer: float  # bytes
     kept: Flags | None = None  # for each row of the scan; None stands for all
-    mixes: bool = True  # whether sorted rows may be copied to be shuffled
+    mixes: bool | None = None  # whether the rows are copied to be shuffled; None does so if they are sorted
+    stops_early: bool = False  # whether a piece is left after its last kept row, which changes a shuffle's order
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned rank makes its own copy.
-        return {name: value for name, value in vars(self).items() if name != "_spill"}
+        return {name: value for name, value in vars(self).items() if name not in ("_spill", "_mixed_shares")}
 
     @cached_property
-    def _spills(self) -> bool:
+    def spills(self) -> bool:
         """Whether reading the pieces in a random order would leave the rows sorted."""
-        if not self.mixes or not len(self):
-            return False
+        if self.mixes is not None or not len(self):
+            return bool(self.mixes and len(self))
         largest = max(piece.rows for piece in self.scan.pieces) * _row_bytes(self)
         return largest * _FEWEST_PIECES > self.buffer and _is_sorted(sample(self).compact().records)
 
@@ -58,9 +59,14 @@ class Stream:
     def _spill(self) -> Spill:
         return Spill(self._in_order(), self.buffer / _BLOCKS)
 
+    @cached_property
+    def _mixed_shares(self) -> dict[tuple[int, int], Self]:
+        return {}
+
     def release(self) -> None:
         """Give back the disk that a mixed copy takes. Another shuffled pass would write it again."""
         vars(self).pop("_spill", None)
+        vars(self).pop("_mixed_shares", None)
 
     @cached_property
     def _length(self) -> int:
@@ -90,7 +96,7 @@ class Stream:
         chunks: Iterator[Rows]
         if random is None:
             chunks = self._in_order()
-        elif self._spills:
+        elif self.spills:
             chunks = map(self._spill.block, random.permutation(len(self._spill)).tolist())
         else:
             chunks = _interleaved(deque(self._chunks(pieces[at]) for at in random.permutation(len(pieces))))
@@ -107,14 +113,54 @@ class Stream:
         if held and len(held[0]):
             yield held[0]
 
+    def dealt_to(self, rank: int, world: int, size: int, seed: int | None = None) -> Iterator[Rows]:
+        """One rank's batches, for which it reads only its own pieces. Between them, the ranks get every row once.
+
+        The pieces are put in one order, and cut by the row counts of their footers. So all ranks have equally many
+        batches of `size`, and divide the last step's rows, which may leave one an empty batch.
+        """
+        steps, rest = divmod(len(self), size * world)
+        edges = np.cumsum([0, *(steps * size + rest // world + (each < rest % world) for each in range(world))])
+        start, stop = edges[rank : rank + 2].tolist()
+        if seed is not None and self.spills:
+            # The same rows in every epoch, so that they are copied only once.
+            if (start, stop) not in self._mixed_shares:
+                self._mixed_shares[start, stop] = replace(self._share(start, stop, seed=0), mixes=True)
+            share = self._mixed_shares[start, stop]
+        else:
+            share = self._share(start, stop, seed)
+        yield from share.dealt(size, None if seed is None else derive(seed, "rank", rank))
+        if rest and rank >= rest:
+            yield Rows.read(self.scan.take(np.arange(0)), self.scan.columns)
+
+    def _share(self, start: int, stop: int, seed: int | None) -> Self:
+        """The rows from `start` to before `stop`, when the pieces are in the seed's order."""
+        pieces, chosen, done = self.scan.pieces, np.zeros(len(self.scan), dtype=np.bool_), 0
+        if seed is not None:
+            pieces = [pieces[at] for at in np.random.default_rng(derive(seed, "shares")).permutation(len(pieces))]
+        for piece in pieces:
+            span = slice(piece.first, piece.first + piece.rows)
+            rows = np.arange(piece.rows) if self.kept is None else np.flatnonzero(self.kept[span])
+            chosen[span][rows[max(start - done, 0) : stop - done]] = True
+            if (done := done + len(rows)) >= stop:
+                break
+        return replace(self, kept=chosen, mixes=False, stops_early=True)
+
     def _chunks(self, piece: "Piece") -> Iterator[Rows]:
-        first = piece.first
-        if self.kept is not None and not self.kept[first : first + piece.rows].any():
+        first, end = piece.first, piece.first + piece.rows
+        if self.kept is not None and not self.kept[first:end].any():
             return
         for table in self.scan.read(piece):
             rows = Rows.read(table, self.scan.columns, first)
             yield rows if self.kept is None else rows.only(self.kept[rows.numbers]).compact()
             first += len(table)
+            if self.stops_early and self.kept is not None and first < end and not self.kept[first:end].any():
+                return
+
+    def rows_in_buffer(self, judged_by: int) -> int:
+        """About how many rows the buffer holds, by the size of so many first ones."""
+        first = next(self.dealt(judged_by))
+        return int(self.buffer * len(first) / max(first.records.nbytes, 1))
 
     def whole(self) -> Rows:
         return _joined(list(self._in_order()))
@@ -125,7 +171,7 @@ class Stream:
         return (chunk for piece in self.scan.fetching(pieces) for chunk in self._chunks(piece))
 
     def fingerprint(self) -> dict[str, int]:
-        mixed = {"mixed": 1} if self._spills else {}
+        mixed = {"mixed": 1} if self.spills else {}
         return {**next(self.dealt(16)).fingerprint(), "rows": len(self), "buffer": int(self.buffer), **mixed}
 
 

@@ -107,7 +107,9 @@ class ArrowDataModule(LightningDataModule):
             mean = check_splits(feed, self._splits[Strata.train], self._splits.get(Strata.validate))
             self._feed = replace(self._feed, mean_weight=mean)
             rows = self._splits[Strata.train]
-            self._summary = summaries.of_split(rows if shuffle else sample(rows), feed, Strata.train, model.network)
+            # To shuffle a sorted stream is to copy all of it, and a rank needs only its share.
+            random = shuffle and not (isinstance(rows, Stream) and rows.spills)
+            self._summary = summaries.of_split(rows if random else sample(rows), feed, Strata.train, model.network)
             if model.trained_with.lacking(feed.steps):
                 logger.warning(
                     f"The model was trained with the preprocess steps {list(model.trained_with.names)}. This fit has "
@@ -157,8 +159,7 @@ class ArrowDataModule(LightningDataModule):
         if (times := int(steps / max(_FEWEST_STEPS, _ROWS_BETWEEN * rows / size))) < 2:
             return None
         if isinstance(validate, Stream):
-            first = next(validate.dealt(size))
-            rows = min(rows, max(size, int(validate.buffer * len(first) / max(first.records.nbytes, 1))))
+            rows = min(rows, max(size, validate.rows_in_buffer(size)))
         if rows < len(validate):
             logger.info(f"Validating on an even spread of {rows:,} of the {len(validate):,} rows.")
             spread = np.zeros(len(validate), dtype=np.bool_)
@@ -166,6 +167,14 @@ class ArrowDataModule(LightningDataModule):
             validate = validate.only(spread)
         self._splits[Strata.validate] = validate.whole() if isinstance(validate, Stream) else validate
         return steps // times
+
+    def _keep_holdout(self) -> None:
+        """Reads a holdout into memory if it fits. Its rows lie all over the files, so ranks would read those twice."""
+        held = self._splits.get(Strata.validate)
+        if not isinstance(held, Stream) or not isinstance(self.validated_on, Holdout):
+            return
+        if len(held) <= held.rows_in_buffer(self._loading.batch_size):
+            self._splits[Strata.validate] = held.whole()
 
     def train_dataloader(self) -> Loader:
         return self._loader(Strata.train)

@@ -282,6 +282,8 @@ def _trainer_options(
             defaults["val_check_interval"] = steps
         interval = f"{steps:,} steps" if steps else "epoch"
         logger.info(f"Validating every {interval}, until {monitor or 'the loss'} stops improving.")
+    if _ranks(given) != 1:
+        data._keep_holdout()
     return {**defaults, **given, "accelerator": accelerator, "callbacks": callbacks}
 
 
