@@ -6,12 +6,14 @@ import signal
 from collections import Counter
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from lightning import Callback
 from torch.testing import assert_close
 
 import relflow as rf
+from relflow_data import open_table
 from tests.runtime.processes.visits import Witness, learned, momentum, small, visits
 from tests.runtime.records import fitted
 
@@ -139,11 +141,16 @@ class PowerCut(Callback):
             raise rf.TrainingError("The power went.")
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_a_fit_resumed_inside_an_epoch_equals_one_that_never_stopped(tmp_path, optimizer):
+@pytest.mark.parametrize(
+    ("optimizer", "buffer_mb"), list(zip(OPTIMIZERS.values(), (1, 1e-4), strict=True)), ids=OPTIMIZERS
+)
+def test_a_fit_resumed_inside_an_epoch_equals_one_that_never_stopped(tmp_path, optimizer, buffer_mb):
+    """With the small buffer, each rank streams its own share of the file."""
+    pq.write_table(open_table(visits()).read(), file := tmp_path / "visits.parquet", row_group_size=3)
+
     def run(**options):
-        model = small(page=rf.Category(p_unavailable=0.3))
-        return on_two(model, visits(), visits(5), max_epochs=2, shuffle=True, optimizer=optimizer, **options)
+        model, options = small(page=rf.Category(p_unavailable=0.3)), {"buffer_mb": buffer_mb, **options}
+        return on_two(model, file, visits(5), max_epochs=2, shuffle=True, optimizer=optimizer, **options)
 
     with pytest.raises(rf.TrainingError, match="power"):
         run(checkpoint=tmp_path, checkpoint_steps=2, callbacks=[PowerCut()])

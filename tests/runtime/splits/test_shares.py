@@ -3,7 +3,6 @@
 import io
 import os
 from collections import Counter
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,7 +18,7 @@ from relflow_runtime.batching.loader import Loader
 from relflow_runtime.splits import streamed
 from tests.core.masking.models import quick
 from tests.runtime.processes.conftest import deadline  # noqa: F401
-from tests.runtime.records import differing, fitted, snapshot
+from tests.runtime.records import fitted
 from tests.runtime.splits.test_streaming import TINY, Ledger, declared, written
 
 
@@ -103,15 +102,6 @@ def test_a_rank_reads_its_share_of_a_sorted_file_once_and_mixes_it(tmp_path):
     assert bytes_read(log).total() <= 0.35 * file.stat().st_size
     assert not np.array_equal(first[0], second[0])
     assert min(map(np.std, first[:-1])) > 0.7 * np.concatenate(first).std()
-
-
-def test_ranks_resume_exactly(tmp_path):
-    (tmp_path / "in").mkdir()
-    options = {"train": written(tmp_path / "in"), "buffer_mb": TINY, "max_epochs": 2, "devices": 2}
-    model = partial(declared, batch_size=32)  # three steps an epoch
-    fitted(model(), max_steps=1, checkpoint=tmp_path, **options)
-    resumed = fitted(model(), max_steps=4, resume=tmp_path, **options)
-    assert differing(snapshot(resumed), snapshot(fitted(model(), max_steps=4, **options))) == []
 
 
 def test_an_epoch_in_which_ranks_read_everything_ends_as_it_began(tmp_path):
