@@ -109,6 +109,7 @@ nav:
       - Commands:
           - All commands: tools/commands.md
           - tools/reading.md
+          - tools/urls.md
           - tools/databases.md
           - tools/draft.md
           - tools/nest.md

@@ -127,8 +127,8 @@ def versions(session: nox.Session, end: str) -> None:
     """Run the smoke tests on the lowest declared versions, and on the newest Python with the newest versions."""
     install_nox()
     install("versions", "uv")
-    # The tests write workbooks with openpyxl, and carry a mark of pytest-xdist.
-    wanted = ["openpyxl", "pytest-xdist"]
+    # The tests write workbooks with openpyxl, serve S3 with moto, and carry a mark of pytest-xdist.
+    wanted = ["flask", "flask-cors", "moto[s3]", "openpyxl", "pytest-xdist"]
     for folder in DISTRIBUTIONS:
         project = project_in(folder)
         extras = project.get("optional-dependencies", {})

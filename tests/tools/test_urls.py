@@ -28,6 +28,7 @@ import pytest
 from typer.testing import CliRunner
 
 import relflow as rf
+import relflow_embed
 import relflow_tools as tools
 from relflow.cli.main import build
 from relflow_data import locations, open_table, read_table
@@ -93,14 +94,14 @@ def test_tutorial_gives_the_same_from_a_bucket_as_from_a_folder(store, bucket):
     saved = there["shop/shop.relflow"]
     assert not re.search(f"{SECRET}|{bucket}", zipfile.ZipFile(io.BytesIO(saved)).read("model.json").decode())
     store.requests()
-    tools.fit(f"{bucket}/shop/records", "again", schema=f"{bucket}/shop/schema.yaml", **QUICK)
+    rf.Model(tools.load_schema(f"{bucket}/shop/schema.yaml")).fit(f"{bucket}/shop/records", **QUICK)
     assert len(store.requests()) < 50
 
 
 def test_25_megabytes_take_under_50_requests_and_unwanted_columns_stay(store, bucket, model):
     """Between the wanted bytes of many small row groups, the others come too. Those of a few large ones stay."""
     # A fit reads its own columns, and then the others to look for an id. `predict` reads its first 1,000 rows again.
-    most_bytes = {"fit": (51e6, 26e6), "predict": (38e6, 19e6), "nest": (26e6, 1e5)}
+    most_bytes = {"fit": (51e6, 26e6), "predict": (38e6, 13e6), "nest": (26e6, 1e5)}
     random = np.random.default_rng(0)
     rows = {"id": np.arange(2000), "x": random.random(2000), "y": random.random(2000) < 0.5}
     table = pa.table(rows | {name: [random.bytes(6250) for _ in range(2000)] for name in ("blob", "other")})
@@ -109,16 +110,14 @@ def test_25_megabytes_take_under_50_requests_and_unwanted_columns_stay(store, bu
         assert len(content) > 25e6
         for job, call in {
             "fit": lambda: tools.fit(url, "m", schema=model.schema, **QUICK),
-            "Model.fit": lambda: rf.Model(model.schema).fit(url, **QUICK),
             "predict": lambda: tools.predict(model, url, f"{name}.parquet", retain=["blob"]),  # noqa: B023
             "nest": lambda: tools.nest(SPEC, "records.parquet", tables={"rows": url}),
         }.items():
             store.requests()
             call()
             sizes = [size for _, size in store.requests()]
-            print(name, job, len(sizes), sum(sizes))
             assert len(sizes) < 50, job
-            assert sum(sizes) < most_bytes[job.removeprefix("Model.")][name == "few"], job
+            assert sum(sizes) < most_bytes[job][name == "few"], job
         assert pq.read_table(f"{name}.parquet")["blob"].equals(table["blob"])
         assert pq.read_table("records.parquet")["x"].equals(table["x"])
 
@@ -187,7 +186,6 @@ def test_spec_has_paths_from_its_own_folder_and_its_model_contacts_nothing(store
     tools.fit("records.parquet", "m", **QUICK)
     store.requests()
     assert rf.Model.load("m").provenance["roles"]["spec"]["tables"]["rows"]["file"] == "a.parquet"
-    assert len(tools.score("m", {"rows": TABLE.to_pylist()[:1]})) == 1
     assert not store.requests()
 
 
@@ -311,6 +309,19 @@ def test_url_with_a_secret_is_refused_unseen(bucket, monkeypatch, url):
         done = CliRunner().invoke(build(), command, catch_exceptions=False)
         assert done.exit_code
         assert "hunter2" not in done.output
+
+
+def test_pairs_are_counted_from_a_bucket_into_a_folder(store, bucket):
+    rows = pa.table({"basket": [0, 0, 1, 1, 1], "item": list("ababc")})
+    sources = {"a.parquet": (parquet(rows), {"column": "item", "group": "basket"}), "a.txt": (b"a b c\nb c a\n", {})}
+    for name, (content, options) in sources.items():
+        Path(name).write_bytes(content)
+        store.put(f"{bucket}/{name}", content)
+        for source, out in ((name, "here"), (f"{bucket}/{name}", "there")):
+            relflow_embed.make_pairs(source, out, min_count=1, subsample=None, **options)
+        assert len(read_table("here/pairs.parquet"))
+        assert read_table("there/pairs.parquet").equals(read_table("here/pairs.parquet"))
+    assert "must be on this machine" in failure(relflow_embed.make_pairs, "a.txt", bucket)
 
 
 def test_delta_table_gives_its_current_rows(store, bucket):

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from relflow.errors import DataError
 from relflow_data import stores
-from relflow_data.locations import Location, Url, below
+from relflow_data.locations import Location, Url, below, is_within
 
 _LOG = "_delta_log"
 
@@ -31,10 +31,15 @@ def current_files(path: Location) -> tuple[pa.Schema, dict[Location, Any]]:
         )
         # This refuses deletion vectors and renamed columns, with which the files alone give wrong rows.
         dataset = table.to_pyarrow_dataset()
-    except (deltalake.exceptions.DeltaError, OSError) as error:
+    except OSError:
+        with stores.reaching(path):
+            raise
+    except deltalake.exceptions.DeltaError as error:
         cause = " ".join(str(error).split()).partition(". ")[0][:300].rstrip(".")
         raise DataError(
             f"{problem}, which cannot be read ({cause}). Save its current rows as Parquet elsewhere."
         ) from None
     files = {below(path.resolve(), file.path): file.partition_expression for file in dataset.get_fragments()}
+    if isinstance(path, Url) and not all(is_within(file, path) for file in files):
+        raise DataError(f"{problem}, which borrows another table's files. Read that one, or copy its rows.")
     return dataset.schema, dict(sorted(files.items(), key=lambda each: str(each[0])))

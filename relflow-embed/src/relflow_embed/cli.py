@@ -32,11 +32,13 @@ def _print(result: Any) -> None:
 
 def _as_arguments(context: typer.Context) -> dict[str, Any]:
     """The options of `pairs` or `fit` for their functions. A table's missing columns are reported before --out."""
+    from relflow_data.locations import asking_once
     from relflow_embed.corpus import sources
 
     options = dict(context.params)
     if (out := options.pop("out")) is None:
-        sources.Source.of(options["source"], column=options["column"], group=options["group"])
+        with asking_once():
+            sources.Source.of(options["source"], column=options["column"], group=options["group"])
         raise typer.BadParameter("Name the folder to write into.", param_hint="--out")
     return options | {"out_dir": out}
 

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 import relflow as rf
+from relflow_data.locations import local_only
 from relflow_embed.corpus.pairs import check_folder, make_pairs
 from relflow_embed.engine import staging
 from relflow_embed.manifest import compile_manifest, compile_tree, document
@@ -44,7 +45,7 @@ def prepare(
         settings.append(document.start_override(start_from))
     settings += overrides or ()
     # A wrong setting, or a file in the way, is refused before the counting, which may be long.
-    out = Path(out_dir).absolute()
+    out = local_only(out_dir, "the folder of the pairs").absolute()
     check_folder(out, source)
     check_sink(
         compile_tree(yaml.safe_load(manifest_text("word", "string", 1, 0, baskets=False)), settings, out / FILES[2])

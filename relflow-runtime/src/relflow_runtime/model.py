@@ -15,7 +15,7 @@ from relflow.schema.selection import Selector
 from relflow.schema.tree import Schema, preset
 from relflow.tokens import Strata
 from relflow_data.in_memory import take
-from relflow_data.locations import local_only, location
+from relflow_data.locations import asking_once, local_only, location
 from relflow_data.opener import SplitName
 from relflow_data.predictions import Retain
 from relflow_data.provenance import data_for
@@ -93,6 +93,7 @@ class Model(Module, Mutable):
     def _repr_html_(self) -> str:
         return as_html(self.network, self.members)
 
+    @asking_once()
     def fit(
         self,
         train: Data,

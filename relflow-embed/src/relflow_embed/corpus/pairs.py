@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 import relflow as rf
 from relflow_data import Dialect
+from relflow_data.locations import asking_once, local_only
 from relflow_embed.corpus import MAX_PARTNERS, MIN_COUNT, PASSES, SUBSAMPLE, WINDOW
 from relflow_embed.corpus.counts import Corpus, count_baskets, count_windows
 from relflow_embed.corpus.passages import BREAK, Numbers, as_id_type
@@ -45,6 +46,7 @@ def check_folder(out: Path, source: Any) -> None:
         output_kinds.check(out / name, kind, rf.DataError)
 
 
+@asking_once()
 def make_pairs(
     source: Any,
     out_dir: str | PathLike[str],
@@ -84,7 +86,7 @@ def make_pairs(
     _check_range("passes", passes, 1, 100)
     _check_range("max_partners", max_partners, 2, 10_000)
     _check_range("seed", seed, 0, 2**63 - 1)
-    check_folder(out := Path(out_dir).absolute(), source)
+    check_folder(out := local_only(out_dir, "the folder of the pairs").absolute(), source)
     dialect = Dialect(separator, date_format=date_format, encoding=encoding, first_year=first_year)
     given = Source.of(source, column=column, group=group, order_by=order_by, dialect=dialect, baskets=baskets)
     if not given.baskets and max_partners != MAX_PARTNERS:

@@ -11,6 +11,9 @@ import pyarrow as pa
 
 import relflow as rf
 from relflow_data import Dialect
+from relflow_data.file_kinds import format_of
+from relflow_data.locations import as_url, on_disk
+from relflow_data.opener import open_table
 from relflow_embed.corpus import passages, tables
 
 Names = str | Sequence[str] | None
@@ -20,6 +23,16 @@ _NAME_THE_COLUMNS = "Name the column that a basket's rows share with --group, an
 
 def _names(names: Names) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def _at_hand(given: str | PathLike[str]) -> Any:
+    """A path. Of a URL, Parquet is streamed, and another file is copied for as long as the caller is `asking_once`."""
+    if (url := as_url(given)) is None:
+        return Path(given)
+    if url.is_dir() or format_of(url) == "parquet":
+        return open_table(url)
+    with on_disk(url) as copy:
+        return copy
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +56,7 @@ class Source:
         baskets: bool = False,
     ) -> Self:
         """Refuses options that do not go together, before any row is read."""
-        data = Path(data) if isinstance(data, str | PathLike) else data
+        data = _at_hand(data) if isinstance(data, str | PathLike) else data
         data = data.to_pylist() if isinstance(data, pa.Array | pa.ChunkedArray) else data
         group, order_by = _names(group), _names(order_by)
         path = tuple(column.split(".")) if isinstance(column, str) and not group else _names(column)

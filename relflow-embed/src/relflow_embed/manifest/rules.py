@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from relflow_data.locations import local_only
 from relflow_embed.errors import ManifestError
 from relflow_embed.manifest import schema, spec
 
@@ -122,7 +123,7 @@ def _inputs(manifest: schema.Manifest, base: Path) -> tuple[spec.PairsInput, spe
 
 
 def _path(base: Path, text: str) -> Path:
-    return base / (Path(text).expanduser() if text.startswith("~/") else text)
+    return base / (Path(text).expanduser() if text.startswith("~/") else local_only(text, "a manifest's files"))
 
 
 def _covers(source: Path, target: Path) -> bool:

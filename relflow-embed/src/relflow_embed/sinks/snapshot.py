@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 import relflow as rf
+from relflow_data.locations import local_only
 from relflow_embed.errors import SinkError
 from relflow_embed.manifest import compile_manifest
 from relflow_embed.manifest.spec import EmbedTrainModeSpec, ParquetOutput, QdrantOutput
@@ -81,7 +82,7 @@ def target_of(out: str | os.PathLike[str], snapshot: Source, *also_read: object)
 def replacing(target: Path) -> Iterator[Path]:
     """`rf.replacing`, in a folder that is made if need be."""
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        local_only(target, "this output").parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SinkError(f"{target}: cannot be written ({error.strerror}). Name a file in a writable folder.") from error
     with rf.replacing(target, SinkError) as partial:

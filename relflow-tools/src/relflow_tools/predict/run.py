@@ -98,7 +98,8 @@ def predict(
     write(counted(batches), answer_columns(first, retained))
     # The sample only advises: a step may refuse it although it took the real batches.
     with contextlib.suppress(rf.RelflowError, pa.ArrowException):
-        _note_new_labels(loaded, open_table(rows).head(_SAMPLE_ROWS), preprocess)
+        read = None if preprocess or loaded.preprocess_names else set(loaded.input_schema().names)
+        _note_new_labels(loaded, open_table(rows, read).head(_SAMPLE_ROWS), preprocess)
     return written
 
 
