@@ -20,6 +20,7 @@ PROGRAMS = (
     "nesting",
     "reading",
     "reporting",
+    "reasons",
     "survival",
     "pretraining",
     "vocabularies",

@@ -7,17 +7,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import relflow as rf
+from relflow_tools import explain
 from relflow_tools.live import RecordBuilder
 from tests.core.masking.models import close
 
 STORED = Path(__file__).parents[1] / "stored" / "live-1"
 ASKED = json.loads((STORED / "customers.json").read_text())[0]
 MISSING = ("torch", "tensordict", "lightning", "relflow_runtime", "relflow_types_builtin")
-WORKING = {"nest", "predict", "inspect"}
+WORKING = {"nest", "predict", "inspect", "explain", "monitor"}
 FILES = {
     "asked.json": json.dumps(ASKED),
     "rows.csv": "id,x\n1,5\n2,7\n",
@@ -35,6 +37,9 @@ def folder(tmp_path_factory):
     model = rf.Model.load(shutil.copy(STORED / "customers.relflow", folder / "m.relflow"))
     (folder / "m.onnx").write_bytes(model.to_onnx())
     pq.write_table(RecordBuilder(model.provenance).records(ASKED["tables"], ASKED["at"]), folder / "records.parquet")
+    many = pa.concat_tables([pq.read_table(folder / "records.parquet")] * 20)
+    many = many.drop_columns("age").append_column("age", pa.array(range(20, 20 + len(many))))
+    pq.write_table(many, folder / "many.parquet")
     return folder
 
 
@@ -60,9 +65,16 @@ def test_nest_and_inspect_work(folder, found):
 def test_an_exported_model_predicts_scores_and_serves_as_the_saved_one_did(folder, found):
     written = list(map(json.loads, (folder / "scores.jsonl").read_text().splitlines()))
     assert [list(row) for row in written] == [["age", "y"]]
+    assert all(len(row["y"].pop("reasons")) == 2 for row in written)
     for rows in (written, found["scored"], found["served"]):
         assert [{"y": row["y"]} for row in rows] == close(ASKED["answers"])
     assert found["frame"] == close([row["y"]["probability"] for row in ASKED["answers"]])
+
+
+def test_an_exported_model_is_explained_as_the_saved_one_is(folder, found):
+    expected = {each.address: each.effect for each in explain(folder / "m.relflow", folder / "many.parquet", 0).fields}
+    given = json.loads(found["explained"])
+    assert {each["address"]: each["effect"] for each in given["fields"]} == pytest.approx(expected, abs=1e-4)
 
 
 def test_everything_else_says_what_to_install(found):

@@ -13,15 +13,16 @@ from relflow.cli.main import build
 
 COMMANDS = {
     "nest": "spec.yaml --out nested.parquet",
-    "predict": "m.onnx records.parquet --out scores.jsonl --retain customer --postprocess steps:flagged",
+    "predict": "m.onnx records.parquet --out scores.jsonl --retain customer --reasons 2 --against many.parquet "
+    "--postprocess steps:flagged",
     "inspect": "m.onnx",
     "infer": "records.parquet --target age",
     "fit": "records.parquet --target age --out new.relflow",
     "evaluate": "m.relflow records.parquet",
     "report": "m.relflow records.parquet --out page.html",
-    "explain": "m.relflow records.parquet --row 0",
+    "explain": "m.onnx many.parquet --row 0 --json",
     "backtest": "spec.yaml",
-    "monitor": "m.relflow records.parquet",
+    "monitor": "m.onnx many.parquet --train many.parquet --out drift.html",
     "export": "m.relflow --out new.onnx",
     "serve": "m.relflow --port 0",
 }
@@ -58,6 +59,7 @@ def main():
         "refusals": {name: refusal(call) for name, call in CALLS.items()},
         "misspelt": refusal(lambda: tools.predict("n.onnx", "records.parquet", "none.csv")),
         "scored": tools.score("m.onnx", asked["tables"], at=asked["at"]),
+        "explained": commands["explain"].stdout,
         "served": served["predictions"],
         "frame": tools.predict_frame("m.onnx", "records.parquet")["y.probability"].tolist(),
     }

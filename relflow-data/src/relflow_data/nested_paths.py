@@ -24,11 +24,22 @@ def items_of(branch: rf.Branch) -> Path:
     return path_to(branch) if branch.length is None else (*path_to(branch), None)
 
 
+def is_branch(node: Any) -> bool:
+    """Of a schema's node, or of an exported model's."""
+    return bool(node.type == "branch")
+
+
+def output_path(leaf: rf.RequestBase) -> Path:
+    """Where a target is in a table of predictions."""
+    above = ((each.name,) if each.length is None else (each.name, None) for each in reversed(leaf.ancestors[:-1]))
+    return (*(key for keys in above for key in keys), leaf.name)
+
+
 def inputs_of(node: Any) -> list[Path]:
     """The places that hold what the model reads of a node. A branch's targets stay where they are."""
-    if not isinstance(node, rf.Branch):
+    if not is_branch(node):
         return [path_to(node)] if node.active and not node.always_hidden else []
-    leaves = [each for each in node.walk() if isinstance(each, rf.RequestBase) and each.active]
+    leaves = [each for each in node.walk() if not is_branch(each) and each.active]
     if node.source_keys and not any(leaf.reconstructed or leaf.always_hidden for leaf in leaves):
         return [path_to(node)] if leaves else []
     children = [*(leaf for leaf in node.leaves if not leaf.reconstructed), *node.branches]
@@ -65,6 +76,18 @@ def values_at(array: pa.Array, path: Path) -> pa.Array:
         elif pa.types.is_struct(array.type):
             array = pc.struct_field(array, [str(key)])
     return array
+
+
+def rows_at(array: pa.Array, path: Path) -> Indices:
+    """For each of `values_at`, the entry of `array` that it lies in."""
+    rows = np.arange(len(array))
+    for key in path:
+        if key is None:
+            array, sizes = unnest(array)
+            rows = np.repeat(rows, sizes)
+        else:
+            array = values_at(array, (key,))
+    return rows
 
 
 def rewritten(array: pa.Array, path: Path, change: Callable[[pa.Array], pa.Array]) -> pa.Array:

@@ -363,13 +363,15 @@ class Model(Module, Mutable):
         *,
         preprocess: StepsOrDone = None,
         sample_weight: str | None = None,
+        in_order: bool = False,
     ) -> pa.Table:
         """The columns that the model reads, as the steps leave them. Pass the result on with `preprocess=False`.
 
-        The column that `sample_weight` names is kept too, if there is one.
+        The column that `sample_weight` names is kept too, if there is one. With `in_order`, rows that the steps sort
+        come back in the order of the data, as their predictions do.
         """
         source = self._opened(data, stage(strata), sample_weight)
-        return prediction.prepare(source, self._feed(preprocess, sample_weight), stage(strata))
+        return prediction.prepare(source, self._feed(preprocess, sample_weight), stage(strata), in_order)
 
     def _opened(self, data: Data, strata: Strata, weight: str | None = None) -> Source:
         split: SplitName = "train" if strata == Strata.train else "validate" if strata == Strata.validate else "test"

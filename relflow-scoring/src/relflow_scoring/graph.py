@@ -43,6 +43,8 @@ class Graph:
             self._session: Any = self._opened()
             self.metadata: Mapping[str, str] = self._session.get_modelmeta().custom_metadata_map
             self.inputs = {each.name for each in self._session.get_inputs()}
+            #: The inputs that have a value in the file, and so may be left out.
+            self.optional = {each.name for each in self._session.get_overridable_initializers()}
             self.outputs = [each.name for each in self._session.get_outputs()]
         except Exception as error:  # onnxruntime's errors have no narrower base.
             raise ModelFileError(
@@ -68,7 +70,7 @@ class Graph:
 
     def run(self, inputs: Arrays) -> Arrays:
         if not self.inputs.issuperset(inputs):
-            inputs = {name: array for name, array in inputs.items() if name in self.inputs}
+            inputs = {name: array for name, array in inputs.items() if name in self.inputs or name in self.optional}
         try:
             if self._session is None:
                 self._session = self._opened()

@@ -67,6 +67,14 @@ class Level:
         owners = self.parent.owners(above)
         return owners[self.owner] if self.branch.length else owners
 
+    def places(self) -> tuple[Indices, Indices]:
+        """Each item's parent, and its place in the user's list."""
+        if not self.branch.length:
+            return np.arange(self.count), np.zeros(self.count, np.int64)
+        sizes = np.maximum(self.sizes, 0)
+        among_all = np.arange(self.count) if self.moved is None else self.moved
+        return self.owner, among_all - (sizes.cumsum() - sizes)[self.owner]
+
     def row(self, item: int) -> int:
         return self.first + int(self.owners()[item])
 

@@ -8,8 +8,10 @@ from functools import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self, overload
 
+import numpy as np
+
 from relflow_scoring import python_columns
-from relflow_scoring.columns import Column
+from relflow_scoring.columns import Column, Indices
 from relflow_scoring.drift import FEWEST_RECORDS, Watch
 from relflow_scoring.errors import DataError, ModelFileError, ScoringError
 from relflow_scoring.graph import Graph
@@ -42,6 +44,7 @@ class Scorer:
         self._model = Manifest(self._graph)
         self.manifest, self.provenance = self._model.document, self._model.provenance
         self.identity = hashlib.sha256(content).hexdigest()
+        self._optional: dict[str, Indices] = {}
         self._arguments = content, threads, title
 
     def __reduce__(self) -> tuple[type[Self], tuple[bytes, int, str]]:
@@ -123,6 +126,20 @@ class Scorer:
         tables = _tables()
         return dict(tables.shown(select(self._model.root, tables.records_of(table), 0)))
 
+    def _kept(self, table: "pa.Table") -> dict[str, tuple[Indices, Indices]]:
+        """For each branch, its kept items' parents and their places in the user's lists, for relflow-tools."""
+        levels = select(self._model.root, _tables().records_of(table), 0)
+        Run(levels)  # It refuses what `predict` would.
+        return {level.branch.address: level.places() for level in levels}
+
+    def _ranking(self, address: str, length: int) -> Self | None:
+        """A scorer whose target ranks so many labels, with no threshold, if the file allows that."""
+        if (name := f"{address}:ranking_length") not in self._graph.optional:
+            return None
+        longer = object.__new__(type(self))
+        vars(longer).update(vars(self), _optional={name: np.array([length], np.int64)})
+        return longer
+
     def _schema(self, stored: str) -> "pa.Schema":
         try:
             return _tables().schema_of(stored)
@@ -156,7 +173,7 @@ class Scorer:
         return found
 
     def _run(self, run: Run, builder: Builder) -> Any:
-        outputs = self._graph.run(run.arrays)
+        outputs = self._graph.run(run.arrays | self._optional if self._optional else run.arrays)
         try:
             return run.write(self._model.root, outputs, builder)
         except DataError:

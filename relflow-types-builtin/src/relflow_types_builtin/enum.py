@@ -140,7 +140,8 @@ class Export(rf.ExportBase):
         return rf.through(self.embedder.rows, self.encode(source))
 
     def write(self, decoded: rf.Decoded) -> dict[str, Any]:
-        labels, k = self.request.labels, min(self.request.topk, len(self.request.labels))
+        labels, asked = self.request.labels, decoded.pooled.graph.ranking_length(self.address)
+        k = (asked > 0).where(asked, self.request.topk).clamp(high=len(labels))
         chances, places = decoded.blended(rf.through(self.decoder.head, decoded.pooled)).softmax().topk(k)
         topk = rf.Entries({"value": rf.Slots(places, labels), "probability": chances})
         return {"value": rf.Slots(places.column(0), labels), "probability": chances.column(0), "topk": topk}

@@ -10,7 +10,7 @@ import torch
 import relflow as rf
 from relflow.plugins.registry import registry
 from relflow_scoring import Scorer
-from relflow_tools.predict.rankings import options_to_rank
+from relflow_tools.models.outputs import options_to_rank
 
 
 class Request(rf.RequestBase):

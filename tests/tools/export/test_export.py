@@ -153,8 +153,6 @@ def test_export_refuses_steps_and_bad_destinations(model):
     [
         "evaluate m.onnx rows.parquet",
         "report m.onnx rows.parquet --out r.html",
-        "explain m.onnx rows.parquet --row 0",
-        "monitor m.onnx rows.parquet",
         "export m.onnx --out again.onnx",
         "fit rows.parquet --start-from m.onnx --out more.relflow",
     ],

@@ -11,7 +11,7 @@ import pytest
 
 import relflow as rf
 from relflow_tools import explain, predict, report
-from relflow_tools.explain import record
+from relflow_tools.explain import records
 from tests.tools.cli.test_commands import run
 
 SKUS = ["=A1", *(f"p{n}" for n in range(19))]
@@ -139,7 +139,7 @@ def test_a_label_out_of_reach_gets_a_bound_and_a_note(model, monkeypatch):
     row = holding(["p1", "p2"], ["p3"])
     label = next(iter(whole(model, row)))
     left = whole(model, holding(*([sku for sku in skus if sku != label] for skus in (["p1", "p2"], ["p3"]))))
-    monkeypatch.setattr(record, "_WIDTHS", ())
+    monkeypatch.setattr(records, "_WIDTHS", ())
     found = explain(model, [row], 0, target="next")
     assert found.without_holding == pytest.approx(list(left.values())[1])
     assert any("left the ranking" in note for note in found.notes)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -87,6 +87,20 @@ class Summary:
         members: dict[str, Any] = stored | {"percentiles": percentiles, "bounds": tuple(bounds)}
         return cls(**members)
 
+    def rounded(self) -> Self:
+        """For a file that is handed to others: a percentile that may be one record's own value is rounded.
+
+        It becomes the roundest number that is nearer to it than to its neighbours, so it stays in its place among them.
+        """
+        values, repeats = np.unique(self.percentiles, return_counts=True)
+        if len(values) < 2:
+            return self
+        middles = values[:-1] / 2 + values[1:] / 2
+        lows, highs = np.append(values[0], middles), np.append(middles, values[-1])
+        common = (repeats - 1) * self.values * (1 - self.missing) >= len(_PERCENTILES)
+        shown = np.where(common, values, list(map(_roundest, lows.tolist(), highs.tolist())))
+        return replace(self, percentiles=tuple(shown.repeat(repeats).tolist()))
+
     def unlike(self, training: "Summary") -> str | None:
         """Sentences on a difference so gross that predictions are likely to be wrong, if there is one."""
         count = min(self.records, self.values)
@@ -164,6 +178,12 @@ def _bounds(percentiles: Sequence[float]) -> tuple[float, ...]:
     small, usual, large = np.quantile(sizes, [0.1, 0.5, 0.9]).tolist()
     typical = _rounded(usual, usual, 2, round)
     return *ends, _rounded(small, small, 2, math.floor), typical, _rounded(large, large, 2, math.ceil)
+
+
+def _roundest(low: float, high: float) -> float:
+    """The number with the fewest digits from `low` to `high`."""
+    candidates = (float(f"{low / 2 + high / 2:.{digits}e}") for digits in range(17))
+    return 0.0 if low <= 0 <= high else next((each for each in candidates if low <= each <= high), low)
 
 
 def _rounded(value: float, scale: float, digits: int, direction: Callable[[float], int]) -> float:

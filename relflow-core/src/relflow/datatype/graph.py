@@ -94,6 +94,13 @@ class Graph:
         self.inputs[name] = Symbol(self, name, np.dtype(dtype)), shape
         return self.inputs[name][0]
 
+    def ranking_length(self, address: str) -> "Symbol":
+        """How many labels a tool asks this target to rank, with no filter. It is `[0]` in an ordinary prediction."""
+        # An input that also has a value in the file may be left out.
+        name = f"{address}:ranking_length"
+        self.constants[name] = np.zeros(1, np.int64)
+        return self.input(name, np.int64, 1)
+
     def output(self, name: str, value: "Symbol", *shape: int | str) -> str:
         self.nodes.append(Node("Identity", (value.name,), (name,), {}))
         self.outputs[name] = value, shape

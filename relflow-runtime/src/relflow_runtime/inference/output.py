@@ -15,9 +15,9 @@ from relflow.schema.nodes import Branch, RequestBase
 from relflow.schema.tree import writes
 from relflow.structs.packages import Prediction
 from relflow.tokens import Tokens
+from relflow_data.predictions import RESERVED
 from relflow_runtime.batching.batch import Bound, Nesting
 
-RESERVED = ("state", "inferred", "embedding")
 _STATES = [pa.field(token.name, pa.float32()) for token in Tokens]
 
 

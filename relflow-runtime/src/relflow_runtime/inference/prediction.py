@@ -26,14 +26,15 @@ from relflow_runtime.network.torch_state import frozen
 from relflow_runtime.splits.in_memory import Rows
 
 
-def prepare(data: Source, feed: Feed, strata: Strata) -> pa.Table:
+def prepare(data: Source, feed: Feed, strata: Strata, in_order: bool = False) -> pa.Table:
     """The columns that the schema reads, and any weights. The steps run a batch at a time, as in any other call."""
     size, wanted, tables = feed.schema.batch_size, {*feed.schema.columns, feed.weight}, []
     whole = Rows.read(data, feed.columns)
     for rows in whole.dealt(size) if feed.steps else [whole]:
-        left = feed.prepared(rows, strata)
+        left = feed.prepared(rows, strata, trace=in_order)
         # Selecting keeps the number of rows even if no column is left.
         table = pa.table({name: left.column(name) for name in left.names})
+        table = table.take(left.numbers.argsort(kind="stable")) if in_order and feed.steps and len(left) else table
         tables.append(table.select([name for name in left.names if name in wanted]))
     try:
         return pa.concat_tables(tables, promote_options="permissive")

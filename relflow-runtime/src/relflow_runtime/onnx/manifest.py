@@ -58,6 +58,7 @@ def manifest(model: Executor, passes: Passes) -> str:
         "description": describe(model.network),
         "provenance": _shared_provenance(model.trained_with.provenance),
         "summary": _shared_summary(of_training(model), model.schema),
+        "distributions": {at: asdict(each.rounded()) for at, each in of_training(model).items()},
         "input_schema": _arrow(columns),
         "output_schema": _arrow(Predictions(model, columns.empty_table(), (), None, None, warn=False).table().schema),
     }
@@ -123,6 +124,10 @@ class _Describing:
             "state": state if state in self.graph.inputs else None,
             "inputs": self.passes.sources[leaf.address].readings,
             "seen": seen.reading if (seen := self.passes.seen.get(leaf.address)) else None,
+            "reconstructed": leaf.reconstructed,
+            "learns_labels": isinstance(getattr(node.embedder, "vocabulary", None), Vocabulary),
+            "references": leaf.references(),
+            "label_holders": [each.address for each in leaf.label_holders] if leaf.reconstructed else [],
             "states": states,
             "members": members,
         }
@@ -178,7 +183,7 @@ class _Describing:
 
 
 def _shared_summary(training: Mapping[str, Summary], schema: Schema) -> dict[str, Any]:
-    """Only what the drift warning reads, since the file is handed to others. A percentile is one record's own value."""
+    """Only what the drift warning reads. The file is handed to others, and a percentile is one record's own value."""
     inputs = (at for at in training if at in schema.branches or at in schema.requests)
     return {at: asdict(replace(training[at], percentiles=(), labels={})) for at in inputs}
 

@@ -123,6 +123,10 @@ def predict(
     threshold: Annotated[
         float | None, typer.Option(metavar="CHANCE", help="Also write a decision: yes from this chance up.")
     ] = None,
+    reasons: Annotated[
+        int | None, typer.Option(metavar="N", help="Also write the fields that moved each prediction most.")
+    ] = None,
+    against: Annotated[Path | None, typer.Option(help="For --reasons, a file of typical rows, if not DATA.")] = None,
     preprocess: Preprocess = None,
     postprocess: Annotated[Columns, typer.Option(metavar="MODULE:NAME", help="A postprocess step.")] = None,
     accelerator: Accelerator = None,
@@ -147,6 +151,8 @@ def predict(
             retain=retained,
             ranked=ranked,
             threshold=threshold,
+            reasons=reasons,
+            against=against,
             preprocess=steps(preprocess),
             postprocess=steps(postprocess, "postprocess"),
             dialect=dialect,

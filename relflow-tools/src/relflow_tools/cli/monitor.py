@@ -9,14 +9,14 @@ import typer
 
 import relflow_tools as tools
 from relflow_data.dialect import Dialect
-from relflow_tools.cli.options import Accelerator, DataFile, Json, ModelFile, Preprocess, print_json, steps
+from relflow_tools.cli.options import Accelerator, DataFile, Json, PredictingFile, Preprocess, print_json, steps
 
 #: No error has this code, so a scheduler can tell drift from a failure.
 _MOVED = 7
 
 
 def monitor(
-    model: ModelFile,
+    model: PredictingFile,
     data: DataFile,
     *,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="An .html or .json file to write.")] = None,

@@ -15,6 +15,7 @@ from relflow_tools.cli.options import (
     DataFile,
     Json,
     ModelFile,
+    PredictingFile,
     Preprocess,
     print_json,
     progress_bar,
@@ -72,7 +73,7 @@ def report(
 
 
 def explain(
-    model: ModelFile,
+    model: PredictingFile,
     data: DataFile,
     *,
     row: Annotated[int, typer.Option(help="The row to explain, counted from 0.")],
@@ -81,6 +82,7 @@ def explain(
     label: Annotated[str | None, typer.Option(help="For a target that ranks labels, one other than the first.")] = None,
     top: Annotated[int, typer.Option(help="How many fields and items to show.")] = 10,
     against: Annotated[Path | None, typer.Option(help="A file of typical rows, if not DATA.")] = None,
+    thorough: Annotated[bool, typer.Option("--thorough", help="Try up to 64 typical values for each field.")] = False,
     preprocess: Preprocess = None,
     accelerator: Accelerator = None,
     json: Json = False,
@@ -90,13 +92,20 @@ def explain(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from relflow_tools.models.load import opened
+    from relflow_tools.models.load import predicting_model
 
     options: dict[str, Any] = {"target": target, "item": item, "label": label, "top": top, "against": against}
     with progress_bar("Explaining") as advance:
-        loaded = opened(model, accelerator)
+        loaded = predicting_model(model, accelerator)
         found = tools.explain(
-            loaded, data, row, preprocess=steps(preprocess), dialect=dialect, progress=advance, **options
+            loaded,
+            data,
+            row,
+            thorough=thorough,
+            preprocess=steps(preprocess),
+            dialect=dialect,
+            progress=advance,
+            **options,
         )
     if json:
         print_json(dataclasses.asdict(found))

@@ -1,10 +1,9 @@
 """How far each field and item moved one prediction."""
 
 import contextlib
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,26 +12,27 @@ import relflow as rf
 from relflow_data import nested_paths
 from relflow_data.dialect import Dialect
 from relflow_data.nested_paths import Indices
-from relflow_tools.explain.kinds import Kind, commonest
+from relflow_tools.explain.fields import Field
 from relflow_tools.explain.record import Record
+from relflow_tools.explain.reference import Reference
 from relflow_tools.explain.samples import (
+    TYPICAL_ROWS,
     Progress,
     Rows,
     Tally,
+    check_explainable,
     drawn,
     encoded,
-    loaded,
+    typical_records,
     without_repeats,
 )
-from relflow_tools.models.load import target_named
+from relflow_tools.models.exported import as_model
+from relflow_tools.models.load import AnyModel, predicting_model, target_named
 
-_TYPICAL_ROWS, _FEW_ROWS = 512, 20
-_MAX_DRAWS, _MAX_FIELDS, _MAX_LEFT_OUT = 64, 300, 512
-#: The items to predict on for the fields, and for each branch.
+_MAX_LEFT_OUT = 512
+#: The items to predict on for each branch.
 _BUDGET = 300_000
 _SHOWN_VALUES = 5
-#: The parts in which the fields' copies are predicted, each a step of the progress.
-_FIELD_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Explanation:
 
 @without_repeats()
 def explain(
-    model: "rf.Model | str | os.PathLike[str]",
+    model: AnyModel,
     data: Any,
     row: int,
     *,
@@ -75,6 +75,7 @@ def explain(
     label: Any = None,
     top: int | None = 10,
     against: Any = None,
+    thorough: bool = False,
     preprocess: Any = None,
     dialect: Dialect | None = None,
     seed: int = 0,
@@ -83,7 +84,7 @@ def explain(
     """Which fields and items moved the prediction for one row.
 
     Args:
-        model: A model, or the path of a saved one.
+        model: A model, or the path of a saved or exported one.
         data: A file or any data that the model takes. It need not have the target.
         row: The row to explain, counted from 0.
         target: The target's name or address, if the model has several.
@@ -91,12 +92,15 @@ def explain(
         label: For a target that ranks labels, the one to explain. By default, the likeliest.
         top: How many fields and items to return, or None for all.
         against: Where typical values come from. By default, `data`.
+        thorough: Average up to 64 draws of typical values for each field, in place of the few that stand in for them.
+            The effects are then more exact, and differ a little from the reasons that `predict` gives.
         preprocess: The steps that the model was trained with.
         dialect: How a text file is written.
         seed: Decides which typical values are drawn.
         progress: Is called with the steps that are done, and their total.
     """
-    model = loaded(model)
+    model = cast("rf.Model", as_model(predicting_model(model)))
+    check_explainable(model)
     leaf, rows = target_named(model.schema, target, "--target"), Rows(model, data, dialect, targets=False)
     if not 0 <= row < rows.count:
         raise rf.DataError(f"The data has no row {row:,}. Choose one from 0 to {rows.count - 1:,}.")
@@ -104,20 +108,24 @@ def explain(
         raise rf.SchemaError.of_option("top", "would show nothing. Ask for 1 or more.", top)
     others = rows if against is None else Rows(model, against, dialect, targets=False)
     try:
-        [(table, batch)] = encoded(model, rows.take(np.array([row])), rf.Strata.predict, preprocess)
+        [(table, _)] = encoded(model, rows.take(np.array([row])), rf.Strata.predict, preprocess)
     except rf.DataError as error:
         raise rf.DataError(f"In row {row:,}, read alone as row 0: {error}") from error
     if len(table) != 1:
         raise rf.DataError(f"The preprocess steps turn row {row:,} into {len(table)} rows. Choose one that they keep.")
     # Only so that the model can warn of data unlike training's, which one row seldom shows. Other rows may be faulty.
     with contextlib.suppress(rf.DataError):
-        model.predict(rows.take(drawn(rows.count, _TYPICAL_ROWS, seed)), preprocess=preprocess)
-    record, notes = Record(model, table, batch, leaf, item, label), list[str]()
-    tally = Tally(progress, _FIELD_STEPS + len(record.owner))
-    typical = _typical(model, others, preprocess, seed) if others.count > 1 else None
-    fields = [] if typical is None else _fields(record, typical, seed, notes, tally)
-    if others.count < _FEW_ROWS:
-        notes.append(f"Too few rows ({others.count}) say what is typical of a field. Name more with --against.")
+        model.predict(rows.take(drawn(rows.count, TYPICAL_ROWS, seed)), preprocess=preprocess)
+    record, notes, fields = Record(model, table, leaf, item, label), list[str](), list[Effect]()
+    tally = Tally(progress, 1 + len(record.owner))
+    if (typical := typical_records(model, others, preprocess, seed, notes)) is not None:
+        if thorough:
+            reference = Reference.thorough(record, typical, seed, notes)
+        else:
+            reference = Reference.of(model, leaf, typical, seed, notes)
+        moved = zip(reference.fields, reference.effects(record, record.followed)[0].tolist(), strict=True)
+        fields = [Effect(each.address, effect, _shown(record, each)) for each, effect in moved if not np.isnan(effect)]
+    tally.step()
     held = record.holding()
     items, without = _items(record, held, notes, tally), record.without_all(held) if held else None
     tally.step(tally.total - tally.done)
@@ -128,7 +136,7 @@ def explain(
     if record.unread:
         notes.append(
             f"The model does not read {record.unread:,} of this row's items. Effects are measured without them, "
-            f"where the prediction is {record.baseline:.4g}."
+            f"where the prediction is {record.cut_prediction:.4g}."
         )
     address = f"{record.place(leaf.parent, record.position).rstrip('/')}{rf.Address(leaf.name)}"
     fields, items, holding = (sorted(each, key=lambda one: -abs(one.effect))[:top] for each in (fields, items, holding))
@@ -138,59 +146,10 @@ def explain(
     return Explanation(row, address, record.measure, record.prediction, fields, items, notes, label, holding, without)
 
 
-def _typical(model: rf.Model, rows: Rows, preprocess: Any, seed: int) -> pa.Array:
-    sample = rows.take(drawn(rows.count, _TYPICAL_ROWS, seed))
-    try:
-        tables = [table for table, _ in encoded(model, sample, rf.Strata.predict, preprocess)]
-    except rf.DataError as error:
-        raise rf.DataError(f"Among the rows drawn for typical values, which are numbered anew: {error}") from error
-    return nested_paths.as_records(pa.concat_tables(tables, promote_options="permissive"))
-
-
-def _fields(record: Record, typical: pa.Array, seed: int, notes: list[str], tally: Tally) -> list[Effect]:
-    """Each field and branch against the mean prediction with other rows' values in its place.
-
-    A field whose kind a label names gets values of the same label, and is also tried for each common label alone.
-    """
-    nodes = [
-        node
-        for node in list(record.model.schema.root.walk())[1:]
-        if (places := nested_paths.inputs_of(node))
-        and node.address != record.target.address
-        and all(len(nested_paths.values_at(each, path)) for path in places for each in (record.values, typical))
-    ]
-    if len(nodes) > _MAX_FIELDS:
-        notes.append(f"Only the first {_MAX_FIELDS} of {len(nodes):,} fields were tried.")
-    if not (nodes := nodes[:_MAX_FIELDS]):
-        return []
-    wholes = {node.address: kind for node in nodes if (kind := Kind.of(record.model, node))}
-    parts = commonest(list(wholes.values()), record.values)
-    count = len(nodes) + len(parts)
-    draws = int(np.clip(_BUDGET // (count * (record.size + len(nodes) // 10)), 2, _MAX_DRAWS))
-    copies = []
-    for node in nodes:
-        changed = record.copies(draws)
-        if node.address in wholes:
-            copies.append(wholes[node.address].redrawn(changed, typical, seed))
-            continue
-        for path in nested_paths.inputs_of(node):
-            pool = nested_paths.values_at(typical, path)
-            # Without replacement while the pool lasts, and the same items for every path of a branch.
-            order = np.random.default_rng(seed).permutation(len(pool))
-            values = pool.take(np.resize(order, len(nested_paths.values_at(changed, path))))
-            changed = nested_paths.rewritten(changed, path, lambda _, values=values: values)  # type: ignore[misc]
-        copies.append(changed)
-    copies += [each.redrawn(record.copies(draws), typical, seed) for each in parts]
-    shown = [(str(node.address), _value(record, node)) for node in nodes]
-    shown += [(each.address, _last(each.values(record.values).filter(each.chosen(record.values)))) for each in parts]
-    means, size = list[float](), -(-count // _FIELD_STEPS)
-    for first in range(0, count, size):
-        means.extend(record.predictions(copies[first : first + size]).reshape(-1, draws).mean(axis=1))
-        tally.step()
-    return [
-        Effect(address, record.baseline - float(mean), value)
-        for (address, value), mean in zip(shown, means, strict=True)
-    ]
+def _shown(record: Record, field: Field) -> Any:
+    if field.kind and field.kind.label is not None:
+        return _last(field.kind.values(record.values).filter(field.kind.chosen(record.values)))
+    return _value(record, field.node)
 
 
 def _last(values: pa.Array) -> dict[str, Any]:
@@ -198,11 +157,11 @@ def _last(values: pa.Array) -> dict[str, Any]:
 
 
 def _value(record: Record, node: Any) -> Any:
-    if isinstance(node, rf.Branch) and node.length is not None:
+    if nested_paths.is_branch(node) and node.length is not None:
         return {"items": len(record.owner.get(node.address, ()))}
     path = nested_paths.path_to(node)
     values = nested_paths.values_at(record.values, path)
-    if isinstance(node, rf.Branch):
+    if nested_paths.is_branch(node):
         read = [child for child in (*node.leaves, *node.branches) if nested_paths.inputs_of(child)]
         return {child.name: _value(record, child) for child in read} if values.null_count < len(values) else None
     return _last(values) if None in path else values[0].as_py()
@@ -222,7 +181,7 @@ def _items(record: Record, held: Mapping[str, Indices], notes: list[str], tally:
         if len(items) > most:
             notes.append(f"{most:,} of the {len(items):,} items of {address} were tried.")
         items = items[:most]
-        moved = record.baseline - record.without(branch, items)
+        moved = record.cut_prediction - record.without(branch, items)
         weight[items] = np.abs(moved)
         tally.step()
         chosen = nested_paths.values_at(record.values, nested_paths.items_of(branch)).take(items)

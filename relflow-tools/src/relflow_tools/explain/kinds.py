@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 import relflow as rf
 from relflow_data import nested_paths
+from relflow_data.nested_paths import Indices
+from relflow_tools.explain.pool import Pool, joined
+from relflow_tools.models.exported import has_vocabulary
 
 #: The labels that are named, for one field and for all fields together.
 _MAX_KINDS_OF_A_FIELD, _MAX_KINDS = 16, 32
@@ -24,10 +27,10 @@ class Kind:
     label: pa.Scalar | None = None
 
     @classmethod
-    def of(cls, model: rf.Model, node: Any) -> Self | None:
+    def of(cls, model: "rf.Model", node: Any) -> Self | None:
         """If `node` refers to a visible sibling that has labels."""
-        for other in map(model.schema.leaf, node.references() if isinstance(node, rf.RequestBase) else ()):
-            labelled = isinstance(getattr(model.embedder(other.address), "vocabulary", None), rf.Vocabulary)
+        for other in map(model.schema.leaf, () if nested_paths.is_branch(node) else node.references()):
+            labelled = has_vocabulary(model, other)
             if labelled and other.parent.address == node.parent.address and not other.always_hidden:
                 return cls(node, other)
         return None
@@ -55,20 +58,17 @@ class Kind:
 
         They are drawn without replacement while the pool lasts, so drawing from `records` shuffles them.
         """
-        tables = [pa.table({"value": self.values(each), "label": self.labels(each)}) for each in (records, pool)]
-        both, count = pa.concat_tables(tables, promote_options="permissive"), len(tables[0])
-        coded = both["label"].combine_chunks().dictionary_encode()
-        codes = np.asarray(coded.indices.fill_null(len(coded.dictionary)))
-        own, offered = codes[:count], codes[count:]
-        sizes = np.bincount(offered, minlength=len(coded.dictionary) + 1)
-        shuffled = np.lexsort((np.random.default_rng(seed).random(len(offered)), offered))
+        offered = Pool(self.values(pool), self.labels(pool), seed)
+        groups = offered.groups(self.labels(records))
         # The values of one label have consecutive turns.
-        turns = np.argsort(np.argsort(own, kind="stable"))
-        index, changed = np.arange(count), np.flatnonzero(self.chosen(records) & (sizes[own] > 0))
-        starts = np.cumsum(sizes) - sizes
-        index[changed] = count + shuffled[starts[own[changed]] + turns[changed] % sizes[own[changed]]]
-        values = both["value"].combine_chunks().take(index)
+        values = self.taken(records, offered, groups, np.argsort(np.argsort(groups, kind="stable")))
         return nested_paths.rewritten(records, nested_paths.path_to(self.leaf), lambda _: values)
+
+    def taken(self, records: pa.Array, pool: Pool, groups: Indices, turns: Indices) -> pa.Array:
+        """`values`, of which those of this kind are the pool's at these turns, if it has any of their label."""
+        index, changed = np.arange(len(groups)), np.flatnonzero(self.chosen(records) & (pool.sizes[groups] > 0))
+        index[changed] = len(groups) + np.arange(len(changed))
+        return joined(self.values(records), pool.take(groups[changed], turns[changed])).take(index)
 
 
 def commonest(wholes: list[Kind], records: pa.Array) -> list[Kind]:

@@ -9,31 +9,32 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 import relflow as rf
-from relflow_data.nested_paths import owners, unnest
-from relflow_tools.predict.rankings import ranked_member
-from relflow_tools.predict.threshold import chance_member
+from relflow_data.nested_paths import Indices, owners, unnest
+from relflow_tools.models.outputs import chance_member, ranked_member
 
 
 @dataclass(frozen=True)
 class Readout:
-    """A numeric member, or the probability of one `label` in a member that ranks labels."""
+    """A numeric member, or the probability of one label in a member that ranks labels, with `labels` one for each
+    output."""
 
     member: str
-    label: Any = None
+    labels: pa.Array | None = None
 
     @classmethod
     def of(cls, address: str, output: pa.StructArray, label: Any = None) -> Self:
-        """For one prediction: `label`, or else the chance of yes, the likeliest label or its first number."""
+        """`label`, or else the chance of yes, the likeliest label of each output, or the first number."""
         chance = chance_member(output.type) if label is None else None
         if chance is not None and output.field(chance).null_count < len(output):
             return cls(chance)
         if (ranked := ranked_member(output.type)) is not None:
-            entries = unnest(output.field(ranked))[0]
+            entries, sizes = unnest(pc.struct_field(output, [ranked]))
             if label is not None:
-                return cls(ranked, _typed(address, label, entries.field("value").type))
-            if len(entries):
-                return cls(ranked, entries[int(np.argmax(entries.field("probability")))]["value"])
-        elif label is not None:
+                return cls(ranked, pa.repeat(_typed(address, label, entries.field("value").type), len(output)))
+            order = np.lexsort((-entries.field("probability").to_numpy(zero_copy_only=False), owners(sizes)))
+            firsts = pa.array(np.cumsum(sizes) - sizes, mask=sizes == 0)
+            return cls(ranked, entries.field("value").take(order).take(firsts))
+        if label is not None:
             raise rf.SchemaError(f"{address} ranks no labels. Leave --label out, or choose another target.")
         for member in output.type:
             if pa.types.is_floating(member.type) or pa.types.is_duration(member.type):
@@ -42,6 +43,14 @@ class Readout:
             f"{address}: this prediction has the members {output.type.names}, with no single number or ranked label "
             "to follow. Explain another row or target."
         )
+
+    @property
+    def label(self) -> pa.Scalar | None:
+        """That of the first output."""
+        return None if self.labels is None else self.labels[0]
+
+    def take(self, index: Indices) -> "Readout":
+        return self if self.labels is None else Readout(self.member, self.labels.take(index))
 
     def describe(self, output: pa.StructArray) -> str:
         if self.label is not None:
@@ -53,11 +62,12 @@ class Readout:
     def __call__(self, outputs: pa.StructArray) -> NDArray[np.float64]:
         """The number in each output. It is NaN where the label is not among those written."""
         values = pc.struct_field(outputs, [self.member])
-        if self.label is None:
+        if self.labels is None:
             numbers = values.to_numpy(zero_copy_only=False)
             return np.asarray(numbers / np.timedelta64(1, "s") if numbers.dtype.kind == "m" else numbers, np.float64)
         entries, sizes = unnest(values)
-        hits, chances = self.equals(entries.field("value")), np.full(len(outputs), np.nan)
+        same = pc.equal(entries.field("value").cast(self.labels.type), self.labels.take(owners(sizes)))
+        hits, chances = np.asarray(same.fill_null(False)), np.full(len(outputs), np.nan)
         chances[owners(sizes)[hits]] = entries.field("probability").to_numpy(zero_copy_only=False)[hits]
         return chances
 
@@ -69,10 +79,11 @@ class Readout:
         return least
 
     def equals(self, values: pa.Array) -> NDArray[np.bool_]:
-        """Which values are the label, or are lists that have it."""
+        """Which values are `label`, or are lists that have it."""
         if hasattr(values, "value_lengths"):
             members, sizes = unnest(values)
             return np.bincount(owners(sizes)[self.equals(members)], minlength=len(values)) > 0
+        assert self.label is not None
         same = pc.equal(values.cast(self.label.type), self.label).fill_null(False)
         return np.asarray(same.to_numpy(zero_copy_only=False))
 

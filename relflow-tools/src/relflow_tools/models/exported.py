@@ -1,16 +1,17 @@
-"""An exported file in a model's place, for the tools that only predict."""
+"""An exported file in a model's place, for the tools that need no answers."""
 
 import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 import relflow as rf
 from relflow_data import open_table, predictions
+from relflow_data.nested_paths import Indices
 from relflow_data.predictions import Retain
 from relflow_data.steps import Step, Steps, steps_of
 from relflow_tools.models.load import as_relflow_errors, is_scorer
@@ -27,8 +28,33 @@ def as_model(given: "rf.Model | Scorer") -> "rf.Model | Exported":
     return Exported(given) if is_scorer(given) else given  # type: ignore[return-value]
 
 
+def has_vocabulary(model: "rf.Model | Exported", leaf: Any) -> bool:
+    """Whether a field learns its labels."""
+    if isinstance(model, Exported):
+        return bool(leaf.entry.get("learns_labels"))
+    return isinstance(getattr(model.embedder(leaf.address), "vocabulary", None), rf.Vocabulary)
+
+
+def distributions(model: "rf.Model | Exported") -> dict[str, rf.Summary]:
+    """What `monitor` compares with. A saved model's are rounded as an export's are, so that both give one result."""
+    if isinstance(model, Exported):
+        return _summaries(model.scorer.manifest.get("distributions"))
+    return {address: each.rounded() for address, each in model.training_summary.items()}
+
+
+class Nesting(NamedTuple):
+    """For each kept item of a branch, its parent and its place in the user's list."""
+
+    owner: Indices
+    origin: Indices
+
+
+class Encoded(NamedTuple):
+    nesting: dict[str, Nesting]
+
+
 class Exported:
-    """A scorer, with the methods of `rf.Model` that predicting and serving call."""
+    """A scorer, with the methods of `rf.Model` that predicting, serving, explaining and monitoring call."""
 
     preprocess_names: tuple[str, ...] = ()
 
@@ -37,11 +63,7 @@ class Exported:
         self.schema = Outline(scorer.manifest)
         with as_relflow_errors():
             self._inputs, self._outputs = scorer.input_schema(), scorer.output_schema()
-        try:
-            stored = scorer.manifest.get("summary") or {}
-            self.training_summary = {address: rf.Summary.from_json(each) for address, each in stored.items()}
-        except (KeyError, TypeError) as error:
-            raise rf.ModelFileError(f"The model's summary is damaged ({error}). Export the model again.") from None
+        self.training_summary = _summaries(scorer.manifest.get("summary"))
 
     def input_schema(self, *, targets: bool = False) -> pa.Schema:
         """The file does not know the types of the targets' columns."""
@@ -63,16 +85,34 @@ class Exported:
         self, data: Any, *, retain: Retain = (), preprocess: Steps = (), postprocess: Steps = (), warn: bool = True
     ) -> Iterator[pa.Table]:
         """The arguments are checked at once, and the data as it is read."""
-        if preprocess:
-            raise rf.SchemaError(
-                "An exported model runs no preprocess step. Leave the steps out, or give the saved model."
-            )
+        _refuse_steps(preprocess)
         retained = predictions.retained_columns(retain, self._outputs.names)
         return self._predicted(data, retained, steps_of(postprocess, "postprocess"), warn)
 
+    def prepare(self, data: pa.Table, strata: Any = None, *, preprocess: Steps = (), **_: Any) -> pa.Table:
+        """The columns that the model reads."""
+        _refuse_steps(preprocess)
+        return open_table(data, set(self._inputs.names)).read()
+
+    def encode(self, data: pa.Table, strata: Any = None, *, preprocess: Steps = ()) -> Encoded:
+        """Checks the rows, and says which items the model keeps."""
+        with as_relflow_errors():
+            return Encoded({address: Nesting(*each) for address, each in self.scorer._kept(data).items()})
+
+    @contextlib.contextmanager
+    def ranking(self, address: str, length: int) -> Iterator[bool]:
+        """Has a target rank so many labels until the block ends, and says whether its datatype can."""
+        usual, longer = self.scorer, self.scorer._ranking(address, length)
+        self.scorer = longer or usual
+        try:
+            yield longer is not None
+        finally:
+            self.scorer = usual
+
     def summarize(self, data: pa.Table, *, preprocess: Steps = ()) -> dict[str, rf.Summary]:
-        """As `Model.summarize`, for rows that the model has taken."""
-        lists = {branch.address for branch in self.schema.root.walk() if branch.length}
+        """As `Model.summarize`, for the inputs of all these rows."""
+        _refuse_steps(preprocess)
+        lists = {address for address, branch in self.schema.branches.items() if branch.length}
         with as_relflow_errors():
             shown = self.scorer._shown(data) if data.num_columns else {}
         found = {at: rf.Summary.of(values, len(data), lengths=at in lists) for at, values in shown.items()}
@@ -116,6 +156,18 @@ class Exported:
             for each in (*leaf.inputs, *(leaf.entry.get("members") or ()))
             if each.get("vocabulary") is not None
         }
+
+
+def _summaries(stored: Any) -> dict[str, rf.Summary]:
+    try:
+        return {address: rf.Summary.from_json(each) for address, each in (stored or {}).items()}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise rf.ModelFileError(f"The model's summary is damaged ({error}). Export the model again.") from None
+
+
+def _refuse_steps(preprocess: Steps) -> None:
+    if preprocess:
+        raise rf.SchemaError("An exported model runs no preprocess step. Leave the steps out, or give the saved model.")
 
 
 def _batches(data: Any, columns: set[str]) -> Iterator[pa.Table]:

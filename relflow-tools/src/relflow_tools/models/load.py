@@ -48,8 +48,8 @@ def refuse_exported(model: object) -> None:
     path = isinstance(model, str | os.PathLike) and is_exported(model)
     if path or is_scorer(model):
         raise rf.ModelFileError(
-            f"{model if path else 'This'} is an exported model, which only predict, serve and inspect take. "
-            "Give the saved model that it was exported from."
+            f"{model if path else 'This'} is an exported model, which only predict, explain, monitor, serve and "
+            "inspect take. Give the saved model that it was exported from."
         )
 
 

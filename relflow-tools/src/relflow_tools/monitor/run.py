@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -16,14 +16,20 @@ from relflow_data.locations import location
 from relflow_data.opener import training_file
 from relflow_data.output_kinds import MONITORING
 from relflow_data.outputs import check_writable, replacing
+from relflow_data.predictions import summaries_of
 from relflow_data.provenance import data_for
-from relflow_tools.models.load import opened
+from relflow_data.source import Source
+from relflow_tools.explain.samples import drawn
+from relflow_tools.models.exported import Exported, as_model, distributions
+from relflow_tools.models.load import AnyModel, predicting_model
 from relflow_tools.monitor.page import page
 from relflow_tools.monitor.shifts import Sample, Shift, shift
 
 logger = logging.getLogger("relflow")
 
 _FEWEST_RECORDS = 20
+#: The rows that are summarised, and that are predicted, as in a training summary. Large records end it at the bytes.
+_SAMPLE_ROWS, _PREDICTED_ROWS, _SAMPLE_BYTES = 4_096, 1_024, 2**23
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Monitoring:
 
 
 def monitor(
-    model: "rf.Model | str | os.PathLike[str]",
+    model: AnyModel,
     data: Any,
     out: str | os.PathLike[str] | None = None,
     *,
@@ -50,7 +56,7 @@ def monitor(
     """Compare each field, each list's length and the predictions with training's, and rank what has moved.
 
     Args:
-        model: A model, or the path of a saved one.
+        model: A model, or the path of a saved or exported one.
         data: A file or any data that the model takes. It needs no answers.
         out: An `.html` or `.json` file to write.
         train: Data to compare with, in place of the summary that the model keeps.
@@ -64,20 +70,24 @@ def monitor(
         if path.suffix.lower() not in (".html", ".json"):
             raise rf.SchemaError(f"{path} does not say which format to write. End it in .html or .json.")
     names = [location(each).name if isinstance(each, str | os.PathLike) else None for each in (model, data)]
-    loaded = opened(model, accelerator)
+    loaded = cast("rf.Model", as_model(predicting_model(model, accelerator)))
 
     def summarized(given: Any) -> dict[str, rf.Summary]:
-        rows = data_for(loaded, given, targets=False, dialect=dialect)
-        found = loaded.summarize(rows, preprocess=preprocess, predictions=True)
+        found = _summarized(loaded, data_for(loaded, given, targets=False, dialect=dialect), preprocess)
         if _records(found) < _FEWEST_RECORDS:
             raise rf.DataError(f"{_records(found)} records are too few to compare. Bring {_FEWEST_RECORDS} or more.")
         return found
 
-    before = loaded.training_summary if train is None else summarized(training_file(train))
+    before = distributions(loaded) if train is None else summarized(training_file(train))
     # The model knows every label of the rows that it learned from, and so they understate how many are new as a rule.
     for address, stored in loaded.training_summary.items():
         if address in before and (share := before[address].unknown) is not None:
             before[address] = dataclasses.replace(before[address], unknown=max(share, stored.unknown or 0.0))
+    if not before and isinstance(loaded, Exported) and "distributions" not in loaded.scorer.manifest:
+        raise rf.SchemaError(
+            "This model was exported by an earlier release, without a full summary of its training data. Name that "
+            "data with --train, or export the saved model again."
+        )
     if not before:
         raise rf.SchemaError("This model keeps no summary of its training data. Name that data with --train.")
     now = summarized(data)
@@ -89,6 +99,19 @@ def monitor(
         text = page(found, before, now, *names) if is_page else json.dumps(dataclasses.asdict(found), indent=2)
         with replacing(path, MONITORING) as partial:
             partial.write_text(text, encoding="utf-8", errors="replace")
+    return found
+
+
+def _summarized(model: "rf.Model", rows: Source, preprocess: Any) -> dict[str, rf.Summary]:
+    """The sample is drawn here, so that a saved model and its export see the same one."""
+    rows = rows if preprocess or model.preprocess_names else rows.select(set(model.input_schema().names))
+    if not len(rows):
+        return {}
+    sample = rows.take(drawn(len(rows), len(rows.sample(_SAMPLE_ROWS, _SAMPLE_BYTES)), seed=0))
+    found = model.summarize(sample, preprocess=preprocess)
+    if targets := [leaf for leaf in model.schema.targets if leaf.always_hidden]:
+        few = sample.take(drawn(len(sample), _PREDICTED_ROWS, seed=0))
+        found |= summaries_of(model.predict(few, preprocess=preprocess, warn=False), targets)
     return found
 
 

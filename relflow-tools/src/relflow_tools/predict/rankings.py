@@ -1,22 +1,13 @@
 """Predictions that rank labels, which are known by their shape: a list of `{value, probability}`."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 import relflow as rf
-
-
-def ranked_member(output: pa.StructType) -> str | None:
-    """The member of a target's output that ranks labels."""
-    for member in output:
-        entry = member.type.value_type if pa.types.is_list(member.type) else pa.null()
-        if pa.types.is_struct(entry) and {"value", "probability"} <= set(entry.names):
-            return str(member.name)
-    return None
+from relflow_tools.models.outputs import ranked_member
 
 
 def label_rows(tables: Iterator[pa.Table], target: rf.RequestBase, retained: Collection[str]) -> Iterator[pa.Table]:
@@ -80,11 +71,3 @@ def _items(lists: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
     sizes = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
     owners = np.repeat(np.arange(len(sizes)), sizes)
     return lists.flatten(), owners, np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
-
-
-def options_to_rank(leaf: rf.RequestBase, length: int) -> dict[str, Any] | None:
-    """The options with which a target lists its `length` likeliest labels. None if its datatype has none."""
-    option, filtering = leaf.option_for(rf.Role.ranking_length), leaf.option_for(rf.Role.ranking_filter)
-    if option is None:
-        return None
-    return {option: length} if filtering is None else {option: length, filtering: None}

@@ -24,6 +24,7 @@ from relflow_tools.models.exported import as_model
 from relflow_tools.models.load import AnyModel, predicting_model, target_named
 from relflow_tools.predict.flat_columns import answer_columns, without_details
 from relflow_tools.predict.rankings import label_rows
+from relflow_tools.predict.reasons import check_reasons, reason_columns, with_reasons
 from relflow_tools.predict.threshold import check_threshold, with_decisions
 
 Steps = Sequence[Callable[..., Any]]
@@ -46,6 +47,8 @@ def predict(
     details: bool = False,
     ranked: str | None = None,
     threshold: float | None = None,
+    reasons: int | None = None,
+    against: Any = None,
     preprocess: Steps = (),
     postprocess: Steps = (),
     dialect: Dialect | None = None,
@@ -62,10 +65,14 @@ def predict(
     file then has a row for each label, with the retained columns, `rank`, `label` and `probability`. With a
     `threshold`, each yes-or-no target gains the member `decision`, which is true where the chance of yes is at least
     that. `progress` is told the rows of each batch that is done.
+
+    With `reasons`, each target gains the member `reasons`: so many of the fields that `explain` gives, each as its
+    `field` and `effect`. Their typical values come from `against`, or else from `data`.
     """
     if threshold is not None:
         check_threshold(threshold, ranked)
-    write, written = _writer(out, table, if_exists, data, model), 0
+    check_reasons(reasons, against, ranked)
+    write, written = _writer(out, table, if_exists, data, model, against), 0
 
     def counted(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
         nonlocal written
@@ -84,8 +91,9 @@ def predict(
     target = None if ranked is None else target_named(loaded.schema, ranked, "--ranked")
     retained = retained_columns(retain)
     rows = data_for(loaded, data, targets=False, dialect=dialect, also=retained.values())
+    rows, steps = with_reasons(loaded, rows, reasons, against, preprocess, dialect)
     batches = reported(
-        loaded.predict_batches(rows, retain=retain, preprocess=list(preprocess), postprocess=list(postprocess))
+        loaded.predict_batches(rows, retain=retain, preprocess=list(preprocess), postprocess=[*steps, *postprocess])
     )
     if threshold is not None:
         batches = with_decisions(batches, loaded.schema, threshold)
@@ -95,6 +103,8 @@ def predict(
         batches = label_rows(batches, target, retained)
     elif not details and (table is not None or is_delimited(location(out))):
         batches = (without_details(batch, loaded.schema, retained) for batch in batches)
+    if table is not None or is_delimited(location(out)):
+        batches = (reason_columns(batch, reasons) for batch in batches)
     write(counted(batches), answer_columns(first, retained))
     # The sample only advises: a step may refuse it although it took the real batches.
     with contextlib.suppress(rf.RelflowError, pa.ArrowException):
@@ -148,19 +158,24 @@ def predict_frame(
     data: Any,
     *,
     retain: Sequence[str] | Mapping[str, str] = (),
+    reasons: int | None = None,
+    against: Any = None,
     preprocess: Steps = (),
 ) -> Any:
     """`Model.predict` as a pandas frame, with a column such as `churns.probability` for each member of a target.
 
-    If `data` is a pandas frame, the result has its index. A list, such as `topk`, stays in one cell.
+    If `data` is a pandas frame, the result has its index. A list, such as `topk`, stays in one cell. `reasons`
+    and `against` are as in `predict`, and give columns such as `churns.reasons.1.field`.
     """
     try:
         pandas = importlib.import_module("pandas")
     except ImportError:
         raise rf.RelflowError("predict_frame needs pandas. Install it, or use Model.predict for a table.") from None
+    check_reasons(reasons, against)
     loaded = cast("rf.Model", as_model(predicting_model(model)))
     rows = data_for(loaded, data, targets=False, also=retained_columns(retain).values())
-    table = loaded.predict(rows, retain=retain, preprocess=list(preprocess))
+    rows, steps = with_reasons(loaded, rows, reasons, against, preprocess, None)
+    table = reason_columns(loaded.predict(rows, retain=retain, preprocess=list(preprocess), postprocess=steps), reasons)
     while any(map(pa.types.is_struct, table.schema.types)):
         table = table.flatten()
     frame = table.to_pandas()

@@ -8,12 +8,7 @@ import pyarrow.compute as pc
 
 import relflow as rf
 from relflow_data import nested_paths
-
-
-def chance_member(output: pa.StructType) -> str | None:
-    """The member of a target's output that is the chance of yes. Beside a `value`, `probability` is that value's."""
-    name = "positive_probability" if {"positive_probability", "value"} & set(output.names) else "probability"
-    return name if name in output.names and pa.types.is_floating(output[name].type) else None
+from relflow_tools.models.outputs import chance_member
 
 
 def check_threshold(threshold: float, ranked: str | None) -> None:
@@ -30,10 +25,7 @@ def with_decisions(tables: Iterator[pa.Table], schema: rf.Schema, threshold: flo
     for table in tables:
         records, decided = nested_paths.as_records(table), False
         for leaf in schema.targets:
-            path: nested_paths.Path = ()
-            for branch in reversed(leaf.ancestors[:-1]):
-                path += (branch.name,) if branch.length is None else (branch.name, None)
-            path += (leaf.name,)
+            path = nested_paths.output_path(leaf)
             if member := _chance_at(records.type, path):
                 records = nested_paths.rewritten(records, path, partial(_decided, leaf.address, member, threshold))
                 decided = True

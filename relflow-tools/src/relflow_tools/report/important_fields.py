@@ -12,7 +12,7 @@ import relflow as rf
 from relflow_data import nested_paths
 from relflow_tools.explain.readout import Readout
 from relflow_tools.explain.samples import Tally
-from relflow_tools.predict.rankings import ranked_member
+from relflow_tools.models.outputs import ranked_member
 
 #: A prediction's change has none of the answers' noise, so it shows on far fewer rows than a rise in loss does.
 _ROWS = 32

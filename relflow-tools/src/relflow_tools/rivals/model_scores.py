@@ -13,8 +13,7 @@ import pyarrow.compute as pc
 
 import relflow as rf
 from relflow_data import nested_paths
-from relflow_tools.predict.rankings import options_to_rank, ranked_member
-from relflow_tools.predict.threshold import chance_member
+from relflow_tools.models.outputs import chance_member, options_to_rank, ranked_member
 from relflow_tools.rivals.concordance import Waits
 from relflow_tools.rivals.learners import LEAST_CHANCE
 from relflow_tools.rivals.levels import Numbers, as_numbers, as_text

@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from relflow_data.nested_paths import Indices, Path, as_records, owners, unnest, values_at
-from relflow_tools.predict.rankings import ranked_member
-from relflow_tools.predict.threshold import chance_member
+from relflow_tools.models.outputs import chance_member, ranked_member
 from relflow_tools.rivals import learners
 from relflow_tools.rivals.baskets import Baskets, places_within
 from relflow_tools.rivals.concordance import Waits

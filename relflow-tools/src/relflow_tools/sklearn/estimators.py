@@ -25,7 +25,7 @@ from relflow_tools.infer import Proposal, infer
 from relflow_tools.infer.columns import root_of
 from relflow_tools.infer.proposal import SAMPLE_BYTES, SAMPLE_ROWS
 from relflow_tools.infer.useless_columns import is_empty
-from relflow_tools.predict.rankings import options_to_rank, ranked_member
+from relflow_tools.models.outputs import options_to_rank, ranked_member
 from relflow_tools.sklearn.features import Features
 
 #: How `infer`'s reasons begin where leaving a column out loses nothing, or is what the user asked for.

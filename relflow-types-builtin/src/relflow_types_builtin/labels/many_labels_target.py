@@ -107,7 +107,8 @@ def exported(export: rf.ExportBase, decoded: rf.Decoded) -> dict[str, rf.Entries
     k: Any = [request.topk or _USUAL_K]
     if request.topk is None and request.threshold is not None:
         k = (logits.values.sigmoid() >= request.threshold).cast(np.int64).sum().greatest()
-    best, places, named = logits.best(k)
+    asked = decoded.pooled.graph.ranking_length(export.address)
+    best, places, named = logits.best((asked > 0).where(asked, k))
     # onnxruntime's own sigmoid is a polynomial, which gives 0 for a small chance.
     chances = 1 / ((-best).exp() + 1)
-    return {"members": logits.entries(places, chances, named & (chances >= (request.threshold or 0.0)))}
+    return {"members": logits.entries(places, chances, named & ((asked > 0) | (chances >= (request.threshold or 0.0))))}

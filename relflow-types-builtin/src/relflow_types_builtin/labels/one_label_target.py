@@ -127,7 +127,8 @@ def exported(export: rf.ExportBase, decoded: rf.Decoded, positive: int | None = 
     """`write`, as a graph. With the slot of a `positive` label, also that label and its chance."""
     module, address, graph = export.module, export.address, decoded.pooled.graph
     logits = Logits.of(export, decoded, _scorer(module, address), _offset(module, address))
-    _, places, named = logits.best([export.request.topk])
+    asked = graph.ranking_length(address)
+    _, places, named = logits.best((asked > 0).where(asked, export.request.topk))
     chances = logits.values.clamp(-1e30).softmax() * (logits.values > -math.inf).cast(np.float32)
     best = graph.op("GatherElements", chances, places, axis=1)
     first = named.column(0)
