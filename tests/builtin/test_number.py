@@ -1,9 +1,11 @@
+import copy
 from datetime import timedelta
 from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from sklearn import metrics
 
 import relflow as rf
@@ -103,9 +105,11 @@ def test_what_is_not_a_number_is_refused(line, value, remedy):
 
 
 def test_a_value_beyond_the_training_range_acts_much_as_its_edge(line):
-    edge, beyond, far = values(line[0], [{"x": 10.0}, {"x": 20.0}, {"x": 30.0}])
+    edge, beyond = values(line[0], [{"x": 10.0}, {"x": 20.0}])
     assert beyond == pytest.approx(edge, abs=25)
-    assert beyond != far
+    # The prediction itself stops at the greatest answer, so the slope that is left shows in the input's vectors.
+    vectors = copy.deepcopy(line[0].embedder("/x")).eval().vectors(torch.tensor([20.0, 30.0], dtype=torch.float64))
+    assert not torch.equal(*vectors)
 
 
 def test_a_prediction_stays_within_the_training_range():

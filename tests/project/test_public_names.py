@@ -93,7 +93,7 @@ def test_public_names_are_pinned():
 
 
 def test_the_tools_public_names_are_pinned_and_resolve():
-    functions = "backtest create_app evaluate explain export fit infer inspect load_schema monitor"
+    functions = "backtest create_app draft evaluate explain export fit infer inspect load_schema monitor"
     functions += " nest predict predict_frame read_table report score serve"
     assert relflow_tools.__all__ == ["Dialect", "Limits", "RelflowClassifier", "RelflowRegressor", *functions.split()]
     assert all(callable(getattr(relflow_tools, name)) for name in relflow_tools.__all__)

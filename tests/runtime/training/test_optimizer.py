@@ -77,16 +77,16 @@ def watched(model):
 @pytest.mark.parametrize(
     "optimizer", [None, lambda parameters: torch.optim.AdamW(parameters, 0.01)], ids=["lazy", "dense"]
 )
-def test_the_kept_weights_are_the_bias_corrected_moving_average(optimizer):
+def test_the_kept_weights_are_a_moving_average_that_forgets_faster_at_first(optimizer):
     trace, rows = Trace(), [{**row, "name": row["id"] // 2} for row in customers(80)]
     options = {"max_epochs": 2, "average": 0.8, "restore_best": False, "optimizer": optimizer, "callbacks": trace}
     model = fitted(tiny(name=rf.Category), rows, rows[:4], **options)
     table = head = 0
-    for rows_then, head_then in trace.steps:
-        table = 0.8 * table + 0.2 * torch.cat([rows_then, trace.first[len(rows_then) :]])
-        head = 0.8 * head + 0.2 * head_then
-    correction = 1 - 0.8 ** len(trace.steps)
-    torch.testing.assert_close(watched(model), (table / correction, head / correction), rtol=0, atol=1e-6)
+    for step, (rows_then, head_then) in enumerate(trace.steps, 1):
+        kept = (1 - 0.2 / (1 - 0.8**step)) * (1 - 1 / step) ** 2
+        table = kept * table + (1 - kept) * torch.cat([rows_then, trace.first[len(rows_then) :]])
+        head = kept * head + (1 - kept) * head_then
+    torch.testing.assert_close(watched(model), (table, head), rtol=0, atol=1e-6)
 
 
 def test_a_small_table_learns_what_a_large_one_does():

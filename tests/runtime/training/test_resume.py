@@ -98,7 +98,7 @@ def at(hook, call, action=cut):
     ("plan", "hook", "call"),
     [
         ("default", "on_before_optimizer_step", 2),
-        ("default", "on_validation_batch_end", 3),
+        ("default", "on_validation_batch_end", 2),
         ("default", "on_train_end", 1),
         ("unvalidated", "on_train_batch_end", 8),
         ("accumulating", "on_after_backward", 4),

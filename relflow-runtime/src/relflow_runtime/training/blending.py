@@ -9,6 +9,7 @@ from typing import get_args
 import numpy as np
 
 from relflow.datatype import checks
+from relflow.plugins.advice import Role
 from relflow.schema.nodes import RequestBase
 from relflow.tokens import Strata
 from relflow_data.tabular.boosting import Settings
@@ -69,6 +70,8 @@ class Blending:
             return f"trees have no way to learn this {leaf.type}"
         if task not in get_args(Task):
             raise checks.fault(leaf, f"its Decoder has task={task!r}. Choose one of {get_args(Task)}, or None.")
+        if (option := leaf.option_for(Role.excludes_held)) and getattr(leaf, option):
+            return f"trees cannot follow {option}"
         if len(leaf.enclosing_scopes) > 1:
             return "it is in a list, and trees give one answer for each record"
         if readable(self.model.schema) == ("/",):

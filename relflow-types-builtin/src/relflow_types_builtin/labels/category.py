@@ -96,13 +96,12 @@ class Group(rf.TableGroup):
 
 @category.register
 class Decoder(labels.QueryDecoder):
-    zero_is_prior = True
+    zero_is_prior, task = True, "classes"
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:
         super().__init__(schema, address)
         self.ranking = binary_metrics.Ranking()
         self.warned = False
-        self.task = None if self.request.exclude_seen else "classes"
 
     def positive_slot(self, module: rf.ModelView) -> int | None:
         """None without a positive label, and with one that training has not met, which is warned of once."""
