@@ -10,6 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+#: tests/tools/spark/ runs its blocks, in the one session that it starts.
+SPARK_PAGE = ROOT / "docs" / "tools" / "spark.md"
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]+)(?:#[^)]*)?\)")
 
 
@@ -21,7 +23,7 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text_of(page))], ids=name_of)
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text_of(page)) and page != SPARK_PAGE], ids=name_of)
 def test_every_python_block_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A real module, since pydantic and dataclasses look a class's module up by its name.

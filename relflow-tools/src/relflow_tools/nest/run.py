@@ -92,6 +92,7 @@ def nest(
     tables: Mapping[str, Any] | None = None,
     memory: str | int | None = None,
     progress: Callable[[int, int], None] | None = None,
+    folder: Callable[[Database, Records], Folder] | None = None,
 ) -> Summary:
     """Builds nested records from flat tables.
 
@@ -104,12 +105,14 @@ def nest(
             DuckDB relation.
         memory: About how much memory to use, as bytes or such as "4GB". The default is 2GB.
         progress: Is called with the number of records written so far, and the number in all.
+        folder: Makes what builds the planned records' lists. `relflow_tools.spark.nest` gives its own.
     """
     given = spec_path if isinstance(spec_path, Mapping) else location(spec_path)
     spec, allowed = load(given, tables or ()), Memory.of(memory)
     file = None if isinstance(given, Mapping) else given
     found = origins(spec, file.parent if file else Path(), tables or {}, dialect or Dialect())
-    return build(spec, file, found, location(out), allowed, None if at is None else _moment(spec, at), progress)
+    moment = None if at is None else _moment(spec, at)
+    return build(spec, file, found, location(out), allowed, moment, progress, folder)
 
 
 def build(
@@ -120,6 +123,7 @@ def build(
     allowed: Memory,
     moment: datetime | float | None = None,
     progress: Callable[[int, int], None] | None = None,
+    folder: Callable[[Database, Records], Folder] | None = None,
 ) -> Summary:
     """`nest`, for a spec that has been read, from `file` if there is one."""
     inputs = [file, *(origin.path for origin in found.values())]
@@ -137,7 +141,8 @@ def build(
             records = plan_records(database, moment)
             roles = _roles(database, records)
             database.keep_only({records.table, *records.root.tables_below()})
-        written = _write(database, records, roles, paths, partial, progress or (lambda done, total: None))
+        lists = folder(database, records) if folder else Folder(database, records.root)
+        written = _write(database, records, lists, roles, paths, partial, progress or (lambda done, total: None))
     for path in stale:
         path.unlink()
         database.notes.append(Note("stale_split", str(path), 1, "removed, as it was a split of an earlier run"))
@@ -191,12 +196,12 @@ def _roles(database: Database, records: Records) -> Roles:
 def _write(
     database: Database,
     records: Records,
+    folder: Folder,
     roles: Roles,
     paths: Mapping[str, Location],
     partial: Mapping[str, Path],
     progress: Callable[[int, int], None],
 ) -> tuple[Written, ...]:
-    folder = Folder(database, records.root)
     written, done, total = [], 0, database.value(f"SELECT count(*) FROM {records.table}")
     progress(done, total)
     for split, path in paths.items():
