@@ -65,6 +65,7 @@ nav:
       - In production:
           - tools/live.md
           - tools/monitor.md
+          - tools/spark.md
       - Embeddings:
           - embed/inputs.md
           - embed/evaluating.md

@@ -16,6 +16,7 @@ PROGRAMS = (
     "streaming",
     "serving",
     "live",
+    "spark",
     "drafting",
     "nesting",
     "reading",

@@ -23,7 +23,9 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text_of(page)) and page != SPARK_PAGE], ids=name_of)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(text_of(page)) and page != SPARK_PAGE], ids=name_of
+)
 def test_every_python_block_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # A real module, since pydantic and dataclasses look a class's module up by its name.

@@ -19,7 +19,7 @@ from tests.tools.nest.drawn_shops import draw_shop
 from tests.tools.nest.drawn_specs import Specs
 
 SALES = {
-    "tables": {"orders": {"key": "id", "time": "day"}, "sales": {"time": "day"}, "own": {"time": "day"}},
+    "tables": {"orders": {"key": "id", "time": "day"}, "sales": {"time": "day"}, "own": {"time": "day"}, "items": {}},
     "cutoffs": {"each": "event"},
     "records": {
         "table": "orders",
@@ -28,7 +28,10 @@ SALES = {
                 "table": "own",
                 "by": "customer",
                 "fields": "id",
-                "lists": {"others": {"table": "sales", "by": "seller", "last": 3, "fields": "id"}},
+                "lists": {
+                    "others": {"table": "sales", "by": "seller", "last": 3, "fields": "id"},
+                    "items": {"table": "items", "by": "id", "fields": "seller"},
+                },
             }
         },
     },
@@ -74,6 +77,7 @@ def test_an_entitys_rows_go_to_one_bucket_and_shared_rows_to_all_that_reach_them
     ids = range(600)
     rows = pa.table({"id": ids, "day": ids, "customer": [n % 100 for n in ids], "seller": [n % 3 for n in ids]})
     tables = {"orders": rows, "own": rows.slice(0, 500), "sales": rows.slice(0, 599)}
+    tables["items"] = rows.slice(0, 100).drop_columns("day")
     summary, sent = in_buckets(SALES, tmp_path / "parts.parquet", tables=tables)
     assert_same(nest(SALES, tmp_path / "whole.parquet", tables=tables), summary)
     sizes = []
@@ -82,8 +86,8 @@ def test_an_entitys_rows_go_to_one_bucket_and_shared_rows_to_all_that_reach_them
         with duckdb.connect(file) as connection:
             names = connection.sql("SELECT table_name FROM duckdb_columns() WHERE column_name = '_rf_row'").fetchall()
             sizes.append(sorted(len(connection.table(name)) for (name,) in names))
-    own, shared = zip(*sizes, strict=True)
-    assert (sum(own), shared) == (500, (599, 599, 599))
+    items, own, shared = zip(*sizes, strict=True)
+    assert (sum(items), sum(own), shared) == (100, 500, (599, 599, 599))
 
 
 def test_a_bucket_says_nothing_of_where_its_tables_came_from(tmp_path):

@@ -95,7 +95,10 @@ def members(table):
 @pytest.mark.parametrize("zone", ZONES)
 def test_scores_are_those_of_the_saved_blend_in_any_time_zone(session, shop, tmp_path, zone):
     session.conf.set("spark.sql.session.timeZone", zone)
-    retain, records = {"customer.id": "customer", "cutoff": "cutoff", "orders": "orders"}, shop / "records/train.parquet"
+    retain, records = (
+        {"customer.id": "customer", "cutoff": "cutoff", "orders": "orders"},
+        shop / "records/train.parquet",
+    )
     tools.predict(shop / "model.relflow", records, tmp_path / "scores.parquet", retain=retain)
     frame = session.read.parquet(str(records))
     # Its first partition is empty.

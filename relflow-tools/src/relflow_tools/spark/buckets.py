@@ -6,6 +6,7 @@ delays. A bucket gets its records and the rows that they can reach, and builds t
 
 import io
 import pickle
+import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -36,6 +37,8 @@ _BUCKET_RECORDS = 50_000
 #: A key with fewer values than this for each bucket would fill them unevenly.
 _MIN_KEYS = 10
 _RECORDS = "_rf_records"
+#: The SQL that `Node.select` writes for a column as it is stored, or for its last value in a group.
+_PLAIN_COLUMN = re.compile(r'(arg_max\()?\((?P<name>"[^"]+")\n\)(?(1), _rf_seq\))')
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,9 @@ class BucketedFolder(Folder):
         pool, running = ThreadPoolExecutor(slots), []
         try:
             for (number,) in filled:
-                running.append(pool.submit(run, Bucket(self._tables(records, number), plan.getvalue(), database.memory)))
+                running.append(
+                    pool.submit(run, Bucket(self._tables(records, number), plan.getvalue(), database.memory))
+                )
                 if len(running) > slots:
                     self._keep(running.pop(0).result())
             while running:
@@ -192,7 +197,5 @@ def _children(node: Node) -> list[Node]:
 
 def _stored_column(node: Node, value: str) -> str | None:
     """The column of a level's rows that one of its values is. None if the value depends on the cutoff."""
-    for name in map(quote, node.line.source.columns):
-        if node.values[value].lower() in (name.lower(), f"arg_max({name.lower()}, _rf_seq)"):
-            return name
-    return None
+    found = _PLAIN_COLUMN.fullmatch(node.values[value])
+    return found["name"] if found else None

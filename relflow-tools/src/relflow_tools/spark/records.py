@@ -69,7 +69,7 @@ def _on_executor(context: "SparkContext", bucket: Bucket) -> Built:
     """Each bucket is a job of its own, so that the driver holds only those that are running."""
     sent = context.broadcast(bucket)  # A task's own arguments may have only 128 MB.
     try:
-        [built] = context.parallelize([0], 1).map(partial(_task, sent)).collect()
+        built: Built | rf.RelflowError = context.parallelize([0], 1).map(partial(_task, sent)).collect()[0]
     finally:
         sent.destroy()
     if isinstance(built, rf.RelflowError):
