@@ -63,6 +63,7 @@ nav:
           - measurements.md
           - deploying.md
       - In production:
+          - production.md
           - tools/live.md
           - tools/monitor.md
           - tools/spark.md

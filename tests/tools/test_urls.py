@@ -98,6 +98,24 @@ def test_tutorial_gives_the_same_from_a_bucket_as_from_a_folder(store, bucket):
     assert len(store.requests()) < 50
 
 
+def test_the_nightly_job_leads_from_a_bucket_to_a_table(store, bucket, monkeypatch):
+    runpy.run_path(ROOT / "examples/shop.py")["main"](60)
+    for name in ("customers.csv", "orders.csv"):
+        store.put(f"{bucket}/{name}", Path(name).read_bytes())
+    monkeypatch.setenv("WAREHOUSE", "warehouse.sqlite")
+    guide = (ROOT / "docs/production.md").read_text().replace("s3://shop", bucket)
+    *commands, monitor = re.findall(r"(?m)^relflow (.*)", guide)
+    for command in commands:
+        run(command + " --epochs 1" * command.startswith("fit"))
+    assert CliRunner().invoke(build(), shlex.split(monitor)).exit_code == 7
+    with contextlib.closing(sqlite3.connect("warehouse.sqlite")) as database:
+        best = database.execute(re.search(r"```sql\n(.*)\n", guide)[1]).fetchall()
+    expected = rf.Model.load(f"{bucket}/shop.relflow").predict("today.parquet", warn=False).flatten()
+    chances = sorted(expected["buys_again.probability"].to_pylist(), reverse=True)[:10]
+    assert [chance for _, chance, _ in best] == pytest.approx(chances, abs=1e-4)
+    assert all(reason.startswith(("/orders", "/country")) for *_, reason in best)
+
+
 def test_25_megabytes_take_under_50_requests_and_unwanted_columns_stay(store, bucket, model):
     """Between the wanted bytes of many small row groups, the others come too. Those of a few large ones stay."""
     # A fit reads its own columns, and then the others to look for an id. `predict` reads its first 1,000 rows again.
