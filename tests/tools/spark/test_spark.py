@@ -1,9 +1,11 @@
 """Spark itself, in one local session that stays on loopback."""
 
+import json
 import os
 import shutil
 import sys
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +112,16 @@ def test_scores_are_those_of_the_saved_blend_in_any_time_zone(session, shop, tmp
     for name, values in expected.items():
         assert found[name] == (pytest.approx(values, abs=1e-4) if isinstance(values[0], float) else values), name
     assert np.ptp(expected["returns.probability"]) > 1e-2
+
+
+def test_ranked_labels_come_through_as_a_list(session):
+    stored = Path(__file__).parents[2] / "stored" / "exported-2"
+    rows = pa.Table.from_pylist(json.loads((stored / "rows.json").read_text()))
+    found = spark.predict(stored / "model.onnx", session.createDataFrame(rows)).toArrow().to_pylist()
+    expected = json.loads((stored / "predicted.json").read_text())
+    for member, compared in (("value", list), ("probability", partial(pytest.approx, abs=1e-4))):
+        ours, theirs = ([each[member] for row in table for each in row["next"]["topk"]] for table in (found, expected))
+        assert ours == compared(theirs) != []
 
 
 def test_a_wrong_model_or_column_is_refused_before_any_job(session, shop):
