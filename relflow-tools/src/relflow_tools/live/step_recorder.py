@@ -43,7 +43,7 @@ class StepRecorder(Database):
         self.refusals: dict[str, Callable[[str], Exception]] = {}
         self.counts: list[Count] = []
 
-    def fact(self, name: str, query: str) -> bool:
+    def fact(self, name: str, *queries: str) -> bool:
         return self.facts.setdefault(name, name in self._remembered)
 
     def may_have(self, query: str) -> bool:

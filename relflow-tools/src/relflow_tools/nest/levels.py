@@ -34,6 +34,7 @@ class Node:
         unknown: By a field's place, the value that says whether it is null only because it comes later.
         later: The views of its rows that answers are taken from.
         candidates: In records for pairs, the level whose `key` is the columns that name a candidate.
+        cutoffs: Where rows are narrowed to those that the records reach, a table of the records' cutoffs.
     """
 
     place: str
@@ -52,6 +53,7 @@ class Node:
     lists: dict[str, "Node"] = field(default_factory=dict)
     candidates: "Node | None" = None
     key: list[str] = field(default_factory=list)
+    cutoffs: str | None = None
 
     @classmethod
     def of(cls, database: Database, place: str, line: Timeline, keys: list[str], own: bool = False) -> "Node":

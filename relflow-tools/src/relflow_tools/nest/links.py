@@ -1,13 +1,15 @@
 """Works out which rows each list, latest value and target means, and plans the levels under a record."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import relflow as rf
 from relflow_tools.nest.expressions import quote
 from relflow_tools.nest.levels import CANDIDATE, Node
+from relflow_tools.nest.narrowing import Reach
 from relflow_tools.nest.spec import Level, Period
 from relflow_tools.nest.tables.as_of import MIN_TIES, AsOf
+from relflow_tools.nest.tables.corrections import may_repeat
 from relflow_tools.nest.tables.database import Database
 from relflow_tools.nest.tables.row_times import holds_times, looked_up_time, row_times
 from relflow_tools.nest.tables.sources import Column, Source, matching, present
@@ -72,12 +74,14 @@ def are_own(database: Database, parent: Node, joined: Joined, place: str) -> boo
     else:
         return False
     times = row_times(database, source, time, place, begun=True)
-    rows = f"(SELECT *, {times.time} AS _rf_time FROM {source.sql}) a JOIN {above.rows} b ON {matching(joined.by)}"
+    rows = f"(SELECT *, {times.time} AS _rf_time FROM {source.sql}) a JOIN {above.whole} b ON {matching(joined.by)}"
     query = f"SELECT bool_and(a._rf_time = b._rf_time) AND count(*) >= {least} FROM {rows}"
     return database.fact(f"{place} is part of the event", query)
 
 
-def attach(database: Database, parent: Node, link: Period, group: list[str], root: Source, place: str) -> Node:
+def attach(
+    database: Database, parent: Node, link: Period, group: list[str], last: int | None, root: Source, place: str
+) -> Node:
     """The level of a list or a latest value."""
     joined, cutoffs = join(database, parent, link, place), database.spec.cutoffs
     source, time = joined.source, joined.link.time
@@ -90,17 +94,22 @@ def attach(database: Database, parent: Node, link: Period, group: list[str], roo
                 f"{place}: a group of the events' file must use the events' table and time. Remove group."
             )
         view = AsOf(database, source, time, own=own)
-        line = timeline(database, view, joined.link, group, place, listed=True)
+        # `last` counts groups, and a group needs all its rows.
+        above, rows_kept = parent.line, None if group else last
+        reach = Reach(parent.cutoffs, above.rows, above.view, rows_kept, place) if parent.cutoffs else None
+        line = timeline(database, view, joined.link, group, place, listed=True, reach=reach)
         check_rows(database, parent, joined, line.rows, root, place)
         if database.delays_values and not time:
             _refuse_untimed_history(database, parent, joined, place)
-    return Node.of(database, place, line, joined.keys(database, parent, place), early)
+    node = Node.of(database, place, line, joined.keys(database, parent, place), early)
+    node.last, node.cutoffs = last, parent.cutoffs
+    return node
 
 
 def check_rows(database: Database, parent: Node, joined: Joined, rows: str, root: Source, place: str) -> None:
     """Counts the rows that belong to no parent, or to several."""
     above, source, by, cutoffs = parent.line, joined.source, joined.by, database.spec.cutoffs
-    if by and source is not above.source:
+    if by and source is not above.source and not parent.cutoffs:
         database.orphans(rows, source, above.source, by, place)
     if by and not (above.group or above.source.spec.key or (cutoffs and cutoffs.each and above.source is root)):
         names = list(by.values())
@@ -125,13 +134,17 @@ def _refuse_untimed_history(database: Database, parent: Node, joined: Joined, pl
         if holds_times(database, source, each)
     ]
 
-    def repeats(rows: str, names: Iterable[str]) -> bool:
-        keys = ", ".join(map(quote, names))
-        return not keys or database.may_have(f"SELECT 1 FROM {rows} GROUP BY {keys} HAVING count(DISTINCT _rf_row) > 1")
+    def repeats(table: Source, rows: str, names: Collection[str]) -> bool:
+        query = f"SELECT 1 FROM {rows} GROUP BY {', '.join(map(quote, names))} HAVING count(DISTINCT _rf_row) > 1"
+        return not names or (may_repeat(database, table.having(names), names) and database.may_have(query))
 
     entity = parent.place == "records" and not cutoffs.each
-    same_row = source.identity == above.source.identity and not repeats(source.sql, joined.by)
-    shared = bool(times) and repeats(above.rows, joined.by.values()) and repeats(source.sql, joined.link.by)
+    same_row = source.identity == above.source.identity and not repeats(source, source.sql, joined.by)
+    shared = (
+        bool(times)
+        and repeats(above.source, above.whole, joined.by.values())
+        and repeats(source, source.sql, joined.link.by)
+    )
     if times and not same_row and (entity or shared):
         raise rf.SchemaError(
             f"{place}: {source.name} has no time:, so rows from after the cutoff would be seen. Give tables."
@@ -167,12 +180,10 @@ def plan(database: Database, node: Node, level: Level, root: Source) -> None:
             view = AsOf(database, database.source(latest.table, place) if latest.table else node.line.source, None)
             value, *where = (view.parse(each, place).sql for each in (latest.value, latest.where) if each)
             link = latest.model_copy(update={"where": " AND ".join([f"{value} IS NOT NULL", *where])})
-        child = node.latest[name] = attach(database, node, link, [], root, place)
-        child.last = 1
+        child = node.latest[name] = attach(database, node, link, [], 1, root, place)
         child.add_field(database, name, latest.value, place)
     for name, inner in level.lists.items():
         place = f"{node.place}.lists.{name}"
         distinct([*inner.fields, *inner.latest, *inner.lists], place)
-        child = node.lists[name] = attach(database, node, inner, inner.group, root, place)
-        child.last = inner.last
+        child = node.lists[name] = attach(database, node, inner, inner.group, inner.last, root, place)
         plan(database, child, inner, root)

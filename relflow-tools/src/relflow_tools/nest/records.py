@@ -11,6 +11,7 @@ from relflow_tools.nest.clock import NEVER
 from relflow_tools.nest.expressions import column, quote
 from relflow_tools.nest.levels import CANDIDATE, Node
 from relflow_tools.nest.links import distinct, plan
+from relflow_tools.nest.narrowing import NewEvents
 from relflow_tools.nest.spec import Cutoffs, Period, Splits, Target
 from relflow_tools.nest.tables.as_of import AsOf
 from relflow_tools.nest.tables.corrections import first_rows
@@ -128,7 +129,12 @@ def _root(database: Database) -> tuple[Node, list[str]]:
         view = AsOf(
             database, source, link.time, own=database.delays_values and bool(spec.cutoffs and spec.cutoffs.each)
         )
-        return Node.of(database, "records", timeline(database, view, link, level.group, "records"), []), key
+        reach = None if database.since is None else NewEvents(database.since)
+        root = Node.of(database, "records", timeline(database, view, link, level.group, "records", reach=reach), [])
+        if reach:
+            chosen = _chosen(database, root, reach.since)
+            root.cutoffs = database.store(f"SELECT DISTINCT _rf_at, _rf_until FROM ({chosen})")
+    return root, key
 
 
 def _check_late_filter(database: Database, root: Node, chosen: str, records: str) -> None:

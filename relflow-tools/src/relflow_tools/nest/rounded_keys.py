@@ -42,7 +42,7 @@ def rounded_values(rows: str, name: str, kind: str) -> str | None:
         digits, power = (f"regexp_extract({value}, '{_EXPONENT}', {group})" for group in (1, 2))
         size = f"abs(try_cast(replace({value}, ',', '.') AS DOUBLE))"
         lost = (
-            f"CASE WHEN NOT contains({value}, '+') AND strlen({value}) < 18 THEN false "
+            f"CASE WHEN NOT (contains({value}, '+') OR suffix({value}, '.0') OR suffix({value}, ',0')) THEN false "
             f"WHEN regexp_full_match({value}, '{_EXPONENT}') THEN {size} >= {_EXACT['DOUBLE']} "
             f"OR ({size} >= {SHORTENED} AND length({digits}) < {power}::INTEGER + 2) "
             rf"WHEN regexp_full_match({value}, '-?\d{{16,}}[.,]0') THEN {size} >= {_EXACT['DOUBLE']} END"

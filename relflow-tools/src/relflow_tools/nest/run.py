@@ -128,12 +128,14 @@ def build(
     """`nest`, for a spec that has been read, from `file` if there is one."""
     inputs = [file, *(origin.path for origin in found.values())]
     splits = list(spec.splits.parts) if spec.splits and moment is None else []
+    # Other cutoffs give every entity a record, which leaves little to narrow.
+    since = moment if spec.cutoffs and spec.cutoffs.each else None
 
     with true_causes(allowed), contextlib.ExitStack() as stack:
         paths = stack.enter_context(destinations(out, splits))
         partial = {name: stack.enter_context(replacing(path, RECORDS, *inputs)) for name, path in paths.items()}
         stale = stale_splits(out, paths, inputs) if splits else []
-        database = Database(stack.enter_context(connect()), spec, found, allowed)
+        database = Database(stack.enter_context(connect()), spec, found, allowed, since=since)
         stack.enter_context(rf.signals.interrupting(database.connection.interrupt))
         stack.callback(database.connection.interrupt)  # Closing waits for a query that a signal has left running.
         allowed.limit(database.connection)

@@ -7,12 +7,14 @@ Rows have `_rf_seq` (that number), `_rf_time` and `_rf_known`, the moment after 
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import relflow as rf
 from relflow_tools.nest.clock import ALWAYS, TICK
 from relflow_tools.nest.expressions import column, quote
+from relflow_tools.nest.narrowing import NewEvents, Reach
 from relflow_tools.nest.spec import Period
 from relflow_tools.nest.tables.as_of import AsOf
 from relflow_tools.nest.tables.database import Database
@@ -25,6 +27,7 @@ class Timeline:
     """The rows that a link means.
 
     Attributes:
+        whole: `rows` as a full run has them, for what is asked of them all. They may lack `_rf_seq`.
         items: `rows`, or groups of them that span `_rf_first` to `_rf_last`.
         ends: The range of each key's items at each moment.
         view: Their values at a cutoff.
@@ -36,6 +39,7 @@ class Timeline:
     link: Period
     group: list[str]
     rows: str
+    whole: str
     items: str
     ends: str
     view: AsOf
@@ -98,9 +102,16 @@ def _refuse_corrected_time(database: Database, source: Source, time: str | None,
 
 
 def timeline(
-    database: Database, view: AsOf, link: Period, group: Sequence[str], place: str, *, listed: bool = False
+    database: Database,
+    view: AsOf,
+    link: Period,
+    group: Sequence[str],
+    place: str,
+    *,
+    listed: bool = False,
+    reach: NewEvents | Reach | None = None,
 ) -> Timeline:
-    """The rows of an input. Those of a list are `listed`."""
+    """The rows of an input. Those of a list are `listed`. With a `reach`, only those within it are kept."""
     group = [column(name, view.source.columns, f"{place}.group") for name in group]
     database.check_exact(view.source, group, f"{place}.group")
     if link.window and not (database.spec.cutoffs and view.time):
@@ -108,27 +119,42 @@ def timeline(
     fixed, changing = filters(database, view, link, [*link.by, *group], place)
     rows = f"(FROM {view.source.sql} WHERE {' AND '.join(fixed)})" if fixed else view.source.sql
     regrouped = listed and bool(group) and bool(changing or link.window)
-    line = numbered_rows(database, view, link, [] if regrouped else group, rows, place)
-    return dataclasses.replace(line, group=group, condition=" AND ".join(changing) or None, regrouped=regrouped)
+    condition = " AND ".join(changing) or None
+    narrow = partial(reach.narrowed, database, view=view, link=link, condition=condition) if reach else None
+    line = numbered_rows(database, view, link, [] if regrouped else group, rows, place, narrow)
+    return dataclasses.replace(line, group=group, condition=condition, regrouped=regrouped)
 
 
-def numbered_rows(database: Database, view: AsOf, link: Period, group: list[str], rows: str, place: str) -> Timeline:
+def numbered_rows(
+    database: Database,
+    view: AsOf,
+    link: Period,
+    group: list[str],
+    rows: str,
+    place: str,
+    narrow: Callable[[str], str] | None = None,
+) -> Timeline:
     source, times = view.source, placed(database, view, place)
     needed = dict.fromkeys((*link.by, *group), "missing_keys")
     if link.time and database.spec.cutoffs:
         needed[link.time] = "missing_times"
-    for name, kind in needed.items():
+    # No parent reaches a row that lacks its key or its time.
+    for name, kind in () if narrow and link.by else needed.items():
         database.note(
             kind, place, f"{rows} WHERE {quote(name)} IS NULL", f"rows of {source.name} left out for no {name}"
         )
 
     keys = "".join(f"{quote(name)}, " for name in link.by)
     both = "".join(f"{quote(name)}, " for name in dict.fromkeys((*link.by, *group)))
-    items = rows = database.numbered(
+    query = whole = (
         f"SELECT *, {times.time} AS _rf_time, coalesce({times.known}, {ALWAYS}) AS _rf_known FROM {rows} "
-        f"WHERE {present(needed)}",
-        list(dict.fromkeys((*link.by, *group))),
+        f"WHERE {present(needed)}"
     )
+    if narrow:
+        reached = narrow(f"({whole})")
+        database.note_lookups(source, reached)
+        query = f"FROM {reached}"
+    items = rows = database.numbered(query, list(dict.fromkeys((*link.by, *group))))
     if group:
         # A group is placed by its first row, which no later row can change.
         items = database.store(
@@ -142,4 +168,4 @@ def numbered_rows(database: Database, view: AsOf, link: Period, group: list[str]
             f"SELECT {keys}_rf_known, max(_rf_seq) AS _rf_high, min(min(_rf_seq)) OVER (PARTITION BY {keys[:-2]}) "
             f"AS _rf_low FROM {items} GROUP BY {keys}_rf_known"
         )
-    return Timeline(source, link, group, rows, items, ends, view)
+    return Timeline(source, link, group, rows, f"({whole})" if narrow else rows, items, ends, view)

@@ -37,21 +37,26 @@ def note_late_cutoff(database: Database, root: Node, at: datetime | float) -> No
     for node in nodes:
         nodes += [*node.latest.values(), *node.lists.values(), *filter(None, [node.candidates])]
         source = node.line.source
-        if not node.line.link.time or source.name in seen:
+        if not (time := node.line.link.time) or source.name in seen:
             continue
         seen.add(source.name)
-        known = row_times(database, source, node.line.link.time, node.place).known
+        known = row_times(database, source, time, node.place).known
         until = "NULL" if source.spec.until is None else clock.moment(source.spec.until, f"tables.{source.name}.until")
-        moments = f"SELECT DISTINCT {known} AS t FROM {source.unfiltered} WHERE {known} <= {moment}"
-        pauses = f"SELECT t, epoch(t) - epoch(lag(t) OVER (ORDER BY t)) AS pause FROM ({moments})"
-        lag = f"(epoch(max(t)) - epoch(min(t))) * {_LAG_SHARE}"
-        lag = lag if clock.plain else f"least({lag}, epoch(INTERVAL {_LAG_DAYS} DAY))"
-        end = f"greatest(max(t), {until})"
-        [(late, last, asked)] = database.connection.execute(
-            f"SELECT epoch({moment}) - epoch({end}) > greatest(max(pause), {lag}), {clock.text(end)}, "
-            f"{clock.text(moment)} FROM ({pauses})"
-        ).fetchall()
-        if late:
+        # Some rows can show that a table is up to date, and those at hand usually do.
+        for rows in (node.line.rows, source.having([time])):
+            times = f"(SELECT {known} AS t FROM {rows} WHERE {known} <= {moment})"
+            lag = f"(epoch(max(t)) - epoch(min(t))) * {_LAG_SHARE}"
+            lag = lag if clock.plain else f"least({lag}, epoch(INTERVAL {_LAG_DAYS} DAY))"
+            end = f"greatest(max(t), {until})"
+            [(silence, late, last, asked)] = database.connection.execute(
+                f"SELECT epoch({moment}) - epoch({end}) AS silence, silence > {lag}, {clock.text(end)}, "
+                f"{clock.text(moment)} FROM {times}"
+            ).fetchall()
+            if late is False:
+                break
+        pauses = f"(SELECT epoch(t) - epoch(lag(t) OVER (ORDER BY t)) AS pause FROM (SELECT DISTINCT t FROM {times}))"
+        # Finding the longest pause sorts the whole table, so it comes last.
+        if late and silence > database.value(f"SELECT coalesce(max(pause), 0) FROM {pauses}"):
             message = (
                 f"{asked} is long after the last time of {source.name} before it, {last}, so the records show "
                 "nothing recent. Give newer data, or an earlier time"

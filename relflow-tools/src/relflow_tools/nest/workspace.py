@@ -69,10 +69,10 @@ class Workspace:
     def unique_name(self, stem: str) -> str:
         return f"_rf_{stem}{next(self._numbers)}"
 
-    def fact(self, name: str, query: str) -> bool:
-        """Whether the query's one value is true. That is something about whole tables, so a model remembers it."""
+    def fact(self, name: str, *queries: str) -> bool:
+        """Whether each query's one value is true. That is something about whole tables, so a model remembers it."""
         if name not in self.facts:
-            self.facts[name] = bool(self.value(query))
+            self.facts[name] = all(map(self.value, queries))
         return self.facts[name]
 
     def may_have(self, query: str) -> bool:

@@ -1,19 +1,25 @@
 """Rows that repeat a key. A later one corrects the earlier from its own time on, and a copy is left out."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import relflow as rf
 from relflow_tools.nest.clock import ALWAYS, NEVER
 from relflow_tools.nest.expressions import column, quote
 from relflow_tools.nest.tables.row_times import row_times
-from relflow_tools.nest.tables.sources import Source, matching
+from relflow_tools.nest.tables.sources import Source, matching, present
 from relflow_tools.nest.workspace import Workspace
+
+
+def may_repeat(workspace: Workspace, rows: str, key: Iterable[str]) -> bool:
+    """Whether two rows may agree in the key. Hashes are quicker to group than text."""
+    return workspace.may_have(f"SELECT 1 FROM {rows} GROUP BY hash({', '.join(map(quote, key))}) HAVING count(*) > 1")
 
 
 def without_repeats(workspace: Workspace, source: Source, key: list[str], place: str) -> tuple[str, bool]:
     """The rows, with one for each key and time, and whether a key may still have several."""
     rows, keys = source.sql, ", ".join(map(quote, key))
-    if not workspace.may_have(f"SELECT 1 FROM {rows} GROUP BY {keys} HAVING count(*) > 1"):
+    if not may_repeat(workspace, rows if source.spec.where else f"{source.having(key)} WHERE {present(key)}", key):
         return rows, False
     time = source.spec.time and quote(column(source.spec.time, source.columns, f"tables.{source.name}.time"))
     if workspace.edition == 1:

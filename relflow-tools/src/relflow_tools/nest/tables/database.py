@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping
+from datetime import datetime
 
 import duckdb
 import pyarrow as pa
@@ -38,7 +39,11 @@ _RESERVED = "column names that start with _rf_ are reserved. Rename the column."
 
 
 class Database(Workspace):
-    """A workspace with the tables of a spec, each loaded when it is first asked for."""
+    """A workspace with the tables of a spec, each loaded when it is first asked for.
+
+    If only the events `since` some time get records, lookups and derived columns are left as views, and each level
+    stores the rows that it can reach.
+    """
 
     def __init__(
         self,
@@ -47,13 +52,14 @@ class Database(Workspace):
         origins: Mapping[str, Origin],
         memory: Memory,
         edition: int = EDITION,
+        since: datetime | float | None = None,
     ) -> None:
         super().__init__(connection, spec, memory, edition)
-        self.origins = origins
+        self.origins, self.since = origins, since
         self._read_once: dict[Hashable, str] = {}
         self._offered: dict[str, dict[str, str]] = {}
         self._as_read: dict[str, str] = {}
-        self._exact: set[Read] = set()
+        self._exact: set[tuple[str, str]] = set()
         self._sources: dict[str, Source | None] = {}
 
     def set_clock(self) -> None:
@@ -119,10 +125,10 @@ class Database(Workspace):
 
     def _check_exact(self, read: Read, kept: str, place: str) -> None:
         """The query `kept` has a row if the key keeps the digits of `read`."""
-        if read in self._exact:
+        if (read.rows, read.name) in self._exact:
             return
         if not (value := self._rounded(read)):
-            self._exact.add(read)
+            self._exact.add((read.rows, read.name))
         elif self.connection.execute(kept).fetchall():
             raise lost_digits(place, f"{read.table}.{read.name}", value)
 
@@ -141,6 +147,18 @@ class Database(Workspace):
     def orphans(self, rows: str, a: Source, b: Source, pairs: Mapping[str, str], place: str) -> None:
         lost = f"(FROM {rows} WHERE {present(pairs)}) a ANTI JOIN {b.unfiltered} b ON {matching(pairs)}"
         self.note("orphan_rows", place, lost, f"rows of {a.name} whose {', '.join(pairs)} is not in {b.name}", pairs)
+
+    def note_lookups(self, source: Source, rows: str) -> None:
+        """Counts those of the source's `rows` that find nothing to look up."""
+        for each in source.scope.values():
+            if isinstance(each, Lookup):
+                self._note_lookup(source, rows, each)
+
+    def _note_lookup(self, source: Source, rows: str, lookup: Lookup) -> None:
+        place = f"tables.{source.name}.lookup.{lookup.other.name}"
+        message = f"rows of {source.name} with no {', '.join(lookup.keys)} to look up"
+        self.note("missing_keys", place, f"{rows} WHERE NOT ({present(lookup.keys)})", message)
+        self.orphans(rows, source, lookup.other, lookup.keys, place)
 
     def can_read(self, name: str) -> bool:
         """Whether a table, and all that it looks up, is at hand. One that only targets use need not be."""
@@ -161,8 +179,8 @@ class Database(Workspace):
     def _read(self, name: str, table: Table, place: str) -> str:
         """The table's rows as its origin has them, with `_rf_row`."""
         origin = self.origins[name]
-        # A database may give its rows in another order the next time, and a stream gives them once.
-        once = name if isinstance(origin, File) else ("origin", origin.identity)
+        # Tables share their origin's rows, unless each says in its own way how text is to be read.
+        once = name if isinstance(origin, File) and origin.textual else ("origin", origin.identity)
         if once not in self._read_once:
             read = origin.read(self.connection)
             if any(each.lower().startswith("_rf_") for each in read.columns):
@@ -201,8 +219,12 @@ class Database(Workspace):
 
         scope: Scope = {each.lower(): Column(each, each, kind) for each, kind in (read | self.columns(rows)).items()}
 
+        as_read = rows
+
         def source() -> Source:
-            return Source(name, rows, rows, read | self.columns(rows), table, origin.identity, bare, made_from, scope)
+            return Source(
+                name, rows, rows, as_read, read | self.columns(rows), table, origin.identity, bare, made_from, scope
+            )
 
         late = [other for other, by in table.lookup.items() if by.keys() & table.derive.keys()]
         for other in table.lookup:
@@ -219,7 +241,7 @@ class Database(Workspace):
                 bare[derived] = inherited[0]
         for other in late:
             rows = self._look_up(source(), other, f"{place}.lookup.{other}")
-        rows = self.store(f"FROM {rows}") if table.derive or table.lookup else rows
+        rows = self.store(f"FROM {rows}") if (table.derive or table.lookup) and self.since is None else rows
         loaded = source()
         for each in table.planned:
             column(each, loaded.columns, f"{place}.planned")
@@ -257,10 +279,9 @@ class Database(Workspace):
             raise rf.SchemaError(f"{place}: a lookup needs a key, and a table that is not named as a column here is.")
         pairs = self.keys(source, other, source.spec.lookup[name], place)
         first, versions = self._rows_to_look_up(other, list(pairs.values()), place)
-        message = f"rows of {source.name} with no {', '.join(pairs)} to look up"
-        self.note("missing_keys", place, f"{source.sql} WHERE NOT ({present(pairs)})", message)
-        self.orphans(source.sql, source, other, pairs, place)
         lookup = Lookup(name, self.unique_name("hidden"), other, pairs, dict(source.scope), versions)
+        if self.since is None:
+            self._note_lookup(source, source.sql, lookup)
         packed = {quote(name): list(map(quote, other.columns))}
         if self.delays_values:
             stored = self.connection.sql(f"FROM {first}").columns

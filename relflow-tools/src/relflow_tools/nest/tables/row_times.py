@@ -55,7 +55,7 @@ def row_times(workspace: Workspace, source: Source, time: str, place: str, *, be
 
 def check_typed(workspace: Workspace, source: Source, name: str, place: str) -> None:
     """Refuses a column that is text only because it has no values to tell its type by."""
-    counting = f"SELECT count({quote(name)}) FROM {source.unfiltered}"
+    counting = f"SELECT count({quote(name)}) FROM {source.having([name])}"
     if source.columns[name] == "VARCHAR" and workspace.advises and not workspace.value(counting):
         raise rf.DataError(
             f"{place}: {source.name}.{name} has no values, and so no type: the table has no rows, or that column is "
@@ -142,10 +142,11 @@ def known_after(workspace: Workspace, source: Source, defined: Column, value: st
 
 def _all(workspace: Workspace, source: Source, defined: Column, what: str, condition: str) -> bool:
     """Whether the column has values, and all pass the `condition`, which has {} for the value."""
-    value = quote(defined.stored)
-    values = f"SELECT 1 FROM {source.unfiltered} WHERE {value} IS NOT NULL"
-    query = f"SELECT ({values} AND NOT ({condition.replace('{}', value)}) LIMIT 1) IS NULL AND ({values} LIMIT 1) = 1"
-    return workspace.fact(fact_name(source, defined, what), query)
+    rows, value = (source.unfiltered, defined.stored) if defined.expression else (source.as_read, defined.name)
+    values = f"SELECT {quote(value)} AS _rf_value FROM {rows} WHERE _rf_value IS NOT NULL"
+    passed = f"SELECT bool_and(({condition.replace('{}', '_rf_value')}) IS NOT FALSE) FROM"
+    # The first few values nearly always settle it.
+    return workspace.fact(fact_name(source, defined, what), f"{passed} ({values} LIMIT 100)", f"{passed} ({values})")
 
 
 def fact_name(source: Source, defined: Column, what: str) -> str:

@@ -18,6 +18,7 @@ class Source:
     Attributes:
         sql: Its rows, with their values as they were in the end.
         unfiltered: The same before `where` and `key` were applied.
+        as_read: The same before lookups and derived columns too.
         identity: Equal for tables that have the same rows.
         bare: The timestamps that are made from a column with a date among its times, and where that date is.
         made_from: The columns as read that each one comes from.
@@ -30,6 +31,7 @@ class Source:
     name: str
     sql: str
     unfiltered: str
+    as_read: str
     columns: dict[str, str]
     spec: Table
     identity: Hashable
@@ -38,6 +40,13 @@ class Source:
     scope: "Scope"
     where: Expression | None = None
     corrected: bool = False
+
+    def having(self, names: Iterable[str]) -> str:
+        """The rows of `unfiltered`, without the cost of its lookups if these columns are as they were read."""
+        found = [self.scope[name.lower()] for name in names]
+        return (
+            self.as_read if all(isinstance(each, Column) and not each.expression for each in found) else self.unfiltered
+        )
 
 
 @dataclass(eq=False)
