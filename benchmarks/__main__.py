@@ -19,6 +19,7 @@ PROGRAMS = (
     "spark",
     "drafting",
     "nesting",
+    "new_events",
     "reading",
     "reporting",
     "reasons",

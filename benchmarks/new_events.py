@@ -181,6 +181,7 @@ def compare(folder: Path, since: datetime) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", help="not read, since this makes its own")
     parser.add_argument("--orders", type=int, default=2_000_000)
     orders = parser.parse_args().orders
     with tempfile.TemporaryDirectory() as folder:
