@@ -17,6 +17,7 @@ import pyarrow as pa
 import pytest
 
 import relflow as rf
+from relflow_data.databases.columns import Column, misfit
 from relflow_data.databases.destination import Destination
 from tests.postgresql import PASSWORD
 
@@ -182,3 +183,17 @@ def test_rows_may_come_from_the_database_that_the_caller_has_open(tmp_path):
         assert mine.execute("SELECT id FROM t").fetchall() == [(11,), (12,)]
     with duckdb.connect(tmp_path / "shop.duckdb"), pytest.raises(rf.DataError, match="Close other connections"):
         Database(None, str(tmp_path / "shop.duckdb")).write(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("new", "declared", "fits"),
+    [
+        ("DOUBLE PRECISION", "DECIMAL(5,1)", False),
+        ("DOUBLE PRECISION", "numeric", True),
+        ("DECIMAL(19, 2)", "numeric(30,1)", False),
+        ("DECIMAL(19, 2)", "DECIMAL(30,4)", True),
+        ("BIGINT", "numeric(20)", True),
+    ],
+)
+def test_a_column_that_would_round_the_values_does_not_fit(new, declared, fits):
+    assert (misfit([Column("a", new)], [Column("a", declared)], cased=False) is None) == fits

@@ -131,3 +131,34 @@ def test_a_record_of_long_invoices_keeps_to_its_budget_and_still_has_a_history()
     invoices = Listing("invoices", None, [], [], lists=[lines], effect=1, items=64)
     choose(Plan(Question(None, None, "y", {}), [], [invoices]), measured=True)
     assert (invoices.last, lines.last) == (16, 8)
+
+
+def test_the_last_answers_are_kept_although_they_were_known_after_the_last_question(tmp_path, clinic):
+    drafted(tmp_path, clinic, known="asked + INTERVAL 90 DAY")
+    assert pd.read_parquet(tmp_path / "records" / "test.parquet").y.notna().all()
+
+
+@pytest.mark.parametrize("spelling", ["offsets", "some dates"])
+def test_times_written_as_text_are_not_seen_before_they_come(tmp_path, clinic, spelling):
+    questions = clinic["questions"].assign(asked=clinic["questions"].asked + DAY / 3)
+    later = questions.asked + DAY / 12
+    written = (later - DAY / 4).dt.strftime("%Y-%m-%dT%H:%M:%S-06:00")
+    if spelling == "some dates":
+        written = later.dt.strftime("%Y-%m-%d %H:%M").where(questions.index % 2 == 0, later.dt.strftime("%Y-%m-%d"))
+    tests = pd.DataFrame({"patient_id": questions.patient_id, "taken": written, "reading": questions.y})
+    _, records = drafted(tmp_path, {"patients": clinic["patients"], "tests": tests, "questions": questions})
+    assert min(item["days_ago"] for items in records.tests for item in items) > 0.3
+
+
+def test_values_that_give_the_answer_away_only_together_are_left_out(tmp_path):
+    draw, count = np.random.default_rng(0), 800
+    matches = pd.DataFrame({"match_id": np.arange(count), "kickoff": START + DAY / 2 + np.arange(count) * DAY})
+    for side in ("home", "away"):
+        matches[f"{side}_team_id"], matches[f"{side}_goals"] = draw.integers(20, size=count), draw.poisson(1.5, count)
+    won = matches.home_goals > matches.away_goals
+    questions = pd.DataFrame({"match_id": matches.match_id, "asked": matches.kickoff, "y": won})
+    questions["status"] = np.where(draw.random(count) < 0.4, "open", np.where(won, "won", "lost"))
+    teams = pd.DataFrame({"team_id": np.arange(20), "town": [*"abcd"] * 5})
+    found, records = drafted(tmp_path, {"teams": teams, "matches": matches, "questions": questions})
+    assert {"matches.home_goals", "matches.away_goals", "questions.status"} <= found.left_out.keys()
+    assert not {"home_goals", "away_goals", "status"} & set(records)

@@ -1,5 +1,6 @@
 """A table's columns in types that every database has, and whether an existing table can take them."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,6 +41,13 @@ class Column:
     def bare_type(self) -> str:
         """Without its length or precision."""
         return re.sub(r"\s*\(.*?\)", "", self.type).upper()
+
+    @property
+    def decimals(self) -> float:
+        """The digits that it keeps after the point. A database would round away any more."""
+        if declared := re.fullmatch(r"(?i)(?:NUMERIC|DECIMAL)\s*\(\s*\d+\s*(?:,\s*(-?\d+)\s*)?\)", self.type):
+            return int(declared[1] or 0)
+        return 0 if self.type in ("BIGINT", "NULL") else math.inf
 
 
 def portable(table: pa.Table) -> tuple[list[Column], pa.Table]:
@@ -90,7 +98,8 @@ def misfit(columns: Sequence[Column], existing: Sequence[Column], *, cased: bool
         if (there := left.pop(key(column.name), None)) is None:
             return f"it has no column {column.name!r}"
         # In SQLite, a column that was declared with no type holds anything.
-        if there.type and not re.fullmatch(_HOLDERS[column.bare_type], there.bare_type):
+        holds = re.fullmatch(_HOLDERS[column.bare_type], there.bare_type) and there.decimals >= column.decimals
+        if there.type and not holds:
             return f"its column {there.name!r} is {there.type}, and the new values are {column.type}"
     unfilled = next((each.name for each in left.values() if not each.filled), None)
     return None if unfilled is None else f"the new rows lack its column {unfilled!r}, which has no default"

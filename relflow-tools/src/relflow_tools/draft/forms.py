@@ -50,7 +50,7 @@ def from_questions(sources: Sources, asking: Asking, corrections: Corrections) -
     root = sources.table(asking.questions or "")
     _leave_out_answers(sources, asking.target, root)
     for table in sources.tables:
-        times.read_written_times(table)
+        times.read_written_times(table, cutoffs=table is root)
     asked, answer = root.column(asking.time or "", "--time"), root.find(asking.target)
     name = next((each for each in root.names if each.lower() == asking.target.lower()), None)
     if name is None:
@@ -80,6 +80,11 @@ def from_questions(sources: Sources, asking: Asking, corrections: Corrections) -
     root.key = _key_of_questions(root, asked)
     for column in _read_by(root, asking.known, "--known"):
         column.doubt = "it says when the answer was known" if column is not asked else None
+    if asking.known:
+        # Otherwise the data would end with the last question, before its answer was known.
+        known = f"({asking.known})::DOUBLE" if span.plain else f"epoch(({asking.known})::TIMESTAMP)"
+        [last] = root.one(f"SELECT max({known}) FROM {root.view} WHERE {quoted(name)} IS NOT NULL")
+        root.until = question.written(max(last or 0, asked.high) + max(span.slack, 1))
     # The questions' other times are what is known of them, unless they lie ahead. Those `nest` keeps null.
     times.mark_planned(root)
     asked.doubt, asked.planned = None, False
@@ -133,6 +138,9 @@ def each_entity(sources: Sources, asking: Asking, corrections: Corrections) -> P
     if asking.of is None and len(sources.tables) > 1:
         raise rf.SchemaError(f"--of is missing. {_FORMS}")
     _leave_out_answers(sources, asking.target, None)
+    for name, reason in sources.left_out.items():
+        if name.lower() in ((asking.of or "").lower(), (asking.each or "").lower()):
+            raise rf.DataError(f"The table {name} cannot be used: {reason.rstrip('.')}. Mend it, or name another.")
     events = table_named(sources.tables, asking.of or sources.tables[0].name, "--of")
     for table in sources.tables:
         times.read_written_times(table)

@@ -85,6 +85,7 @@ class Spec:
             entry.note = table.note
             entry |= {"key": _one([each.name for each in table.key])} if table.key else {}
             entry |= {"time": self._time(name, table.time)} if table.time else {}
+            entry |= {} if table.until is None else {"until": table.until}
             entry |= {"planned": planned} if (planned := [each.name for each in table.times if each.planned]) else {}
             entry |= {"derive": dict(table.derive)} if table.derive else {}
         return self._entries[table, role]

@@ -120,6 +120,7 @@ class Table:
         times: The columns that say when something happens.
         time: When a row came to be.
         lookups: Its links to other tables, and `children` theirs to it.
+        until: When its data ends, if that is after its last row.
         note: A comment for its line in the spec.
     """
 
@@ -136,6 +137,7 @@ class Table:
     time: Reached | None = None
     lookups: list[Lookup] = field(default_factory=list)
     children: list[Lookup] = field(default_factory=list)
+    until: Any = None
     note: str = ""
     #: The rows as they were read, with nothing derived.
     first_view: str = ""

@@ -36,14 +36,25 @@ class Span:
         return 0 if self.plain else DAY
 
 
-def read_written_times(table: Table) -> None:
-    """Derives timestamps from text that is all ISO times, as Parquet files and data frames often have."""
+def read_written_times(table: Table, cutoffs: bool = False) -> None:
+    """Derives timestamps from text that is all ISO times, as Parquet files and data frames often have.
+
+    A bare date among timestamps is the end of its day, so that it is not seen too early. As `cutoffs`, it is the start.
+    """
     derive = {}
     for column in (each for each in table.columns if each.kind == "text"):
         if pc.all(pc.match_substring_regex(table.sample[column.name], r"^\d{4}-\d\d-\d\d")).as_py():
-            cast = f"try_cast({column.sql} AS TIMESTAMP)"
-            if table.one(f"SELECT count({cast}) FROM {table.view}")[0] == column.filled:
-                derive[column.name] = f"{column.sql}::TIMESTAMP"
+            text = column.sql
+            read, bare, zoned = table.one(
+                f"SELECT count(try_cast({text} AS TIMESTAMP)), count_if(length({text}) = 10), "
+                f"bool_or(try_cast({text} AS TIMESTAMP) != try_cast({text} AS TIMESTAMPTZ)::TIMESTAMP) "
+                f"FROM {table.view}"
+            )
+            # A cast straight to TIMESTAMP would drop an offset.
+            sql = f"{text}::TIMESTAMPTZ::TIMESTAMP" if zoned else f"{text}::TIMESTAMP"
+            if 0 < bare < read and not cutoffs:
+                sql += f" + to_seconds(CASE WHEN length({text}) = 10 THEN {DAY - 1} ELSE 0 END)"
+            derive |= {column.name: sql} if read == column.filled else {}
     if derive:
         table.add_derived(derive)
 

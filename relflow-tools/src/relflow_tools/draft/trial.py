@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import relflow as rf
-from relflow_data.tabular.boosting import Examples, Settings, boost
 from relflow_tools.draft.association import explained, ranks
+from relflow_tools.draft.effects import Feature, effects
 from relflow_tools.draft.fields import Field
+from relflow_tools.draft.foretellers import GIVES_AWAY, doubt_foretellers
 from relflow_tools.draft.lists import LAST, Listing
 from relflow_tools.draft.needed_rows import needed_rows
 from relflow_tools.draft.question import MIN_ANSWERS
@@ -34,21 +35,8 @@ _FEWEST_ENTITIES = 3_000
 _VALUES_A_LIST = 500
 #: With fewer answers, what trees make use of is chance.
 _MIN_TO_CHOOSE = 300
-#: Shares of the answers' variance: at which one value gives them away, and at which it is doubted if it also tells so
-#: many times as much as anything in the past does.
-_GIVES_AWAY, _FORETELLS, _TIMES_THE_PAST = 0.95, 0.6, 1.5
 #: A list's label is summed up by the shares of its commonest values.
 _COMMON_LABELS = 6
-_TREES = Settings("regression", rate=0.06, rounds=150, patience=25, leaves=12, bins=63, l2=10, threads=1)
-
-
-@dataclass(frozen=True)
-class _Feature:
-    """One number for each record. It is gone if any of its `owners` is."""
-
-    owners: tuple[Field | Listing, ...]
-    values: Values
-    label: bool = False
 
 
 def try_out(plan: Plan, sources: Sources, memory: Memory) -> bool:
@@ -60,12 +48,13 @@ def try_out(plan: Plan, sources: Sources, memory: Memory) -> bool:
     found = _Features(spec, len(records), ranks(answers[0]))
     columns = {name: records[name].combine_chunks() for name in records.column_names}
     features = list(found.of(plan.fields, plan.lists, columns, np.arange(len(records)), ()))
-    _doubt_foretellers(plan, features, answers)
+    doubt_foretellers(plan, features, answers)
     features = [each for each in features if not getattr(each.owners[-1], "doubt", None)]
     if len(records) < _MIN_TO_CHOOSE or not features:
         return False
     for each in answers:
-        _measure_effects(features, each)
+        for owner, effect in effects(features, each)[0].items():
+            owner.effect = max(owner.effect, effect)
     return True
 
 
@@ -160,7 +149,7 @@ class _Features:
         columns: dict[str, pa.Array],
         rows: np.ndarray,
         above: tuple[Listing, ...],
-    ) -> Iterator[_Feature]:
+    ) -> Iterator[Feature]:
         """`rows` has each item's record. Takes out of `fields` and `lists` those that say nothing."""
         labels: list[tuple[int, Values]] = []
         for each in sorted((each for each in fields if not each.doubt), key=lambda each: not each.needed):
@@ -172,9 +161,9 @@ class _Features:
             elif constant:
                 continue
             elif above:
-                yield from (_Feature((*above, each), *found) for found in self._summaries(each, values, label, rows))
+                yield from (Feature((*above, each), *found) for found in self._summaries(each, values, label, rows))
             else:
-                yield _Feature((each,), values, label)
+                yield Feature((each,), values, label)
         seen: list[bytes] = []
         for listing in list(lists):
             given = columns[self.spec.named[listing]]
@@ -196,7 +185,7 @@ class _Features:
             elif listing.table:
                 listing.cut = float(listing.rows_a_key > LAST / 4)
             owners = rows.repeat(sizes)
-            yield _Feature((*above, listing), np.bincount(owners, minlength=self.records).astype(np.float64))
+            yield Feature((*above, listing), np.bincount(owners, minlength=self.records).astype(np.float64))
             yield from self.of(listing.fields, listing.lists, inner, owners, (*above, listing))
 
     def _summaries(self, field: Field, values: Values, label: bool, rows: np.ndarray) -> Iterator[tuple[Values, bool]]:
@@ -211,7 +200,7 @@ class _Features:
         last = from_end(1)
         # A series that moves slowly foretells itself, but then so does its value before last.
         told = explained(last, self.answers, label=label) if field.reads else 0
-        if told >= _GIVES_AWAY and explained(from_end(2), self.answers, label=label) < told - 0.2:
+        if told >= GIVES_AWAY and explained(from_end(2), self.answers, label=label) < told - 0.2:
             field.reads[0].column.doubt = "its latest value gives the answer away"
         yield last, label
         known = ~np.isnan(values)
@@ -235,51 +224,3 @@ def _is_synonym(codes: Values, earlier: list[tuple[int, Values]]) -> bool:
             return True
     earlier.append((kinds, codes))
     return False
-
-
-def _doubt_foretellers(plan: Plan, features: list[_Feature], answers: list[Values]) -> None:
-    def told(feature: _Feature) -> float:
-        return max(explained(feature.values, ranks(each), label=feature.label) for each in answers)
-
-    own = {each.owners[0]: told(each) for each in features if isinstance(each.owners[0], Field)}
-    strong = {each: share for each, share in own.items() if share >= _FORETELLS and isinstance(each, Field)}
-    past = max((told(each) for each in features if isinstance(each.owners[0], Listing)), default=0) if strong else 0
-    for each, share in strong.items():
-        # A time stays null until it comes, and what a question says of itself is known when it is asked.
-        if not each.reads or (column := each.reads[0].column) in column.table.times:
-            continue
-        if share >= _GIVES_AWAY and 1 - share < (1 - past) / 2:
-            column.doubt = f"it gives the answer away: alone it explains {share:.0%} of it"
-        elif share >= _TIMES_THE_PAST * past and (each.reads[0].path or not plan.question.asked):
-            column.doubt = f"it foretells the answer better than the past can: {share:.0%} of it, against {past:.0%}"
-
-
-def _measure_effects(features: list[_Feature], answers: Values) -> None:
-    """Trees learn from the earlier records and stop by the later. Each owner's features are then shuffled in those."""
-    matrix, early = np.array([_coded(each) for each in features], np.float32), len(answers) * 3 // 4
-    answers = (answers - answers.mean()) / (answers.std() or 1)
-    labelled = [at for at, each in enumerate(features) if each.label]
-    share = min(0.5, 6 / len(features) ** 0.5)
-    settings = replace(_TREES, labelled=labelled, feature_share=share)
-    train, validate = (Examples(matrix[:, rows], answers[rows]) for rows in (slice(early), slice(early, None)))
-    forest, held = boost(settings, train, validate), matrix[:, early :: len(answers) // 3_000 + 1].copy()
-    if not len(used := forest.used()):
-        return
-    # Only the features that the trees use are copied for each shuffle.
-    forest, held = forest.renumbered(np.maximum(np.cumsum(np.isin(np.arange(len(matrix)), used)) - 1, 0)), held[used]
-    scores, order = forest.scores(held)[0], np.random.default_rng(0).permutation(held.shape[1])
-    for owner in dict.fromkeys(owner for at in used for owner in features[at].owners):
-        shuffled, own = held.copy(), [owner in features[at].owners for at in used]
-        shuffled[own] = held[own][:, order]
-        moved = float(np.sqrt(np.square(forest.scores(shuffled)[0] - scores).mean() / 2) / (scores.std() or 1))
-        owner.effect = max(owner.effect, moved)
-
-
-def _coded(feature: _Feature) -> Values:
-    """Trees take the codes of a few labels, the commonest first."""
-    if not feature.label:
-        return feature.values.clip(-1e30, 1e30)
-    known = ~np.isnan(feature.values)
-    codes, found = feature.values[known].astype(int), feature.values.copy()
-    found[known] = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))[codes].clip(max=40)
-    return found

@@ -131,7 +131,8 @@ def known_after(workspace: Workspace, source: Source, defined: Column, value: st
     if is_number(defined.kind):
         bounded = from_number(f"least(greatest({value}::DOUBLE, {MIN_NUMBER}), {MAX_NUMBER})")
         return f"(CASE WHEN NOT isnan({value}::DOUBLE) THEN {bounded} END)"
-    time = f"try_cast({value} AS TIMESTAMP)"
+    # A cast of text straight to TIMESTAMP would drop its offset.
+    time = f"try_cast({value} AS {'TIMESTAMPTZ' if defined.kind == 'VARCHAR' else 'TIMESTAMP'})::TIMESTAMP"
     if defined.kind == "DATE" or (workspace.delays_values and _has_local_dates(workspace, source, defined)):
         return f"({time} + {_DAY})"
     mixed = workspace.fact(fact_name(source, defined, "some dates"), f"SELECT {defined.name in source.bare}")
