@@ -95,7 +95,7 @@ def packages(folder):
 @pytest.fixture(scope="module")
 def environment(folder, packages):
     # A plugin's own environment has none of these, and every process would take seconds to import them.
-    absent = ("huggingface_hub", "matplotlib", "schemathesis", "scipy", "transformers")
+    absent = ("huggingface_hub", "matplotlib", "schemathesis", "transformers")
     environment = Environment(folder / "environment", without=absent)
     ours = (ROOT / f"relflow-{part}" for part in PARTS)
     environment.pip("wheel", "--no-deps", "--wheel-dir", folder, *ours, *packages.values())
