@@ -41,7 +41,7 @@ def read_written_times(table: Table, cutoffs: bool = False) -> None:
 
     A bare date among timestamps is the end of its day, so that it is not seen too early. As `cutoffs`, it is the start.
     """
-    derive = {}
+    derive: dict[str, str] = {}
     for column in (each for each in table.columns if each.kind == "text"):
         if pc.all(pc.match_substring_regex(table.sample[column.name], r"^\d{4}-\d\d-\d\d")).as_py():
             text = column.sql
