@@ -11,25 +11,31 @@ from relflow_tools.draft.tables import Column, Lookup, Reached, Table
 
 #: A smaller table is quicker to take whole.
 _LARGE = 50_000
+#: Lists of others' rows can reach a whole table. A spread of so many of its rows shows what they are worth.
+_OF_OTHERS = 250_000
 
 
 def needed_rows(plan: Plan, tables: list[Table], drawn: str) -> dict[Table, str]:
     """For each of `tables` that is worth it, the SQL condition for its rows. `drawn` is that for the records'."""
     question, needs = plan.question, defaultdict[Table, list[str]](list)
 
-    def follow(rows: str, table: Table, by: list[tuple[Reached, Reached]], inner: list[Listing]) -> None:
+    def follow(rows: str, table: Table, by: list[tuple[Reached, Reached]], inner: list[Listing], is_own: bool) -> None:
         own, theirs = max(by, key=lambda pair: pair[1].column.distinct)
-        needs[table].append(found := _naming(own, rows, theirs) if table.rows > _LARGE else "true")
+        found = _naming(own, rows, theirs) if table.rows > _LARGE else "true"
+        if not is_own and table.rows > _OF_OTHERS:
+            links = ", ".join(each.sql for each in table.columns if each.is_linked or each is own.column) or "0"
+            found += f" AND hash({links}) % {table.rows // _OF_OTHERS + 1} = 0"
+        needs[table].append(found)
         follow_lists(found, inner)
 
     def follow_lists(rows: str, lists: list[Listing]) -> None:
         for each in lists:
             if each.table:
-                follow(rows, each.table, each.by, each.lists)
+                follow(rows, each.table, each.by, each.lists, each.is_own)
 
     needs[question.root].append(drawn)
     if question.events:
-        follow(drawn, question.events, plan.target_by, [])
+        follow(drawn, question.events, plan.target_by, [], is_own=True)
     follow_lists(drawn, plan.lists)
     # Those that look a table up come before it.
     children = {
