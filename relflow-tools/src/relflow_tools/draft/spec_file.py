@@ -15,7 +15,7 @@ from relflow_tools.draft.identifiers import quoted
 from relflow_tools.draft.lists import Listing
 from relflow_tools.draft.question import Question
 from relflow_tools.draft.tables import Column, Lookup, Reached, Table
-from relflow_tools.infer.schema_file import printable
+from relflow_tools.infer.schema_file import as_comment
 
 _WIDTH = 120
 
@@ -160,11 +160,11 @@ class Spec:
 
     def as_yaml(self, heading: str, left_out: dict[str, str]) -> str:
         parts = [
-            _comment(heading),
+            as_comment(heading),
             *("\n".join(_lines(name, value, "")) + "\n" for name, value in self.document.items()),
         ]
         if left_out:
-            parts += ["# Also left out:", *(_comment(f"  {name}: {reason}") for name, reason in left_out.items())]
+            parts += ["# Also left out:", *(as_comment(f"  {name}: {reason}") for name, reason in left_out.items())]
         return "\n".join(parts).rstrip() + "\n"
 
 
@@ -211,14 +211,10 @@ def _flow(value: Any) -> str:
     return text.strip()[1:-1]
 
 
-def _comment(text: str) -> str:
-    return f"# {printable(text)}"
-
-
 def _lines(name: str, value: Any, indent: str) -> Iterator[str]:
     """On one line if it fits and holds no comment."""
     key, note = f"{indent}{_flow(name)}:", getattr(value, "note", "")
-    note = f"  {_comment(note)}" if note else ""
+    note = f"  {as_comment(note)}" if note else ""
     if isinstance(value, list) and isinstance(value[0], _Line):
         yield from _field_lines(key, value, indent)
     elif not isinstance(value, dict) or (
@@ -256,5 +252,5 @@ def _field_lines(key: str, lines: list[_Line], indent: str) -> Iterator[str]:
     yield from (f"{indent} {row}" for row in rows if row)
     for item, each in zip(items, lines, strict=True):
         if each.doubt:
-            yield f"{indent}  # {item},  {_comment(each.doubt)}"
+            yield f"{indent}  # {item},  {as_comment(each.doubt)}"
     yield f"{indent}  ]"

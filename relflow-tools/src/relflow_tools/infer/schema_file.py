@@ -78,13 +78,13 @@ def document(
     left_out: Mapping[str, str],
     remarks: Mapping[str, str],
 ) -> str:
-    options = [f"{name}: {each.value}  {_comment(each.reason)}" for name, each in settings.items()]
-    lines = [_comment(heading), *options, "fields:", *_lines(fields, "  ")]
+    options = [f"{name}: {each.value}  {as_comment(each.reason)}" for name, each in settings.items()]
+    lines = [as_comment(heading), *options, "fields:", *_lines(fields, "  ")]
     if remarks:
-        lines += ["", "# To check.", *(_comment(f"  {address}: {remark}") for address, remark in remarks.items())]
+        lines += ["", "# To check.", *(as_comment(f"  {address}: {remark}") for address, remark in remarks.items())]
     if left_out:
         lines += ["", "# Left out. --keep COLUMN brings one back."]
-        lines += [_comment(f"  {address}: {reason}") for address, reason in left_out.items()]
+        lines += [as_comment(f"  {address}: {reason}") for address, reason in left_out.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -94,7 +94,7 @@ def printable(text: str) -> str:
 
 def _lines(fields: Mapping[str, Choice], indent: str) -> Iterator[str]:
     for name, choice in fields.items():
-        key, comment = _key(name), _comment(choice.reason)
+        key, comment = _key(name), as_comment(choice.reason)
         key = f"{indent}{key}:" if len(key) < _LONGEST_SIMPLE_KEY else f"{indent}? {key}\n{indent}:"
         if not choice.fields:
             yield f"{key} {_flow(dict(choice.options))}  {comment}"
@@ -115,5 +115,5 @@ def _flow(value: Any) -> str:
     return yaml.safe_dump(value, default_flow_style=True, sort_keys=False, width=sys.maxsize).strip()
 
 
-def _comment(text: str) -> str:
+def as_comment(text: str) -> str:
     return f"# {printable(text)}"
