@@ -19,6 +19,10 @@ class Tokens(IntEnum):
     other = 4
 
 
+#: As plain integers, which NumPy takes several times as fast as an enum's members.
+VALUED, NULL, MASKED, STATES = Tokens.valued.value, Tokens.null.value, Tokens.masked.value, len(Tokens)
+
+
 class Strata(StrEnum):
     """The stage that a batch is encoded for. Only `train` changes learned state."""
 

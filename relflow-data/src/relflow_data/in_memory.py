@@ -8,6 +8,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from relflow.arrow.layouts import Indices
@@ -49,7 +50,7 @@ def take(table: pa.Table, numbers: Indices) -> pa.Table:
         # Only where it is needed: Arrow's cast breaks a list of structs that has a member of nothing but nulls.
         if (plain := without_views(column.type)) != column.type:
             table = table.set_column(number, column.with_type(plain), table[number].cast(plain))
-    return table.take(numbers)
+    return table if np.array_equal(numbers, np.arange(len(table))) else table.take(numbers)
 
 
 def without_views(datatype: pa.DataType) -> pa.DataType:

@@ -131,7 +131,7 @@ class Scan:
                 end = np.searchsorted(ascending, first + len(table))
                 parts.append(in_memory.take(table, ascending[done:end] - first))
                 first, done = first + len(table), end
-        return pa.concat_tables(parts).take(places)
+        return in_memory.take(pa.concat_tables(parts), places)
 
     def size_of(self, pieces: list[Piece]) -> int:
         """About how many bytes the pieces hold."""

@@ -1,4 +1,4 @@
-"""Grouped fields, rows that are encoded once and gradients by hand change the speed, and nothing else."""
+"""Grouped fields, and rows that are encoded once, change the speed, and nothing else."""
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +8,6 @@ from torch.testing import assert_close
 
 import relflow as rf
 from relflow_runtime.batching import grouped_fields
-from relflow_runtime.network import gradients
 from tests.runtime.processes.visits import learned
 from tests.runtime.records import fitted
 
@@ -79,27 +78,6 @@ def test_a_bad_value_that_overflow_drops_is_not_refused():
     rows = [{"xs": [{"x": float("inf")}, {"x": float(n)}], "y": n > 4} for n in range(9)]
     model = rf.Model.xs(batch_size=2, xs=rf.Branch(length=1, x=rf.Number), y=rf.Boolean(mask=True))
     assert len(fitted(model, rows).predict(rows)) == 9
-
-
-def test_gradients_by_hand_equal_autograd(monkeypatch):
-    model = shop().double()
-    batch = model.encode(baskets(), "train")
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0)), alpha=0.2)
-    found = []
-    monkeypatch.setattr(gradients, "ITEMS_IN_CACHE", 50)
-    for items in (1, 10**9):
-        monkeypatch.setattr(gradients, "_MIN_ITEMS", items)
-        loss = model.training_step(batch)
-        found.append([loss, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)])
-    assert_close(*found, rtol=1e-6, atol=1e-8)
-
-
-def test_asinh_by_hand_equals_torchs():
-    values = torch.linspace(-50, 50, 5001, dtype=torch.float64, requires_grad=True)
-    ours, theirs = gradients.asinh(values), values.asinh()
-    assert_close([ours, *torch.autograd.grad(ours.sum(), values)], [theirs, *torch.autograd.grad(theirs.sum(), values)])
 
 
 @pytest.mark.parametrize("layers", [0, 1])

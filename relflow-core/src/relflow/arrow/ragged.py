@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from relflow.address import Address
 from relflow.arrow.layouts import Flags, Indices, filled, flags, is_list
 from relflow.errors import DataError
-from relflow.tokens import Tokens
+from relflow.tokens import MASKED, NULL, VALUED, Tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +39,11 @@ class RaggedField:
     @classmethod
     def packed(cls, column: pa.Array, address: Address, rows: Indices) -> Self:
         """A column with one entry per item, in the geometry `(items,)`."""
-        state = filled(len(column), Tokens.valued.value, np.int8)
+        state = filled(len(column), VALUED, np.int8)
         if not column.null_count and not pa.types.is_union(column.type):
             return cls(column, state, np.arange(len(column)), state.shape, address, rows)
         valued = np.zeros(len(column), np.bool_) if column.null_count == len(column) else flags(column.is_valid())
-        state[~valued] = Tokens.null.value
+        state[~valued] = NULL
         (placement,) = valued.nonzero()
         return cls(
             column.take(placement) if len(placement) else column.slice(0, 0),
@@ -97,7 +97,7 @@ class RaggedField:
             return self
         keep = (~hidden[self.placement]).nonzero()[0]
         values = self.values.take(keep) if len(keep) else self.values.slice(0, 0)
-        state = np.where(hidden, np.int8(Tokens.masked.value), self.state)
+        state = np.where(hidden, np.int8(MASKED), self.state)
         rows = None if self.rows is None else self.rows[keep]
         return type(self)(values, state, self.placement[keep], self.shape, self.address, rows)
 

@@ -11,7 +11,7 @@ from relflow.errors import DataError, PluginError, RelflowError
 from relflow.growth.labels import Labels
 from relflow.schema.nodes import RequestBase
 from relflow.structs.packages import Parcel, tensors_in
-from relflow.tokens import Tokens
+from relflow.tokens import VALUED
 
 
 def fault(leaf: RequestBase, problem: str) -> PluginError:
@@ -64,7 +64,7 @@ def tensorfield(leaf: RequestBase, field: Any, shape: tuple[int, ...], component
 
 
 def held(leaf: RequestBase, field: TensorFieldBase, places: Any) -> None:
-    if (field.state.numpy().ravel()[places] != Tokens.valued.value).any():
+    if (field.state.numpy().ravel()[places] != VALUED).any():
         raise fault(leaf, "held has a position whose input has no value. Take it from `input`, never from the answers.")
 
 

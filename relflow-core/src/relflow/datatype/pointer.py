@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.nn import functional
 
 from relflow.datatype.residual_block import GatedBlock
 from relflow.schema.nodes import RequestBase
@@ -31,8 +33,8 @@ class Tally(Movable):
 
     members: Tensor | None  # which of all held labels lie beneath it; None stands for all
     bundles: Tensor  # (members,)
-    weights: Tensor  # (members, SUMMARIES)
-    counts: Tensor  # (bundles + 1, COUNT_FEATURES); the last bundle is empty
+    last: Tensor  # (bundles,) the last member of each
+    counts: Tensor  # (bundles + 1, COUNT_FEATURES) the log of each count, and one over it; the last bundle is empty
     pairs: Tensor  # (pairs,) the bundle of each
 
 
@@ -101,10 +103,14 @@ class Pointer(nn.Module):
         tokens = each[0] if len(each) == 1 else torch.cat([pooled[:0], *each])
         state = self.query(pooled).index_select(0, candidates.positions)  # (pairs, width)
         for tally, summarize, count in zip(candidates.tallies, self.summaries, self.counts, strict=True):
-            views = summarize(tokens if tally.members is None else tokens.index_select(0, tally.members))
-            weighed = (views.unflatten(1, (SUMMARIES, -1)) * tally.weights[..., None].to(views.dtype)).sum(1)
-            counted = count(tally.counts.to(self.features.dtype))
-            state = state + counted.index_add(0, tally.bundles, weighed.to(counted.dtype)).index_select(0, tally.pairs)
+            own = tokens if tally.members is None else tokens.index_select(0, tally.members)
+            counts = tally.counts.to(self.features.dtype)
+            sums, share = own.new_zeros(len(counts), own.shape[1]).index_add_(0, tally.bundles, own), counts[:, 1:]
+            views = sums * share, sums * share.sqrt(), functional.pad(own.index_select(0, tally.last), (0, 0, 0, 1))
+            summary = count(counts)
+            for view, weight in zip(views, cast(Tensor, summarize.weight).chunk(SUMMARIES), strict=True):
+                summary = torch.addmm(summary, view, weight.T)
+            state = state + summary.index_select(0, tally.pairs)
         if features is not None:
             state = state + features.to(self.features.dtype) @ self.features
         scores: Tensor = self.head(self.block(state))[:, 0].float()

@@ -12,7 +12,7 @@ from relflow.arrow.ragged import RaggedField
 from relflow.errors import DataError
 from relflow.masking.selection import Selection
 from relflow.schema.nodes import RequestBase
-from relflow.tokens import Strata, Tokens
+from relflow.tokens import MASKED, Strata, Tokens
 
 MAX_PADDED_POSITIONS = 2**26
 
@@ -58,7 +58,7 @@ def aligned(field: RaggedField, home: Level, level: Level) -> RaggedField:
 
 
 def _all_masked(field: RaggedField) -> RaggedField:
-    state, none = filled(len(field.state), Tokens.masked.value, np.int8), field.placement[:0]
+    state, none = filled(len(field.state), MASKED, np.int8), field.placement[:0]
     return RaggedField(field.values.slice(0, 0), state, none, field.shape, field.address, none)
 
 

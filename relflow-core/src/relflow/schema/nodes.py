@@ -52,7 +52,7 @@ class Node(Options):
         """The name that the parent gave this node. The root's is empty."""
         return self.address.names[-1] if self.ancestors else ""
 
-    @property
+    @cached_property
     def parent(self) -> "Branch":
         if not self.ancestors:
             raise SchemaError("The root has no parent.")

@@ -91,6 +91,11 @@ class Schema(Options):
         return tuple(leaf for leaf in self.leaves if leaf.reconstructed)
 
     @cached_property
+    def written(self) -> frozenset[str]:
+        """The addresses of the nodes that predictions have anything to say about."""
+        return frozenset(node.address for node in self.root.walk() if _writes(node))
+
+    @cached_property
     def vocabularies(self) -> Mapping[str, tuple[RequestBase, ...]]:
         """The active leaves that name each shared vocabulary."""
         names = dict.fromkeys(leaf.vocabulary_name for leaf in self.leaves if leaf.vocabulary_name is not None)
@@ -176,7 +181,7 @@ class Schema(Options):
         for branch in self.branches.values():
             _check_order(branch)
             clash = branch.fields.get("embedding")
-            if branch.embed and clash is not None and writes(clash):
+            if branch.embed and clash is not None and _writes(clash):
                 raise SchemaError.at(
                     clash.address,
                     f"its output clashes with the embedding of {branch.address}. "
@@ -237,10 +242,9 @@ def _check_references(leaf: RequestBase) -> None:
             )
 
 
-def writes(node: Node) -> bool:
-    """Whether predictions have anything to say about this node."""
+def _writes(node: Node) -> bool:
     if isinstance(node, Branch):
-        return node.embed or any(map(writes, node.fields.values()))
+        return node.embed or any(map(_writes, node.fields.values()))
     return isinstance(node, RequestBase) and node.active and (node.embed or node.reconstructed)
 
 

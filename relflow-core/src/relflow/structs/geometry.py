@@ -1,4 +1,4 @@
-"""Where packed items and positions belong, as the network needs to know it."""
+"""Where packed positions belong, as the network needs to know it."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
@@ -21,20 +21,6 @@ def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, tuple):
         return tuple(_moved(each, device) for each in value)
     return value.to(device) if hasattr(value, "to") else value
-
-
-@dataclass(frozen=True, eq=False)
-class Items(Movable):
-    """One branch's items in one batch. Skipped items have a token, but are neither counted nor pooled."""
-
-    owner: Tensor  # (items,) each item's parent, ascending
-    counts: Tensor  # (parents,) unskipped items
-    starts: Tensor  # (parents,) unskipped items before this parent's
-    longest: int  # the largest of the counts
-    before: Tensor  # (items,) unskipped items before this one in its parent
-    after: Tensor  # (items,) and after it
-    unskipped: Tensor | None  # indices into items; None stands for all
-    totals: Tensor | None = None  # (parents,) the counts with the items that were cut off; None if they are the same
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Final, Generic, Self, TypeVar
 
 import numpy as np
@@ -10,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict
 
-from relflow.arrow.layouts import Indices
+from relflow.arrow.layouts import Indices, ranks_within
 from relflow.datatype.labels import LabelField
 from relflow.datatype.simple import ValueField
 from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.growth.labels import Labels
-from relflow.structs.geometry import Items, Movable, Positions
+from relflow.structs.geometry import Movable, Positions
 from relflow.tokens import Strata, Tokens
 from relflow_runtime.batching.grouped_fields import GroupColumns
 from relflow_runtime.network.layout import CountInput, Layout, PointingInput
@@ -23,12 +24,28 @@ from relflow_runtime.network.layout import CountInput, Layout, PointingInput
 
 @dataclass(frozen=True, eq=False)
 class Nesting:
-    """Where a branch's items were in the user's data, so that output can nest as the input did."""
+    """One branch's items, and where they were in the user's data, so that output can nest as the input did.
+
+    Skipped items have a token, but are neither counted nor pooled.
+    """
 
     rows: Indices  # (items,)
-    owner: Indices  # (items,)
+    owner: Indices  # (items,) each item's parent, ascending
     origin: Indices  # (items,) the position in the user's list
     sizes: Indices  # (parents,) the size of that list, or -1 where it is null
+    counts: Indices  # (parents,) unskipped items
+    unskipped: Indices | None  # indices into items; None stands for all
+    totals: Indices | None  # (parents,) the counts with the items that were cut off; None if they are the same
+
+    @cached_property
+    def around(self) -> tuple[Indices, Indices]:
+        """For each item, how many unskipped ones its list has before it, and after it."""
+        if self.unskipped is None:
+            before = ranks_within(self.counts)
+            return before, (self.counts - 1).repeat(self.counts) - before
+        counted = np.bincount(self.unskipped, minlength=len(self.owner))
+        before = counted.cumsum() - counted - (self.counts.cumsum() - self.counts)[self.owner]
+        return before, self.counts[self.owner] - before - counted
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +66,6 @@ class Encoded(Movable):
     fields: Mapping[str, TensorFieldBase]  # of the leaves that are in no group
     positions: Mapping[str, Positions]  # of the same
     groups: tuple[GroupColumns, ...]
-    items: Mapping[str, Items]
     nesting: Mapping[str, Nesting]
     observations: Mapping[str, Any]
     sources: Mapping[str, pa.DataType]
@@ -70,8 +86,12 @@ class Encoded(Movable):
     def __getitem__(self, address: str) -> Any:
         for group in () if address in self.fields else self.groups:
             if address in group.addresses:
-                return _field(group, group.addresses.index(address)).to(self.items["/"].owner.device)
+                return _field(group, group.addresses.index(address)).to(self.device)
         return self.fields[address]
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -85,6 +105,10 @@ class Bound(Encoded):
     new_labels: Mapping[str, list[Any]]
     #: For each target that has members beside the network, its `Prediction.blend`.
     blends: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
+
+    @property
+    def device(self) -> torch.device:
+        return self.layouts["/"].owner.device
 
 
 class _Values(ValueField):

@@ -13,7 +13,7 @@ from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.growth import ranks
 from relflow.growth.labels import Labels
 from relflow.schema.nodes import RequestBase
-from relflow.tokens import Strata, Tokens
+from relflow.tokens import STATES, Strata
 from relflow_runtime.batching import layouts
 from relflow_runtime.batching.batch import Bound, Encoded
 from relflow_runtime.batching.grouped_fields import GroupColumns
@@ -59,7 +59,7 @@ def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
         "groups": groups,
         "observations": {},
         "layouts": {
-            address: layouts.branch_layout(branch, part.items[address], binding.placed[address], attends, training)
+            address: layouts.branch_layout(branch, part.nesting[address], binding.placed[address], attends, training)
             for address, branch in network.schema.branches.items()
         },
         "counts": counts,
@@ -106,7 +106,7 @@ class _Binding:
             assert group.held is not None
             (items,) = group.valued[at].nonzero()
             self.holdings[leaf.address] = Holding(leaf, items, slots[at][group.held[at, items]])
-        bound, place = layouts.place_labels(group, slots)
+        bound, place = layouts.place_labels(group, slots, strata == Strata.train)
         placed.append(place)
         return bound
 
@@ -125,7 +125,7 @@ class _Binding:
             checks.held(leaf, self.part.fields[address], places)
             self.holdings[address] = Holding(leaf, items, node.vocabulary.find(given.labels)[ids])
         parent = leaf.parent.address
-        self.placed[parent].append(layouts.place_leaf(node, field, positions, len(self.part.items[parent].owner)))
+        self.placed[parent].append(layouts.place_leaf(node, field, positions, len(self.part.nesting[parent].owner)))
         return field
 
     def match(self) -> None:
@@ -165,7 +165,7 @@ def _record(network: Network, part: Encoded) -> None:
     for leaf in network.schema.targets:
         field = part.fields[leaf.address]
         states = field.targets["state"].numpy()[field.trainable.numpy()]
-        tallies[str(leaf.address)] = np.bincount(states, minlength=len(Tokens)).tolist()
+        tallies[str(leaf.address)] = np.bincount(states, minlength=STATES).tolist()
     for sources, counts in ranks.gather((fresh, tallies)):
         for address, kind in sources.items():
             source = network.sources[address]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from relflow.address import Address
-from relflow.arrow.layouts import Flags, filled, ranks_within
+from relflow.arrow.layouts import Flags, filled
 from relflow.arrow.levels import Level
 from relflow.arrow.ragged import RaggedField
 from relflow.datatype import checks
@@ -22,7 +22,7 @@ from relflow.masking.selection import Selection, select, uncut
 from relflow.random_draws import derive
 from relflow.schema.nodes import Branch, RequestBase
 from relflow.schema.tree import Schema
-from relflow.structs.geometry import Items, Positions
+from relflow.structs.geometry import Positions
 from relflow.tokens import Strata
 from relflow_runtime.batching.batch import Encoded, Nesting, Seen
 from relflow_runtime.batching.grouped_fields import GroupCache, GroupColumns, encode_group
@@ -125,10 +125,7 @@ class Encoder:
             fields=fields,
             groups=groups,
             positions=positions,
-            items={branch.address: _items(level, selection, self.schema) for branch, level, selection in selected},
-            nesting={
-                b.address: Nesting(level.rows, level.owner, level.origin, level.sizes) for b, level, _ in selected
-            },
+            nesting={branch.address: _nesting(level, selection, self.schema) for branch, level, selection in selected},
             observations=observations,
             sources=sources,
             seen={
@@ -251,25 +248,12 @@ def _index(chosen: Flags) -> Tensor:
     return torch.from_numpy(chosen.ravel().nonzero()[0])
 
 
-def _items(level: Level, selection: Selection, schema: Schema) -> Items:
-    unskipped = selection.counted
-    if np.count_nonzero(unskipped) < len(unskipped):
-        counts = np.bincount(level.owner[unskipped], minlength=len(level.sizes))
-        before = np.cumsum(unskipped) - unskipped - (np.cumsum(counts) - counts)[level.owner]
-        after, index = counts[level.owner] - before - unskipped, _index(unskipped)
-    else:
-        counts, before, index = level.counts, ranks_within(level.counts), None
-        after = (counts - 1).repeat(counts) - before
-    return Items(
-        torch.from_numpy(level.owner),
-        torch.from_numpy(counts),
-        torch.from_numpy(counts.cumsum() - counts),
-        int(counts[counts.argmax()]) if len(counts) else 0,
-        torch.from_numpy(before),
-        torch.from_numpy(after),
-        index,
-        torch.from_numpy(level.totals) if level.totals is not None and schema.counts_cut_items else None,
-    )
+def _nesting(level: Level, selection: Selection, schema: Schema) -> Nesting:
+    counts, unskipped = level.counts, None
+    if np.count_nonzero(selection.hidden) and not (counted := selection.counted).all():
+        counts, (unskipped,) = np.bincount(level.owner[counted], minlength=len(level.sizes)), counted.nonzero()
+    totals = level.totals if schema.counts_cut_items else None
+    return Nesting(level.rows, level.owner, level.origin, level.sizes, counts, unskipped, totals)
 
 
 def _positions(leaf: RequestBase, level: Level, projection: Projection, strata: Strata) -> Positions:

@@ -19,7 +19,7 @@ from relflow.errors import DataError
 from relflow.growth.labels import Labels
 from relflow.masking.projection import column_of
 from relflow.schema.nodes import Branch, RequestBase
-from relflow.tokens import Tokens
+from relflow.tokens import VALUED
 
 #: Records are encoded ahead only up to this size, and their encoding stays within it too.
 MAX_CACHED_BYTES = 2**28
@@ -109,7 +109,7 @@ def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) 
             if not isinstance(values, np.ndarray) or values.shape[1:] not in ((), (1,)):
                 raise checks.fault(leaf, "it has a Group, so TensorField.encode must give one number for each value.")
             columns.append(field.place(values.ravel()))
-    valued = np.array(states) == Tokens.valued.value
+    valued = np.array(states) == VALUED
     return Columns(np.array(columns), valued, tuple(types), tuple(dictionaries) if labelled else None)
 
 

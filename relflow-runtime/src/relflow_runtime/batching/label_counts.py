@@ -1,7 +1,6 @@
 """Counts each record's labels, for the direct path to a target and for the pool by kind."""
 
 import numpy as np
-import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
@@ -10,11 +9,14 @@ from relflow.growth import ranks
 from relflow.schema.nodes import RequestBase
 from relflow_runtime.batching.batch import Encoded
 from relflow_runtime.batching.label_matches import Holding
+from relflow_runtime.batching.layouts import numbered
 from relflow_runtime.network.label_layers import CENTRING_RECORDS, COUNT_BUCKETS, LabelCounts
 from relflow_runtime.network.layout import CountInput, KindInput
+from relflow_runtime.network.segments import Segments
 
 #: With the path's gain, this makes a weight the effect of about one standard deviation.
 MEASUREMENT_SCALE = 0.3
+_EDGE = np.array([True])
 
 
 def counted(holding: Holding, part: Encoded) -> CountInput:
@@ -24,24 +26,25 @@ def counted(holding: Holding, part: Encoded) -> CountInput:
         holding.beneath(holding.leaf.enclosing_scopes[0], part)[known] * COUNT_BUCKETS
         + holding.labels[known] % COUNT_BUCKETS
     )
-    distinct, counts = np.unique(keys, return_counts=True)
-    owners, places = np.divmod(distinct, COUNT_BUCKETS)
-    values = 1 + np.log(counts)
+    keys.sort()  # np.unique takes longer over a few keys than all the rest of this does.
+    bounds = np.concatenate([_EDGE, keys[1:] != keys[:-1], _EDGE[: len(keys)]]).nonzero()[0]
+    owners, places = np.divmod(keys[bounds[:-1]], COUNT_BUCKETS)
+    values = 1 + np.log(bounds[1:] - bounds[:-1])
     values /= np.sqrt(np.bincount(owners, values**2))[owners]
     return _sparse(owners, places, values, part)
 
 
 def measured(leaf: RequestBase, measures: tuple[Indices, NDArray[np.float64]], part: Encoded) -> CountInput:
     """For each record and each kind that it has: the mean and the last of each number."""
-    slots, numbers = measures
-    (places,) = (slots >= 0).nonzero()
+    (places,) = (measures[0] >= 0).nonzero()
+    slots, numbers = measures[0][places], measures[1].take(places, axis=0)
     spread = part.positions[leaf.address].slots
     items = places if spread is None else spread.numpy().searchsorted(places)
-    records = Holding(leaf, items, slots[places]).beneath(leaf.enclosing_scopes[0], part)
-    pairs, counts, last = _number_pairs(records, slots[places])
-    means = [np.bincount(pairs, each) / counts for each in numbers[places].T]
-    values = np.column_stack([*means, numbers[places[last]]]) * MEASUREMENT_SCALE
-    columns = (slots[places[last], None] * values.shape[1] + np.arange(values.shape[1])) % COUNT_BUCKETS
+    records = Holding(leaf, items, slots).beneath(leaf.enclosing_scopes[0], part)
+    pairs, counts, last = _number_pairs(records, slots)
+    means = [np.bincount(pairs, each) / counts for each in numbers.T]
+    values = np.column_stack([*means, numbers[last]]) * MEASUREMENT_SCALE
+    columns = (slots[last, None] * values.shape[1] + np.arange(values.shape[1])) % COUNT_BUCKETS
     return _sparse(records[last].repeat(values.shape[1]), columns.ravel(), values.ravel(), part)
 
 
@@ -51,8 +54,8 @@ def _sparse(owners: Indices, places: Indices, values: NDArray[np.float64], part:
 
 
 def _number_pairs(owners: Indices, labels: Indices) -> tuple[Indices, Indices, Indices]:
-    """A number for each different pair, in the order met; how often each comes, and where it comes last."""
-    pairs = pa.array(owners * (labels.max(initial=0) + 1) + labels).dictionary_encode().indices.to_numpy()
+    """A number for each different pair, which ascends with `owners`; how often each comes, and where it comes last."""
+    pairs = numbered(owners * (labels.max(initial=0) + 1) + labels)[0]
     counts = np.bincount(pairs)
     last = np.zeros(len(counts), dtype=np.int64)
     np.maximum.at(last, pairs, np.arange(len(pairs)))
@@ -76,5 +79,5 @@ def kinds(holding: Holding, part: Encoded) -> KindInput:
     weights, last = np.zeros(len(nesting.owner), dtype=np.float32), items[last]
     weights[items] = (1 / counts)[pairs]
     parents, owners = np.arange(len(nesting.sizes)), nesting.owner[last]
-    arrays = weights, nesting.owner, nesting.owner.searchsorted(parents), last, owners, owners.searchsorted(parents)
-    return KindInput(holding.leaf.address, *map(torch.from_numpy, arrays))
+    every, latest = (Segments.of(each, each.searchsorted(parents)) for each in (nesting.owner, owners))
+    return KindInput(holding.leaf.address, torch.from_numpy(weights), every, torch.from_numpy(last), latest)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from relflow.arrow.layouts import Indices, ranks_within
-from relflow.datatype.pointer import COUNT_FEATURES, SUMMARIES, Candidates, Tally
+from relflow.datatype.pointer import COUNT_FEATURES, Candidates, Tally
 from relflow.errors import DataError
 from relflow.growth.labels import Labels
 from relflow.schema.nodes import Branch, RequestBase
@@ -20,6 +20,7 @@ from relflow_runtime.batching.batch import Encoded
 from relflow_runtime.batching.layouts import Placed
 from relflow_runtime.network.layout import HeldInput, MatchInput, PointingInput
 from relflow_runtime.network.network import Network
+from relflow_runtime.network.segments import Segments
 
 #: For one target in one microbatch. Each takes about 2 kB in training.
 MAX_PAIRS = 2**22
@@ -93,17 +94,18 @@ def _keys(owners: Indices, labels: Indices) -> Indices:
 
 def place_match(own: Holding, above: Holding, part: Encoded) -> Placed:
     """The items of `own` that hold a label which their ancestor holds in `above`."""
-    scope, count = above.leaf.enclosing_scopes[-1], len(part.items[own.leaf.parent.address].owner)
+    scope, count = above.leaf.enclosing_scopes[-1], len(part.nesting[own.leaf.parent.address].owner)
     wanted = np.append(np.sort(_keys(above.beneath(scope, part), above.labels)), -1)
     keys = _keys(own.beneath(scope, part), own.labels)
     marks = np.ones(count, dtype=np.int64)
     marks[own.items[wanted[wanted[:-1].searchsorted(keys)] == keys]] = 0
     (items,) = (marks == 0).nonzero()
     owners = _climb(own.leaf, items, scope, part)
-    counts = np.bincount(owners, minlength=len(part.items[scope.address].owner))
+    counts = np.bincount(owners, minlength=len(part.nesting[scope.address].owner))
     ends = counts.cumsum()
-    arrays = items, owners, ends - counts, counts, np.where(counts, ends - 1, len(items))
-    return MatchInput(own.leaf.address, above.leaf.address, *map(torch.from_numpy, arrays)), (marks, 2)
+    found, sizes, last = map(torch.from_numpy, (items, counts, np.where(counts, ends - 1, len(items))))
+    match = MatchInput(own.leaf.address, above.leaf.address, found, Segments.of(owners, ends - counts), sizes, last)
+    return match, (marks, 2)
 
 
 def pointing(target: RequestBase, holdings: Mapping[str, Holding], seen: Indices, part: Encoded) -> PointingInput:
@@ -155,18 +157,16 @@ def _bundle_of(wanted: Indices, distinct: Indices) -> Indices:
 
 
 def _input(holding: Holding, owners: Indices, part: Encoded) -> HeldInput:
-    every = np.array_equal(holding.items, np.arange(len(part.items[holding.leaf.parent.address].owner)))
+    every = np.array_equal(holding.items, np.arange(len(part.nesting[holding.leaf.parent.address].owner)))
     items = None if every else torch.from_numpy(holding.items)
     return HeldInput(holding.leaf.address, items, torch.from_numpy(holding.labels), torch.from_numpy(owners))
 
 
 def _bundled(keys: Indices) -> tuple[Indices, tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """The distinct keys, and a Tally's bundles, weights and counts."""
+    """The distinct keys, and a Tally's bundles, last members and counts."""
     distinct, bundles, counts = np.unique(keys, return_inverse=True, return_counts=True)
     last = np.zeros(len(distinct), dtype=np.int64)
     np.maximum.at(last, bundles, np.arange(len(keys)))
-    weights = np.zeros((len(keys), SUMMARIES), dtype=np.float32)
-    weights[:, 0], weights[:, 1], weights[last, 2] = (1 / counts)[bundles], (counts**-0.5)[bundles], 1
     features = np.zeros((len(distinct) + 1, COUNT_FEATURES), dtype=np.float32)
     features[:-1, 0], features[:-1, 1] = np.log(counts), 1 / counts
-    return distinct, (torch.from_numpy(bundles), torch.from_numpy(weights), torch.from_numpy(features))
+    return distinct, (torch.from_numpy(bundles), torch.from_numpy(last), torch.from_numpy(features))

@@ -1,7 +1,6 @@
 """Lays a branch's bound fields out for the network. Whatever depends on their values is decided here, on the CPU."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,33 +12,42 @@ from torch import Tensor
 from relflow.arrow.layouts import Indices, filled
 from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.schema.nodes import Branch
-from relflow.structs.geometry import Items, Positions
+from relflow.structs.geometry import Positions
 from relflow.structs.packages import TensorInput
-from relflow.tokens import Tokens
+from relflow.tokens import NULL, STATES, VALUED
+from relflow_runtime.batching.batch import Nesting
 from relflow_runtime.batching.grouped_fields import GroupColumns
 from relflow_runtime.network.attention import Buckets
+from relflow_runtime.network.item_pool import Lists
 from relflow_runtime.network.layout import KindInput, LabelInput, Layout, LeafInput, MatchInput, ValueInput
 from relflow_runtime.network.leaf import LeafNetwork
 from relflow_runtime.network.segments import Lookup
 
 #: With fewer items than this, finding what they share costs more than it saves.
 MIN_ITEMS_TO_DEDUPLICATE = 512
+#: Integers up to this many times their count are numbered through a table, which is three times as fast as hashing.
+_SPARSEST = 16
+_UNKNOWN = np.array([-1])
 
 #: The rows that each item looks up, and how many rows there are. None if there is a vector for each item.
 Shared = tuple[Indices, int] | None
 Placed = tuple[LeafInput | ValueInput | LabelInput | MatchInput | KindInput, Shared]
 
 
-def branch_layout(branch: Branch, items: Items, placed: Sequence[Placed], attends: bool, learning: bool) -> Layout:
-    terms = [(items.owner.numpy(), len(items.counts))] if branch.ancestors else []
+def branch_layout(branch: Branch, items: Nesting, placed: Sequence[Placed], attends: bool, learning: bool) -> Layout:
+    terms, lists, unskipped = [(items.owner, len(items.counts))] if branch.ancestors else [], None, items.unskipped
     if branch.length is not None:
-        terms += [(2 * items.before.numpy(), 0), (2 * items.after.numpy() + 1, 2 * items.longest + 2)]
+        pooled = slice(None) if unskipped is None else unskipped
+        lists = Lists.of(items.owner[pooled], items.around[1][pooled], items.counts, items.totals)
+        terms += [(places, lists.positions.shape[0] // 2) for places in items.around]
     terms += [shared for _, shared in placed if shared is not None]
     return Layout(
-        items=items,
+        owner=torch.from_numpy(items.owner),
+        unskipped=None if unskipped is None else torch.from_numpy(unskipped),
         inputs=tuple(given for given, _ in placed),
         lookup=Lookup.of(terms, learning) if terms else None,
-        buckets=Buckets.of(items.counts) if attends and branch.length is not None and items.longest else None,
+        lists=lists,
+        buckets=Buckets.of(torch.from_numpy(items.counts)) if attends and lists and items.counts.any() else None,
     )
 
 
@@ -55,7 +63,8 @@ def place_leaf(leaf: LeafNetwork, field: TensorFieldBase, positions: Positions, 
         # Skipped positions take the last row, of zeros.
         present, places = np.arange(len(states)) if places is None else places, np.full(items, len(states))
         places[positions.present.numpy()] = present
-    inputs = replace(inputs, valued=torch.from_numpy((states == Tokens.valued.value).nonzero()[0]).to(device))
+    valued = torch.from_numpy((states == VALUED).nonzero()[0]).to(device)
+    inputs = TensorInput(inputs.state, inputs.content, inputs.members, valued)
     state = int(states[0]) if len(states) and not np.count_nonzero(states != states[0]) else None
     given = LeafInput(leaf.leaf.address, inputs, state, shared=places is not None)
     return given, None if places is None else (places, len(states) + 1)
@@ -64,18 +73,31 @@ def place_leaf(leaf: LeafNetwork, field: TensorFieldBase, positions: Positions, 
 def _distinct(inputs: TensorInput) -> tuple[TensorInput, Indices | None]:
     """Each different input once, and every position's place among them, where that saves work."""
     content = inputs.content
-    if len(inputs.state) < MIN_ITEMS_TO_DEDUPLICATE or not (
+    if inputs.state.shape[0] < MIN_ITEMS_TO_DEDUPLICATE or not (
         isinstance(content, Tensor) and content.ndim == 1 and content.is_cpu
     ):
         return inputs, None
-    encoded = pa.array(content.numpy()).dictionary_encode()
-    if 2 * len(encoded.dictionary) > len(content):
+    codes, count = numbered(content.numpy())
+    if 2 * count > len(content):
         return inputs, None
-    keys = encoded.indices.to_numpy() * np.int64(len(Tokens)) + inputs.state.numpy()
-    holders = np.full(len(encoded.dictionary) * len(Tokens), -1)
-    holders[keys] = np.arange(len(keys))
-    chosen = torch.from_numpy(holders[holders >= 0])
-    return TensorInput(inputs.state[chosen], content[chosen], inputs.members), (np.cumsum(holders >= 0) - 1)[keys]
+    places, count = numbered(codes * STATES + inputs.state.numpy())
+    holders = np.empty(count, np.int64)
+    holders[places] = np.arange(len(places))
+    chosen = torch.from_numpy(holders)
+    return TensorInput(inputs.state.index_select(0, chosen), content.index_select(0, chosen), inputs.members), places
+
+
+def numbered(keys: NDArray[Any]) -> tuple[Indices, int]:
+    """A number for each key, the same for equal ones, and how many numbers there are. Sorted keys' numbers ascend."""
+    if keys.dtype.kind == "i" and len(keys) and keys.min() >= 0 and (most := int(keys.max())) < _SPARSEST * len(keys):
+        met = np.zeros(most + 1, np.bool_)
+        met[keys] = True
+        (distinct,) = met.nonzero()
+        numbers = np.empty(most + 1, np.int64)
+        numbers[distinct] = np.arange(len(distinct))
+        return numbers[keys], len(distinct)
+    encoded = pa.array(keys).dictionary_encode()
+    return encoded.indices.to_numpy().astype(np.int64), len(encoded.dictionary)
 
 
 def place_values(group: GroupColumns) -> Placed:
@@ -90,8 +112,8 @@ def place_values(group: GroupColumns) -> Placed:
         for own, each in zip(content, encoded, strict=True):
             own[: len(each.dictionary)] = each.dictionary.to_numpy(zero_copy_only=False)
         valued[:, -1], shared = False, (index, content.size)
-    states = np.zeros((len(content), len(Tokens), content.shape[1]), dtype=np.float32)
-    states[:, Tokens.valued.value], states[:, Tokens.null.value] = valued, ~valued
+    states = np.zeros((len(content), STATES, content.shape[1]), dtype=np.float32)
+    states[:, VALUED], states[:, NULL] = valued, ~valued
     given = ValueInput(group.addresses[0], torch.from_numpy(content), torch.from_numpy(states), nulls, bool(shared))
     return given, shared
 
@@ -108,20 +130,25 @@ def _repeating(content: NDArray[Any]) -> list[pa.DictionaryArray] | None:
     return encoded
 
 
-def place_labels(group: GroupColumns, slots: Sequence[Indices]) -> tuple[GroupColumns, Placed]:
+def place_labels(group: GroupColumns, slots: Sequence[Indices], learning: bool) -> tuple[GroupColumns, Placed]:
     """From each field's `slots` for its labels: the group with slots as its content, and its place."""
-    sizes, each = np.array([len(own) for own in slots]), np.arange(len(slots))
+    sizes, each = [len(own) for own in slots], np.arange(len(slots))
     # One more label, which is unknown, stands for every id of -1.
-    flat, fields = np.concatenate([*slots, [-1]]), each.repeat(sizes)
-    ids = np.where(group.content < 0, -1, group.content + (sizes.cumsum() - sizes)[:, None])
-    used = np.zeros(len(flat), dtype=np.bool_)
-    used[ids] = True
-    (known,) = (used & (flat >= 0)).nonzero()
-    known = known[(fields[known] << 40 | flat[known]).argsort()]
+    flat, fields, ids = np.concatenate([*slots, _UNKNOWN]), each.repeat(sizes), group.content
+    if len(slots) > 1:
+        ids = np.where(ids < 0, -1, ids + np.cumsum([0, *sizes[:-1]])[:, None])
+    (known,) = (flat >= 0).nonzero()
+    if learning:  # The optimizer wants only the rows that augmentation has left, and in order.
+        used = np.zeros(len(flat), dtype=np.bool_)
+        used[ids] = True
+        known = known[used[known]]
+        known = known[(fields[known] << 40 | flat[known]).argsort()]
     rows = filled(len(flat), -1, np.int64)
     rows[known] = np.arange(len(known))
     index, holders = rows[ids], fields[known]
-    index = np.where(index < 0, (len(known) + len(Tokens) * each)[:, None] + ~group.valued, index)
+    if np.count_nonzero(lacking := index < 0):
+        index = np.where(lacking, (len(known) + STATES * each)[:, None] + ~group.valued, index)
     counts = np.bincount(holders, minlength=len(slots)).tolist()
     given = LabelInput(group.addresses[0], torch.from_numpy(flat[known]), counts, torch.from_numpy(holders))
-    return replace(group, content=flat[ids]), (given, (index, len(known) + len(Tokens) * len(slots)))
+    bound = GroupColumns(group.addresses, flat[ids], group.valued, group.types, group.labels, group.held)
+    return bound, (given, (index, len(known) + STATES * len(slots)))

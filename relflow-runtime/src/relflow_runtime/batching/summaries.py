@@ -69,7 +69,7 @@ class Watch:
 
     def __init__(self, model: Trained, warn: bool) -> None:
         self._model, self._watching = model, warn and bool(model.trained_with.summary)
-        self._sample = EvenSample[Rows]()
+        self._sample: EvenSample[Rows] = EvenSample()
 
     def add(self, prepared: Rows) -> None:
         if self._watching:

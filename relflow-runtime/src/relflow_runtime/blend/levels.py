@@ -9,7 +9,7 @@ from relflow.arrow.layouts import Flags, Indices
 from relflow.growth.labels import Labels
 from relflow.schema.nodes import Branch, RequestBase
 from relflow.schema.tree import Schema
-from relflow.tokens import Tokens
+from relflow.tokens import VALUED
 from relflow_data.tabular.arrays import NUMPY, Array, Arrays
 from relflow_data.tabular.levels import LARGEST, Level
 from relflow_runtime.batching.batch import Encoded
@@ -91,12 +91,12 @@ class BatchReading:
         return len(self.part.nesting[branch.address].rows)
 
     def nesting(self, branch: Branch) -> dict[str, Array]:
-        items, counted = self.part.items[branch.address], None
+        items, counted = self.part.nesting[branch.address], None
         if items.unskipped is not None:
             counted = np.zeros(len(items.owner), np.bool_)
-            counted[items.unskipped.numpy()] = True
+            counted[items.unskipped] = True
         sizes = items.counts if items.totals is None else items.totals
-        return {"owner": items.owner.numpy(), "sizes": sizes.numpy(), "after": items.after.numpy(), "counted": counted}
+        return {"owner": items.owner, "sizes": sizes, "after": items.around[1], "counted": counted}
 
     def numbers(self, leaf: RequestBase) -> Array:
         content, valued, _ = self._column(leaf)
@@ -133,4 +133,4 @@ class BatchReading:
             return group.content[at], group.valued[at], None if group.labels is None else group.labels[at]
         field, slots = self.part.fields[leaf.address], self.part.positions[leaf.address].slots
         inputs = field.inputs(slots)
-        return inputs.content.numpy(), inputs.state.numpy() == Tokens.valued.value, getattr(field, "labels", None)
+        return inputs.content.numpy(), inputs.state.numpy() == VALUED, getattr(field, "labels", None)

@@ -159,7 +159,7 @@ def fit_constants(model: Executor, constants: list[nn.Parameter], rows: pa.Table
 
 
 def _no_tokens(width: int, layouts: Mapping[str, Layout]) -> dict[str, Tensor]:
-    return {address: torch.zeros(width).expand(len(layout.items.owner), -1) for address, layout in layouts.items()}
+    return {address: torch.zeros(width).expand(len(layout.owner), -1) for address, layout in layouts.items()}
 
 
 class _Alike(nn.Module):

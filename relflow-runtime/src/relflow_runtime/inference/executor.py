@@ -112,12 +112,12 @@ class Executor(nn.Module):
     def _loss(self, batch: Batch[Encoded]) -> Tensor:
         """The loss, with the metrics recorded in `tracker`."""
         parts, objective = self._bound(batch).parts, Objective(self, self.network, self.tracker)
-        with seeded(parts[0].seed, self.network.device):
+        with seeded(parts[0].seed, parts[0].device):
             return loss.summed(lambda part: objective(part, self._run(part)[1]), parts, self.parameters())
 
     def _written(self, batch: Batch[Encoded], writer: Writer) -> pa.Table:
         parts, placement = self._bound(batch).parts, batch.origin.placement
-        with seeded(parts[0].seed, self.network.device):
+        with seeded(parts[0].seed, parts[0].device):
             tables = [writer(part, *self._run(part)) for part in parts]
         table = tables[0] if len(tables) == 1 else pa.concat_tables(tables)
         return table if placement is None else table.take(placement)

@@ -12,9 +12,8 @@ from relflow.datatype import checks
 from relflow.datatype.model_view import ModelView
 from relflow.errors import SchemaError
 from relflow.schema.nodes import Branch, RequestBase
-from relflow.schema.tree import writes
 from relflow.structs.packages import Prediction
-from relflow.tokens import Tokens
+from relflow.tokens import STATES, Tokens
 from relflow_data.predictions import RESERVED
 from relflow_runtime.batching.batch import Bound, Nesting
 
@@ -25,25 +24,27 @@ class Writer:
     """Writes the batches of one prediction run. Each datatype's output type is compiled once, here."""
 
     def __init__(self, model: ModelView) -> None:
-        if not writes(model.schema.root):
+        self.model, self.schema = model, model.schema
+        if not self.schema.written:
             raise SchemaError("The model has nothing to predict. Give a field mask=True, or a node embed=True.")
-        self.model = model
-        self.types = {leaf.address: self._compile(leaf) for leaf in model.schema.targets}
+        self.types = {leaf.address: self._compile(leaf) for leaf in self.schema.targets}
 
     def __call__(self, batch: Bound, tokens: Mapping[str, Tensor], predictions: Mapping[str, Prediction]) -> pa.Table:
+        schema = self.schema
+
         def members(branch: Branch) -> dict[str, pa.Array]:
             columns = {
                 name: _nested(_struct(members(node)), node, batch.nesting[node.address])
                 if isinstance(node, Branch)
-                else self._leaf(self.model.schema.requests[node.address], batch, predictions.get(node.address))
+                else self._leaf(schema.requests[node.address], batch, predictions.get(node.address))
                 for name, node in branch.fields.items()
-                if writes(node)
+                if node.address in schema.written
             }
             if branch.embed:
                 columns["embedding"] = _vectors(functional.normalize(tokens[branch.address].float(), dim=-1))
             return columns
 
-        return pa.table(members(self.model.schema.root))
+        return pa.table(members(schema.root))
 
     def _compile(self, leaf: RequestBase) -> pa.StructType | None:
         if "output" not in leaf.extension.components:
@@ -71,7 +72,7 @@ class Writer:
                 written = pa.array([], datatype) if prediction is None else self._write(leaf, prediction, datatype)
                 written = written if slots is None else written.take(slots.cpu().numpy())
                 columns.update(zip(datatype.names, written.flatten(), strict=True))
-            states = packed(prediction.state if prediction else None, len(Tokens)).float().softmax(-1)
+            states = packed(prediction.state if prediction else None, STATES).float().softmax(-1)
             columns["state"] = pa.StructArray.from_arrays(list(states.cpu().numpy().T.copy()), fields=_STATES)
             columns["inferred"] = pa.array(packed(batch.fields[leaf.address].inferred, 1).cpu().numpy()[:, 0])
         if leaf.embed:

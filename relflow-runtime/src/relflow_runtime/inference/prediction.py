@@ -8,7 +8,6 @@ import pyarrow as pa
 import torch
 
 from relflow.errors import DataError, SchemaError
-from relflow.schema.tree import writes
 from relflow.tokens import Strata
 from relflow_data.locations import is_within, location
 from relflow_data.predictions import Retain, absent_column, joined, retained_columns
@@ -60,11 +59,12 @@ class Predictions:
         self.model = model
         self.watch = Watch(model, warn)
         self.after = steps_of(after, "postprocess")
-        self.outputs = {name for name, node in model.schema.fields.items() if writes(node)}
-        self.outputs |= {"embedding"} if model.schema.embed else set()
+        schema = model.schema
+        self.outputs = {name for name, node in schema.fields.items() if node.address in schema.written}
+        self.outputs |= {"embedding"} if schema.embed else set()
         self.retained = retained_columns(retain, self.outputs)
         self.declared = {name for step in self.after for name in step.columns or ()} - self.outputs
-        self.feed = Feed.of(model.schema, before, also={*self.retained.values(), *self.declared})
+        self.feed = Feed.of(schema, before, also={*self.retained.values(), *self.declared})
         model.trained_with.require(self.feed.steps)
         self.data = data_for(cast(Any, model), data, targets=False, also=self.feed.also).select(self.feed.columns)
         self.writer = Writer(model)
@@ -72,13 +72,13 @@ class Predictions:
             model._warn_if_unfitted("its predictions mean nothing")
 
     def __iter__(self) -> Iterator[pa.Table]:
-        model, size, first = self.model, self.model.schema.batch_size, 0
-        feed, encoder = self.feed.knowing(model.network), Encoder.of(model.network)
+        network, size, first = self.model.network, self.feed.schema.batch_size, 0
+        feed, encoder = self.feed.knowing(network), Encoder.of(network)
         asked = any("encoding_context" in step.asks for step in self.after)
-        offered = {"strata": Strata.predict, "encoding_context": known_labels(model.network) if asked else {}}
+        offered = {"strata": Strata.predict, "encoding_context": known_labels(network) if asked else {}}
         for table in self.data.batches(multiple=size):
             for number, rows in enumerate(Rows.of(table, feed.columns, first).dealt(size)):
-                if model.schema is not feed.schema:
+                if network.schema is not feed.schema:
                     raise SchemaError(
                         "The model has changed since predict_batches() was called. Read all its batches first."
                     )

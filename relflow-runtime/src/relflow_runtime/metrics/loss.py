@@ -18,7 +18,7 @@ from relflow.datatype.tensorfield import TensorFieldBase
 from relflow.errors import TrainingError, logger
 from relflow.schema.nodes import RequestBase
 from relflow.structs.packages import Prediction
-from relflow.tokens import Strata, Tokens
+from relflow.tokens import NULL, Strata
 from relflow_runtime.batching.batch import Bound
 from relflow_runtime.metrics.collector import Tracker
 from relflow_runtime.metrics.diagnostics import diverged
@@ -84,7 +84,7 @@ class Objective:
         states = whole.targets["state"]
         # Counted by NumPy, since a few small sums cost less there.
         selected = whole.trainable.cpu().numpy()
-        answers_at, asked = selected & (states.cpu().numpy() != Tokens.null.value), weights.cpu().numpy() * selected
+        answers_at, asked = selected & (states.cpu().numpy() != NULL), weights.cpu().numpy() * selected
         asked_weight, answered_weight = float(asked.sum()), float(asked.sum(where=answers_at))
         positions, answers, count = map(np.count_nonzero, (selected, answers_at, asked * answers_at))
         if not asked_weight:

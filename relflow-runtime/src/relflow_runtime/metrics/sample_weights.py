@@ -22,10 +22,10 @@ def position_weights(leaf: RequestBase, part: Bound) -> Tensor:
     if not leaf.extension.packed:
         return weights.view(-1, *(1 for _ in positions.shape[1:])).expand(positions.shape)
     index = positions.selected
-    if len(leaf.ancestors) == 1 and len(index) == len(weights):
+    if len(leaf.enclosing_scopes) == 1 and len(index) == len(weights):
         return weights
-    for branch in leaf.ancestors[:-1]:
-        index = part.items[branch.address].owner[index]
+    for branch in leaf.enclosing_scopes[:0:-1]:
+        index = part.layouts[branch.address].owner[index]
     return weights[index]
 
 

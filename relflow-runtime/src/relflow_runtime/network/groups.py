@@ -7,8 +7,7 @@ from torch import Tensor
 
 from relflow.datatype import checks
 from relflow.growth.table import rows_of
-from relflow.schema.nodes import RequestBase
-from relflow.tokens import Tokens
+from relflow.tokens import VALUED
 from relflow_runtime.network.layout import LabelInput, ValueInput
 from relflow_runtime.network.leaf import LeafNetwork
 
@@ -17,13 +16,9 @@ class GroupNetwork:
     """Some leaves of one branch, and their datatype's Group. Every weight stays in its leaf."""
 
     def __init__(self, leaves: Sequence[LeafNetwork]) -> None:
-        self.leaves = leaves
+        self.leaves, self.first = leaves, leaves[0].leaf
         with checks.calling(self.first, "Group"):
             self.group = self.first.extension.components["Group"]([leaf.embedder for leaf in leaves])
-
-    @property
-    def first(self) -> RequestBase:
-        return self.leaves[0].leaf
 
     def _gates_and_states(self) -> tuple[Tensor, Tensor]:
         """`(fields, 1, d_model)` gates, and `(fields, states, d_model)` vectors."""
@@ -56,7 +51,7 @@ class GroupNetwork:
         with checks.calling(self.first, "Group"):
             rows = rows_of(self.group.tables, given.slots, given.sizes, given.fields)
         gate, states = gates.view(len(gates), -1), states * gates
-        valued = states[:, Tokens.valued.value]
+        valued = states[:, VALUED]
         if len(self.leaves) > 1:
             gate, valued = gate.index_select(0, given.fields), valued.index_select(0, given.fields)
         return [torch.addcmul(valued, rows, gate), states.flatten(0, 1)]

@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from relflow_runtime.network.layout import CountInput, KindInput, MatchInput
-from relflow_runtime.network.segments import Segments
 
 #: Slots beyond this many share weights with earlier ones, so that a step's cost ignores the vocabulary's size.
 COUNT_BUCKETS = 4096
@@ -54,8 +53,8 @@ class KindPool(nn.Module):
         self.out = nn.Linear(2 * width, width, bias=False)
 
     def forward(self, tokens: Tensor, given: KindInput) -> Tensor:
-        means = Segments(given.owners, given.starts).sum(tokens * given.weights[:, None].to(tokens.dtype))
-        latest = Segments(given.last_owners, given.last_starts).sum(tokens.index_select(0, given.last))
+        means = given.by_parent.sum(tokens, given.weights)
+        latest = given.last_by_parent.sum(tokens.index_select(0, given.last))
         pooled: Tensor = self.out(torch.cat([means, latest], dim=1) / KIND_SUM_NORM)
         return pooled
 
@@ -81,7 +80,7 @@ class Match(nn.Module):
         """For each ancestor: the mean, the sum, the last and the count of its matching items."""
         assert self.pool is not None
         matching = tokens.index_select(0, given.items)
-        total, counts = Segments(given.owners, given.starts).sum(matching), given.counts[:, None].to(tokens.dtype)
+        total, counts = given.by_ancestor.sum(matching), given.counts[:, None].to(tokens.dtype)
         last = functional.pad(matching, (0, 0, 0, 1)).index_select(0, given.last)
         counted = [counts.clamp(max=1), counts.log1p(), counts.clamp(max=8) / 4]
         summary: Tensor = self.pool(

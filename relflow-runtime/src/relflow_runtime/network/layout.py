@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from relflow.datatype.pointer import Candidates
-from relflow.structs.geometry import Items, Movable
+from relflow.structs.geometry import Movable
 from relflow.structs.packages import TensorInput
 from relflow_runtime.network.attention import Buckets
-from relflow_runtime.network.segments import Lookup
+from relflow_runtime.network.item_pool import Lists
+from relflow_runtime.network.segments import Lookup, Segments
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class LabelInput(Movable):
     """The fields of a TableGroup. The lookup's rows are the known labels, then each field's states."""
 
     address: str  # of the first
-    slots: Tensor  # (labels,) the distinct known slots, field by field and ascending
+    slots: Tensor  # (labels,) the distinct known slots, field by field, and in training ascending
     sizes: list[int]  # how many each field has
     fields: Tensor  # (labels,) the field of each
 
@@ -49,8 +50,7 @@ class MatchInput(Movable):
     address: str
     above: str
     items: Tensor  # (matches,) ascending
-    owners: Tensor  # (matches,) the ancestor of each
-    starts: Tensor  # (ancestors,)
+    by_ancestor: Segments  # of the matches
     counts: Tensor  # (ancestors,)
     last: Tensor  # (ancestors,) a place in `items`, or one past them
 
@@ -71,11 +71,9 @@ class KindInput(Movable):
 
     address: str
     weights: Tensor  # (items,) one over the items of its kind in its list
-    owners: Tensor  # (items,)
-    starts: Tensor  # (parents,)
+    by_parent: Segments  # of the items
     last: Tensor  # (kinds in all lists,) the last item of each
-    last_owners: Tensor
-    last_starts: Tensor  # (parents,)
+    last_by_parent: Segments
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +99,9 @@ class PointingInput(Movable):
 class Layout(Movable):
     """One branch. The lookup's rows are those of the parents and the positions, then those of the shared inputs."""
 
-    items: Items
+    owner: Tensor  # (items,) each item's parent
+    unskipped: Tensor | None  # indices into items; None stands for all
     inputs: tuple[LeafInput | ValueInput | LabelInput | MatchInput | KindInput, ...]
     lookup: Lookup | None
+    lists: Lists | None  # unless it is the root or a struct
     buckets: Buckets | None  # if the items attend to each other

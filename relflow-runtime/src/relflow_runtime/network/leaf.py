@@ -21,7 +21,7 @@ from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Positions
 from relflow.structs.packages import Parcel, Prediction, mapped
-from relflow.tokens import Tokens
+from relflow.tokens import STATES, Tokens
 from relflow_runtime.network.label_layers import KindPool, LabelCounts, Match
 from relflow_runtime.network.layout import LeafInput
 from relflow_runtime.network.torch_state import seeded
@@ -52,8 +52,8 @@ class StateHead(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(len(Tokens), width))
-        self.register_buffer("counts", torch.zeros(len(Tokens), dtype=torch.int64))
+        self.weight = nn.Parameter(torch.zeros(STATES, width))
+        self.register_buffer("counts", torch.zeros(STATES, dtype=torch.int64))
 
     def forward(self, pooled: Tensor) -> Tensor:
         return functional.linear(pooled, self.weight) + self.prior()
@@ -70,7 +70,7 @@ class LeafNetwork(nn.Module):
         self.source = Source()
         self.gate = nn.Parameter(torch.ones(schema.d_model))
         with seeded(derive(schema.seed, leaf.address, "embedder")), checks.calling(leaf, "Embedder"):
-            self.states = nn.Parameter(0.3 * torch.randn(len(Tokens), schema.d_model))
+            self.states = nn.Parameter(0.3 * torch.randn(STATES, schema.d_model))
             # Nearly every position is valued, and a large vector that all share would drown what tells them apart.
             self.states.data[Tokens.valued] = 0
             self.embedder: EmbedderBase = leaf.extension.components["Embedder"](schema=schema, address=leaf.address)
@@ -121,9 +121,7 @@ class LeafNetwork(nn.Module):
         checks.parcel(self.leaf, parcel, inputs.state.shape[0], gate.shape[0])
         if given.state is None:
             # A product with one-hot rows has a much cheaper gradient than a lookup.
-            states = (inputs.state[:, None] == torch.arange(len(Tokens), device=gate.device)).to(
-                gate.dtype
-            ) @ self.states
+            states = (inputs.state[:, None] == torch.arange(STATES, device=gate.device)).to(gate.dtype) @ self.states
         else:
             states = self.states[given.state]
         vectors = torch.where(parcel.present[:, None], parcel.payload + states, 0) * gate
@@ -138,16 +136,17 @@ class LeafNetwork(nn.Module):
         counted: Tensor | None,
     ) -> Prediction:
         """The prediction for the selected positions, from their ancestors' tokens, nearest first."""
-        assert self.decoder is not None
-        packed = self.decoder.pool(ancestors)  # (selected, d_model)
+        decoder, state_head = self.decoder, self.state_head
+        assert decoder is not None
+        packed = decoder.pool(ancestors)  # (selected, d_model)
         pooled = _in_geometry(packed, positions)
         with checks.calling(self.leaf, "Decoder.decode"):
-            payload = self.decoder.decode(pooled)
+            payload = decoder.decode(pooled)
         checks.leading(self.leaf, "the result of Decoder.decode", payload, tuple(pooled.shape[:-1]))
         if counted is not None:
-            score = checks.score(self.leaf, payload, self.decoder.score_member, tuple(pooled.shape[:-1]))
-            payload[self.decoder.score_member] = score + _in_geometry(counted, positions)
-        point = None if held is None else getattr(self.decoder, "point", None)
+            score = checks.score(self.leaf, payload, decoder.score_member, tuple(pooled.shape[:-1]))
+            payload[decoder.score_member] = score + _in_geometry(counted, positions)
+        point = None if held is None else getattr(decoder, "point", None)
         with checks.calling(self.leaf, "Decoder.point"):
             pointed = None if point is None else point(packed, held)
         if pointed is not None:
@@ -156,7 +155,7 @@ class LeafNetwork(nn.Module):
         return Prediction(
             address=self.leaf.address,
             payload=payload,
-            state=None if self.state_head is None else self.state_head(pooled),
+            state=None if state_head is None else state_head(pooled),
             embedding=functional.normalize(pooled.float(), dim=-1) if self.leaf.embed else None,
             new_labels=new_labels,
         )

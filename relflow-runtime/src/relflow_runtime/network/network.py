@@ -11,7 +11,7 @@ from torch.nn import functional
 from relflow.datatype.pointer import Held, HeldItems
 from relflow.random_draws import derive
 from relflow.schema.tree import Schema
-from relflow.structs.geometry import Items, Positions
+from relflow.structs.geometry import Positions
 from relflow.structs.packages import Prediction
 from relflow_runtime.network.branch import BranchNetwork
 from relflow_runtime.network.groups import GroupNetwork
@@ -34,7 +34,7 @@ class Extras(Protocol):
     """What decoding needs of a bound microbatch."""
 
     @property
-    def items(self) -> Mapping[str, Items]: ...
+    def layouts(self) -> Mapping[str, Layout]: ...
     @property
     def counts(self) -> Mapping[str, CountInput]: ...
     @property
@@ -81,27 +81,26 @@ class Network(nn.Module):
         # Down: each item gets its ancestors' leaves, its position and its own leaves.
         for address, branch in self.schema.branches.items():
             module, layout = self.branches[address], layouts[address]
-            above = module.inherited(tokens[branch.parent.address], layout.items) if branch.ancestors else []
+            above = module.inherited(tokens[branch.parent.address], layout) if branch.ancestors else []
             whole, shared = self._embedded(layout)
             if layout.lookup is not None:
                 whole.append(layout.lookup(torch.cat(above + shared)))
             if not whole:
-                whole.append(module.block.out.bias.new_zeros(len(layout.items.owner), self.schema.d_model))
+                whole.append(module.block.out.bias.new_zeros(len(layout.owner), self.schema.d_model))
             tokens[address] = sum(whole[1:], whole[0])
         # Up: children come after their parents, so in reverse each branch is complete when it is reached.
         for address, branch in reversed(list(self.schema.branches.items())):
-            tokens[address] = self.branches[address].mixed(tokens[address])
+            module = self.branches[address]
+            tokens[address] = module.block(tokens[address])
             if branch.ancestors:
-                items, buckets = layouts[address].items, layouts[address].buckets
-                tokens[address], summary = self.branches[address].summarize(tokens[address], items, buckets)
-                tokens[branch.parent.address] = tokens[branch.parent.address] + summary
+                parent = branch.parent.address
+                tokens[address], summary = module.summarize(tokens[address], layouts[address])
+                tokens[parent] = tokens[parent].addcmul(summary, module.gate)
             for given in layouts[address].inputs:
                 if isinstance(given, KindInput):
-                    leaf, parent = self.leaves[given.address], branch.parent.address
+                    leaf = self.leaves[given.address]
                     assert leaf.kinds is not None
-                    tokens[parent] = (
-                        tokens[parent] + leaf.kinds(tokens[address], given) * leaf.gate * self.branches[address].gate
-                    )
+                    tokens[parent] = tokens[parent].addcmul(leaf.kinds(tokens[address], given), leaf.gate * module.gate)
                 elif isinstance(given, MatchInput) and (found := self._match(given))[0].pool is not None:
                     scope = self.leaves[given.above].leaf.enclosing_scopes[-1].address
                     tokens[scope] = tokens[scope] + found[0].summarize(tokens[address], given, found[1])
@@ -142,9 +141,9 @@ class Network(nn.Module):
     def decode(self, address: str, tokens: Mapping[str, Tensor], positions: Positions, extras: Extras) -> Prediction:
         node = self.leaves[address]
         index, own = positions.selected, tokens[node.leaf.parent.address]
-        ancestors = [own if len(index) == len(own) else own.index_select(0, index)]
+        ancestors = [own if index.shape[0] == own.shape[0] else own.index_select(0, index)]
         for child, branch in pairwise(node.leaf.ancestors):
-            index = extras.items[child.address].owner[index]
+            index = extras.layouts[child.address].owner[index]
             ancestors.append(tokens[branch.address].index_select(0, index))
         if self.training and (dropout := self.schema.dropout if self.dropout is None else self.dropout):
             ancestors = [functional.dropout(each, dropout) for each in ancestors]

@@ -12,36 +12,44 @@ from relflow.arrow.layouts import Indices
 from relflow.structs.geometry import Movable
 
 
-def bags(rows: Tensor, index: Tensor, starts: Tensor) -> Tensor:
+def bags(rows: Tensor, index: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
     """The sum of `rows[index]` over each run of `index`, without a gradient."""
     # Several times faster than index_add on a CPU, and deterministic on a GPU.
-    return torch.embedding_bag(rows.detach().contiguous(), index, starts)[0]
+    rows = rows.detach() if rows.requires_grad else rows
+    return torch.embedding_bag(rows.contiguous(), index, starts, per_sample_weights=weights)[0]
 
 
-class Segments:
-    """Runs of rows, where `owner` ascends and `starts` says where each run begins."""
+@dataclass(frozen=True, eq=False)
+class Segments(Movable):
+    """Runs of rows."""
 
-    def __init__(self, owner: Tensor, starts: Tensor) -> None:
-        self.owner, self.starts = owner, starts
-        self.index = torch.arange(len(owner), device=owner.device)
+    owner: Tensor  # (items,) ascending
+    starts: Tensor  # (parents,) where each run begins
+    index: Tensor  # (items,) 0, 1, 2 and so on
 
-    def sum(self, rows: Tensor) -> Tensor:
-        """`(parents, width)` sums of `(items, width)` rows."""
+    @classmethod
+    def of(cls, owner: Indices, starts: Indices) -> Self:
+        return cls(torch.from_numpy(owner), torch.from_numpy(starts), torch.from_numpy(np.arange(len(owner))))
+
+    def sum(self, rows: Tensor, weights: Tensor | None = None) -> Tensor:
+        """`(parents, width)` sums of `(items, width)` rows, each times its weight."""
+        weights = None if weights is None else weights.to(rows.dtype)
         if not rows.requires_grad:
-            return bags(rows, self.index, self.starts)
-        summed: Tensor = _Sum.apply(rows, self)  # type: ignore[no-untyped-call]
+            return bags(rows, self.index, self.starts, weights)
+        summed: Tensor = _Sum.apply(rows, self, weights)  # type: ignore[no-untyped-call]
         return summed
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, segments: Segments) -> Tensor:
-        ctx.owner = segments.owner
-        return bags(rows, segments.index, segments.starts)
+    def forward(ctx: Any, rows: Tensor, segments: Segments, weights: Tensor | None) -> Tensor:
+        ctx.owner, ctx.weights = segments.owner, weights
+        return bags(rows, segments.index, segments.starts, weights)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.contiguous().index_select(0, ctx.owner), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        spread = gradient.contiguous().index_select(0, ctx.owner)
+        return spread if ctx.weights is None else spread.mul_(ctx.weights[:, None]), None, None
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +69,8 @@ class Lookup(Movable):
             own = rows if rows.ndim == 2 else rows[None]
             np.add(own, size, out=index.T[column : column + len(own)])
             column, size = column + len(own), size + count
-        flat = index.ravel()
-        starts = torch.from_numpy(np.arange(0, len(flat), width))
-        return cls(torch.from_numpy(flat), starts, _readers(flat, width, size) if learning else None)
+        starts = torch.from_numpy(np.arange(0, index.size, width))
+        return cls(torch.from_numpy(index.ravel()), starts, _readers(terms) if learning else None)
 
     def __call__(self, rows: Tensor) -> Tensor:
         if not rows.requires_grad:
@@ -72,11 +79,15 @@ class Lookup(Movable):
         return summed
 
 
-def _readers(flat: Indices, width: int, size: int) -> tuple[Tensor, Tensor]:
-    # NumPy sorts short integers by radix, which is ten times as fast.
-    order = np.argsort(flat.astype(np.uint16) if size <= 2**16 else flat, kind="stable")
-    counts = np.bincount(flat, minlength=size)
-    return torch.from_numpy(order // width), torch.from_numpy(np.cumsum(counts) - counts)
+def _readers(terms: Sequence[tuple[Indices, int]]) -> tuple[Tensor, Tensor]:
+    items, counts = [], []
+    for rows, count in terms:
+        # NumPy sorts short integers by radix, a byte at a time, which is ten times as fast.
+        order = rows.astype(np.min_scalar_type(count)).ravel().argsort(kind="stable")
+        items.append(order if len(order) == rows.shape[-1] else np.tile(np.arange(rows.shape[1]), len(rows))[order])
+        counts.append(np.bincount(rows.ravel(), minlength=count))
+    sizes = np.concatenate(counts)
+    return torch.from_numpy(np.concatenate(items)), torch.from_numpy(sizes.cumsum() - sizes)
 
 
 class _Lookup(torch.autograd.Function):

@@ -36,9 +36,9 @@ def frozen(model: nn.Module) -> Iterator[None]:
     with _LOCKS.setdefault(model, threading.RLock()), torch.no_grad():
         modules: list[Any] = [model]
         for module in modules:
-            if children := module._modules:
-                modules += [child for child in children.values() if child is not None]
-        learning = [module for module in modules if module.training]
+            if module is not None:
+                modules += module._modules.values()
+        learning = [module for module in modules if module is not None and module.training]
         try:
             _switch(learning, training=False)
             yield
@@ -47,10 +47,11 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 
 def _switch(modules: list[nn.Module], *, training: bool) -> None:
+    usual = nn.Module.train
     for module in modules:
-        if type(module).train is not nn.Module.train:
+        if type(module).train is not usual:
             module.train(training)
-        elif "training" in (attributes := vars(module)):
+        elif "training" in (attributes := module.__dict__):
             attributes["training"] = training
         else:  # TorchScript keeps it elsewhere.
             module.training = training

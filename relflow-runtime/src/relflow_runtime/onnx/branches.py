@@ -1,4 +1,4 @@
-"""The graph of `network/branch.py` and `network/attention.py`."""
+"""The graph of `network/branch.py`, `network/item_pool.py` and `network/attention.py`."""
 
 import numpy as np
 import torch
@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 from relflow.datatype.export import through
 from relflow.datatype.graph import Symbol
 from relflow_runtime.network.attention import ItemAttention
-from relflow_runtime.network.branch import POSITION_FEATURES, POSITION_SCALES, BranchNetwork, ItemPool
-from relflow_runtime.network.gradients import SCORE_BOUND
+from relflow_runtime.network.branch import BranchNetwork
+from relflow_runtime.network.item_pool import POSITION_FEATURES, POSITION_SCALES, SCORE_BOUND, ItemPool
 from relflow_runtime.onnx.items import Items, placed, rows_or_zeros
 from relflow_runtime.onnx.token_sums import Terms
 
@@ -95,7 +95,7 @@ def _sums(pool: ItemPool, tokens: Symbol, items: Items, width: int) -> Symbol:
     graph, heads = items.graph, pool.score.out_features
     # One more head scores every item 0, and so weighs it 1.
     weight, bias = (tokens.alike(pad(each, (0, 1)) / SCORE_BOUND) for each in (pool.score.weight.T, pool.score.bias))
-    if pool.recent is not None:
+    if pool.decay is not None:
         bias = (bias - _described(items).column([0]) * pad(pool.decay * (2 / SCORE_BOUND), (0, 1)))[items.around[1]]
     weights = (graph.op("Gemm", tokens, weight, bias).tanh() * SCORE_BOUND).exp()  # (items, heads + 1)
     if items.counted is not None:

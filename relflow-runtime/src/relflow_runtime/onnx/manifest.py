@@ -19,7 +19,7 @@ from relflow.errors import ModelFileError
 from relflow.growth.vocabulary import Vocabulary
 from relflow.schema.nodes import Branch, Node, RequestBase
 from relflow.schema.options import keys_of
-from relflow.schema.tree import Schema, writes
+from relflow.schema.tree import Schema
 from relflow.tokens import Tokens
 from relflow_runtime.batching.summaries import of_training
 from relflow_runtime.inference.executor import Executor
@@ -105,7 +105,7 @@ class _Describing:
 
     def leaf(self, leaf: RequestBase) -> Json:
         node, axis = self.passes.network.leaves[leaf.address], self.passes.items[leaf.parent.address].axis
-        decoded = self.passes.decoded(leaf) if writes(leaf) else None
+        decoded = self.passes.decoded(leaf) if leaf.address in self.passes.schema.written else None
         state, states, members = f"{leaf.address}:state", None, []
         if decoded is not None and node.state_head is not None:
             logits = decoded.pooled @ node.state_head.weight.T + node.state_head.prior()
@@ -152,7 +152,7 @@ class _Describing:
             "source": node.source_keys if node.ancestors else (),
             "masks": masks,
             "embedding": embedding,
-            "writes": writes(node),
+            "writes": node.address in self.passes.schema.written,
         }
 
     def _member(self, given: Member, datatype: pa.DataType, name: str, shape: tuple[str, ...]) -> Json:

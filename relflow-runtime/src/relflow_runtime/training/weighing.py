@@ -95,7 +95,6 @@ def _for_loss(part: Bound, leaf: RequestBase) -> Bound:
     kept: dict[str, Any] = {
         "fields": {address: part.fields[address]},
         "positions": {address: part.positions[address]},
-        "items": {each.address: part.items[each.address] for each in leaf.ancestors},
         "nesting": {"/": part.nesting["/"]},
         "groups": (),
         **{name: {} for name in unread},

@@ -30,14 +30,15 @@ class _Coded:
     ordered: bool
 
 
-def _coded(column: Column) -> _Coded:
-    """A list counts as its length, and a struct as whether it is there.
+def _coded(column: Column, places: Codes | None = None) -> _Coded:
+    """All values, or those at `places`. A list counts as its length, and a struct as whether it is there.
 
     A marker counts as null. Sensors fail together, so one's marker would otherwise give another's away.
     """
     values = unmarked(column.values, column.marker)
     if column.nested:
         values = pa.array(column.sizes if column.listed else np.zeros(len(values)), mask=np.asarray(values.is_null()))
+    values = values if places is None else values.take(places)
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_temporal)
     levels = values.drop_null().unique().sort()
     codes = np.asarray(pc.index_in(values, levels).fill_null(-1), dtype=np.int64)
@@ -107,9 +108,10 @@ class Leaks:
     def _beside(self, column: Column) -> _Coded:
         """The column's value for each answer. From a list that the target is not in, that of the last item."""
         level = [each for each in self.target.owners if each in column.owners][-1]
-        coded, owners, wanted = _coded(column), column.owners[level], self.target.owners[level][self.known]
+        owners, wanted = column.owners[level], self.target.owners[level][self.known]
         last = (np.searchsorted(owners, wanted, side="right") - 1).clip(min=0)
-        return _Coded(np.where(owners[last] == wanted, coded.codes[last], -1), coded.ordered)
+        coded = _coded(column, last)
+        return _Coded(np.where(owners[last] == wanted, coded.codes, -1), coded.ordered)
 
     def _how(self, clue: _Coded) -> str | None:
         answers, total = self.answers, len(self.answers)

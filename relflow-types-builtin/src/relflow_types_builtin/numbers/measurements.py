@@ -46,28 +46,27 @@ class Measurements(nn.Module):
     def bind(self, field: Any, strata: rf.Strata) -> Any:
         """The field with the slot and features of each different input in `members`, and its place there as content."""
         kinds, shape = field.kinds, field.state.shape
-        slots = self.vocabulary.bind(kinds.labels, strata).numpy()[kinds.ids.ravel()]
+        slots, ids = self.vocabulary.bind(kinds.labels, strata).numpy(), kinds.ids.ravel()
         numbers = field.content.cpu().numpy().ravel()
         if strata == rf.Strata.train:
-            self._learn(slots, numbers)
+            filling = ((self._scales_of(slots)[:, 2] < _SAMPLE) & (slots >= 0))[ids]
+            self._learn(slots[ids[filling]], numbers[filling])
         values = pa.array(numbers).dictionary_encode()
         count = max(len(values.dictionary), 1)
-        pairs = pa.array((slots + 1) * count + values.indices.to_numpy()).dictionary_encode()
+        pairs = pa.array((ids + 1) * count + values.indices.to_numpy()).dictionary_encode()
         own, places = np.divmod(pairs.dictionary.to_numpy(), count)
-        features = self._features(values.dictionary.to_numpy()[places], own - 1)
-        members, index = np.column_stack([own - 1, features]), pairs.indices.to_numpy().astype(np.int64)
+        features = _features(values.dictionary.to_numpy()[places], self._scales_of(slots)[own - 1])
+        members, index = np.column_stack([slots[own - 1], features]), pairs.indices.to_numpy().astype(np.int64)
         return field.replace(
             content=torch.from_numpy(index).view(shape).to(field.state.device),
             members=torch.from_numpy(members).to(field.state.device),
-            measures=(slots, features[index]),
+            measures=(slots[ids], features.take(index, axis=0)),
         )
 
-    def _features(self, numbers: NDArray[np.float64], slots: NDArray[np.int64]) -> NDArray[np.float64]:
-        """The standardised value, with its outliers drawn in, and its size. Zeros for a label without a scale."""
-        rows = self.scales(torch.from_numpy(slots).to(self.scales.weight.device))
-        centre, spread = rows[:, :2].double().cpu().numpy().T
-        standard = 2 * np.arcsinh((np.arcsinh(numbers) - centre) / np.where(spread, spread, np.inf) / 2).clip(-2.5, 2.5)
-        return np.where(spread[:, None] > 0, np.stack([standard, np.abs(standard) - _MEAN_ABSOLUTE_NORMAL], axis=1), 0)
+    def _scales_of(self, slots: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Each label's centre, its spread and the size of its sample. Zeros for an unknown one."""
+        rows: Tensor = self.scales(torch.from_numpy(slots).to(self.scales.weight.device))
+        return rows[:, :3].double().cpu().numpy()
 
     def forward(self, members: Tensor) -> Tensor:
         """From rows of the bound field's `members`."""
@@ -92,10 +91,9 @@ class Measurements(nn.Module):
         return vectors
 
     def _learn(self, slots: NDArray[np.int64], numbers: NDArray[np.float64]) -> None:
+        """Take in some values of the labels whose samples are not full."""
         rows = self.scales.weight.data
-        filling = slots >= 0
-        filling[filling] = rows[torch.from_numpy(slots[filling]), 2].cpu().numpy() < _SAMPLE
-        met = rf.gather((slots[filling], np.arcsinh(numbers[filling])))
+        met = rf.gather((slots, np.arcsinh(numbers)))
         slots, values = (np.concatenate(each) for each in zip(*met, strict=True))
         order = slots.argsort(kind="stable")
         distinct, starts, counts = np.unique(slots[order], return_index=True, return_counts=True)
@@ -110,6 +108,13 @@ class Measurements(nn.Module):
         state[:, 0], state[:, 1], state[:, 2] = *_robust(sample, sizes), sizes
         sample[sizes == _SAMPLE] = 0  # So that a saved model does not give these values away.
         rows[torch.from_numpy(distinct)] = torch.from_numpy(state).to(rows)
+
+
+def _features(numbers: NDArray[np.float64], scales: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The standardised value, with its outliers drawn in, and its size. Zeros for a label without a scale."""
+    centre, spread, _ = scales.T
+    standard = 2 * np.arcsinh((np.arcsinh(numbers) - centre) / np.where(spread, spread, np.inf) / 2).clip(-2.5, 2.5)
+    return np.where(spread[:, None] > 0, np.stack([standard, np.abs(standard) - _MEAN_ABSOLUTE_NORMAL], axis=1), 0)
 
 
 def _robust(sample: NDArray[np.float64], sizes: NDArray[np.int64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -89,7 +89,7 @@ class Group(rf.LinearGroup):
         training = self.embedders[0].training
         inside = views if training else views.clamp(least, greatest)
         standard = (inside - mean).div_(deviation).clamp_(-20, 20)
-        if not training:
+        if not training and not (content.is_cpu and inside.equal(views)):
             standard.add_((views - inside).div_(deviation).clamp_(-1e6, 1e6).asinh_(), alpha=_EXTRAPOLATION_SLOPE)
         return torch.cat([standard.float(), *waves(self.waves, inside[:, 1:])], dim=1)
 

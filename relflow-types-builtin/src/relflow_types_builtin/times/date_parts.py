@@ -225,7 +225,8 @@ class Export(rf.ExportBase):
 def suggest(values: pa.Array, *, name: str, target: bool) -> rf.Suggestion | None:
     """Only cycles that vary. The month also needs two years, or it would stand for the date itself."""
     try:
-        micros, zoned = instants.read(rf.RaggedField.packed(values, rf.Address(name), np.arange(len(values))))
+        for some in (values[:1], values):  # Most text is no time, which its first value shows.
+            micros, zoned = instants.read(rf.RaggedField.packed(some, rf.Address(name), np.arange(len(some))))
     except rf.DataError:
         return None
     clock, days = pa.array(micros, pa.timestamp("us")), np.ptp(micros) / 86_400e6
