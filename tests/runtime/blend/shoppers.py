@@ -7,7 +7,7 @@ import numpy as np
 
 import relflow as rf
 from relflow_data.tabular.boosting import Settings
-from relflow_runtime.training import blending
+from relflow_runtime.blend import teaching
 from tests.runtime.records import fitted
 
 
@@ -45,7 +45,7 @@ def declared(**fields):
 
 def few_rounds():
     """So that a test's trees take a moment."""
-    return mock.patch.object(blending, "Settings", functools.partial(Settings, rounds=80))
+    return mock.patch.object(teaching, "Settings", functools.partial(Settings, rounds=80))
 
 
 def blended(model=None, train=TRAIN, validate=VALIDATE, **options):

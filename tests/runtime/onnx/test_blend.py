@@ -13,11 +13,11 @@ import relflow as rf
 from relflow.datatype.graph import Graph
 from relflow_data.tabular.arrays import NUMPY
 from relflow_data.tabular.boosting import Examples, Settings, boost
-from relflow_runtime.blend import members
+from relflow_runtime.blend import members, teaching
 from relflow_runtime.onnx import trees
 from relflow_runtime.onnx.arrays import GraphArrays
 from relflow_runtime.onnx.file import _serialized
-from relflow_runtime.training import blending, weighing
+from relflow_runtime.training import weighing
 from relflow_scoring import Scorer
 from relflow_scoring.graph import Graph as Session
 from tests.conformance.specimen import JOINS, Exported, defined
@@ -60,7 +60,7 @@ SCHEMAS = {
 
 @pytest.fixture(autouse=True)
 def few_trees_and_every_member(monkeypatch):
-    monkeypatch.setattr(blending, "Settings", partial(Settings, rounds=4))
+    monkeypatch.setattr(teaching, "Settings", partial(Settings, rounds=4))
     monkeypatch.setattr(weighing, "best_weights", lambda task, scores, *_: np.full(len(scores), 1 / len(scores)))
 
 

@@ -13,8 +13,9 @@ import pytest
 import relflow as rf
 import relflow_tools as tools
 from relflow_runtime.blend.learning import Student
-from relflow_runtime.training import blending, weighing
+from relflow_runtime.blend.teaching import Teacher
 from relflow_runtime.training import fit as fitting
+from relflow_runtime.training import weighing
 from tests.runtime.blend.shoppers import TEST, TRAIN, VALIDATE, declared, few_rounds, written
 from tests.runtime.records import differing, fitted, snapshot
 from tests.tools.cli.test_commands import run
@@ -98,15 +99,15 @@ def test_once_the_trees_are_done_a_checkpoint_trains_further_again(monkeypatch):
 
 def test_the_time_limit_stops_the_trees_and_spares_the_refit(monkeypatch):
     """Here the clock jumps past the limit once the rows are read."""
-    read, now = blending.Blending._read, time.time
+    read, now = Teacher.read, time.time
 
-    def slowly(self):
-        table = read(self)
+    def slowly(self, show):
+        table = read(self, show)
         assert now() < self.clock.end <= now() + 600
         monkeypatch.setattr(time, "time", lambda: now() + 601)
         return table
 
-    monkeypatch.setattr(blending.Blending, "_read", slowly)
+    monkeypatch.setattr(Teacher, "read", slowly)
     monkeypatch.setattr(weighing, "best_weights", lambda task, scores, *_: np.full(len(scores), 1 / len(scores)))
     model = tools.fit(ROWS, "m", target="churns", max_epochs=1, minutes=10)
     assert model.members["/churns"]["refitted"] is False

@@ -1,7 +1,6 @@
 """Grows boosted trees: LightGBM's, or scikit-learn's where LightGBM cannot be used."""
 
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -90,14 +89,14 @@ def boost(
 
 
 class Binned:
-    """A `(features, rows)` matrix that is sorted into bins once, for any number of fits, which may run in threads.
+    """A `(features, rows)` matrix that is sorted into bins once, for any number of fits.
 
     Of `settings`, what counts is `labelled`, `bins`, `seed` and `threads`. Each fit must have the same.
     """
 
     def __init__(self, matrix: np.ndarray, settings: Settings) -> None:
         self.matrix, self.settings = matrix, settings
-        self._lightgbm, self._lock = _lightgbm(), threading.Lock()
+        self._lightgbm = _lightgbm()
         self._whole: Any = None
 
     def boost(
@@ -121,10 +120,9 @@ class Binned:
         return _with_lightgbm(self._lightgbm, settings, *parts, stop)
 
     def _subset(self, rows: np.ndarray, answers: np.ndarray, weights: np.ndarray | None) -> Any:
-        with self._lock:
-            if self._whole is None:
-                self._whole = self._dataset()
-            return self._whole.subset(rows.tolist()).construct().set_label(answers).set_weight(weights)
+        if self._whole is None:
+            self._whole = self._dataset()
+        return self._whole.subset(rows.tolist()).construct().set_label(answers).set_weight(weights)
 
     def _dataset(self) -> Any:
         features, rows = self.matrix.shape

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from relflow.address import Address
 from relflow.arrow.layouts import Indices
 from relflow.errors import logger
 from relflow.growth.labels import Labels
@@ -61,8 +62,26 @@ class Table:
         )
 
 
+class Codes:
+    """The members' own code for each label. Those of the network's slots would not do: features go by the commonest."""
+
+    def __init__(self) -> None:
+        self._vocabularies: defaultdict[str, Vocabulary] = defaultdict(Vocabulary)
+
+    def admit(self, address: str, labels: Labels) -> Indices:
+        return self._vocabularies[address].admit(labels.some(np.arange(len(labels.objects)), labels.row))
+
+    def find(self, address: str, labels: Labels) -> Indices:
+        return self._vocabularies[address].find(labels)
+
+    def of_slots(self, address: str, known: Vocabulary) -> np.ndarray:
+        """The code for each of the network's slots, or -1."""
+        labels = Labels(Address.parse(address), known.take(torch.arange(len(known))), np.arange(0), None)
+        return self.find(address, labels).astype(np.int32)
+
+
 class Reader:
-    """Turns rows into a `Table`. It gives each label a code of its own, since features go by how common a label is."""
+    """Turns rows into a `Table`."""
 
     def __init__(self, encoder: Encoder, feed: Feed, targets: Sequence[RequestBase], train: Split) -> None:
         if any(each is None for each in encoder.sources.values()):
@@ -71,11 +90,10 @@ class Reader:
             sources = {at: met.get(at) if own is None else own for at, own in encoder.sources.items()}
             encoder = replace(encoder, sources=sources)
         self.encoder, self.feed, self.targets = encoder, feed, targets
-        self.fields = readable(encoder.schema)
-        self.vocabularies: defaultdict[str, Vocabulary] = defaultdict(Vocabulary)
+        self.fields, self.codes = readable(encoder.schema), Codes()
         part = _sample_of(train, encoder, feed)
         self._rank_labels(part)
-        records = self._level(part, self._admit)
+        records = self._level(part, self.codes.admit)
         self.plan: Plan = plan_for(records)
         tallied = sum(len(codes) for _, codes, _ in tallies_of(records)) / max(records.count, 1)
         row_bytes = _MATRIX_COPIES * 4 * len(self.plan.labelled()) + _BYTES_PER_TALLY * tallied + 100
@@ -87,7 +105,7 @@ class Reader:
         if most < len(split):
             logger.info(f"The trees get an even spread of {most:,} of the {len(split):,} rows to {strata} on.")
             split = even_spread(split, most)
-        coder, tables = self._admit if strata == Strata.train else self._find, []
+        coder, tables = self.codes.admit if strata == Strata.train else self.codes.find, []
         for part in self._parts(split, strata):
             records = self._level(part, coder)
             answers = {str(leaf.address): _answers(leaf, part, coder) for leaf in self.targets}
@@ -95,13 +113,6 @@ class Reader:
             if stop():
                 break
         return Table.joined(tables) if tables else None
-
-    def codes(self, address: str, known: Vocabulary) -> np.ndarray:
-        """The members' code for each of the network's slots, or -1."""
-        labels = Labels(
-            self.encoder.schema.leaf(address).address, known.take(torch.arange(len(known))), np.arange(0), None
-        )
-        return self._find(address, labels).astype(np.int32)
 
     def _parts(self, split: Split, strata: Strata) -> Iterator[Encoded]:
         """The steps run as in that stage of a fit, but the rows are encoded as for validation, with no label hidden."""
@@ -125,16 +136,10 @@ class Reader:
                 if (labels := met.get(leaf.address)) is not None:
                     counts = np.bincount(ids[ids >= 0], minlength=len(labels.objects))
                     order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-                    self._admit(leaf.address, labels.some(order, labels.row))
+                    self.codes.admit(leaf.address, labels.some(order, labels.row))
 
     def _level(self, part: Encoded, coder: Coder) -> Level:
         return level_of(self.encoder.schema.root, set(self.fields), BatchReading(part, coder))
-
-    def _admit(self, address: str, labels: Labels) -> Indices:
-        return self.vocabularies[address].admit(labels.some(np.arange(len(labels.objects)), labels.row))
-
-    def _find(self, address: str, labels: Labels) -> Indices:
-        return self.vocabularies[address].find(labels)
 
 
 def even_spread(split: Split, most: int) -> Split:

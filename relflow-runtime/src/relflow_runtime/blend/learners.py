@@ -9,9 +9,9 @@ from relflow_data.tabular.boosting import Binned, Examples, Settings
 from relflow_data.tabular.forest import Forest
 from relflow_data.tabular.linear import Linear
 from relflow_data.tabular.regression import Learner, Regression, sparse_counts, tf_idf
-from relflow_runtime.blend.crew import Stop
 from relflow_runtime.blend.examples import Table
 from relflow_runtime.blend.members import LABEL_COUNTS, LINEAR, RANDOM_TREES, TREES
+from relflow_runtime.blend.second_process import Stop
 
 #: The rates for little work. Each tree reads this many times the root of the number of features. With the bins and the
 #: rows below, seven benchmark tasks validate as well as with rates of 0.04 and 0.05, 4 roots, 63 bins and 80% of the

@@ -1,17 +1,19 @@
 """Sets one target's answers as a lesson for the members, and times them."""
 
 import time
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from relflow_data.tabular.boosting import Binned
-from relflow_runtime.blend.crew import Stop
+from relflow_data.tabular.regression import load_libraries
 from relflow_runtime.blend.examples import Table
 from relflow_runtime.blend.learners import Lesson, learners_for
 from relflow_runtime.blend.members import Member, Target
+from relflow_runtime.blend.second_process import Stop
 
 #: Each class costs a tree a round, so a target with more keeps the network alone.
 MAX_CLASSES = 50
@@ -25,10 +27,10 @@ class Clock:
 
     end: float = np.inf
 
-    def share(self, share: float) -> Callable[[], bool]:
-        """What says that this share of the remaining time has passed."""
+    def share(self, share: float, dropped: Stop = lambda: False) -> Stop:
+        """What says that this share of the remaining time has passed, or that the work is `dropped`."""
         now = time.time()
-        return lambda: time.time() >= now + share * (self.end - now)
+        return lambda: time.time() >= now + share * (self.end - now) or dropped()
 
 
 @dataclass
@@ -65,11 +67,26 @@ class Student:
     def learn(self, name: str, stop: Stop) -> Member:
         """This member, fitted on training's rows."""
         began = time.time()
-        member: Member = self.learners[name].learn(stop)
+        with _one_thread_for_products():
+            member: Member = self.learners[name].learn(stop)
         self.seconds[name] = time.time() - began
         return member
 
     def relearned(self, name: str, stop: Stop) -> Member:
         """A member that has learned, fitted on training's and validation's rows together."""
-        member: Member = self.learners[name].relearn(stop)
+        with _one_thread_for_products():
+            member: Member = self.learners[name].relearn(stop)
         return member
+
+
+def _one_thread_for_products() -> AbstractContextManager[Any]:
+    """BLAS's sums depend on its number of threads, and the linear members' products are too small to gain from more."""
+    return _thread_pools().limit(limits=1, user_api="blas")  # type: ignore[no-any-return]
+
+
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    load_libraries()  # Only loaded libraries can be limited.
+    return ThreadpoolController()

@@ -6,13 +6,15 @@ import math
 import signal
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 
@@ -20,7 +22,7 @@ from relflow import signals
 from relflow.errors import ModelFileError, RelflowError, SchemaError, TrainingError, closest, logger
 from relflow_runtime.batching.loader import Loader
 from relflow_runtime.batching.summaries import with_held_out_labels
-from relflow_runtime.blend.crew import Crew
+from relflow_runtime.blend import second_process
 from relflow_runtime.inference.evaluation import calibrate
 from relflow_runtime.inference.output_summaries import of_predictions
 from relflow_runtime.storage import saving
@@ -113,13 +115,19 @@ def fit(
         model._resume_as(saving.from_checkpoint(checkpoint).schema)
         trained = checkpoints.trained_network(checkpoint)
         del checkpoint  # It maps a file that will be replaced.
-    with Crew() as crew:
-        blending = partial(_blending, model, data, fed["data_seed"], end, crew)
-        beside = None
+    blending = partial(_blending, model, data, fed["data_seed"], end)
+    beside, progress = None, given.get("enable_progress_bar") is not False
+    with ExitStack() as stack:
+
+        def begin() -> None:
+            if beside is not None:
+                with activity(progress) as show:
+                    stack.enter_context(beside.beside_the_network(show))
+
         if trained is None:
             blended = plan.trees and end < math.inf and None in blending().obstacles().values()
-            beside = blending() if crew.parallel and _may_learn_beside(data, plan, given) else None
-            _train_network(model, data, plan, given, began, fed, _NETWORK_TIME_SHARE if blended else 1, beside)
+            beside = blending() if _may_learn_beside(data, plan, given) else None
+            _train_network(model, data, plan, given, began, fed, _NETWORK_TIME_SHARE if blended else 1, begin)
             source = last
         else:
             logger.info("The checkpoint's network has finished its training.")
@@ -128,7 +136,7 @@ def fit(
         try:
             if plan.trees:
                 summarised = trained is not None or plan.minutes is not None
-                _add_trees(model, data, beside or blending(), given.get("enable_progress_bar") is not False, summarised)
+                _add_trees(model, data, beside or blending(), progress, summarised)
         except BaseException:
             if last is not None and source is not None and source.exists():
                 checkpoints.record_trained(source, last, model)
@@ -141,10 +149,11 @@ def fit(
 def _may_learn_beside(data: ArrowDataModule, plan: Plan, given: dict[str, Any]) -> bool:
     """Whether the members may learn while the network does."""
     loader = data.train_dataloader()
-    # Ranks and workers have the other cores, and are forked, which is not safe beside a running thread.
+    # Ranks and workers have the other cores.
     alone = _ranks(given) == 1 and "strategy" not in given and not loader.loading.num_workers
+    spare = second_process.AVAILABLE and torch.get_num_threads() > 1 and alone
     needs_network = any("encoding_context" in step.asks for step in loader.feed.steps)
-    return plan.trees and plan.minutes is None and alone and not needs_network
+    return plan.trees and plan.minutes is None and spare and not needs_network
 
 
 def _train_network(
@@ -155,8 +164,9 @@ def _train_network(
     began: float,
     fed: dict[str, Any],
     time_share: float,
-    beside: Blending | None,
+    begin: Callable[[], None],
 ) -> None:
+    """`begin` is called once the arguments have been accepted."""
     monitor = None if plan.monitor is None else Monitor.of(model.schema, plan.monitor)
     if monitor is not None and not data.val_dataloader():
         raise SchemaError.of_option("monitor", "compares validations, and there are none. Give data to validate on.")
@@ -174,14 +184,13 @@ def _train_network(
     model._fit_arguments = fed | {name: getattr(plan, name) for name in _LOGGED_OPTIONS}
     model._fit_arguments["dropout"] = model.schema.dropout if plan.dropout is None else plan.dropout
     model._logging_wanted = bool(given.get("callbacks") or given.get("logger") or plan.optimizer)
+    _keep_freed_memory()
     try:
         # After one Ctrl-C, Lightning leaves all later ones ignored.
         with _quietly(), signals.handled(None, (signal.SIGINT,)), launching(model, options) as completed:
             trainer = Trainer(**completed)
             refuse_what_cannot_grow(trainer, model)
-            if beside is not None:
-                with activity(given.get("enable_progress_bar") is not False) as show:
-                    beside.begin(show)
+            begin()
             trainer.fit(model.train(), datamodule=data, ckpt_path=plan.resume, weights_only=True)
     except SystemExit as stop:
         # Lightning turns Ctrl-C into an exit, which a program or a notebook cannot tell from any other.
@@ -204,6 +213,14 @@ def _train_network(
                 model.trained_with.summary = model.trained_with.summary | of_predictions(model, held.split, held.feed)
 
 
+def _keep_freed_memory() -> None:
+    """Have glibc's allocator keep a step's tensors for the next, which is up to 5% faster than fetching them anew.
+
+    It raises its thresholds for returning memory to the size of the largest block that was freed, up to 32 MiB.
+    """
+    np.empty(2**25 - 2**16, np.uint8)
+
+
 def fit_trees(
     model: Module, data: ArrowDataModule, seed: int, began: float, minutes: float | None, progress: bool
 ) -> None:
@@ -215,15 +232,14 @@ def fit_trees(
         )
     if not model._fitted:
         raise TrainingError("fit_trees() weighs the trees against a trained network. Call fit first.")
-    with Crew() as crew:
-        end = math.inf if minutes is None else began + 60 * minutes
-        _add_trees(model, data, _blending(model, data, seed, end, crew), progress, summarised=True)
+    end = math.inf if minutes is None else began + 60 * minutes
+    _add_trees(model, data, _blending(model, data, seed, end), progress, summarised=True)
 
 
-def _blending(model: Module, data: ArrowDataModule, seed: int, end: float, crew: Crew) -> Blending:
+def _blending(model: Module, data: ArrowDataModule, seed: int, end: float) -> Blending:
     """`end` is when the work must be over, by `time.time`."""
     loader = data.train_dataloader()
-    return Blending(model, loader.split, data.held_out, loader.feed.knowing(model.network), seed, end, crew)
+    return Blending(model, loader.split, data.held_out, loader.feed.knowing(model.network), seed, end)
 
 
 def _add_trees(model: Module, data: ArrowDataModule, blending: Blending, progress: bool, summarised: bool) -> None:
@@ -231,9 +247,7 @@ def _add_trees(model: Module, data: ArrowDataModule, blending: Blending, progres
     earlier = model.blend.members
     try:
         with activity(progress) as show:
-            blending.learn(show)
-            blending.weigh(show)
-            blending.refit(show)
+            blending.add(show)
     finally:
         # Monitoring compares new predictions with these. Trees give many rows one score, and refitting moves it, so
         # only the final members will do, although they have seen the rows.

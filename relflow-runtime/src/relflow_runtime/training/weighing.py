@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor
 
 from relflow.datatype import checks
-from relflow.errors import logger
 from relflow.schema.nodes import RequestBase
 from relflow.structs.packages import Prediction
 from relflow.tokens import Strata
@@ -19,6 +18,7 @@ from relflow_runtime.blend.examples import even_spread
 from relflow_runtime.blend.learning import MIN_VALIDATION_ANSWERS
 from relflow_runtime.blend.members import NETWORK, Members, padded
 from relflow_runtime.blend.module import blender, scores_of
+from relflow_runtime.blend.teaching import say_why_alone
 from relflow_runtime.blend.weights import best_weights, held_out_weights
 from relflow_runtime.inference.executor import Executor
 from relflow_runtime.metrics.collector import Scores, Tracker
@@ -111,10 +111,6 @@ def _metrics(model: Executor, predicted: list[tuple[Bound, Prediction]]) -> Scor
         return model.tracker.close(Strata.validate)
     finally:
         model.tracker.discard(Strata.validate)
-
-
-def say_why_alone(address: str, reason: str) -> None:
-    logger.info(f"The network predicts {address} alone, since {reason}.")
 
 
 def _with_weights(model: Executor, members: Members, validations: Mapping[str, list[_Validation]]) -> Members:
