@@ -57,3 +57,21 @@ def test_a_rows_own_answer_has_no_part_in_the_weights_that_score_it():
     answers[7] = 30
     after = held_out_weights("number", scores, answers, np.ones(50))
     assert (after[0, 7] == before[0, 7], after[0, 8] == before[0, 8]) == (True, False)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_other_shares_have_a_lower_log_loss(seed, monkeypatch):
+    for name, value in {"_EVENNESS": 0, "_EVENNESS_ROWS": 0, "MIN_WEIGHT": 0}.items():
+        monkeypatch.setattr(weights, name, value)
+    random = np.random.default_rng(seed)
+    truth, given = random.normal(0, 2, (3, 200)), random.random(200)
+    scores = truth + random.normal(size=(4, 3, 200)) * random.choice([0.5, 1, 20], (4, 1, 1))
+    answers = (truth + random.gumbel(size=truth.shape)).argmax(0)
+
+    def loss(shares):
+        logits = np.tensordot(shares, scores, 1)
+        return given @ (np.logaddexp.reduce(logits) - logits[answers, np.arange(200)])
+
+    best = best_weights("classes", scores, answers * 1.0, given)
+    others = random.dirichlet(np.full(4, 0.5), 100)
+    assert loss(best) <= min(map(loss, [*others, *(0.999 * best + 0.001 * others)])) + 1e-6
