@@ -84,7 +84,7 @@ def _best_step(shares: np.ndarray, slopes: np.ndarray, curvature: np.ndarray) ->
             break
         amount = moved[giver] if gap >= bend * moved[giver] else gap / bend
         moved[giver], moved[taker] = moved[giver] - amount, moved[taker] + amount
-    return moved - shares
+    return np.asarray(moved - shares)
 
 
 def held_out_weights(task: str, scores: np.ndarray, answers: np.ndarray, weights: np.ndarray) -> np.ndarray:
