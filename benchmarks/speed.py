@@ -1,16 +1,19 @@
 """Speed against the peer, on a second core, and at start-up."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
 from benchmarks.page import bars, table
 from benchmarks.processes import trial
 
 VERBS = {"fit": "`fit`", "predict": "`predict`", "one": "One-row `predict`"}
+TASKS = ("retail", "adult", "icu", "grocery-category", "grocery-basket")
 
 
 def start_up(*command: object) -> float:
@@ -35,6 +38,25 @@ def first_answers(data: Path) -> list[tuple[str, str]]:
             times[f"A saved {kind}'s first answer, in Python"] = start_up(sys.executable, "-c", program, model, row)
             times[f"The {kind}'s, by `relflow predict`"] = start_up(command, "predict", model, row, "--out", out)
     return [(name, f"{took:.2f} s: {took / torch:.2f} times `import torch`") for name, took in times.items()]
+
+
+def on_two_cores(data: Path) -> list[tuple[str, str]]:
+    """The whole default command's wall time on two cores against one. Only Linux can hold a process to some."""
+    if sys.platform != "linux" or len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        return []
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+
+    def fit(folder: Path, allowed: list[int]) -> float:
+        with tempfile.TemporaryDirectory() as scratch:
+            command = [Path(sys.executable).with_name("relflow"), "fit", folder / "train.parquet", "--target", "y"]
+            command += ["--validate", folder / "validate.parquet", "--out", Path(scratch, "model")]
+            start, hold = time.perf_counter(), partial(os.sched_setaffinity, 0, allowed)
+            subprocess.run(command, check=True, capture_output=True, env=environment, preexec_fn=hold)
+            return time.perf_counter() - start
+
+    ratios = {task: fit(data / "arena" / task, cores[:2]) / fit(data / "arena" / task, cores[:1]) for task in TASKS}
+    each = ", ".join(f"`{task}` {ratio:.2f}" for task, ratio in ratios.items())
+    return [("`relflow fit` on two cores against one", f"{geometric_mean(ratios.values()):.2f} of the time: {each}")]
 
 
 def measure(data: Path, peer: Path) -> str:
@@ -64,7 +86,8 @@ def measure(data: Path, peer: Path) -> str:
     others = [
         ("The machine's matrix-product rate", f"{rate / 1e9:.0f} GFLOP/s"),
         ("Peak memory of an epoch and a prediction", f"{ours['peak_mb']:,.0f} MB"),
-        ("`fit` on two cores against one, by two threads", f"{threads / alone:.2f} times"),
+        *on_two_cores(data),
+        ("The network's speed on two cores against one, by two threads", f"{threads / alone:.2f} times"),
         ("The same by `devices=2`", f"{ranks / alone:.2f} times"),
         (
             "`fit` with both lengths tenfold",

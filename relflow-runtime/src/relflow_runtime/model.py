@@ -44,6 +44,7 @@ from relflow_runtime.training import checkpoints
 from relflow_runtime.training import fit as fitting
 from relflow_runtime.training.datamodule import ArrowDataModule
 from relflow_runtime.training.module import Module
+from relflow_runtime.training.plan import Plan
 from relflow_runtime.training.training_rows import TrainingRows
 
 
@@ -154,7 +155,7 @@ class Model(Module, Mutable):
         """
         began, folder = time.time(), None if checkpoint is None else local_only(checkpoint, "a checkpoint")
         start = checkpoints.to_resume(folder, resume)
-        plan = fitting.Plan(
+        plan = Plan(
             patience,
             restore_best,
             average,

@@ -121,17 +121,20 @@ def test_what_stops_the_network_ends_the_second_process(error, monkeypatch, tmp_
         blended(callbacks=[AtStart(fail)])
 
 
-@pytest.mark.parametrize("trouble", ["killed", "no memory"])
+@pytest.mark.parametrize("trouble", ["killed", "stuck", "no memory"])
 def test_without_the_second_process_the_first_fits_the_same_members(trouble, monkeypatch):
     learn, first = Student.learn, os.getpid()
 
-    def dying(*given):
-        return learn(*given) if os.getpid() == first else os.kill(os.getpid(), signal.SIGKILL)
+    def troubled(*given):
+        if os.getpid() == first:
+            return learn(*given)
+        return time.sleep(600) if trouble == "stuck" else os.kill(os.getpid(), signal.SIGKILL)
 
     def refused():
         raise OSError(12, "Cannot allocate memory")
 
-    monkeypatch.setattr(*((Student, "learn", dying) if trouble == "killed" else (os, "fork", refused)))
+    monkeypatch.setattr(second_process, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(*((os, "fork", refused) if trouble == "no memory" else (Student, "learn", troubled)))
     assert differing(snapshot(blended(declared(**TARGETS))), snapshot(of_three_targets())) == []
 
 

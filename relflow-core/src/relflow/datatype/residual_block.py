@@ -93,7 +93,7 @@ class _ManyRows(torch.autograd.Function):
             for at, each in enumerate((to_gate, to_value)):
                 to_weight[at].addmm_(each.T, normed)
                 to_bias[at].add_(each.sum(0))
-            to_normed = (to_gate @ weight[0]).addmm_(to_value, weight[1])
+            to_normed = torch.mm(to_gate, weight[0], out=theirs).addmm_(to_value, weight[1])
             mean, spread, wanted = torch.zeros_like(scale), torch.ones_like(scale), [True, False, False]
             to_unscaled = torch.ops.aten.native_layer_norm_backward(
                 to_normed, normed, normed.shape[1:], mean, spread, None, None, wanted

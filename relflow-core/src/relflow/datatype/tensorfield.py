@@ -150,8 +150,7 @@ class TensorFieldBase(ABC):
         return field
 
     def to(self, device: torch.device) -> Self:
-        movable = {name: value for name, value in vars(self).items() if isinstance(value, Tensor | TensorDictBase)}
-        return self.replace(**{name: value.to(device) for name, value in movable.items()})
+        return self.replace(**{name: value.to(device) for name, value in tensors_of(self).items()})
 
     def take(self, index: Tensor) -> Self:
         """The positions at the flat `index`, in the geometry `(len(index),)`."""
@@ -165,3 +164,8 @@ class TensorFieldBase(ABC):
             return TensorInput(self.state, self.content, self.members)
         axes = self.state.ndim
         return TensorInput(taken(self.state, index, axes), taken(self.content, index, axes), self.members)
+
+
+def tensors_of(field: TensorFieldBase) -> dict[str, Any]:
+    """The field's attributes that are a Tensor or a TensorDict, by name."""
+    return {name: value for name, value in vars(field).items() if isinstance(value, Tensor | TensorDictBase)}

@@ -2,12 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
-from tensordict import TensorDictBase
-from torch import Tensor
-
-from relflow.datatype.tensorfield import TensorFieldBase
+from relflow.datatype.tensorfield import TensorFieldBase, tensors_of
 from relflow.structs.packages import tensors_in
 from relflow_runtime.batching.batch import Batch, Encoded
 from relflow_runtime.batching.encoder import Encoder
@@ -42,21 +38,17 @@ class KeptBatches:
             yield batch
 
 
-def _tensors(field: TensorFieldBase) -> dict[str, Any]:
-    return {name: value for name, value in vars(field).items() if isinstance(value, Tensor | TensorDictBase)}
-
-
 def _copied(batch: Batch[Encoded]) -> Batch[Encoded]:
     """A datatype's `bind` may write into the field that it is given."""
 
     def copy(field: TensorFieldBase) -> TensorFieldBase:
-        return field.replace(**{name: value.clone() for name, value in _tensors(field).items()})
+        return field.replace(**{name: value.clone() for name, value in tensors_of(field).items()})
 
     parts = [replace(part, fields={at: copy(field) for at, field in part.fields.items()}) for part in batch.parts]
     return Batch(parts, batch.origin)
 
 
 def _size(part: Encoded) -> int:
-    fields = sum(each.nbytes for field in part.fields.values() for each in tensors_in(_tensors(field)))
+    fields = sum(each.nbytes for field in part.fields.values() for each in tensors_in(tensors_of(field)))
     groups = sum(group.content.nbytes + group.valued.nbytes for group in part.groups)
     return fields + groups + _BYTES_PER_ITEM * sum(len(each.owner) for each in part.nesting.values())

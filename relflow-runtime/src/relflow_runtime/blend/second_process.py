@@ -14,6 +14,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from logging.handlers import BufferingHandler
+from multiprocessing.connection import wait
+from pathlib import Path
 from typing import BinaryIO, Generic, NoReturn, TypeVar, cast
 
 from relflow import signals
@@ -25,6 +27,8 @@ Stop = Callable[[], bool]
 
 #: Windows cannot fork, and macOS's own libraries may crash after it.
 AVAILABLE = sys.platform == "linux"
+#: A child that stands still for so long waits for a lock which some other thread held at the fork, and is given up.
+_PATIENCE_SECONDS = 5.0
 
 
 class SecondProcess(Generic[Result]):
@@ -55,6 +59,10 @@ class SecondProcess(Generic[Result]):
 
     def result(self) -> Result | None:
         """Waits for it, and logs what the work did. None if that failed: doing it in this process then shows why."""
+        worked = None
+        while not wait([self._outcome.fileno()], _PATIENCE_SECONDS):
+            if worked == (worked := self._ticks()):
+                return None
         try:
             result, notes = pickle.load(self._outcome)
         except (EOFError, pickle.UnpicklingError):
@@ -62,6 +70,10 @@ class SecondProcess(Generic[Result]):
         for level, note in notes:
             logger.log(level, note)
         return cast(Result, result)
+
+    def _ticks(self) -> list[str]:
+        """The processor time that it has used, as the system writes it."""
+        return Path(f"/proc/{self._pid}/stat").read_text().rpartition(")")[2].split()[11:13]
 
     def end(self) -> None:
         self._outcome.close()

@@ -57,7 +57,7 @@ class Lists(Movable):
         table = _position_table(1 << int(counts.max(initial=0)).bit_length())
         arrays = (
             table,
-            -np.log1p(after, dtype=np.float32),
+            (-2 * table[:, 0])[after],  # The first feature is half of that log.
             np.maximum(counts, 1, dtype=np.float32)[:, None],
             # No length bounds the totals, so they get no table.
             table[counts, :POSITION_FEATURES] if totals is None else _features_of(totals),
@@ -152,9 +152,10 @@ class _Features(torch.autograd.Function):
         to_mass = (of_masses / (divisor[:, :: _each(channels)] + 1)).addmm_(by_mass * attended, channels.T, alpha=-1)
         # For each item.
         spread = to_weighted.index_select(0, owner)
-        to_tokens = to_total.index_select(0, owner).addcmul_(spread, weights.T @ channels)
-        to_tokens.index_add_(0, lists.last, of_last.index_select(0, owner.index_select(0, lists.last)))
+        to_tokens = (weights.T @ channels).mul_(spread)
         to_weights = (channels @ spread.mul_(tokens).T).add_(to_mass.index_select(0, owner).T)  # (heads, items)
+        to_tokens.add_(torch.index_select(to_total, 0, owner, out=spread))
+        to_tokens.index_add_(0, lists.last, of_last.index_select(0, owner.index_select(0, lists.last)))
         to_scores = torch.ops.aten.tanh_backward(to_weights.mul_(weights), bounded)
         to_decay = to_scores @ lists.recency.to(score.dtype) if ctx.decays else None
         return to_tokens.addmm_(to_scores.T, score), to_scores @ tokens, to_scores.sum(1), to_decay, None, None

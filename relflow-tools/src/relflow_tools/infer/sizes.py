@@ -57,6 +57,7 @@ def settings(rows: int, items: float) -> dict[str, Setting]:
     """The model's options for so many records, which keep so many items each."""
     wanted = min(rows**0.5 * (1 if items else 3), _BATCH_ITEMS / max(items, 1))
     batch_size = int(np.clip(2 ** np.round(np.log2(max(wanted, 1))), 16, 512))
+    # On flat tables 32 would save a quarter of the time, but on two of six it validated 7% and 14% worse.
     d_model = 32 if items >= 16 else 64
     return {
         "batch_size": Setting(
