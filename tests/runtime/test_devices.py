@@ -21,6 +21,12 @@ def test_every_device_and_precision_learns_a_plain_rule(device, precision):
     assert np.corrcoef(predicted(model.to(device), rows), [row["churns"] for row in rows])[0, 1] > 0.5
 
 
+def test_a_batch_in_parts_learns_what_a_whole_one_does(device, precision):
+    rows, options = customers(64), {"accelerator": device, "precision": precision}
+    whole, parts = (fitted(tiny(batch_items=items), rows, **options).history[0] for items in (1_000, 12))
+    assert parts["train_loss"] == pytest.approx(whole["train_loss"], rel=0.02)
+
+
 def test_a_model_that_grew_on_a_device_predicts_there_as_its_file_does_on_the_cpu(device, precision, tmp_path):
     # Every batch brings new labels, so the table doubles several times.
     rows = [row for batch in range(16) for row in customers(16, batch, prefix=f"{batch}-")]

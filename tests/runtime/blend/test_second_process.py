@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pyarrow as pa
@@ -45,6 +46,16 @@ def is_running(pid):
 
 def soon(condition):
     return any(condition() or time.sleep(0.01) for _ in range(6_000))
+
+
+def result_of(work, meanwhile=lambda: None):
+    second = SecondProcess()
+    try:
+        second.start(work)
+        meanwhile()
+        return second.result()
+    finally:
+        second.end()
 
 
 class AtStart(Callback):
@@ -150,16 +161,29 @@ def test_a_members_error_leaves_a_trained_network_which_resumes_to_the_unbroken_
 
 @pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_is_left_to_the_first_process():
-    second = SecondProcess(lambda _: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.1), "done")[-1])
-    assert second.result() == "done"
-    second.end()
+    assert result_of(lambda _: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.1), "done")[-1]) == "done"
+
+
+def test_sigterm_ends_the_second_process():
+    assert result_of(lambda _: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(1), "done")[-1]) is None
+
+
+def test_its_warnings_reach_the_caller():
+    with pytest.warns(rf.RelflowWarning, match="odd values"):
+        result_of(lambda _: warnings.warn("odd values", rf.RelflowWarning, stacklevel=1))
+
+
+def test_a_pipe_that_the_caller_closes_is_closed():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as reader:
+        assert result_of(lambda _: soon(lambda: not is_running(reader.pid)), meanwhile=reader.stdin.close)
 
 
 def test_the_second_process_stops_when_the_first_is_killed():
     program = (
         "import os, time\n"
         "from relflow_runtime.blend.second_process import SecondProcess\n"
-        "print(SecondProcess(lambda stop: any(stop() or time.sleep(0.01) for _ in range(30_000)))._pid, flush=True)\n"
+        "(second := SecondProcess()).start(lambda stop: any(stop() or time.sleep(0.01) for _ in range(30_000)))\n"
+        "print(second._pid, flush=True)\n"
         "os.kill(os.getpid(), 9)"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as first:

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from relflow.datatype import residual_block
@@ -45,6 +46,13 @@ def test_the_gated_block_is_its_layers_in_turn(rows, strength, monkeypatch):
     with torch.no_grad():
         assert_close(block(tokens), plain)
     assert_same(block(tokens), plain, [tokens, *block.parameters()])
+
+
+def test_the_gated_block_finds_a_weight_that_was_registered_again():
+    block, tokens = shaken(GatedBlock(8, 8)), drawn(5, 8)
+    before = block(tokens)
+    prune.remove(prune.identity(block.norm, "weight"), "weight")
+    assert_close(block(tokens), before)
 
 
 def summary_of(pool, items, counted):

@@ -101,8 +101,8 @@ def test_the_time_limit_stops_the_trees_and_spares_the_refit(monkeypatch):
     """Here the clock jumps past the limit once the rows are read."""
     read, now = Teacher.read, time.time
 
-    def slowly(self, show):
-        table = read(self, show)
+    def slowly(self, *given):
+        table = read(self, *given)
         assert now() < self.clock.end <= now() + 600
         monkeypatch.setattr(time, "time", lambda: now() + 601)
         return table

@@ -20,7 +20,8 @@ def weights_of_layers(module: nn.Module) -> list[Any]:
 
     Calling the layers, or even naming them and their weights, takes torch as long as one record's arithmetic.
     """
-    return [layer._parameters.values() for layer in module._modules.values() if layer is not None]
+    layers = (layer._parameters for layer in module._modules.values() if layer is not None)
+    return [(own["weight"], own["bias"]) for own in layers]
 
 
 class GatedBlock(nn.Module):
@@ -57,7 +58,7 @@ class _ManyRows(torch.autograd.Function):
     """The block with its gradient written by hand, which fills half as many fresh tensors as autograd does.
 
     `weight` and `bias` have the gate's layer and then the value's. Rows stay on the first axis throughout, so that each
-    of torch's threads keeps the same rows in its cache from one operation to the next.
+    of torch's threads keeps the same rows in its cache from one operation to the next. `to_x` is the gradient for `x`.
     """
 
     @staticmethod
@@ -66,16 +67,16 @@ class _ManyRows(torch.autograd.Function):
     ) -> Tensor:
         result, saved, width = tokens + out_bias, [], tokens.shape[1]
         ctx.parts = -(-tokens.numel() // _VALUES_AT_ONCE)
-        for some, theirs in zip(tokens.tensor_split(ctx.parts), result.tensor_split(ctx.parts), strict=True):
+        for rows, into in zip(tokens.tensor_split(ctx.parts), result.tensor_split(ctx.parts), strict=True):
             # torch's own norm is slow on narrow rows.
-            normed = some - some.mean(1, keepdim=True)
+            normed = rows - rows.mean(1, keepdim=True)
             scale = torch.linalg.vector_norm(normed, dim=1, keepdim=True).square_().div_(width).add_(_EPSILON).rsqrt_()
             normed.mul_(scale)
             gate, value = (normed.mm(weight[at].T).add_(bias[at]) for at in range(2))
-            share = gate.sigmoid()
-            opened = gate.mul_(share)
-            theirs.addmm_(opened * value if learns else value.mul_(opened), out.T)
-            saved += [normed, scale, share, value, opened] if learns else []
+            sigmoid = gate.sigmoid()
+            opened = gate.mul_(sigmoid)
+            into.addmm_(opened * value if learns else value.mul_(opened), out.T)
+            saved += [normed, scale, sigmoid, value, opened] if learns else []
         ctx.save_for_backward(weight, out, *saved)
         return result
 
@@ -84,19 +85,19 @@ class _ManyRows(torch.autograd.Function):
         weight, out, *saved = ctx.saved_tensors
         to_tokens, to_bias = gradient.new_empty(gradient.shape), weight.new_zeros(weight.shape[:2])
         to_weight, to_out = torch.zeros_like(weight), torch.zeros_like(out)
-        for own, theirs in zip(gradient.tensor_split(ctx.parts), to_tokens.tensor_split(ctx.parts), strict=True):
-            normed, scale, share, value, opened, *saved = saved
-            hidden, to_hidden = opened * value, own @ out
-            to_out.addmm_(own.T, hidden)
-            to_gate = hidden.lerp_(value, share).mul_(to_hidden)  # The lerp is `value` times the slope of SiLU.
+        for to_result, to_rows in zip(gradient.tensor_split(ctx.parts), to_tokens.tensor_split(ctx.parts), strict=True):
+            normed, scale, sigmoid, value, opened, *saved = saved
+            hidden, to_hidden = opened * value, to_result @ out
+            to_out.addmm_(to_result.T, hidden)
+            to_gate = hidden.lerp_(value, sigmoid).mul_(to_hidden)  # The lerp is `value` times the slope of SiLU.
             to_value = to_hidden.mul_(opened)
             for at, each in enumerate((to_gate, to_value)):
                 to_weight[at].addmm_(each.T, normed)
                 to_bias[at].add_(each.sum(0))
-            to_normed = torch.mm(to_gate, weight[0], out=theirs).addmm_(to_value, weight[1])
+            to_normed = torch.mm(to_gate, weight[0], out=to_rows).addmm_(to_value, weight[1])
             mean, spread, wanted = torch.zeros_like(scale), torch.ones_like(scale), [True, False, False]
             to_unscaled = torch.ops.aten.native_layer_norm_backward(
                 to_normed, normed, normed.shape[1:], mean, spread, None, None, wanted
             )[0]
-            torch.addcmul(own, to_unscaled, scale, out=theirs)
+            torch.addcmul(to_result, to_unscaled, scale, out=to_rows)
         return to_tokens, to_weight, to_bias, to_out, gradient.sum(0), None

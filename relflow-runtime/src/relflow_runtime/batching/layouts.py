@@ -88,7 +88,10 @@ def _distinct(inputs: TensorInput) -> tuple[TensorInput, Indices | None]:
 
 
 def numbered(keys: NDArray[Any]) -> tuple[Indices, int]:
-    """A number for each key, the same for equal ones, and how many numbers there are. Sorted keys' numbers ascend."""
+    """A number for each key, the same for equal ones, and how many numbers there are.
+
+    They go by the keys' size or by the order met. So a key that is both larger and met later has a larger number.
+    """
     if keys.dtype.kind == "i" and len(keys) and keys.min() >= 0 and (most := int(keys.max())) < _SPARSEST * len(keys):
         met = np.zeros(most + 1, np.bool_)
         met[keys] = True

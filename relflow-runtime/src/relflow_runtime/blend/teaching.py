@@ -65,21 +65,21 @@ class Teacher:
     students: dict[str, Student] = field(default_factory=dict)
     _rows: tuple[Reader, Table | None, int] | None = None
 
-    def read(self, show: Show) -> tuple[Reader, Table | None, int]:
+    def read(self, show: Show, dropped: Stop = lambda: False) -> tuple[Reader, Table | None, int]:
         """As many rows as fit in memory, unless steps leave none, and how many of those, the first, are training's."""
         if self._rows is None:
             show("Reading the rows for the trees")
             reader = Reader(self.encoder, self.feed, list(map(self.encoder.schema.leaf, self.tasks)), self.train)
             held = min(len(self.validate), max(int(_VALIDATION_ROOM * reader.room), reader.room - len(self.train)))
-            train = reader.read(self.train, Strata.train, reader.room - held, self.clock.share(_READING_SHARE))
-            validate = reader.read(self.validate, Strata.validate, held, self.clock.share(_READING_SHARE))
+            train = reader.read(self.train, Strata.train, reader.room - held, self.clock.share(_READING_SHARE, dropped))
+            validate = reader.read(self.validate, Strata.validate, held, self.clock.share(_READING_SHARE, dropped))
             table = None if train is None or validate is None else Table.joined([train, validate])
             self._rows = reader, table, len(train or ())
         return self._rows
 
     def teach(self, show: Show, threads: int, dropped: Stop = lambda: False) -> Taught:
         """Fit the members on training's rows. Trees grow in so many `threads`, which does not change them."""
-        reader, table, trained = self.read(show)
+        reader, table, trained = self.read(show, dropped)
         labelled = np.flatnonzero(reader.plan.labelled()).tolist()
         base = Settings("binary", labelled=labelled, seed=self.seed, threads=threads)
         binned = None if table is None else binned_for(table, base)

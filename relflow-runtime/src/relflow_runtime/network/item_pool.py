@@ -87,13 +87,18 @@ class ItemPool(nn.Module):
     def forward(self, tokens: Tensor, lists: Lists) -> Tensor:
         (score, bias), (out, _), (count, _), *recent = weights_of_layers(self)
         channels = self.channels
-        if torch.is_autocast_enabled("cuda" if tokens.is_cuda else "cpu"):
+        if _is_mixed(tokens):
             with torch.autocast(tokens.device.type, enabled=False):
                 return self.forward(tokens.to(channels.dtype), lists)
         given = tokens, score, bias, self.decay, channels, lists
         features = _Features.apply(*given) if torch.is_grad_enabled() else _features(*given)[0]  # type: ignore[no-untyped-call]
         weight = torch.cat([count, out, *(each for each, _ in recent)], dim=1)
         return functional.linear(features if recent else features[:, : weight.shape[1]], weight)
+
+
+def _is_mixed(like: Tensor) -> bool:
+    """Whether precision is mixed on this device. The pool keeps its full precision, since it sums many items."""
+    return torch.is_autocast_enabled("cuda" if like.is_cuda else "cpu")
 
 
 def _features(
@@ -128,7 +133,10 @@ def _asinh(values: Tensor) -> Tensor:
 
 
 class _Features(torch.autograd.Function):
-    """`_features` with its gradient written by hand, which reads and fills far fewer tensors than autograd's."""
+    """`_features` with its gradient written by hand, which reads and fills far fewer tensors than autograd's.
+
+    `of_x` is the given gradient of the feature `x`, and `to_x` the one that is worked out for `x`.
+    """
 
     @staticmethod
     def forward(
@@ -141,6 +149,9 @@ class _Features(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if _is_mixed(gradient):  # A batch in several parts takes its gradients inside the step.
+            with torch.autocast(gradient.device.type, enabled=False):
+                return _Features.backward(ctx, gradient)
         tokens, score, channels, bounded, weights, weighted, total, divisor, attended = ctx.saved_tensors
         lists, owner, (heads, width) = ctx.lists, ctx.lists.segments.owner, channels.shape
         of = gradient.split([POSITION_FEATURES, *[width] * 5, heads], dim=1)

@@ -1,16 +1,16 @@
 """Adds the members to a trained network: fits them, weighs them on validation, and fits them again with its rows."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import get_args
+from typing import Self, get_args
 
 import numpy as np
 import torch
 
 from relflow.datatype import checks
+from relflow.errors import logger
 from relflow.plugins.advice import Role
 from relflow.schema.nodes import RequestBase
 from relflow_runtime.batching.encoder import Encoder
@@ -24,6 +24,7 @@ from relflow_runtime.blend.teaching import TOO_FEW_ANSWERS, TOO_MANY_CLASSES, Sh
 from relflow_runtime.inference.evaluation import refitted_rows
 from relflow_runtime.inference.executor import Executor
 from relflow_runtime.splits.streamed import Split, Stream
+from relflow_runtime.training.progress import activity
 from relflow_runtime.training.weighing import weighed
 
 #: Every slot of a target's vocabulary gets a score in each prediction.
@@ -35,7 +36,9 @@ _MIN_SECONDS = 2.0
 
 
 class Blending:
-    """Call `add`, after the network has trained. Wherever Ctrl-C stops it, the model is whole.
+    """In a `with` block, call `add` after the network has trained. Wherever Ctrl-C stops it, the model is whole.
+
+    `begin` may come before the network trains, so that the members learn meanwhile.
 
     `show` is told what is being done. `end` is when all must be over, by `time.time`.
     """
@@ -43,9 +46,19 @@ class Blending:
     def __init__(
         self, model: Executor, train: Split, validate: Split | None, feed: Feed, seed: int, end: float
     ) -> None:
-        self.model, self.train, self.validate, self.feed, self.seed = model, train, validate, feed, seed
-        self.clock = Clock(end)
+        self.model, self.train, self.validate, self._feed, self.seed = model, train, validate, feed, seed
+        self.clock, self._exits = Clock(end), ExitStack()
         self._second: SecondProcess[Taught] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    @property
+    def feed(self) -> Feed:
+        return self._feed.knowing(self.model.network)
 
     def obstacles(self) -> dict[str, str | None]:
         """For each target, why it cannot have members, as far as that shows before all rows are read. Or None."""
@@ -90,37 +103,29 @@ class Blending:
             return None
         return Teacher(self._encoder, self.feed, tasks, self.train, self.validate, self.seed, self.clock)
 
-    @contextmanager
-    def beside_the_network(self, show: Show) -> Iterator[None]:
-        """Inside, a second process fits the members, with half of torch's threads. Train and `add` there.
+    def begin(self, progress: bool) -> None:
+        """Have a second process fit the members, with half of torch's threads, until the `with` block ends.
 
         The halves stay fixed, since torch's sums depend on its number of threads.
         """
         if (teacher := self._teacher) is None:
-            yield
             return
         # The user's steps, and the connections that a stream is read through, may not survive a fork.
         if self.feed.steps or any(isinstance(each, Stream) for each in (self.train, self.validate)):
-            teacher.read(show)
-        threads = torch.get_num_threads()
-        try:
-            torch.set_num_threads(threads - threads // 2)
-            with suppress(OSError):  # Without memory for a fork, the members wait for the network.
-                self._second = SecondProcess(partial(teacher.teach_and_refit, threads // 2))
-            yield
-        finally:
-            if self._second is not None:
-                self._second.end()
-            torch.set_num_threads(threads)
+            with activity(progress) as show:
+                teacher.read(show)
+        threads, self._second = torch.get_num_threads(), SecondProcess()
+        self._exits.callback(self._second.end)
+        self._exits.callback(torch.set_num_threads, threads)
+        torch.set_num_threads(threads - threads // 2)
+        self._second.start(partial(teacher.teach_and_refit, threads // 2))
 
     def add(self, show: Show) -> None:
         """Give the model the members that earn a weight on validation, in place of any that it has."""
         if (teacher := self._teacher) is None:
             self.model.blend.members = None
             return
-        if self._second is not None:
-            show(f"Growing trees for {', '.join(teacher.tasks)}")
-        taught = (self._second and self._second.result()) or teacher.teach(show, torch.get_num_threads())
+        taught = self._taught(teacher, show)
         self.model.blend.members = None
         if (members := self._weighed(teacher, taught, show)) is None:
             return
@@ -140,6 +145,15 @@ class Blending:
                 refitted_on=members.refitted_on or refitted_rows(self.model, members, teacher.validate, self.feed),
             )
             self.model.blend.members = members.pruned()
+
+    def _taught(self, teacher: Teacher, show: Show) -> Taught:
+        if self._second is not None:
+            show(f"Growing trees for {', '.join(teacher.tasks)}")
+            if (taught := self._second.result()) is not None:
+                return taught
+            # If the work itself fails, doing it here raises the error.
+            logger.info("The process that grew the trees has stopped, so they are grown again.")
+        return teacher.teach(show, torch.get_num_threads())
 
     def _weighed(self, teacher: Teacher, taught: Taught, show: Show) -> Members | None:
         """With all features, which the second fits are numbered by. None if no member earns a weight."""

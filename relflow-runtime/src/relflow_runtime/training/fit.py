@@ -4,9 +4,8 @@ import logging
 import math
 import signal
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -49,19 +48,11 @@ def fit(
         model._resume_as(saving.from_checkpoint(checkpoint).schema)
         trained = checkpoints.trained_network(checkpoint)
         del checkpoint  # It maps a file that will be replaced.
-    blending = partial(_blending, model, data, fed["data_seed"], end)
-    beside, progress = None, given.get("enable_progress_bar") is not False
-    with ExitStack() as stack:
-
-        def begin() -> None:
-            if beside is not None:
-                with activity(progress) as show:
-                    stack.enter_context(beside.beside_the_network(show))
-
+    with _blending(model, data, fed["data_seed"], end) as blending:
         if trained is None:
-            blended = plan.trees and end < math.inf and None in blending().obstacles().values()
-            beside = blending() if _may_learn_beside(data, plan, given) else None
-            _train_network(model, data, plan, given, began, fed, _NETWORK_TIME_SHARE if blended else 1, begin)
+            blended = plan.trees and end < math.inf and None in blending.obstacles().values()
+            beside = blending if _may_learn_beside(data, plan, given) else None
+            _train_network(model, data, plan, given, began, fed, _NETWORK_TIME_SHARE if blended else 1, beside)
             source = last
         else:
             logger.info("The checkpoint's network has finished its training.")
@@ -70,7 +61,7 @@ def fit(
         try:
             if plan.trees:
                 summarised = trained is not None or plan.minutes is not None
-                _add_trees(model, data, beside or blending(), progress, summarised)
+                _add_trees(model, data, blending, given.get("enable_progress_bar") is not False, summarised)
         except BaseException:
             if last is not None and source is not None and source.exists():
                 checkpoints.record_trained(source, last, model)
@@ -98,9 +89,8 @@ def _train_network(
     began: float,
     fed: dict[str, Any],
     time_share: float,
-    begin: Callable[[], None],
+    beside: Blending | None,
 ) -> None:
-    """`begin` is called once the arguments have been accepted."""
     monitor = None if plan.monitor is None else Monitor.of(model.schema, plan.monitor)
     if monitor is not None and not data.val_dataloader():
         raise SchemaError.of_option("monitor", "compares validations, and there are none. Give data to validate on.")
@@ -124,7 +114,8 @@ def _train_network(
         with _quietly(), signals.handled(None, (signal.SIGINT,)), launching(model, options) as completed:
             trainer = Trainer(**completed)
             refuse_what_cannot_grow(trainer, model)
-            begin()
+            if beside is not None:
+                beside.begin(given.get("enable_progress_bar") is not False)
             trainer.fit(model.train(), datamodule=data, ckpt_path=plan.resume, weights_only=True)
     except SystemExit as stop:
         # Lightning turns Ctrl-C into an exit, which a program or a notebook cannot tell from any other.
@@ -167,13 +158,14 @@ def fit_trees(
     if not model._fitted:
         raise TrainingError("fit_trees() weighs the trees against a trained network. Call fit first.")
     end = math.inf if minutes is None else began + 60 * minutes
-    _add_trees(model, data, _blending(model, data, seed, end), progress, summarised=True)
+    with _blending(model, data, seed, end) as blending:
+        _add_trees(model, data, blending, progress, summarised=True)
 
 
 def _blending(model: Module, data: ArrowDataModule, seed: int, end: float) -> Blending:
     """`end` is when the work must be over, by `time.time`."""
     loader = data.train_dataloader()
-    return Blending(model, loader.split, data.held_out, loader.feed.knowing(model.network), seed, end)
+    return Blending(model, loader.split, data.held_out, loader.feed, seed, end)
 
 
 def _add_trees(model: Module, data: ArrowDataModule, blending: Blending, progress: bool, summarised: bool) -> None:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 import relflow as rf
+from relflow_data.column_names import is_text
 from relflow_data.duckdb_connection import Connection, identifier
 from relflow_data.misspelling import suggestion
 from relflow_tools.nest.tables.sources import is_number, is_time
@@ -242,10 +243,6 @@ def as_numbers(values: pa.Array) -> Values:
         values = values.dictionary_encode().indices
     numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     return np.where(np.isfinite(numbers), numbers, np.nan)
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_dictionary(kind))
 
 
 def table_named(tables: Iterable[Table], name: str, flag: str) -> Table:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import relflow as rf
+from relflow_data.column_names import is_text
 from relflow_tools.draft.association import explained, ranks
 from relflow_tools.draft.effects import Feature, effects
 from relflow_tools.draft.fields import Field
@@ -21,7 +22,7 @@ from relflow_tools.draft.needed_rows import needed_rows
 from relflow_tools.draft.question import MIN_ANSWERS
 from relflow_tools.draft.sources import Sources
 from relflow_tools.draft.spec_file import Plan, Spec
-from relflow_tools.draft.tables import Column, Values, as_numbers, is_text
+from relflow_tools.draft.tables import Column, Values, as_numbers
 from relflow_tools.nest.memory import Memory
 from relflow_tools.nest.run import build
 from relflow_tools.nest.spec import load
