@@ -1,6 +1,7 @@
 """Boolean: true or false, also written as 1 or 0."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -132,11 +133,10 @@ class Decoder(rf.DecoderBase):
         self.offset += shift.to(self.offset.dtype)
 
 
-def _base_rate(module: rf.ModelView, address: rf.Address) -> Tensor:
+def _base_rate(module: rf.ModelView, address: rf.Address) -> float:
     """As log odds."""
-    false, true = (module.embedder(address).counts + 0.5).log()
-    odds: Tensor = true - false
-    return odds
+    false, true = module.embedder(address).counts.tolist()
+    return math.log((true + 0.5) / (false + 0.5))
 
 
 def _logits(module: rf.ModelView, prediction: rf.Prediction) -> Tensor:

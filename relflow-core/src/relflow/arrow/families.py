@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from relflow.arrow.layouts import is_list, plain
+from relflow.arrow.layouts import is_list, is_scalar, plain
 
 Matcher = Callable[[pa.DataType], bool]
 
@@ -42,7 +42,7 @@ class Families:
             raise ValueError("types must be a tuple with at least one family, such as (int | float,).")
         self._groups = [typing.get_args(family) or (family,) for family in types]
         self._matchers = {**_STANDARD, **custom}
-        self._verdicts: dict[pa.DataType, bool] = {}
+        self._verdicts: dict[pa.DataType | int, bool] = {}
         atoms = [atom for group in self._groups for atom in group]
         for atom in custom:
             if atom not in atoms:
@@ -92,9 +92,10 @@ class Families:
     def _direct(self, datatype: pa.DataType) -> bool:
         if datatype.num_fields or isinstance(datatype, pa.BaseExtensionType):
             return any(self._within(group, datatype) for group in self._groups)
-        if datatype not in self._verdicts:
-            self._verdicts[datatype] = any(self._within(group, datatype) for group in self._groups)
-        return self._verdicts[datatype]
+        key = datatype.id if is_scalar(datatype) else datatype  # A type is hashed as its text, which is slow.
+        if key not in self._verdicts:
+            self._verdicts[key] = any(self._within(group, datatype) for group in self._groups)
+        return self._verdicts[key]
 
     def _terminals(self, datatype: pa.DataType) -> Iterator[pa.DataType]:
         # A pandas period is stored as an ordinal that depends on its frequency, and would be misread as a number.

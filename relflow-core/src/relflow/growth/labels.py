@@ -36,7 +36,7 @@ class Labels:
         if not filled:
             return cls(fields[0].address, pa.nulls(0), np.zeros(0, dtype=np.int64), None)
         values = filled[0].values if len(filled) == 1 else pa.concat_arrays([field.values for field in filled])
-        encoded = _hashable(values).dictionary_encode()
+        encoded = pc.call_function("dictionary_encode", [_hashable(values)])
         dictionary, ids = encoded.dictionary, encoded.indices
         if exposed is None:
             exposures = np.zeros(len(dictionary), np.int64)

@@ -23,7 +23,7 @@ class GroupNetwork:
     def _gates_and_states(self) -> tuple[Tensor, Tensor]:
         """`(fields, 1, d_model)` gates, and `(fields, states, d_model)` vectors."""
         if len(self.leaves) == 1:
-            return self.leaves[0].gate.view(1, 1, -1), self.leaves[0].states[None]
+            return self.leaves[0].gate.view(1, 1, -1), self.leaves[0].states.unsqueeze(0)
         gates, states = (
             torch.stack([leaf.gate for leaf in self.leaves]),
             torch.stack([leaf.states for leaf in self.leaves]),
@@ -43,15 +43,15 @@ class GroupNetwork:
         weights = torch.cat([weights, states], dim=1) * gates
         if given.shared:
             return torch.bmm(features.transpose(1, 2), weights).flatten(0, 1)
-        return features.flatten(0, 1).T @ weights.flatten(0, 1)
+        return features.flatten(0, 1).t().mm(weights.flatten(0, 1))
 
     def labels(self, given: LabelInput) -> list[Tensor]:
         """The rows of the known labels, and those of each field's states."""
         gates, states = self._gates_and_states()
         with checks.calling(self.first, "Group"):
             rows = rows_of(self.group.tables, given.slots, given.sizes, given.fields)
-        gate, states = gates.view(len(gates), -1), states * gates
-        valued = states[:, VALUED]
+        gate, states = gates.squeeze(1), states * gates
+        valued = states.select(1, VALUED)
         if len(self.leaves) > 1:
             gate, valued = gate.index_select(0, given.fields), valued.index_select(0, given.fields)
         return [torch.addcmul(valued, rows, gate), states.flatten(0, 1)]

@@ -111,7 +111,7 @@ def _features(
         scores.addr_(decay, lists.recency.to(decay.dtype), alpha=1 / SCORE_BOUND)
     bounded = scores.tanh_()  # (heads, items)
     weights = (bounded * SCORE_BOUND).exp_()
-    spread = weights.t() @ channels  # (items, width)
+    spread = weights.t().mm(channels)  # (items, width)
     mass, weighted = bags(spread, index, starts), bags(spread.mul_(tokens), index, starts)
     total, divisor, masses = bags(tokens, index, starts), mass.clamp(min=1e-6), mass[:, :: _each(channels)]
     attended = weighted / divisor
