@@ -29,6 +29,14 @@ def extended(rows: Tensor, capacity: int) -> Tensor:
     return grown
 
 
+def zeros_like(rows: Tensor) -> Tensor:
+    """As torch's. Large ones come from NumPy, which asks Linux for huge pages, so they are faster to fill."""
+    if not rows.is_cpu or rows.numel() <= MAX_WHOLE_VALUES:
+        return torch.zeros_like(rows)
+    memory = np.zeros(rows.numel() * rows.dtype.itemsize, np.uint8)
+    return torch.from_numpy(memory).view(rows.dtype).view(rows.shape)
+
+
 class Table(nn.Module):
     """Rows that grow with a `Vocabulary`. Make one with `vocabulary.table(width)`.
 

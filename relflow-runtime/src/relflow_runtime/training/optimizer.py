@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from relflow.deferred_imports import Uncompiled
-from relflow.growth.table import Table, extended, tables_in, touched
+from relflow.growth.table import Table, extended, tables_in, touched, zeros_like
 
 #: The rate up to a width of 64 and a batch of 256. It then falls with the root of the width, and rises with that of
 #: the batch, up to 512.
@@ -95,7 +95,7 @@ class LazyAdamW(Optimizer):
         state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+            state["exp_avg"], state["exp_avg_sq"] = zeros_like(parameter), zeros_like(parameter)
         return state["exp_avg"], state["exp_avg_sq"], state["step"]
 
 

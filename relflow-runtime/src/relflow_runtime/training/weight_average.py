@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from relflow.growth import watch
-from relflow.growth.table import MAX_WHOLE_VALUES, Table, extended, tables_in, touched
+from relflow.growth.table import MAX_WHOLE_VALUES, Table, extended, tables_in, touched, zeros_like
 
 #: Early in a fit the weights move fast, and a plain average lags. So each step also scales the past by this power of
 #: `1 - 1 / step`. At a decay of 0.99 the average then spans about 40 steps after 150, and 90 after 1,500.
@@ -37,9 +37,7 @@ class Average:
         for name, parameter in model.named_parameters():
             if not parameter.requires_grad:
                 continue
-            self.means[name] = (self.means[name] if name in self.means else torch.zeros_like(parameter)).to(
-                parameter.device
-            )
+            self.means[name] = (self.means[name] if name in self.means else zeros_like(parameter)).to(parameter.device)
             if id(parameter) in tables:
                 self._tables[name] = tables[id(parameter)]
                 since = self.rows_since.get(name, torch.zeros(0, dtype=torch.float64)).to(parameter.device)
@@ -99,7 +97,11 @@ class Average:
         """The averages of some rows, or of all, after `steps` steps."""
         if rows is None:
             begun = since.nonzero()[:, 0]
-            return weight.clone().index_copy_(0, begun, self._averaged(weight, mean, since, steps, begun))
+            return (
+                zeros_like(weight)
+                .copy_(weight)
+                .index_copy_(0, begun, self._averaged(weight, mean, since, steps, begun))
+            )
         factor = self._blend_factor(since.index_select(0, rows), steps)[:, None].to(mean.dtype)
         return mean.index_select(0, rows).lerp_(weight.index_select(0, rows), factor)
 
