@@ -69,6 +69,18 @@ for module in [each for name, each in sys.modules.items() if name.startswith("li
 """
 
 
+DISABLED_FUNCTION = """
+import sys, torch
+from relflow import deferred_imports
+namespace = {"torch": torch, "__name__": "tensordict.later"}
+with deferred_imports._importing_tensordict():
+    exec("@torch.compiler.disable\\ndef doubled(value): return 2 * value", namespace)
+assert namespace["doubled"](2) == 4 and "torch._dynamo" not in sys.modules
+import torch._dynamo
+assert namespace["doubled"](2) == 4 and namespace["doubled"]._torchdynamo_disable
+"""
+
+
 def loaded(program, *arguments, folder=None):
     command = [sys.executable, "-c", f"{program}\nimport sys; print(); print(*sys.modules)", *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
@@ -108,3 +120,8 @@ def test_another_release_of_lightning_is_imported_the_usual_way():
     assert version("lightning").startswith(deferred_imports.LIGHTNING)
     program = "from relflow import deferred_imports; deferred_imports.LIGHTNING = '0.'; import lightning"
     assert {"torchmetrics", "torch._dynamo"} <= loaded(program)
+
+
+def test_a_function_that_tensordict_keeps_from_the_compiler_does_not_import_it():
+    """tensordict has had such a function since 0.16."""
+    assert "torch._dynamo" in loaded(DISABLED_FUNCTION)

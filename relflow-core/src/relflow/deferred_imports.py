@@ -22,7 +22,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 _COMPILER, _METRICS = "torch._dynamo", "torchmetrics"
@@ -72,6 +72,17 @@ def _replaced(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator
         setattr(owner, name, original)
 
 
+def _disable_later(disable: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`torch.compiler.disable`, which waits if it decorates one of these libraries' methods or top-level functions."""
+    function = args[0] if args else None
+    if not isinstance(function, FunctionType) or not function.__module__.startswith(("lightning.", "tensordict.")):
+        return disable(*args, **kwargs)
+    if function.__qualname__ != function.__name__:
+        return Uncompiled(function, lambda: disable(*args, **kwargs))
+    _after_import(_COMPILER, lambda: function.__globals__.update({function.__name__: disable(*args, **kwargs)}))
+    return disable(*args, **kwargs) if _COMPILER in sys.modules else function
+
+
 @contextmanager
 def _importing_tensordict() -> Iterator[None]:
     from torch import compiler
@@ -80,7 +91,11 @@ def _importing_tensordict() -> Iterator[None]:
         _after_import(_COMPILER, lambda: mark(function))
         return function  # as both decorators do
 
-    with _replaced(compiler, "allow_in_graph", mark_later), _replaced(compiler, "assume_constant_result", mark_later):
+    with (
+        _replaced(compiler, "allow_in_graph", mark_later),
+        _replaced(compiler, "assume_constant_result", mark_later),
+        _replaced(compiler, "disable", _disable_later),
+    ):
         yield
 
 
@@ -95,18 +110,13 @@ def _importing_lightning() -> Iterator[None]:
     from lightning_utilities.core import imports
     from torch import compiler
 
-    def disable_later(disable: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if args and getattr(args[0], "__module__", "").startswith("lightning."):
-            return Uncompiled(args[0], lambda: disable(*args, **kwargs))
-        return disable(*args, **kwargs)
-
     def compare_version(compare: Callable[..., Any], package: str, op: Any, other: str, **kwargs: Any) -> Any:
         if package != _METRICS:
             return compare(package, op, other, **kwargs)
         return op(imports.Version(version(package)), imports.Version(other))  # type: ignore[attr-defined]
 
     with (
-        _replaced(compiler, "disable", disable_later),
+        _replaced(compiler, "disable", _disable_later),
         _replaced(imports, "compare_version", compare_version),
         _replaced(builtins, "__import__", _import_for_lightning),
     ):
