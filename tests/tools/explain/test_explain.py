@@ -69,7 +69,7 @@ def test_planted_item_comes_first(model):
 def test_field_effect_is_against_the_other_rows_values(model):
     others = DATA[1:33]
     found = explain(model, [ROW], 0, target="kind", against=others, thorough=True)
-    outputs = model.predict([ROW, *(ROW | {"size": each["size"]} for each in others)])["kind"].to_pylist()
+    outputs = model.predict([READ, *(READ | {"size": each["size"]} for each in others)])["kind"].to_pylist()
     own, *rest = (next(e["probability"] for e in each["topk"] if e["value"] == "small") for each in outputs)
     assert (found.measure, found.fields[0].address, found.fields[0].value) == ("probability of small", "/size", -1.5)
     assert found.fields[0].effect == pytest.approx(own - np.mean(rest), abs=1e-5)

@@ -56,6 +56,8 @@ def test_calibration_allows_for_waits_cut_short_and_says_nothing_of_what_was_not
 
 def test_two_columns_become_one_target_that_the_tools_take(tmp_path):
     risk, tenure, churned = planted(900)
+    # Equal records in different batches may differ in their last bit, which would settle their ties by chance.
+    risk += np.linspace(0, 0.05, 900)
     visits = [[{"page": "cancel" if each > 0.5 else "home"}] for each in risk]
     table = pa.table({"id": range(900), "risk": risk, "visits": visits, "tenure": tenure, "churned": churned})
     spec = {
