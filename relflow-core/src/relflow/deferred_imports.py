@@ -75,12 +75,13 @@ def _replaced(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator
 def _disable_later(disable: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`torch.compiler.disable`, which waits if it decorates one of these libraries' methods or top-level functions."""
     function = args[0] if args else None
-    if not isinstance(function, FunctionType) or not function.__module__.startswith(("lightning.", "tensordict.")):
+    theirs = isinstance(function, FunctionType) and function.__module__.startswith(("lightning.", "tensordict."))
+    if function is None or not theirs or _COMPILER in sys.modules:
         return disable(*args, **kwargs)
     if function.__qualname__ != function.__name__:
         return Uncompiled(function, lambda: disable(*args, **kwargs))
     _after_import(_COMPILER, lambda: function.__globals__.update({function.__name__: disable(*args, **kwargs)}))
-    return disable(*args, **kwargs) if _COMPILER in sys.modules else function
+    return function
 
 
 @contextmanager

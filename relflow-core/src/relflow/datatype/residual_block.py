@@ -10,7 +10,8 @@ from torch.nn import functional
 RECORD_STRENGTH = 0.3
 #: From about so many rows, `_ManyRows` is faster than autograd on a CPU.
 _MANY_ROWS = 1024
-#: Rows are taken so many values at a time. With four times as many, predicting took three times as long.
+#: Rows are taken so many values at a time, which bounds the temporary tensors. From 2**17 to 2**20, a step took
+#: the same time to within 2%.
 _VALUES_AT_ONCE = 2**19
 _EPSILON = 1e-5
 
@@ -55,7 +56,7 @@ class GatedBlock(nn.Module):
 
 
 class _ManyRows(torch.autograd.Function):
-    """The block with its gradient written by hand, which fills half as many fresh tensors as autograd does.
+    """The block with its gradient written by hand, which fills fewer fresh tensors than autograd does.
 
     `weight` and `bias` have the gate's layer and then the value's. Rows stay on the first axis throughout, so that each
     of torch's threads keeps the same rows in its cache from one operation to the next. `to_x` is the gradient for `x`.

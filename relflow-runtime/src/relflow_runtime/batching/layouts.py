@@ -25,7 +25,7 @@ from relflow_runtime.network.segments import Lookup
 
 #: With fewer items than this, finding what they share costs more than it saves.
 MIN_ITEMS_TO_DEDUPLICATE = 512
-#: Integers up to this many times their count are numbered through a table, which is three times as fast as hashing.
+#: Integers up to this many times their count are numbered through a table, which spares hashing them.
 _SPARSEST = 16
 _UNKNOWN = np.array([-1])
 
