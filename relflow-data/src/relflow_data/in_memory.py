@@ -40,8 +40,11 @@ def read(data: Any, wanted: Container[str]) -> pa.Table:
             raise DataError(f"The data has {names.count(name)} columns called {name!r}. Rename or drop all but one.")
     if table is data and names and all(name in wanted for name in names):
         return table
-    columns = {name: table[name] if name in wanted else pa.nulls(table.num_rows) for name in names}
-    return pa.table(columns, metadata=None if hasattr(data, "reset_index") else table.schema.metadata)
+    unread, names = pa.nulls(table.num_rows), list(dict.fromkeys(names))
+    columns = [table.column(name) if name in wanted else unread for name in names]
+    return pa.Table.from_arrays(
+        columns, names, metadata=None if hasattr(data, "reset_index") else table.schema.metadata
+    )
 
 
 def take(table: pa.Table, numbers: Indices) -> pa.Table:

@@ -33,7 +33,6 @@ _STAND_INS: dict[SplitName, tuple[SplitName, ...]] = {
 _DIALECTS: dict[int, Dialect] = {}
 
 
-@asking_once()
 def open_table(
     data: Data,
     columns: Container[str] | None = None,
@@ -63,6 +62,19 @@ def open_table(
     if not isinstance(data, str | os.PathLike):
         rows = in_memory.Reader(data) if isinstance(data, pa.RecordBatchReader) else data
         return Source(rows, None, _DIALECTS.get(id(data)), columns, unread)
+    return _open_path(data, columns, split, types, dialect, remembered, unread)
+
+
+@asking_once()
+def _open_path(
+    data: str | os.PathLike[str],
+    columns: Container[str] | None,
+    split: SplitName | None,
+    types: pa.Schema | None,
+    dialect: Dialect | None,
+    remembered: Dialect | None,
+    unread: Unread,
+) -> Source:
     path, kind = file_kinds.located(data)
     if kind not in file_kinds.COLUMNAR:
         from relflow_data.text import files  # It imports DuckDB, which is slow.

@@ -69,8 +69,8 @@ class Families:
     def prepare(self, array: pa.Array) -> pa.Array:
         """An accepted array with its wrappers removed, its unions promoted where safe, and NaN as null."""
         datatype = array.type
-        if pa.types.is_floating(datatype):
-            array = array.cast(pa.float32()) if pa.types.is_float16(datatype) else array
+        if isinstance(array, pa.FloatingPointArray):
+            array = array.cast(pa.float32()) if isinstance(array, pa.HalfFloatArray) else array
             if not array.null_count and not np.count_nonzero(np.isnan(array.to_numpy())):
                 return array
             missing = pc.is_nan(array)
@@ -90,6 +90,8 @@ class Families:
         return any(self._matchers[atom](datatype) for atom in group)
 
     def _direct(self, datatype: pa.DataType) -> bool:
+        if datatype.id in self._verdicts:
+            return self._verdicts[datatype.id]
         if datatype.num_fields or isinstance(datatype, pa.BaseExtensionType):
             return any(self._within(group, datatype) for group in self._groups)
         key = datatype.id if is_scalar(datatype) else datatype  # A type is hashed as its text, which is slow.

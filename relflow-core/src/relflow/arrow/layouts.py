@@ -12,6 +12,7 @@ Flags = NDArray[np.bool_]
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 _LIST_TYPES = {pa.list_(pa.null()).id, pa.large_list(pa.null()).id}
+_VIEW_LISTS = pa.ListViewArray, pa.LargeListViewArray
 _SCALAR_TYPES = {
     pa.type_for_alias(name).id
     for name in ("null", "bool", "int32", "int64", "float", "double", "string", "large_string")
@@ -60,8 +61,7 @@ def ranks_within(sizes: Indices) -> Indices:
 
 def spans(lists: pa.Array, index: Indices) -> tuple[Indices, Indices]:
     """Where the chosen lists or maps start in `lists.values`, and their sizes. Null has size -1."""
-    datatype = lists.type
-    if pa.types.is_fixed_size_list(datatype):
+    if isinstance(lists, pa.FixedSizeListArray):
         starts = (index + lists.offset) * lists.type.list_size
         sizes = np.full(len(index), lists.type.list_size)
     elif not len(index):
@@ -69,8 +69,8 @@ def spans(lists: pa.Array, index: Indices) -> tuple[Indices, Indices]:
     else:
         offsets = lists.offsets.to_numpy()
         starts = offsets[index].astype(np.int64)
-        ends = starts + lists.sizes.to_numpy()[index] if is_view_list(datatype) else offsets[index + 1]
-        sizes = ends - starts
+        is_view = isinstance(lists, _VIEW_LISTS)
+        sizes = lists.sizes.to_numpy()[index].astype(np.int64) if is_view else offsets[1:][index] - starts
     if lists.null_count:
         sizes = np.where(flags(lists.is_valid().take(index)), sizes, -1)
     return starts, sizes

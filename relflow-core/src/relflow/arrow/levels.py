@@ -29,6 +29,7 @@ from relflow.random_draws import scramble
 
 Keys = tuple[str | int, ...]
 Overflow = Literal["tail", "head", "error"]
+_ROOT = Address()
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ class Level:
         """The chosen records of a struct array. `rows` are their numbers in the user's data, if not `index`."""
         rows = index if rows is None else rows
         ones = filled(len(rows), 1, np.int64)
-        level = cls(Address(), records, index, rows, np.arange(len(rows)), np.zeros(len(rows), np.int64), ones)
+        level = cls(_ROOT, records, index, rows, np.arange(len(rows)), np.zeros(len(rows), np.int64), ones)
         vars(level)["counts"] = ones.copy()
         return level
 
@@ -103,9 +104,8 @@ class Level:
     def _adjacent(self) -> tuple[int, int] | None:
         """The first item's place and their number, if each follows the last in `source`."""
         first, size = int(self.index[0]) if len(self.index) else 0, len(self.index)
-        if not size or self.index[-1] != first + size - 1:
-            return None
-        return None if np.count_nonzero(self.index != np.arange(first, first + size)) else (first, size)
+        adjacent = size and self.index[-1] == first + size - 1
+        return (first, size) if adjacent and self.index.tobytes() == np.arange(first, first + size).tobytes() else None
 
     @cached_property
     def _indices(self) -> pa.Array:
@@ -131,7 +131,7 @@ class Level:
         """Every item of the lists or maps under `keys`. `fitted` then cuts them, unless `keep` says where to now."""
         array, index = self._follow(keys, address)
         array = stored(array)
-        if pa.types.is_map(array.type):
+        if isinstance(array, pa.MapArray):
             source = pa.StructArray.from_arrays(array.values.flatten(), ["key", "value"])
             starts, sizes = spans(array, index)
         elif is_list(array.type):
@@ -186,8 +186,7 @@ class Level:
     def _follow(self, keys: Keys, address: Address, option: str = "query") -> tuple[pa.Array, Indices]:
         array, index = self.source, self.index
         for key in keys:
-            array = stored(array)
-            if pa.types.is_struct(array.type):
+            if isinstance(array, pa.StructArray) or isinstance(array := stored(array), pa.StructArray):
                 array = array.field(self._member(array.type, key, address, option))
             elif pa.types.is_map(array.type):
                 array, index = _lookup(array.take(index), key, address, option), np.arange(len(index))

@@ -40,7 +40,7 @@ class RaggedField:
     def packed(cls, column: pa.Array, address: Address, rows: Indices) -> Self:
         """A column with one entry per item, in the geometry `(items,)`."""
         state = filled(len(column), VALUED, np.int8)
-        if not column.null_count and not pa.types.is_union(column.type):
+        if not column.null_count and not isinstance(column, pa.UnionArray):
             return cls(column, state, np.arange(len(column)), state.shape, address, rows)
         valued = np.zeros(len(column), np.bool_) if column.null_count == len(column) else flags(column.is_valid())
         state[~valued] = NULL
@@ -72,7 +72,7 @@ class RaggedField:
 
     def scalars(self) -> pa.Array:
         """`values`, for a datatype that takes one value at a position. Lists and mixed types are refused."""
-        if not is_list(self.values.type) and not pa.types.is_union(self.values.type):
+        if not isinstance(self.values, pa.UnionArray) and not is_list(self.values.type):
             return self.values
         if len(self.values):
             remedy = "Wrap the field in a Branch, with query=()" if is_list(self.values.type) else "Cast it to one type"

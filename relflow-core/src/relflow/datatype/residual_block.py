@@ -21,8 +21,8 @@ def weights_of_layers(module: nn.Module) -> list[Any]:
 
     Calling the layers, or even naming them and their weights, takes torch as long as one record's arithmetic.
     """
-    layers = (layer._parameters for layer in module._modules.values() if layer is not None)
-    return [(own["weight"], own["bias"]) for own in layers]
+    layers = module._modules.values()
+    return [(layer._parameters["weight"], layer._parameters["bias"]) for layer in layers if layer is not None]
 
 
 class GatedBlock(nn.Module):

@@ -1,5 +1,6 @@
 """The labels of one batch, numbered without looking at any model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -12,6 +13,14 @@ from numpy.typing import NDArray
 from relflow.address import Address
 from relflow.arrow.layouts import Indices
 from relflow.arrow.ragged import RaggedField
+
+#: Up to about so many labels, Python numbers them in less time than Arrow takes to start a kernel.
+_FEW = 128
+#: The types whose values are Python's own strings and integers.
+_PLAIN = {
+    pa.type_for_alias(name).id
+    for name in ("string", "large_string", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +56,27 @@ class Labels:
         vars(labels)["_numbered"] = values, ids
         return labels
 
+    @staticmethod
+    def numbered(field: RaggedField) -> "tuple[Labels, Indices]":
+        """The labels of one field, with no exposures, and the id of each of its values."""
+        values = field.values
+        if 0 < len(values) <= _FEW and values.type.id in _PLAIN:
+            met: dict[Any, int] = {}
+            ids = np.array([met.setdefault(value, len(met)) for value in values.to_pylist()], np.int64)
+            objects, row = np.array(list(met), object), None if field.rows is None else int(field.rows[0])
+            return _Objects(field.address, objects, row, lambda: pa.array(list(met), values.type)), ids
+        labels = Labels.collect(field)
+        ids = labels.ids(values)
+        vars(labels).pop("_numbered", None)
+        return labels, ids
+
     def __reduce__(self) -> Any:
         return Labels, (self.address, self.dictionary, self.exposures, self.row)
 
     @cached_property
     def objects(self) -> NDArray[np.object_]:
         """The dictionary as Python's own values."""
-        kind = self.dictionary.type
-        if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_integer(kind):
+        if self.dictionary.type.id in _PLAIN:
             # to_pylist makes an Arrow scalar of each on the way.
             return np.asarray(self.dictionary.to_numpy(zero_copy_only=False), dtype=object)
         return np.fromiter(self.dictionary.to_pylist(), dtype=object)
@@ -67,7 +89,7 @@ class Labels:
 
     def some(self, places: Indices, row: int | None) -> "Labels":
         """The labels at `places`, as those of one batch, with no exposures yet."""
-        return _Subset(self, places, row)
+        return _Objects(self.address, self.objects[places], row, lambda: self.dictionary.take(places))
 
     def ids(self, values: pa.Array) -> Indices:
         """The place of each value in the dictionary."""
@@ -80,18 +102,19 @@ class Labels:
         return np.array(pc.index_in(_hashable(values), self.dictionary), np.int64)
 
 
-class _Subset(Labels):
+class _Objects(Labels):
     """Looking labels up needs only their objects, so the Arrow array is made when one of them is new."""
 
-    def __init__(self, whole: Labels, places: Indices, row: int | None) -> None:
+    def __init__(
+        self, address: Address, objects: NDArray[np.object_], row: int | None, make: Callable[[], pa.Array]
+    ) -> None:
         vars(self).update(
-            address=whole.address, exposures=np.zeros(len(places), np.int64), row=row, objects=whole.objects[places]
+            address=address, objects=objects, exposures=np.zeros(len(objects), np.int64), row=row, _make=make
         )
-        vars(self).update(_whole=whole.dictionary, _places=places)
 
     @cached_property
     def dictionary(self) -> pa.Array:
-        return vars(self)["_whole"].take(vars(self)["_places"])
+        return vars(self)["_make"]()
 
 
 def _hashable(values: pa.Array) -> pa.Array:

@@ -65,7 +65,7 @@ def _all_masked(field: RaggedField) -> RaggedField:
 def column_of(leaf: RequestBase, level: Level, learned: pa.DataType | None) -> pa.Array:
     """The leaf's prepared value in each item. `learned` is the type to give a column that has none of its own."""
     column = leaf.extension.prepare(level.column(leaf.source_keys, leaf.address), leaf.address)
-    return pa.nulls(len(level), learned) if learned is not None and pa.types.is_null(column.type) else column
+    return pa.nulls(len(level), learned) if learned is not None and isinstance(column, pa.NullArray) else column
 
 
 def project(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from relflow_runtime.batching.label_matches import (
     seen_keys,
 )
 from relflow_runtime.network.label_layers import LabelCounts
-from relflow_runtime.network.layout import CountInput, PointingInput
+from relflow_runtime.network.layout import BlankInput, CountInput, PointingInput
 from relflow_runtime.network.network import Network
 from relflow_runtime.network.torch_state import seeded
 
@@ -35,9 +36,9 @@ from relflow_runtime.network.torch_state import seeded
 def bind(model: ModelView, network: Network, part: Encoded) -> Bound:
     """Resolve the labels. In training, admit the new ones and let each datatype learn."""
     binding, training = _Binding(network, part), part.strata == Strata.train
-    with torch.no_grad(), seeded(part.seed):
+    with torch.no_grad() if torch.is_grad_enabled() else nullcontext(), seeded(part.seed):
         groups = tuple(map(binding.group, part.groups))
-        fields = {address: binding.field(address) for address in part.fields}
+        fields = binding.fields()
         for address, observation in part.observations.items():
             leaf = network.leaves[address].leaf
             with checks.calling(leaf, "learn"):
@@ -110,7 +111,22 @@ class _Binding:
         placed.append(place)
         return bound
 
-    def field(self, address: str) -> TensorFieldBase:
+    def fields(self) -> dict[str, TensorFieldBase]:
+        """Those in no group. A blank one has a place even if it was not encoded."""
+        bound = {}
+        for address, positions in self.part.positions.items():
+            node = self.network.leaves[address]
+            if address in self.part.fields:
+                bound[address] = self._field(address)
+            parent = node.leaf.parent.address
+            self.placed[parent].append(
+                (BlankInput(address), None)
+                if address in self.network.blank
+                else layouts.place_leaf(node, bound[address], positions, len(self.part.nesting[parent].owner))
+            )
+        return bound
+
+    def _field(self, address: str) -> TensorFieldBase:
         node, positions = self.network.leaves[address], self.part.positions[address]
         leaf, given = node.leaf, self.moved(self.part.fields[address])
         if leaf.vocabulary_name is not None and isinstance(getattr(given, "labels", None), Labels):
@@ -124,8 +140,6 @@ class _Binding:
             items = places if positions.slots is None else positions.slots.numpy().searchsorted(places)
             checks.held(leaf, self.part.fields[address], places)
             self.holdings[address] = Holding(leaf, items, node.vocabulary.find(given.labels)[ids])
-        parent = leaf.parent.address
-        self.placed[parent].append(layouts.place_leaf(node, field, positions, len(self.part.nesting[parent].owner)))
         return field
 
     def match(self) -> None:

@@ -54,12 +54,16 @@ class Encoder:
     schema: Schema
     resources: Mapping[Address, Any]
     sources: Mapping[str, pa.DataType | None]
+    #: Leaves that get their positions, and no field.
+    unread: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, network: Network) -> Self:
+    def of(cls, network: Network, *, only_to_predict: bool = False) -> Self:
+        """With `only_to_predict`, it leaves out the fields that nothing but a loss would read."""
         ungrouped = (leaf.address for branch in network.schema.branches.values() for leaf in branch.ungrouped)
         resources = {address: network.leaves[address].embedder.context for address in ungrouped}
-        return cls(network.schema, resources, {address: source.datatype for address, source in network.sources.items()})
+        sources = {address: source.datatype for address, source in network.sources.items()}
+        return cls(network.schema, resources, sources, network.blank if only_to_predict else frozenset())
 
     def __call__(self, root: Level, strata: Strata, draw: Draw, kept: GroupCache | None = None) -> Encoded:
         """All the records as one microbatch. `kept` has the grouped fields of the records that they are among."""
@@ -100,12 +104,16 @@ class Encoder:
             # Every leaf is projected first, since one may refer to a sibling that is declared after it.
             projections = []
             for leaf in branch.ungrouped:
+                if leaf.address in self.unread:
+                    selected_items = torch.from_numpy(np.arange(len(level) if leaf.reconstructed or leaf.embed else 0))
+                    positions[leaf.address] = Positions((len(level),), None, selected_items, None)
+                    continue
                 own = selection.masked(leaf, level, strata, draw.masks)
                 projection = project(leaf, level, own, strata, self.sources[leaf.address])
                 positions[leaf.address] = _positions(leaf, level, projection, strata)
                 inputs[leaf.address] = projection.input, level
-                projections.append(projection)
-            for leaf, packed in zip(branch.ungrouped, projections, strict=True):
+                projections.append((leaf, projection))
+            for leaf, packed in projections:
                 projection, references = packed, {each: aligned(*inputs[each], level) for each in leaf.references()}
                 if not leaf.extension.packed:
                     projection = packed.padded(level.slots, level.shape)

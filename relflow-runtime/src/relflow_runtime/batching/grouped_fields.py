@@ -49,7 +49,7 @@ class GroupColumns:
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """All that follows from a group's data alone. Labels are numbered in the order met, one field after another."""
+    """All that follows from a group's data alone. Each field's labels are numbered in the order met, and null is -1."""
 
     content: NDArray[Any]  # (fields, items)
     valued: Flags
@@ -65,35 +65,34 @@ class Columns:
         content, valued = self.content.take(items, axis=1), self.valued.take(items, axis=1)
         if self.labels is None:
             return Columns(content, valued, self.types, None)
-        met = pa.array(content[valued]).dictionary_encode()
-        content[valued], distinct = met.indices.to_numpy(), met.dictionary.to_numpy()
+        # All fields' labels are numbered together, one field after another.
+        met = pa.array((content + self._firsts[:-1, None])[valued]).dictionary_encode()
+        distinct = met.dictionary.to_numpy()
         fields = self._firsts.searchsorted(distinct, side="right") - 1
-        bounds, places = fields.searchsorted(np.arange(len(content) + 1)).tolist(), distinct - self._firsts[fields]
+        bounds, places = fields.searchsorted(np.arange(len(content) + 1)), distinct - self._firsts[fields]
+        content[valued] = (np.arange(len(distinct)) - bounds[fields]).take(met.indices.to_numpy())
         holders = rows[valued.argmax(axis=1)].tolist() if len(rows) else [None] * len(content)
         labels = (whole.some(places[bounds[at] : bounds[at + 1]], holders[at]) for at, whole in enumerate(self.labels))
         return Columns(content, valued, self.types, tuple(labels))
 
     def in_batch(self, leaves: Sequence[RequestBase], training: Context | None, holds: bool) -> GroupColumns:
-        """With ids into each field's own labels. Training counts those, and augments the ids."""
-        addresses, valued = tuple(leaf.address for leaf in leaves), self.valued
-        if self.labels is None:
-            return GroupColumns(addresses, self.content, valued, self.types, None)
-        content = np.where(valued, self.content - self._firsts[:-1, None], -1)
-        held = content.copy() if holds else None
-        if training is not None:
+        """Training counts the labels, and augments their ids."""
+        addresses, content, valued = tuple([leaf.address for leaf in leaves]), self.content, self.valued
+        if self.labels is not None and training is not None:
+            content = content.copy()
             augment, whole = leaves[0].extension.components["TensorField"].augment, valued.all()
             with checks.calling(leaves[0], "TensorField.augment"):
                 for leaf, labels, ids, known in zip(leaves, self.labels, content, valued, strict=True):
                     chosen = slice(None) if whole else known
                     labels.exposures[:] = np.bincount(ids[chosen])
                     ids[chosen] = augment(ids[chosen], leaf, training)
-        return GroupColumns(addresses, content, valued, self.types, self.labels, held)
+        return GroupColumns(addresses, content, valued, self.types, self.labels, self.content if holds else None)
 
 
 def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) -> Columns:
     components = leaves[0].extension.components
     labelled, codec = issubclass(components["Group"], TableGroup), components["TensorField"]
-    columns, states, types, dictionaries, first = [], [], [], [], 0
+    columns, states, types, dictionaries = [], [], [], []
     for leaf in leaves:
         field = RaggedField.packed(column_of(leaf, level, sources[leaf.address]), leaf.address, level.rows)
         types.append(field.values.type)
@@ -101,14 +100,14 @@ def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) 
         with checks.calling(leaf, "TensorField.new", reads_data=True):
             if labelled:
                 field = codec.normalize(field, leaf)
-                labels = Labels.collect(field)
-                dictionaries.append(Labels(labels.address, labels.dictionary, labels.exposures, labels.row))
-                values, first = labels.ids(field.values) + first, first + len(labels.dictionary)
+                labels, values = Labels.numbered(field)
+                dictionaries.append(labels)
             else:
                 values = codec.encode(field, leaf, Context(source_type=sources[leaf.address]))
             if not isinstance(values, np.ndarray) or values.shape[1:] not in ((), (1,)):
                 raise checks.fault(leaf, "it has a Group, so TensorField.encode must give one number for each value.")
-            columns.append(field.place(values.ravel()))
+            whole = len(values) == len(field.placement) == len(field.state)
+            columns.append(values.ravel() if whole else field.place(values.ravel(), -1 if labelled else 0))
     valued = np.array(states) == VALUED
     return Columns(np.array(columns), valued, tuple(types), tuple(dictionaries) if labelled else None)
 

@@ -19,7 +19,7 @@ from relflow_runtime.batching.batch import Nesting
 from relflow_runtime.batching.grouped_fields import GroupColumns
 from relflow_runtime.network.attention import Buckets
 from relflow_runtime.network.item_pool import Lists
-from relflow_runtime.network.layout import KindInput, LabelInput, Layout, LeafInput, MatchInput, ValueInput
+from relflow_runtime.network.layout import Input, LabelInput, Layout, LeafInput, ValueInput
 from relflow_runtime.network.leaf import LeafNetwork
 from relflow_runtime.network.segments import Lookup
 
@@ -31,7 +31,7 @@ _UNKNOWN = np.array([-1])
 
 #: The rows that each item looks up, and how many rows there are. None if there is a vector for each item.
 Shared = tuple[Indices, int] | None
-Placed = tuple[LeafInput | ValueInput | LabelInput | MatchInput | KindInput, Shared]
+Placed = tuple[Input, Shared]
 
 
 def branch_layout(branch: Branch, items: Nesting, placed: Sequence[Placed], attends: bool, learning: bool) -> Layout:
@@ -116,7 +116,9 @@ def place_values(group: GroupColumns) -> Placed:
             own[: len(each.dictionary)] = each.dictionary.to_numpy(zero_copy_only=False)
         valued[:, -1], shared = False, (index, content.size)
     states = np.zeros((len(content), STATES, content.shape[1]), dtype=np.float32)
-    states[:, VALUED], states[:, NULL] = valued, ~valued
+    states[:, VALUED] = valued
+    if nulls or shared:
+        states[:, NULL] = ~valued
     given = ValueInput(group.addresses[0], torch.from_numpy(content), torch.from_numpy(states), nulls, bool(shared))
     return given, shared
 

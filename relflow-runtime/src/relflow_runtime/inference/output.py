@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from relflow.arrow.layouts import filled
 from relflow.datatype import checks
 from relflow.datatype.model_view import ModelView
 from relflow.errors import SchemaError
@@ -30,21 +31,24 @@ class Writer:
         self.types = {leaf.address: self._compile(leaf) for leaf in self.schema.targets}
 
     def __call__(self, batch: Bound, tokens: Mapping[str, Tensor], predictions: Mapping[str, Prediction]) -> pa.Table:
-        schema = self.schema
+        columns = self._members(self.schema.root, batch, tokens, predictions)
+        return pa.Table.from_arrays(list(columns.values()), list(columns))
 
-        def members(branch: Branch) -> dict[str, pa.Array]:
-            columns = {
-                name: _nested(_struct(members(node)), node, batch.nesting[node.address])
-                if isinstance(node, Branch)
-                else self._leaf(schema.requests[node.address], batch, predictions.get(node.address))
-                for name, node in branch.fields.items()
-                if node.address in schema.written
-            }
-            if branch.embed:
-                columns["embedding"] = _vectors(functional.normalize(tokens[branch.address].float(), dim=-1))
-            return columns
-
-        return pa.table(members(schema.root))
+    def _members(
+        self, branch: Branch, batch: Bound, tokens: Mapping[str, Tensor], predictions: Mapping[str, Prediction]
+    ) -> dict[str, pa.Array]:
+        columns, written = {}, self.schema.written
+        for name, node in branch.fields.items():
+            if (address := node.address) not in written:
+                continue
+            if isinstance(node, Branch):
+                items = _struct(self._members(node, batch, tokens, predictions))
+                columns[name] = _nested(items, node, batch.nesting[address])
+            else:
+                columns[name] = self._leaf(self.schema.requests[address], batch, predictions.get(address))
+        if branch.embed:
+            columns["embedding"] = _vectors(functional.normalize(tokens[branch.address].float(), dim=-1))
+        return columns
 
     def _compile(self, leaf: RequestBase) -> pa.StructType | None:
         if "output" not in leaf.extension.components:
@@ -72,9 +76,14 @@ class Writer:
                 written = pa.array([], datatype) if prediction is None else self._write(leaf, prediction, datatype)
                 written = written if slots is None else written.take(slots.cpu().numpy())
                 columns.update(zip(datatype.names, written.flatten(), strict=True))
-            states = packed(prediction.state if prediction else None, STATES).float().softmax(-1)
-            columns["state"] = pa.StructArray.from_arrays(list(states.cpu().numpy().T.copy()), fields=_STATES)
-            columns["inferred"] = pa.array(packed(batch.fields[leaf.address].inferred, 1).cpu().numpy()[:, 0])
+            states = packed(prediction.state if prediction else None, STATES).softmax(-1, torch.float32)
+            # One array and its slices cost less than an array for each state.
+            chances, size = pa.array(states.numpy(force=True).T.ravel()), states.shape[0]
+            each_state = [chances.slice(size * at, size) for at in range(STATES)]
+            columns["state"] = pa.StructArray.from_arrays(each_state, fields=_STATES)
+            field = batch.fields.get(leaf.address)
+            inferred = filled(size, True, np.bool_) if field is None else packed(field.inferred, 1).numpy(force=True)
+            columns["inferred"] = pa.array(inferred.ravel())
         if leaf.embed:
             columns["embedding"] = _vectors(
                 packed(prediction.embedding if prediction else None, self.model.schema.d_model)

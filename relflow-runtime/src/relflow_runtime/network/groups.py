@@ -21,9 +21,9 @@ class GroupNetwork:
             self.group = self.first.extension.components["Group"]([leaf.embedder for leaf in leaves])
 
     def _gates_and_states(self) -> tuple[Tensor, Tensor]:
-        """`(fields, 1, d_model)` gates, and `(fields, states, d_model)` vectors."""
+        """Gates that broadcast as `(fields, 1, d_model)`, and `(fields, states, d_model)` vectors."""
         if len(self.leaves) == 1:
-            return self.leaves[0].gate.view(1, 1, -1), self.leaves[0].states.unsqueeze(0)
+            return self.leaves[0].gate, self.leaves[0].states.unsqueeze(0)
         gates, states = (
             torch.stack([leaf.gate for leaf in self.leaves]),
             torch.stack([leaf.states for leaf in self.leaves]),
@@ -35,11 +35,12 @@ class GroupNetwork:
         gates, states = self._gates_and_states()
         with checks.calling(self.first, "Group"):
             features, weights = self.group.features(given.content), self.group.weights()
-        checks.linear_group(self.first, features, weights, given.content.shape, gates.shape[2])
+        checks.linear_group(self.first, features, weights, given.content.shape, gates.shape[-1])
         if given.nulls:
             features = features * given.states[:, :1]
         # A state is one more feature.
-        features = torch.cat([features, given.states], dim=1).to(weights.dtype)
+        features = torch.cat([features, given.states], dim=1)
+        features = features if features.dtype == weights.dtype else features.to(weights.dtype)
         weights = torch.cat([weights, states], dim=1) * gates
         if given.shared:
             return torch.bmm(features.transpose(1, 2), weights).flatten(0, 1)
@@ -47,11 +48,12 @@ class GroupNetwork:
 
     def labels(self, given: LabelInput) -> list[Tensor]:
         """The rows of the known labels, and those of each field's states."""
-        gates, states = self._gates_and_states()
         with checks.calling(self.first, "Group"):
             rows = rows_of(self.group.tables, given.slots, given.sizes, given.fields)
-        gate, states = gates.squeeze(1), states * gates
-        valued = states.select(1, VALUED)
-        if len(self.leaves) > 1:
-            gate, valued = gate.index_select(0, given.fields), valued.index_select(0, given.fields)
+        if len(self.leaves) == 1:
+            states = self.leaves[0].states * (gate := self.leaves[0].gate)
+            return [torch.addcmul(states[VALUED], rows, gate), states]
+        gates, states = self._gates_and_states()
+        states = states * gates
+        gate, valued = (each.index_select(0, given.fields) for each in (gates.squeeze(1), states.select(1, VALUED)))
         return [torch.addcmul(valued, rows, gate), states.flatten(0, 1)]

@@ -39,7 +39,7 @@ class LabelCounts(nn.Module):
         return COUNT_GAIN * (terms.new_zeros(given.records).index_add(0, given.owners, terms) - self.mean())
 
     def mean(self) -> Tensor:
-        return (self.weight * self.sums).sum() / self.records.clamp(min=1)
+        return self.weight.dot(self.sums) / self.records.clamp(min=1)
 
 
 class KindPool(nn.Module):

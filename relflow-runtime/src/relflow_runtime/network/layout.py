@@ -1,6 +1,7 @@
 """What the network is given: tensors on its device, with every choice that depends on their values made already."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from torch import Tensor
 
@@ -20,6 +21,13 @@ class LeafInput(Movable):
     inputs: TensorInput
     state: int | None  # the state of all the inputs, if they have the same
     shared: bool  # its vectors are rows for the branch's lookup, followed by a row of zeros; otherwise one an item
+
+
+@dataclass(frozen=True, eq=False)
+class BlankInput(Movable):
+    """A leaf that gives every item only the vector of the masked state."""
+
+    address: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,13 +103,16 @@ class PointingInput(Movable):
     candidates: Candidates
 
 
+Input: TypeAlias = LeafInput | BlankInput | ValueInput | LabelInput | MatchInput | KindInput
+
+
 @dataclass(frozen=True, eq=False)
 class Layout(Movable):
     """One branch. The lookup's rows are those of the parents and the positions, then those of the shared inputs."""
 
     owner: Tensor  # (items,) each item's parent
     unskipped: Tensor | None  # indices into items; None stands for all
-    inputs: tuple[LeafInput | ValueInput | LabelInput | MatchInput | KindInput, ...]
+    inputs: tuple[Input, ...]
     lookup: Lookup | None
     lists: Lists | None  # unless it is the root or a struct
     buckets: Buckets | None  # if the items attend to each other

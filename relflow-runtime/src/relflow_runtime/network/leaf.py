@@ -1,5 +1,6 @@
 """One leaf: its datatype's modules, and the parts around them that every datatype shares."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,9 @@ from torch.nn import functional
 from relflow.datatype import checks
 from relflow.datatype.decoder import DecoderBase
 from relflow.datatype.embedder import EmbedderBase
+from relflow.datatype.labels import LabelField
 from relflow.datatype.pointer import Held
+from relflow.datatype.simple import ValueEmbedder, ValueField
 from relflow.errors import SchemaError
 from relflow.growth.extra_state import Stored, from_bytes, to_bytes
 from relflow.growth.vocabulary import Vocabulary
@@ -21,7 +24,7 @@ from relflow.schema.nodes import RequestBase
 from relflow.schema.tree import Schema
 from relflow.structs.geometry import Positions
 from relflow.structs.packages import Parcel, Prediction, mapped
-from relflow.tokens import STATES, Tokens
+from relflow.tokens import MASKED, STATES, Tokens
 from relflow_runtime.network.label_layers import KindPool, LabelCounts, Match
 from relflow_runtime.network.layout import LeafInput
 from relflow_runtime.network.torch_state import seeded
@@ -112,6 +115,19 @@ class LeafNetwork(nn.Module):
 
     def tells_kinds(self, schema: Schema) -> bool:
         return self.vocabulary is not None and self.leaf.address in schema.kinds
+
+    def is_blank(self) -> bool:
+        """Whether the leaf is hidden in every item, and its datatype leaves all that follows from that to core."""
+        masks, extension, embedder = self.leaf.reaching_masks, self.leaf.extension, type(self.embedder)
+        hidden = bool(masks) and all(mask.always and not mask.skip for mask in masks) and extension.packed
+        encoding = inspect.getattr_static(extension.components["TensorField"], "new")
+        usual = encoding in (vars(ValueField)["new"], vars(LabelField)["new"])
+        usual &= embedder.forward is ValueEmbedder.forward and embedder.parcel is EmbedderBase.parcel
+        return hidden and usual and self.embedder.pointwise
+
+    def blank(self, items: int) -> Tensor:
+        """What `forward` would give, if the leaf `is_blank`."""
+        return (self.states[MASKED] * self.gate).expand(items, -1)
 
     def forward(self, given: LeafInput) -> Tensor:
         """What this leaf adds to its parent's items."""

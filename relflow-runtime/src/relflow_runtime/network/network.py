@@ -16,6 +16,7 @@ from relflow.structs.packages import Prediction
 from relflow_runtime.network.branch import BranchNetwork
 from relflow_runtime.network.groups import GroupNetwork
 from relflow_runtime.network.layout import (
+    BlankInput,
     CountInput,
     KindInput,
     LabelInput,
@@ -64,6 +65,9 @@ class Network(nn.Module):
         for address, module in (*branches.items(), *leaves.items()):
             self.add_module(key_of(address), module)
         self.sources = {address: leaf.source for address, leaf in leaves.items()}
+        referred = {address for leaf in schema.leaves for address in leaf.references()}
+        #: The leaves whose encoding only a loss reads.
+        self.blank = frozenset(address for address, leaf in leaves.items() if leaf.is_blank()) - referred
         #: By the address of their first leaf.
         self.groups: dict[str, GroupNetwork] = {
             group[0].address: GroupNetwork([leaves[leaf.address] for leaf in group])
@@ -113,6 +117,8 @@ class Network(nn.Module):
         for given in layout.inputs:
             if isinstance(given, LeafInput):
                 (shared if given.shared else whole).append(self.leaves[given.address](given))
+            elif isinstance(given, BlankInput):
+                whole.append(self.leaves[given.address].blank(layout.owner.shape[0]))
             elif isinstance(given, ValueInput):
                 (shared if given.shared else whole).append(self.groups[given.address].values(given))
             elif isinstance(given, MatchInput):

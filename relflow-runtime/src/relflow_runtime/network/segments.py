@@ -16,7 +16,7 @@ def bags(rows: Tensor, index: Tensor, starts: Tensor, weights: Tensor | None = N
     """The sum of `rows[index]` over each run of `index`, without a gradient."""
     # Several times faster than index_add on a CPU, and deterministic on a GPU.
     rows = rows.detach() if rows.requires_grad else rows
-    return torch.embedding_bag(rows.contiguous(), index, starts, per_sample_weights=weights)[0]
+    return torch.embedding_bag(rows.contiguous(), index, starts, False, 0, False, weights)[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,12 +63,13 @@ class Lookup(Movable):
     @classmethod
     def of(cls, terms: Sequence[tuple[Indices, int]], learning: bool) -> Self:
         """From each term's `(items,)` or `(n, items)` rows, and how many it has. Their rows are joined in order."""
-        width = sum(len(rows) if rows.ndim == 2 else 1 for rows, _ in terms)
+        width = sum([len(rows) if rows.ndim == 2 else 1 for rows, _ in terms])
         index, column, size = np.empty((terms[0][0].shape[-1], width), dtype=np.int64), 0, 0
+        columns = index.T
         for rows, count in terms:
-            own = rows if rows.ndim == 2 else rows[None]
-            np.add(own, size, out=index.T[column : column + len(own)])
-            column, size = column + len(own), size + count
+            end = column + (len(rows) if rows.ndim == 2 else 1)
+            np.add(rows, size, columns[column:end])
+            column, size = end, size + count
         starts = torch.from_numpy(np.arange(0, index.size, width))
         return cls(torch.from_numpy(index.ravel()), starts, _readers(terms) if learning else None)
 

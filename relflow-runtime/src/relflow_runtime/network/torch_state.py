@@ -30,28 +30,40 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
-    """Inside, the model is in evaluation mode, without gradients, and used by one thread at a time."""
+def frozen(model: nn.Module, *, inference: bool = False) -> Iterator[None]:
+    """Inside, the model is in evaluation mode, without gradients, and used by one thread at a time.
+
+    With `inference`, torch's inference mode is on too.
+    """
     # Not eval(), which would not restore a mixture of modes, and takes a tenth of the time of one prediction.
-    with _LOCKS.setdefault(model, threading.RLock()), torch.no_grad():
-        modules: list[Any] = [model]
-        for module in modules:
-            if module is not None:
-                modules += module._modules.values()
-        learning = [module for module in modules if module is not None and module.training]
+    with _LOCKS.setdefault(model, threading.RLock()), torch.inference_mode() if inference else torch.no_grad():
+        learning = _learning(model)
         try:
-            _switch(learning, training=False)
+            _switch(*learning, training=False)
             yield
         finally:
-            _switch(learning, training=True)
+            _switch(*learning, training=True)
 
 
-def _switch(modules: list[nn.Module], *, training: bool) -> None:
-    usual = nn.Module.train
+def _learning(model: nn.Module) -> tuple[list[dict[str, Any]], list[nn.Module]]:
+    """Of the modules in training mode: the attributes of the usual ones, and those that switch in their own way."""
+    modules, usual, others = [model], [], []
     for module in modules:
-        if type(module).train is not usual:
-            module.train(training)
-        elif "training" in (attributes := module.__dict__):
-            attributes["training"] = training
-        else:  # TorchScript keeps it elsewhere.
+        if module is not None:
+            attributes = module.__dict__
+            modules += attributes["_modules"].values()
+            if attributes.get("training") and type(module).train is nn.Module.train:
+                usual.append(attributes)
+            elif module.training:
+                others.append(module)
+    return usual, others
+
+
+def _switch(usual: list[dict[str, Any]], others: list[nn.Module], *, training: bool) -> None:
+    for module in others:
+        if type(module).train is nn.Module.train:  # TorchScript keeps its mode elsewhere.
             module.training = training
+        else:
+            module.train(training)
+    for attributes in usual:
+        attributes["training"] = training

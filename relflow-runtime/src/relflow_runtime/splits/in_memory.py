@@ -82,9 +82,9 @@ def _records(table: pa.Table, wanted: Container[str]) -> pa.Array:
     """The table as one struct array, a record each, that a batch can index without copying."""
     if not table.num_columns:
         return pa.nulls(0)
-    names = table.schema.names
+    names, unread = table.schema.names, pa.nulls(len(table))
     try:
-        columns = [_whole(table[name]) if name in wanted else pa.nulls(len(table)) for name in names]
+        columns = [_whole(table.column(at)) if name in wanted else unread for at, name in enumerate(names)]
     except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
         raise DataError(
             f"A column cannot be held as one Arrow array ({error}). "
@@ -94,4 +94,4 @@ def _records(table: pa.Table, wanted: Container[str]) -> pa.Array:
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 and ordinary(column.chunk(0)) else single(column)
+    return chunk if column.num_chunks == 1 and ordinary(chunk := column.chunk(0)) else single(column)

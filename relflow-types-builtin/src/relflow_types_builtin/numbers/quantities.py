@@ -19,8 +19,6 @@ from relflow_types_builtin.numbers.waves import Waves, first_of, learn_gains, wa
 TYPES = (bool | int | float | Decimal, datetime.timedelta)
 MATCHERS: dict[type, Any] = {Decimal: pa.types.is_decimal}
 
-_PLAIN = (pa.float64(), pa.int64())
-
 #: The slope that a trend keeps outside the range that training has met.
 _EXTRAPOLATION_SLOPE = 0.05
 PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -29,13 +27,15 @@ PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 def quantities(field: rf.RaggedField, learned: pa.DataType | None) -> NDArray[np.float64]:
     """The values as doubles, with durations in seconds whatever their unit."""
     values = field.scalars()
-    if len(values) and learned is not None and pa.types.is_duration(learned) != pa.types.is_duration(values.type):
+    is_duration = isinstance(values, pa.DurationArray)
+    if learned is not None and isinstance(learned, pa.DurationType) != is_duration and len(values):
         field.refuse(0, f"of type {values.type}, but this field learned {learned}. Cast the column to that.")
-    if pa.types.is_duration(values.type):
+    if is_duration:
         return np.asarray(values.cast(pa.int64()).to_numpy() / PER_SECOND[values.type.unit])
-    numbers = np.asarray(
-        values.to_numpy() if values.type in _PLAIN else values.cast(pa.float64(), safe=False), np.float64
-    )
+    if isinstance(values, pa.lib.IntegerArray):
+        return np.asarray(values.to_numpy(), np.float64)
+    doubles = values if isinstance(values, pa.DoubleArray) else values.cast(pa.float64(), safe=False)
+    numbers: NDArray[np.float64] = doubles.to_numpy()
     field.require(
         np.abs(numbers) <= LARGEST, f"but a number must be finite and within ±{LARGEST:g}. Fix it, or make it null."
     )
@@ -91,7 +91,7 @@ class Group(rf.LinearGroup):
         standard = (inside - mean).div_(deviation).clamp_(-20, 20)
         if not training and not (content.is_cpu and inside.equal(views)):
             standard.add_((views - inside).div_(deviation).clamp_(-1e6, 1e6).asinh_(), alpha=_EXTRAPOLATION_SLOPE)
-        return torch.cat([standard.float(), *waves(self.waves, inside[:, 1:])], dim=1)
+        return torch.cat([standard.float(), *waves(self.waves, inside.narrow(1, 1, 1))], dim=1)
 
     def weights(self) -> Tensor:
         return torch.stack([each.weight for each in self.projections]).transpose(1, 2)
