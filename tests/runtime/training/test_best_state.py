@@ -95,18 +95,21 @@ def test_a_fit_ends_as_if_each_best_state_were_copied_whole(case, monkeypatch):
     assert {type(each) for each in model.parameters()} == {nn.Parameter}
 
 
-def test_a_large_table_is_copied_once_in_a_fit_and_never_averaged_whole(monkeypatch):
+def test_a_large_table_is_neither_copied_nor_averaged_whole(monkeypatch):
     calls, copy_all, swap = [], best_state._KeptRows._copy_all, weight_average.Average._swap_table
 
     def swap_table(self, name):
         calls.extend(["swap"] * (name.endswith("embedder.table.weight")))
         swap(self, name)
 
-    monkeypatch.setattr(best_state._KeptRows, "_copy_all", lambda self: (calls.append(self._weight), copy_all(self)))
+    def copy_or_overwrite(self, in_place=False):
+        calls.append("in place" if in_place else "copy")
+        copy_all(self, in_place)
+
+    monkeypatch.setattr(best_state._KeptRows, "_copy_all", copy_or_overwrite)
     monkeypatch.setattr(weight_average.Average, "_swap_table", swap_table)
-    weight = fitted().embedder("/a").table.weight
-    assert sum(each is weight for each in calls) == 1
-    assert not any(isinstance(each, str) for each in calls)
+    fitted()
+    assert set(calls) == {"in place"}
 
 
 def test_a_resumed_fit_with_a_large_table_ends_as_one_that_never_stopped(tmp_path):

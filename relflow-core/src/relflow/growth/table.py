@@ -24,17 +24,17 @@ def extended(rows: Tensor, capacity: int) -> Tensor:
     """`rows`, with rows of zeros up to `capacity`."""
     if len(rows) >= capacity:
         return rows
-    grown = rows.new_zeros(capacity, *rows.shape[1:])
+    grown = zeros_like(rows, capacity)
     grown[: len(rows)] = rows
     return grown
 
 
-def zeros_like(rows: Tensor) -> Tensor:
-    """As torch's. Large ones come from NumPy, which asks Linux for huge pages, so they are faster to fill."""
-    if not rows.is_cpu or rows.numel() <= MAX_WHOLE_VALUES:
-        return torch.zeros_like(rows)
-    memory = np.zeros(rows.numel() * rows.dtype.itemsize, np.uint8)
-    return torch.from_numpy(memory).view(rows.dtype).view(rows.shape)
+def zeros_like(rows: Tensor, count: int | None = None) -> Tensor:
+    """As many rows, or `count`. Large ones come from NumPy, which asks Linux for huge pages, so they fill faster."""
+    shape = rows.shape if count is None else torch.Size([count, *rows.shape[1:]])
+    if not rows.is_cpu or shape.numel() <= MAX_WHOLE_VALUES:
+        return rows.new_zeros(shape)
+    return torch.from_numpy(np.zeros(shape.numel() * rows.dtype.itemsize, np.uint8)).view(rows.dtype).view(shape)
 
 
 class Table(nn.Module):

@@ -6,14 +6,12 @@ first and ends the watch. So whoever uses the weight finds what they would have 
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-
-#: Gives the rows of some slots, or with None all rows in a new tensor.
-Reader = Callable[[Tensor | None], Tensor]
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cpu", "is_cuda", "is_sparse", "requires_grad", "grad")
 #: These neither read nor write a row.
@@ -26,12 +24,22 @@ _HARMLESS = {
 
 
 @dataclass(frozen=True, eq=False)
+class Reader:
+    """A table's rows, which need not be its weight's. What it gives must hold for a row until that is to change."""
+
+    #: Gives the rows of some slots.
+    rows: Callable[[Tensor], Tensor]
+    #: Gives the slots whose rows may differ from the weight's.
+    differing: Callable[[], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
 class Watcher:
     #: Does the work that was put off.
     settle: Callable[[], None]
     #: Is told of the slots whose rows are about to change.
     before_write: Callable[[Tensor], None] | None = None
-    #: Answers lookups in the weight's place. It must hold for a row until that is about to change.
+    #: Answers lookups in the weight's place.
     read: Reader | None = None
 
 
@@ -50,7 +58,7 @@ class _Watched(nn.Parameter):
                 if (read := _stand_in(weight)) is None:
                     return func(*args, **kwargs or {})
                 if not torch.is_grad_enabled():
-                    return read(slots.flatten()).view(*slots.shape, weight.shape[1])
+                    return read.rows(slots.flatten()).view(*slots.shape, weight.shape[1])
             elif func is Tensor.index_copy_ and len(args) == 4 and args[1] == 0 and not isinstance(args[3], cls):
                 announce_write(args[0], args[2])
                 return func(*args)
@@ -131,6 +139,6 @@ def unwatched(weight: Tensor) -> Tensor:
 
 
 def reader(weight: Tensor) -> Reader:
-    """Gives the rows as lookups find them now. It holds for a row until that is about to change."""
+    """Gives the rows as lookups find them now."""
     rows = unwatched(weight)
-    return _stand_in(weight) or (lambda slots: rows.clone() if slots is None else rows.index_select(0, slots))
+    return _stand_in(weight) or Reader(partial(rows.index_select, 0), partial(rows.new_zeros, 0, dtype=torch.int64))

@@ -4,8 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from relflow.growth import watch
-from relflow.growth.table import Table, tables_in
+from relflow.growth.table import Table, tables_in, zeros_like
 from relflow.growth.vocabulary import Snapshot, WithoutVocabularies
+
+#: So many rows stay in the processor's cache.
+_ROWS_AT_ONCE = 1_024
 
 
 class _KeptRows:
@@ -13,7 +16,7 @@ class _KeptRows:
 
     def __init__(self, table: Table) -> None:
         self._weight, self._size = table.weight, table.size
-        self._read = watch.reader(self._weight)
+        self._rows, self._reader = watch.unwatched(self._weight), watch.reader(self._weight)
         self._unchanged = torch.ones(len(self._weight), dtype=torch.bool, device=self._weight.device)
         self._copies: list[tuple[Tensor, Tensor]] = []  # slots, and their rows
         self._whole: Tensor | None = None
@@ -23,20 +26,23 @@ class _KeptRows:
     def _copy(self, slots: Tensor) -> None:
         if len(slots := slots.masked_select(self._unchanged.index_select(0, slots))):
             self._unchanged.index_fill_(0, slots, False)
-            self._copies.append((slots, self._read(slots)))
+            self._copies.append((slots, self._reader.rows(slots)))
 
-    def _copy_all(self) -> None:
-        whole = self._read(None)
+    def _copy_all(self, in_place: bool = False) -> None:
+        whole = self._rows if in_place else zeros_like(self._rows).copy_(self._rows)
+        for slots in self._reader.differing().split(_ROWS_AT_ONCE):
+            whole.index_copy_(0, slots, self._reader.rows(slots))
         for slots, rows in self._copies:
             whole.index_copy_(0, slots, rows)
         whole[self._size :] = 0  # These rows were spare.
-        self._whole, self._copies = whole.cpu(), []
-        del self._read  # It would hold on to the rows of a table that has grown.
+        self._whole, self._copies = whole if in_place else whole.cpu(), []
+        del self._rows, self._reader  # They would hold on to the rows of a table that has grown.
 
-    def tensor(self) -> Tensor:
+    def tensor(self, in_place: bool) -> Tensor:
+        """`in_place` lets it overwrite the table's own rows, and not copy them."""
         if self._whole is None:
             self.release()
-            self._copy_all()
+            self._copy_all(in_place)
         assert self._whole is not None
         return self._whole
 
@@ -70,18 +76,20 @@ class BestState:
             key: value.detach().to("cpu", copy=True) for key, value in state.items() if key not in self._rows
         }
 
-    def state_dict(self) -> dict[str, Tensor] | None:
-        """The whole state, which takes time in proportion to its size."""
+    def state_dict(self, in_place: bool = False) -> dict[str, Tensor] | None:
+        """The whole state, which takes time in proportion to its size, unless it may be made `in_place`."""
         if self._tensors is None:
             return None
-        state = self._tensors | {key: rows.tensor() for key, rows in self._rows.items()}
+        state = self._tensors | {key: rows.tensor(in_place) for key, rows in self._rows.items()}
         for prefix, snapshot in self._vocabularies.items():
             state |= snapshot.state_dict(prefix)
         return state
 
     def restore(self, model: nn.Module) -> None:
-        if (state := self.state_dict()) is not None:
+        """Give the model this state, which is then forgotten."""
+        if (state := self.state_dict(in_place=True)) is not None:
             model.load_state_dict(state)
+        self.forget()
 
     def forget(self) -> None:
         for rows in self._rows.values():

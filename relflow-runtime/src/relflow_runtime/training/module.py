@@ -1,7 +1,7 @@
 """The model as Lightning sees it: its steps and its hooks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 from lightning import Callback, LightningModule, Trainer
@@ -50,6 +50,11 @@ class Module(Executor, LightningModule):
             self.__dict__[name] = value
         else:
             super().__setattr__(name, value)
+
+    def cpu(self) -> Self:
+        """Lightning calls this as a fit ends. Even a move in vain would have a large table's best state copied."""
+        there = self.device.type == "cpu" and all(each.is_cpu for each in (*self.parameters(), *self.buffers()))
+        return self if there else super().cpu()
 
     @property
     def idle(self) -> bool:

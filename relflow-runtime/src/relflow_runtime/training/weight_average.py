@@ -70,8 +70,7 @@ class Average:
             if name in self._put_off:
                 watch.unwatch(table.weight, self._put_off.pop(name))
             elif self._swapped and table.is_large_and_lazy:
-                read = partial(self._averaged, watch.unwatched(table.weight), *self._row_state(name), self.steps)
-                self._put_off[name] = watch.Watcher(partial(self._swap_table, name), read=read)
+                self._put_off[name] = watch.Watcher(partial(self._swap_table, name), read=self._reader(name))
                 watch.watch(table.weight, self._put_off[name])
             else:
                 self._swap_table(name)
@@ -93,17 +92,16 @@ class Average:
         kept = self.decay ** (steps - since) * (1 - self.decay**since) / (1 - self.decay**steps)
         return 1 - kept * (since / steps) ** _EARLY_FORGETTING
 
-    def _averaged(self, weight: Tensor, mean: Tensor, since: Tensor, steps: int, rows: Tensor | None) -> Tensor:
-        """The averages of some rows, or of all, after `steps` steps."""
-        if rows is None:
-            begun = since.nonzero()[:, 0]
-            return (
-                zeros_like(weight)
-                .copy_(weight)
-                .index_copy_(0, begun, self._averaged(weight, mean, since, steps, begun))
-            )
-        factor = self._blend_factor(since.index_select(0, rows), steps)[:, None].to(mean.dtype)
-        return mean.index_select(0, rows).lerp_(weight.index_select(0, rows), factor)
+    def _reader(self, name: str) -> watch.Reader:
+        """A table's averages as they are now."""
+        weight, (mean, since), steps = watch.unwatched(self._tables[name].weight), self._row_state(name), self.steps
+
+        def averaged(rows: Tensor) -> Tensor:
+            # NumPy does these few small steps in a third of torch's time.
+            factor = self._blend_factor(since.index_select(0, rows).numpy(force=True)[:, None], steps)
+            return mean.index_select(0, rows).lerp_(weight.index_select(0, rows), torch.from_numpy(factor).to(mean))
+
+        return watch.Reader(averaged, lambda: since.nonzero()[:, 0])
 
     def _row_state(self, name: str) -> tuple[Tensor, Tensor]:
         capacity = len(self._tables[name].weight)
@@ -122,7 +120,7 @@ class Average:
             since[known] = self.steps
         else:
             watch.announce_write(table.weight, rows)
-            mean.index_copy_(0, rows, self._averaged(watch.unwatched(table.weight), mean, since, self.steps, rows))
+            mean.index_copy_(0, rows, self._reader(name).rows(rows))
             since.index_fill_(0, rows, self.steps)
 
     @torch.no_grad()
