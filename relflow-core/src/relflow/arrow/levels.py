@@ -104,8 +104,9 @@ class Level:
     def _adjacent(self) -> tuple[int, int] | None:
         """The first item's place and their number, if each follows the last in `source`."""
         first, size = int(self.index[0]) if len(self.index) else 0, len(self.index)
-        adjacent = size and self.index[-1] == first + size - 1
-        return (first, size) if adjacent and self.index.tobytes() == np.arange(first, first + size).tobytes() else None
+        if not size or self.index[-1] != first + size - 1:
+            return None
+        return None if np.count_nonzero(self.index[1:] <= self.index[:-1]) else (first, size)
 
     @cached_property
     def _indices(self) -> pa.Array:
