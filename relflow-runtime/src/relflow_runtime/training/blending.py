@@ -104,7 +104,7 @@ class Blending:
         return Teacher(self._encoder, self.feed, tasks, self.train, self.validate, self.seed, self.clock)
 
     def begin(self, progress: bool) -> None:
-        """Have a second process fit the members, with half of torch's threads, until the `with` block ends.
+        """Have a second process fit the members, with half of torch's threads, until `add` needs them.
 
         The halves stay fixed, since torch's sums depend on its number of threads.
         """
@@ -149,7 +149,9 @@ class Blending:
     def _taught(self, teacher: Teacher, show: Show) -> Taught:
         if self._second is not None:
             show(f"Growing trees for {', '.join(teacher.tasks)}")
-            if (taught := self._second.result()) is not None:
+            taught = self._second.result()
+            self._exits.close()  # All threads are this process's again.
+            if taught is not None:
                 return taught
             # If the work itself fails, doing it here raises the error.
             logger.info("The process that grew the trees has stopped, so they are grown again.")

@@ -113,7 +113,7 @@ def _plain(values: pa.Array) -> pa.Array:
         return values.cast(pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary())
     if pa.types.is_floating(kind):
         values = values.cast(pa.float32()) if pa.types.is_float16(kind) else values
-        return pc.if_else(pc.is_nan(values), None, values)
+        return pc.if_else(missing, None, values) if (missing := pc.is_nan(values)).true_count else values
     if pa.types.is_map(kind):
         entry = pa.struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")])
         entries = pa.StructArray.from_arrays(values.values.flatten(), fields=list(entry))

@@ -18,7 +18,7 @@ _DAY = 86_400
 
 
 def is_empty(column: Column) -> bool:
-    return not len(column.present) or (column.listed and not column.sizes.any())
+    return column.values.null_count == len(column.values) or (column.listed and not column.sizes.any())
 
 
 def objection(column: Column, sampled: float) -> str | None:
