@@ -55,7 +55,7 @@ class TensorField(rf.ValueField):
 
 @boolean.register
 class Embedder(rf.ValueEmbedder):
-    pointwise = True
+    pointwise = blank_when_hidden = True
     counts: Tensor
 
     def __init__(self, schema: rf.Schema, address: rf.Address) -> None:

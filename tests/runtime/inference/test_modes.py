@@ -37,6 +37,13 @@ def test_threads_that_share_a_model_get_the_answer_of_one_thread(model):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_with_a_traced_module_predicts(model):
+    expected = model.predict(ROWS)
+    model.embedder("/x").spare = torch.jit.trace(nn.Tanh(), torch.zeros(2))
+    assert model.predict(ROWS).equals(expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("noise", [OwnSwitch, lambda: torch.jit.script(nn.Dropout())], ids=["own", "scripted"])
 def test_a_module_that_keeps_its_mode_elsewhere_is_switched_off_and_on(model, noise):
     expected, embedder = model.predict(ROWS), model.embedder("/x")

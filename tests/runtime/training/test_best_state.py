@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import signal
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -110,6 +112,32 @@ def test_a_large_table_is_neither_copied_nor_averaged_whole(monkeypatch):
     monkeypatch.setattr(weight_average.Average, "_swap_table", swap_table)
     fitted()
     assert set(calls) == {"in place"}
+
+
+def test_ctrl_c_while_a_large_table_is_restored_leaves_the_best_state(monkeypatch):
+    expected, copy_all = fitted().state_dict(), best_state._KeptRows._copy_all
+
+    class Holder(Callback):
+        def on_train_start(self, trainer, model):
+            self.model = model
+
+    def interrupted(self, in_place=False):
+        reader = self._reader
+
+        def rows(slots):
+            if slots[0] > 0:
+                signal.raise_signal(signal.SIGINT)
+            return reader.rows(slots)
+
+        self._reader = replace(reader, rows=rows)
+        copy_all(self, in_place)
+
+    monkeypatch.setattr(best_state, "_ROWS_AT_ONCE", 100)
+    monkeypatch.setattr(best_state._KeptRows, "_copy_all", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fitted(callbacks=(holder := Holder()))
+    weight = "network./a.embedder.table.weight"
+    assert holder.model.state_dict()[weight].equal(expected[weight])
 
 
 def test_a_resumed_fit_with_a_large_table_ends_as_one_that_never_stopped(tmp_path):

@@ -23,10 +23,14 @@ class EmbedderBase(nn.Module, ABC):
             dropout, noise or statistics of the batch.
         binds_measures: Whether `bind` gives the field `measures`, whose mean and last for each kind then add to a
             target's score.
+        blank_when_hidden: Promises that a hidden position keeps the state `masked` and gets zeros, and that `bind`
+            does nothing else for it in a prediction. A packed field that is always hidden is then never embedded, and
+            `predict` neither encodes nor binds it.
     """
 
     pointwise: ClassVar[bool] = False
     binds_measures: bool = False
+    blank_when_hidden: bool = False
 
     def __init__(self, schema: Schema, address: Address) -> None:
         super().__init__()

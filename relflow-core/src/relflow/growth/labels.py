@@ -14,7 +14,7 @@ from relflow.address import Address
 from relflow.arrow.layouts import Indices
 from relflow.arrow.ragged import RaggedField
 
-#: Up to about so many labels, Python numbers them in less time than Arrow takes to start a kernel.
+#: Up to about so many values, Python numbers them in less time than Arrow takes to start a kernel.
 _FEW = 128
 #: The types whose values are Python's own strings and integers.
 _PLAIN = {

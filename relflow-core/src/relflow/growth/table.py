@@ -30,10 +30,13 @@ def extended(rows: Tensor, capacity: int) -> Tensor:
 
 
 def zeros_like(rows: Tensor, count: int | None = None) -> Tensor:
-    """As many rows, or `count`. Large ones come from NumPy, which asks Linux for huge pages, so they fill faster."""
+    """Zeros like `rows`, or like `count` such rows.
+
+    Many come from NumPy, which asks Linux for huge pages, so they are faster to fill.
+    """
     shape = rows.shape if count is None else torch.Size([count, *rows.shape[1:]])
     if not rows.is_cpu or shape.numel() <= MAX_WHOLE_VALUES:
-        return rows.new_zeros(shape)
+        return torch.zeros_like(rows) if count is None else rows.new_zeros(shape)
     return torch.from_numpy(np.zeros(shape.numel() * rows.dtype.itemsize, np.uint8)).view(rows.dtype).view(shape)
 
 

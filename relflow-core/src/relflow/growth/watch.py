@@ -25,7 +25,7 @@ _HARMLESS = {
 
 @dataclass(frozen=True, eq=False)
 class Reader:
-    """A table's rows, which need not be its weight's. What it gives must hold for a row until that is to change."""
+    """Gives a table's rows, or stand-ins for them. Its answer for a row is good until that row is next written."""
 
     #: Gives the rows of some slots.
     rows: Callable[[Tensor], Tensor]
@@ -133,7 +133,7 @@ def announce_write(weight: Tensor, slots: Tensor) -> None:
 
 
 def unwatched(weight: Tensor) -> Tensor:
-    """`weight.data`, with no watcher told. It is for reading, and for filling spare rows."""
+    """`weight.data`, with no watcher told. A caller may write only what no watcher still needs."""
     with torch._C.DisableTorchFunctionSubclass():
         return weight.data
 

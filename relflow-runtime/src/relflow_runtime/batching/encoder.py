@@ -54,16 +54,16 @@ class Encoder:
     schema: Schema
     resources: Mapping[Address, Any]
     sources: Mapping[str, pa.DataType | None]
-    #: Leaves that get their positions, and no field.
-    unread: frozenset[str] = frozenset()
+    #: Leaves that a prediction gives their positions, and no field.
+    blank: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, network: Network, *, only_to_predict: bool = False) -> Self:
-        """With `only_to_predict`, it leaves out the fields that nothing but a loss would read."""
+    def of(cls, network: Network, *, without_blank: bool = False) -> Self:
+        """`without_blank` suits a caller that only writes predictions, and so never asks for those fields."""
         ungrouped = (leaf.address for branch in network.schema.branches.values() for leaf in branch.ungrouped)
         resources = {address: network.leaves[address].embedder.context for address in ungrouped}
         sources = {address: source.datatype for address, source in network.sources.items()}
-        return cls(network.schema, resources, sources, network.blank if only_to_predict else frozenset())
+        return cls(network.schema, resources, sources, network.blank if without_blank else frozenset())
 
     def __call__(self, root: Level, strata: Strata, draw: Draw, kept: GroupCache | None = None) -> Encoded:
         """All the records as one microbatch. `kept` has the grouped fields of the records that they are among."""
@@ -104,7 +104,7 @@ class Encoder:
             # Every leaf is projected first, since one may refer to a sibling that is declared after it.
             projections = []
             for leaf in branch.ungrouped:
-                if leaf.address in self.unread:
+                if strata == Strata.predict and leaf.address in self.blank:
                     selected_items = torch.from_numpy(np.arange(len(level) if leaf.reconstructed or leaf.embed else 0))
                     positions[leaf.address] = Positions((len(level),), None, selected_items, None)
                     continue

@@ -107,7 +107,7 @@ def encode_group(leaves: Sequence[RequestBase], level: Level, sources: Sources) 
             if not isinstance(values, np.ndarray) or values.shape[1:] not in ((), (1,)):
                 raise checks.fault(leaf, "it has a Group, so TensorField.encode must give one number for each value.")
             whole = len(values) == len(field.placement) == len(field.state)
-            columns.append(values.ravel() if whole else field.place(values.ravel(), -1 if labelled else 0))
+            columns.append(values.flatten() if whole else field.place(values.ravel(), -1 if labelled else 0))
     valued = np.array(states) == VALUED
     return Columns(np.array(columns), valued, tuple(types), tuple(dictionaries) if labelled else None)
 

@@ -77,11 +77,8 @@ class Writer:
                 written = written if slots is None else written.take(slots.cpu().numpy())
                 columns.update(zip(datatype.names, written.flatten(), strict=True))
             states = packed(prediction.state if prediction else None, STATES).softmax(-1, torch.float32)
-            # One array and its slices cost less than an array for each state.
-            chances, size = pa.array(states.numpy(force=True).T.ravel()), states.shape[0]
-            each_state = [chances.slice(size * at, size) for at in range(STATES)]
-            columns["state"] = pa.StructArray.from_arrays(each_state, fields=_STATES)
-            field = batch.fields.get(leaf.address)
+            columns["state"] = pa.StructArray.from_arrays(list(states.numpy(force=True).T.copy()), fields=_STATES)
+            field, size = batch.fields.get(leaf.address), states.shape[0]  # A blank leaf may have no field.
             inferred = filled(size, True, np.bool_) if field is None else packed(field.inferred, 1).numpy(force=True)
             columns["inferred"] = pa.array(inferred.ravel())
         if leaf.embed:

@@ -21,5 +21,6 @@ def of_predictions(model: Executor, split: Split, feed: Feed) -> dict[str, Summa
     )
     if not len(rows) or not targets:
         return {}
-    given = pa.Table.from_struct_array(rows.compact().records)
+    # Not Table.from_struct_array, which aborts the process on a union.
+    given = pa.table({name: rows.column(name) for name in rows.names})
     return summaries_of(Predictions(model, given, (), feed.steps, None, warn=False).table(), targets)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import pyarrow as pa
+import torch
 
 from relflow.errors import DataError, SchemaError
 from relflow.tokens import Strata
@@ -72,7 +73,7 @@ class Predictions:
 
     def __iter__(self) -> Iterator[pa.Table]:
         network, size, first = self.model.network, self.feed.schema.batch_size, 0
-        feed, encoder = self.feed.knowing(network), Encoder.of(network, only_to_predict=True)
+        feed, encoder = self.feed.knowing(network), Encoder.of(network, without_blank=True)
         asked = any("encoding_context" in step.asks for step in self.after)
         offered = {"strata": Strata.predict, "encoding_context": known_labels(network) if asked else {}}
         for table in self.data.batches(multiple=size):
@@ -104,7 +105,7 @@ class Predictions:
         prepared = feed.prepared(rows, Strata.predict, trace=True)
         batch = feed.encoded(rows, prepared, encoder, Strata.predict, Draw.fixed(feed.schema))
         self.watch.add(prepared)
-        with frozen(self.model, inference=True):
+        with frozen(self.model), torch.inference_mode():
             output = self.model._written(batch, self.writer)
         if not (self.retained or self.declared):
             return output

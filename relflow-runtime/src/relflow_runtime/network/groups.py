@@ -51,7 +51,8 @@ class GroupNetwork:
         with checks.calling(self.first, "Group"):
             rows = rows_of(self.group.tables, given.slots, given.sizes, given.fields)
         if len(self.leaves) == 1:
-            states = self.leaves[0].states * (gate := self.leaves[0].gate)
+            gate: Tensor = self.leaves[0].gate
+            states = self.leaves[0].states * gate
             return [torch.addcmul(states[VALUED], rows, gate), states]
         gates, states = self._gates_and_states()
         states = states * gates

@@ -1,6 +1,5 @@
 """One leaf: its datatype's modules, and the parts around them that every datatype shares."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +12,7 @@ from torch.nn import functional
 from relflow.datatype import checks
 from relflow.datatype.decoder import DecoderBase
 from relflow.datatype.embedder import EmbedderBase
-from relflow.datatype.labels import LabelField
 from relflow.datatype.pointer import Held
-from relflow.datatype.simple import ValueEmbedder, ValueField
 from relflow.errors import SchemaError
 from relflow.growth.extra_state import Stored, from_bytes, to_bytes
 from relflow.growth.vocabulary import Vocabulary
@@ -116,17 +113,8 @@ class LeafNetwork(nn.Module):
     def tells_kinds(self, schema: Schema) -> bool:
         return self.vocabulary is not None and self.leaf.address in schema.kinds
 
-    def is_blank(self) -> bool:
-        """Whether the leaf is hidden in every item, and its datatype leaves all that follows from that to core."""
-        masks, extension, embedder = self.leaf.reaching_masks, self.leaf.extension, type(self.embedder)
-        hidden = bool(masks) and all(mask.always and not mask.skip for mask in masks) and extension.packed
-        encoding = inspect.getattr_static(extension.components["TensorField"], "new")
-        usual = encoding in (vars(ValueField)["new"], vars(LabelField)["new"])
-        usual &= embedder.forward is ValueEmbedder.forward and embedder.parcel is EmbedderBase.parcel
-        return hidden and usual and self.embedder.pointwise
-
     def blank(self, items: int) -> Tensor:
-        """What `forward` would give, if the leaf `is_blank`."""
+        """What `forward` would give, if the leaf is among `Network.blank`."""
         return (self.states[MASKED] * self.gate).expand(items, -1)
 
     def forward(self, given: LeafInput) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from relflow.address import Address
 from relflow.datatype.pointer import Held, HeldItems
 from relflow.random_draws import derive
 from relflow.schema.tree import Schema
@@ -44,6 +45,13 @@ class Extras(Protocol):
     def new_labels(self) -> Mapping[str, Sequence[Any]]: ...
 
 
+def _hidden(schema: Schema) -> set[Address]:
+    """The packed leaves that are masked in every item, never skipped, and that no other leaf refers to."""
+    packed = (leaf for leaf in schema.leaves if leaf.extension.packed and leaf.always_hidden)
+    hidden = {leaf.address for leaf in packed if all(mask.always and not mask.skip for mask in leaf.reaching_masks)}
+    return hidden - {address for leaf in schema.leaves for address in leaf.references()}
+
+
 class Network(nn.Module):
     """Has one child module for each branch and each active leaf, named by its address."""
 
@@ -65,9 +73,8 @@ class Network(nn.Module):
         for address, module in (*branches.items(), *leaves.items()):
             self.add_module(key_of(address), module)
         self.sources = {address: leaf.source for address, leaf in leaves.items()}
-        referred = {address for leaf in schema.leaves for address in leaf.references()}
-        #: The leaves whose encoding only a loss reads.
-        self.blank = frozenset(address for address, leaf in leaves.items() if leaf.is_blank()) - referred
+        #: The leaves that give every item the vector of the masked state, whatever the data says.
+        self.blank = frozenset(each for each in _hidden(schema) if leaves[each].embedder.blank_when_hidden)
         #: By the address of their first leaf.
         self.groups: dict[str, GroupNetwork] = {
             group[0].address: GroupNetwork([leaves[leaf.address] for leaf in group])

@@ -30,13 +30,10 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def frozen(model: nn.Module, *, inference: bool = False) -> Iterator[None]:
-    """Inside, the model is in evaluation mode, without gradients, and used by one thread at a time.
-
-    With `inference`, torch's inference mode is on too.
-    """
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Inside, the model is in evaluation mode, without gradients, and used by one thread at a time."""
     # Not eval(), which would not restore a mixture of modes, and takes a tenth of the time of one prediction.
-    with _LOCKS.setdefault(model, threading.RLock()), torch.inference_mode() if inference else torch.no_grad():
+    with _LOCKS.setdefault(model, threading.RLock()), torch.no_grad():
         learning = _learning(model)
         try:
             _switch(*learning, training=False)
@@ -47,11 +44,12 @@ def frozen(model: nn.Module, *, inference: bool = False) -> Iterator[None]:
 
 def _learning(model: nn.Module) -> tuple[list[dict[str, Any]], list[nn.Module]]:
     """Of the modules in training mode: the attributes of the usual ones, and those that switch in their own way."""
-    modules, usual, others = [model], [], []
+    modules: list[Any] = [model]
+    usual, others = [], []
     for module in modules:
         if module is not None:
             attributes = module.__dict__
-            modules += attributes["_modules"].values()
+            modules += module._modules.values()
             if attributes.get("training") and type(module).train is nn.Module.train:
                 usual.append(attributes)
             elif module.training:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from relflow import signals
 from relflow.growth import watch
 from relflow.growth.table import Table, tables_in, zeros_like
 from relflow.growth.vocabulary import Snapshot, WithoutVocabularies
@@ -77,7 +78,10 @@ class BestState:
         }
 
     def state_dict(self, in_place: bool = False) -> dict[str, Tensor] | None:
-        """The whole state, which takes time in proportion to its size, unless it may be made `in_place`."""
+        """The whole state, which takes time in proportion to its size.
+
+        `in_place` spares that time: it overwrites each large table of the model, and gives the table's own rows.
+        """
         if self._tensors is None:
             return None
         state = self._tensors | {key: rows.tensor(in_place) for key, rows in self._rows.items()}
@@ -87,9 +91,10 @@ class BestState:
 
     def restore(self, model: nn.Module) -> None:
         """Give the model this state, which is then forgotten."""
-        if (state := self.state_dict(in_place=True)) is not None:
-            model.load_state_dict(state)
-        self.forget()
+        with signals.postponed():  # Half-written rows could not be put right.
+            if (state := self.state_dict(in_place=True)) is not None:
+                model.load_state_dict(state)
+            self.forget()
 
     def forget(self) -> None:
         for rows in self._rows.values():

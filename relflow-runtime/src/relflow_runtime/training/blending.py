@@ -106,7 +106,7 @@ class Blending:
     def begin(self, progress: bool) -> None:
         """Have a second process fit the members, with half of torch's threads, until `add` needs them.
 
-        The halves stay fixed, since torch's sums depend on its number of threads.
+        The halves stay fixed while the network trains, since torch's sums depend on its number of threads.
         """
         if (teacher := self._teacher) is None:
             return

@@ -81,7 +81,7 @@ class TensorField(labels.ScalarField):
 
 @category.register
 class Embedder(labels.ScalarEmbedder, rf.TableEmbedder):
-    fade = labels.FADE
+    fade, blank_when_hidden = labels.FADE, True
 
 
 @category.register

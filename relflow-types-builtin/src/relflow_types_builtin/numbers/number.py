@@ -65,6 +65,7 @@ class Embedder(quantities.Embedder):
         super().__init__(schema, address)
         self.measurements = None if self.request.by is None else Measurements(schema.d_model)
         self.binds_measures = self.measurements is not None
+        self.blank_when_hidden = self.measurements is None
         if self.binds_measures:
             del self.project  # The scale remains, for the field as a target.
 
