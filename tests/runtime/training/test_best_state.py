@@ -14,7 +14,7 @@ from torch import nn
 
 import relflow as rf
 from relflow.growth import table as tables
-from relflow_runtime.training import best_state, weight_average
+from relflow_runtime.training import best_state, optimizer, weight_average
 from relflow_runtime.training.best_state import BestState
 
 OPTIONS = {"max_epochs": 1, "val_check_interval": 4, "min_epochs": 1, "average": 0.9, "enable_progress_bar": False}
@@ -22,7 +22,7 @@ OPTIONS = {"max_epochs": 1, "val_check_interval": 4, "min_epochs": 1, "average":
 
 @pytest.fixture(autouse=True)
 def large_from_128_labels(monkeypatch):
-    for module in tables, weight_average:
+    for module in tables, weight_average, optimizer:
         monkeypatch.setattr(module, "MAX_WHOLE_VALUES", 2**13)
 
 
@@ -138,6 +138,16 @@ def test_ctrl_c_while_a_large_table_is_restored_leaves_the_best_state(monkeypatc
         fitted(callbacks=(holder := Holder()))
     weight = "network./a.embedder.table.weight"
     assert holder.model.state_dict()[weight].equal(expected[weight])
+
+
+@pytest.mark.parametrize("met", [600, 5000], ids=["known", "growing"])
+def test_packed_moments_train_as_those_that_lie_at_their_slots(met, monkeypatch):
+    calls, places = [], optimizer.PackedRows.places
+    monkeypatch.setattr(optimizer.PackedRows, "places", lambda *given: calls.append(1) or places(*given))
+    packed, steps = fitted(met=met).state_dict(), len(calls)
+    monkeypatch.setattr(optimizer, "MAX_WHOLE_VALUES", 2**60)
+    torch.testing.assert_close(fitted(met=met).state_dict(), packed, atol=0, rtol=0)
+    assert len(calls) == steps >= 24
 
 
 def test_a_resumed_fit_with_a_large_table_ends_as_one_that_never_stopped(tmp_path):

@@ -10,11 +10,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from relflow.deferred_imports import Uncompiled
-from relflow.growth.table import Table, extended, tables_in, touched, zeros_like
+from relflow.growth.table import MAX_WHOLE_VALUES, Table, extended, tables_in, touched, zeros_like
+from relflow_runtime.training.packed_rows import PackedRows
 
 #: The rate up to a width of 64 and a batch of 256. It then falls with the root of the width, and rises with that of
 #: the batch, up to 512.
 LEARNING_RATE, WEIGHT_DECAY = 4e-3, 0.01
+
+#: Where some rows are in a weight, and in each of its two moments.
+Rows = tuple[Tensor, Tensor, Tensor]
 
 
 def _inherited(method: Callable[..., Any]) -> Any:
@@ -42,6 +46,10 @@ class LazyAdamW(Optimizer):
         }
         super().__init__(groups, defaults)
         self._tables = {id(table.weight) for table in tables}
+        #: The moments of a table that was large from the first step, until something needs all of them.
+        self._packed: dict[Tensor, PackedRows] = {}
+        self.register_state_dict_pre_hook(LazyAdamW._unpack_all)  # type: ignore[arg-type]
+        self.register_load_state_dict_pre_hook(lambda optimizer, _: LazyAdamW._unpack_all(optimizer))  # type: ignore[arg-type]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -61,17 +69,22 @@ class LazyAdamW(Optimizer):
 
     def _update(self, group: dict[str, Any]) -> None:
         learning = [
-            _Operands(each, *self._history(each), each.grad) for each in group["params"] if each.grad is not None
+            _Operands(each, *self._history(each, each.grad), each.grad)
+            for each in group["params"]
+            if each.grad is not None
         ]
         if not learning:
             return
         torch._foreach_add_([each.step for each in learning], [learning[0].step.new_ones(())] * len(learning))
         whole: list[_Operands] = []
-        picked: list[tuple[_Operands, Tensor, _Operands]] = []
+        picked: list[tuple[_Operands, Rows, _Operands]] = []
         small: defaultdict[tuple[int, float], list[_Operands]] = defaultdict(list)
         for each in learning:
             if each.gradient.is_sparse:
-                rows, values = touched(each.weight)
+                slots, values = touched(each.weight)
+                packed = self._packed.get(each.weight)
+                places = slots if packed is None else packed.places(slots, each.weight.shape[0])
+                rows = slots, places, places
                 picked.append((each, rows, each.at(rows, values.contiguous())))
             elif id(each.weight) in self._tables:
                 small[each.weight.shape[1], each.step.item()].append(each)
@@ -80,23 +93,38 @@ class LazyAdamW(Optimizer):
         # Small tables of one width and age are joined, so that their rows are picked all at once.
         joined = [(_joined(alike), alike) for alike in small.values()]
         for each, _ in joined:
-            rows = each.gradient.any(1).nonzero()[:, 0]
-            picked.append((each, rows, each.at(rows, each.gradient.index_select(0, rows))))
+            slots = each.gradient.any(1).nonzero()[:, 0]
+            rows = slots, slots, slots
+            picked.append((each, rows, each.at(rows, each.gradient.index_select(0, slots))))
         _adamw([*whole, *(part for _, _, part in picked)], group)
         for each, rows, part in picked:
-            for home, updated in zip(each.learned, part.learned, strict=True):
-                home.index_copy_(0, rows, updated)
+            for home, index, updated in zip(each.learned, rows, part.learned, strict=True):
+                home.index_copy_(0, index, updated)
         for each, alike in joined:
             sizes = [table.weight.shape[0] for table in alike]
             for homes, updated in zip(zip(*(table.learned for table in alike), strict=True), each.learned, strict=True):
                 torch.split_with_sizes_copy(updated, sizes, out=list(homes))
 
-    def _history(self, parameter: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _history(self, parameter: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         state = self.state[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
             state["exp_avg"], state["exp_avg_sq"] = zeros_like(parameter), zeros_like(parameter)
+            if gradient.is_sparse and parameter.is_cpu and parameter.numel() > MAX_WHOLE_VALUES:
+                self._packed[parameter] = PackedRows()
+        if self._packed and not gradient.is_sparse:
+            self._unpack(parameter)
         return state["exp_avg"], state["exp_avg_sq"], state["step"]
+
+    def _unpack(self, parameter: Tensor) -> None:
+        if (packed := self._packed.get(parameter)) is not None:
+            state = self.state[parameter]
+            state.update({name: packed.unpacked(state[name]) for name in ("exp_avg", "exp_avg_sq")})
+            del self._packed[parameter]
+
+    def _unpack_all(self) -> None:
+        for parameter in list(self._packed):
+            self._unpack(parameter)
 
 
 class _Operands(NamedTuple):
@@ -110,8 +138,8 @@ class _Operands(NamedTuple):
     def learned(self) -> tuple[Tensor, ...]:
         return self[:3]
 
-    def at(self, rows: Tensor, gradient: Tensor) -> "_Operands":
-        weight, mean, square = (each.index_select(0, rows) for each in self.learned)
+    def at(self, rows: Rows, gradient: Tensor) -> "_Operands":
+        weight, mean, square = (each.index_select(0, index) for each, index in zip(self.learned, rows, strict=True))
         return _Operands(weight, mean, square, self.step, gradient)
 
 
