@@ -62,37 +62,25 @@ def open_table(
     if not isinstance(data, str | os.PathLike):
         rows = in_memory.Reader(data) if isinstance(data, pa.RecordBatchReader) else data
         return Source(rows, None, _DIALECTS.get(id(data)), columns, unread)
-    return _open_path(data, columns, split, types, dialect, remembered, unread)
+    with asking_once():
+        path, kind = file_kinds.located(data)
+        if kind not in file_kinds.COLUMNAR:
+            from relflow_data.text import files  # It imports DuckDB, which is slow.
 
-
-@asking_once()
-def _open_path(
-    data: str | os.PathLike[str],
-    columns: Container[str] | None,
-    split: SplitName | None,
-    types: pa.Schema | None,
-    dialect: Dialect | None,
-    remembered: Dialect | None,
-    unread: Unread,
-) -> Source:
-    path, kind = file_kinds.located(data)
-    if kind not in file_kinds.COLUMNAR:
-        from relflow_data.text import files  # It imports DuckDB, which is slow.
-
-        rows, dialect = files.read(path, kind, types, dialect, remembered, unread)
-        return Source(rows, path, dialect, columns)
-    if kind == "stream":
-        with file_kinds.naming(path), on_disk(path) as stream:
-            return Source(pa.ipc.open_stream(pa.input_stream(stream)).read_all(), path, None, columns)
-    if kind == "ipc" and isinstance(path, Url):
-        # pyarrow would fetch all of it just to count the rows, and with several requests for each batch.
-        with file_kinds.naming(path):
-            copy = once(("dataset", path), lambda: file_kinds.temporary_dataset(partial(download, path), kind))
-        return Source(copy, path, None, columns)
-    file = next(filter(None, (split_file(path, each) for each in _STAND_INS[split])), path) if split else path
-    if split == "test" and file != path:
-        logger.info(f"Reading {file}.")
-    return Source(file, path, None, columns)
+            rows, dialect = files.read(path, kind, types, dialect, remembered, unread)
+            return Source(rows, path, dialect, columns)
+        if kind == "stream":
+            with file_kinds.naming(path), on_disk(path) as stream:
+                return Source(pa.ipc.open_stream(pa.input_stream(stream)).read_all(), path, None, columns)
+        if kind == "ipc" and isinstance(path, Url):
+            # pyarrow would fetch all of it just to count the rows, and with several requests for each batch.
+            with file_kinds.naming(path):
+                copy = once(("dataset", path), lambda: file_kinds.temporary_dataset(partial(download, path), kind))
+            return Source(copy, path, None, columns)
+        file = next(filter(None, (split_file(path, each) for each in _STAND_INS[split])), path) if split else path
+        if split == "test" and file != path:
+            logger.info(f"Reading {file}.")
+        return Source(file, path, None, columns)
 
 
 def read_table(

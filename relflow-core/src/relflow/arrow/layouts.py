@@ -12,7 +12,6 @@ Flags = NDArray[np.bool_]
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 _LIST_TYPES = {pa.list_(pa.null()).id, pa.large_list(pa.null()).id}
-_VIEW_LISTS = pa.ListViewArray, pa.LargeListViewArray
 _SCALAR_TYPES = {
     pa.type_for_alias(name).id
     for name in ("null", "bool", "int32", "int64", "float", "double", "string", "large_string")
@@ -20,7 +19,7 @@ _SCALAR_TYPES = {
 
 
 def is_view_list(datatype: pa.DataType) -> bool:
-    return bool(pa.types.is_list_view(datatype) or pa.types.is_large_list_view(datatype))
+    return isinstance(datatype, (pa.ListViewType, pa.LargeListViewType))
 
 
 def is_list(datatype: pa.DataType) -> bool:
@@ -69,8 +68,8 @@ def spans(lists: pa.Array, index: Indices) -> tuple[Indices, Indices]:
     else:
         offsets = lists.offsets.to_numpy()
         starts = offsets[index].astype(np.int64)
-        is_view = isinstance(lists, _VIEW_LISTS)
-        sizes = lists.sizes.to_numpy()[index].astype(np.int64) if is_view else offsets[1:][index] - starts
+        ends = starts + lists.sizes.to_numpy()[index] if is_view_list(lists.type) else offsets[1:][index]
+        sizes = ends - starts
     if lists.null_count:
         sizes = np.where(flags(lists.is_valid().take(index)), sizes, -1)
     return starts, sizes

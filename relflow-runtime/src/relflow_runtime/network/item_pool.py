@@ -54,7 +54,7 @@ class Lists(Movable):
     def of(cls, owner: Indices, after: Indices, counts: Indices, totals: Indices | None) -> Self:
         """From each item's parent and how many follow it, and each list's size without and with what was cut off."""
         starts, (last,) = counts.cumsum() - counts, (after == 0).nonzero()
-        table = _position_table(1 << int(np.maximum.reduce(counts, initial=0)).bit_length())
+        table = _position_table(1 << int(counts.max(initial=0)).bit_length())
         arrays = (
             table,
             (-2 * table[:, 0])[after],  # The first feature is half of that log.

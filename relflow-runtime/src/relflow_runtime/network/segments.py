@@ -16,7 +16,7 @@ def bags(rows: Tensor, index: Tensor, starts: Tensor, weights: Tensor | None = N
     """The sum of `rows[index]` over each run of `index`, without a gradient."""
     # Several times faster than index_add on a CPU, and deterministic on a GPU.
     rows = rows.detach() if rows.requires_grad else rows
-    return torch.embedding_bag(rows.contiguous(), index, starts, False, 0, False, weights)[0]
+    return torch.embedding_bag(rows.contiguous(), index, starts, per_sample_weights=weights)[0]
 
 
 @dataclass(frozen=True, eq=False)

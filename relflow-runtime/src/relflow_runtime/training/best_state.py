@@ -8,7 +8,7 @@ from relflow.growth import watch
 from relflow.growth.table import Table, tables_in, zeros_like
 from relflow.growth.vocabulary import Snapshot, WithoutVocabularies
 
-#: So many rows stay in the processor's cache.
+#: Rows are put back so many at a time, which bounds the temporary tensors.
 _ROWS_AT_ONCE = 1_024
 
 

@@ -18,7 +18,7 @@ from relflow_runtime.training.packed_rows import PackedRows
 LEARNING_RATE, WEIGHT_DECAY = 4e-3, 0.01
 
 #: Where some rows are in a weight, and in each of its two moments.
-Rows = tuple[Tensor, Tensor, Tensor]
+_Places = tuple[Tensor, Tensor, Tensor]
 
 
 def _inherited(method: Callable[..., Any]) -> Any:
@@ -49,7 +49,7 @@ class LazyAdamW(Optimizer):
         #: The moments of a table that was large from the first step, until something needs all of them.
         self._packed: dict[Tensor, PackedRows] = {}
         self.register_state_dict_pre_hook(LazyAdamW._unpack_all)  # type: ignore[arg-type]
-        self.register_load_state_dict_pre_hook(lambda optimizer, _: LazyAdamW._unpack_all(optimizer))  # type: ignore[arg-type]
+        self.register_load_state_dict_post_hook(lambda optimizer: optimizer._packed.clear())  # type: ignore[attr-defined]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -77,7 +77,7 @@ class LazyAdamW(Optimizer):
             return
         torch._foreach_add_([each.step for each in learning], [learning[0].step.new_ones(())] * len(learning))
         whole: list[_Operands] = []
-        picked: list[tuple[_Operands, Rows, _Operands]] = []
+        picked: list[tuple[_Operands, _Places, _Operands]] = []
         small: defaultdict[tuple[int, float], list[_Operands]] = defaultdict(list)
         for each in learning:
             if each.gradient.is_sparse:
@@ -138,7 +138,7 @@ class _Operands(NamedTuple):
     def learned(self) -> tuple[Tensor, ...]:
         return self[:3]
 
-    def at(self, rows: Rows, gradient: Tensor) -> "_Operands":
+    def at(self, rows: _Places, gradient: Tensor) -> "_Operands":
         weight, mean, square = (each.index_select(0, index) for each, index in zip(self.learned, rows, strict=True))
         return _Operands(weight, mean, square, self.step, gradient)
 

@@ -97,7 +97,7 @@ class Average:
         weight, (mean, since), steps = watch.unwatched(self._tables[name].weight), self._row_state(name), self.steps
 
         def averaged(rows: Tensor) -> Tensor:
-            # NumPy does these few small steps in a third of torch's time.
+            # NumPy does these few small steps with less overhead than torch.
             factor = self._blend_factor(since.index_select(0, rows).numpy(force=True)[:, None], steps)
             return mean.index_select(0, rows).lerp_(weight.index_select(0, rows), torch.from_numpy(factor).to(mean))
 
